@@ -1,0 +1,1 @@
+//! Decoding, augmentation and batching on threads.

@@ -1,0 +1,1 @@
+//! Memory budgets, the planner and the pager.
