@@ -1,1 +1,29 @@
 //! Decoding, augmentation and batching on threads.
+//!
+//! An image goes through three stages. `augment` draws a `Scene`, which says where source images go and how their
+//! colours change, without touching a pixel. The scene then maps the boxes, and `render` paints it straight into the
+//! batch from what `decode` reads. `loader` spreads that work over threads.
+
+mod augment;
+mod batch;
+mod config;
+mod decode;
+mod error;
+mod geometry;
+mod loader;
+mod memory;
+mod pool;
+mod random;
+mod render;
+mod scene;
+mod verify;
+mod workers;
+
+pub use anybatch_dataset::Size;
+pub use augment::{Augment, most_objects};
+pub use batch::{Batch, Frame};
+pub use config::{Config, Fit};
+pub use error::LoadError;
+pub use loader::Loader;
+pub use pool::Pixels;
+pub use verify::verify;

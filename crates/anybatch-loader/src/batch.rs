@@ -1,0 +1,36 @@
+//! What a loader yields.
+
+use anybatch_dataset::Size;
+
+use crate::geometry::{Affine, Rect};
+use crate::pool::Pixels;
+
+#[derive(Debug)]
+pub struct Batch {
+    /// N×H×W×3, RGB.
+    pub pixels: Pixels,
+    pub canvas: Size,
+    /// Indices into the split. For a mosaic, that of its top left image.
+    pub samples: Vec<usize>,
+    /// Left, top, right, bottom in canvas pixels, inside the canvas and with area; all images' concatenated.
+    pub boxes: Vec<[f32; 4]>,
+    /// The class of each box.
+    pub labels: Vec<u32>,
+    /// The number of boxes in each image.
+    pub counts: Vec<u32>,
+    pub frames: Vec<Frame>,
+}
+
+/// The way back from the canvas to the image that [`Batch::samples`] names.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Frame {
+    pub(crate) canvas_to_source: Affine,
+    pub(crate) source: Size,
+}
+
+impl Frame {
+    /// Maps a box from canvas pixels to the source image's, and clips it to that image.
+    pub fn to_source(&self, xyxy: [f32; 4]) -> [f32; 4] {
+        Rect::of(self.source).clip(self.canvas_to_source.bounds(xyxy.map(f64::from))).map(|edge| edge as f32)
+    }
+}

@@ -1,0 +1,93 @@
+//! The shape of batches, and the resources that make them.
+
+use anybatch_dataset::Size;
+
+/// How an image is scaled for the canvas. It is centred there, and never overflows it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fit {
+    /// Scale, up or down, to fit inside this size, keeping the aspect ratio.
+    Inside(Size),
+    /// No scaling, unless the image is larger than the canvas.
+    Native,
+    /// Fill the canvas.
+    Stretch,
+}
+
+impl Fit {
+    /// The size that `image` takes on `canvas`.
+    pub fn fitted(self, image: Size, canvas: Size) -> Size {
+        match self {
+            Self::Native if image.width <= canvas.width && image.height <= canvas.height => image,
+            Self::Stretch => canvas,
+            Self::Native | Self::Inside(_) => {
+                let limit = self.limit(canvas);
+                let ratio = |limit, side| f64::from(limit) / f64::from(side);
+                let scale = ratio(limit.width, image.width).min(ratio(limit.height, image.height));
+                let scaled = |side| ((f64::from(side) * scale).round() as u32).max(1);
+                Size::new(scaled(image.width), scaled(image.height))
+            }
+        }
+    }
+
+    /// The largest size that any image takes on `canvas`.
+    pub(crate) fn limit(self, canvas: Size) -> Size {
+        match self {
+            Self::Inside(size) => Size::new(size.width.min(canvas.width), size.height.min(canvas.height)),
+            Self::Native | Self::Stretch => canvas,
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// The size of every image in a batch; at least 1x1.
+    pub canvas: Size,
+    pub fit: Fit,
+    /// The grey level of canvas that no image covers.
+    pub fill: u8,
+    /// Images a batch; at least 1.
+    pub batch: usize,
+    /// Worker threads; 0 means 1.
+    pub threads: usize,
+    /// Batches made ahead of the one that the consumer holds. With 0 there is one pixel buffer in all.
+    pub prefetch: usize,
+}
+
+impl Config {
+    pub(crate) fn batches_in_flight(&self) -> usize {
+        self.prefetch + 1
+    }
+
+    /// Threads beyond one for each image in flight would hold buffers and do nothing.
+    pub(crate) fn useful_threads(&self) -> usize {
+        self.threads.min(self.batch * self.batches_in_flight()).max(1)
+    }
+}
+
+/// The bytes of an 8-bit RGB image.
+pub(crate) fn rgb_bytes(size: Size) -> usize {
+    size.pixels() as usize * 3
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fitted_sizes() {
+        let canvas = Size::new(320, 256);
+        let inside = |width, height| Fit::Inside(Size::new(width, height));
+        for (fit, image, expected) in [
+            (inside(320, 256), (640, 480), (320, 240)),
+            (inside(300, 250), (30, 10), (300, 100)),
+            (inside(320, 320), (480, 640), (192, 256)),
+            (inside(320, 256), (9000, 2), (320, 1)),
+            (Fit::Native, (100, 256), (100, 256)),
+            (Fit::Native, (100, 512), (50, 256)),
+            (Fit::Stretch, (7, 900), (320, 256)),
+        ] {
+            let fitted = fit.fitted(Size::new(image.0, image.1), canvas);
+            assert_eq!((fitted.width, fitted.height), expected, "{fit:?} of {image:?}");
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! Rectangles and affine maps. Coordinates are continuous: pixel `i` spans `i..i + 1`.
+
+use anybatch_dataset::Size;
+
+/// Left, top, right, bottom.
+pub(crate) type Xyxy = [f64; 4];
+
+/// Whole pixels, right and bottom excluded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Rect {
+    pub left: i64,
+    pub top: i64,
+    pub right: i64,
+    pub bottom: i64,
+}
+
+impl Rect {
+    pub(crate) fn at(left: i64, top: i64, size: Size) -> Self {
+        Self { left, top, right: left + i64::from(size.width), bottom: top + i64::from(size.height) }
+    }
+
+    pub(crate) fn of(size: Size) -> Self {
+        Self::at(0, 0, size)
+    }
+
+    /// The pixels that `xyxy` touches, and `margin` more on every side.
+    pub(crate) fn around([left, top, right, bottom]: Xyxy, margin: f64) -> Self {
+        let (below, above) = (|edge: f64| (edge - margin).floor() as i64, |edge: f64| (edge + margin).ceil() as i64);
+        Self { left: below(left), top: below(top), right: above(right), bottom: above(bottom) }
+    }
+
+    pub(crate) fn size(self) -> Size {
+        Size::new((self.right - self.left) as u32, (self.bottom - self.top) as u32)
+    }
+
+    pub(crate) fn xyxy(self) -> Xyxy {
+        [self.left, self.top, self.right, self.bottom].map(|edge| edge as f64)
+    }
+
+    pub(crate) fn intersection(self, other: Self) -> Option<Self> {
+        let (left, top) = (self.left.max(other.left), self.top.max(other.top));
+        let (right, bottom) = (self.right.min(other.right), self.bottom.min(other.bottom));
+        (left < right && top < bottom).then_some(Self { left, top, right, bottom })
+    }
+
+    pub(crate) fn holds_centre_of(self, xyxy: Xyxy) -> bool {
+        let [left, top, right, bottom] = self.xyxy();
+        let (x, y) = (xyxy[0].midpoint(xyxy[2]), xyxy[1].midpoint(xyxy[3]));
+        left < x && x < right && top < y && y < bottom
+    }
+
+    pub(crate) fn clip(self, xyxy: Xyxy) -> Xyxy {
+        let [left, top, right, bottom] = self.xyxy();
+        [xyxy[0].clamp(left, right), xyxy[1].clamp(top, bottom), xyxy[2].clamp(left, right), xyxy[3].clamp(top, bottom)]
+    }
+}
+
+pub(crate) fn sides([left, top, right, bottom]: Xyxy) -> (f64, f64) {
+    (right - left, bottom - top)
+}
+
+/// Each row gives one output coordinate, as weights on the input's x, y and 1.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Affine(pub [[f64; 3]; 2]);
+
+impl Affine {
+    pub(crate) const IDENTITY: Self = Self([[1.0, 0.0, 0.0], [0.0, 1.0, 0.0]]);
+
+    pub(crate) fn translation(x: f64, y: f64) -> Self {
+        Self([[1.0, 0.0, x], [0.0, 1.0, y]])
+    }
+
+    pub(crate) fn scaling(x: f64, y: f64) -> Self {
+        Self([[x, 0.0, 0.0], [0.0, y, 0.0]])
+    }
+
+    pub(crate) fn rotation(degrees: f64) -> Self {
+        let (sin, cos) = degrees.to_radians().sin_cos();
+        Self([[cos, sin, 0.0], [-sin, cos, 0.0]])
+    }
+
+    pub(crate) fn shear(x_degrees: f64, y_degrees: f64) -> Self {
+        Self([[1.0, x_degrees.to_radians().tan(), 0.0], [y_degrees.to_radians().tan(), 1.0, 0.0]])
+    }
+
+    /// Stretches `from` onto `to`.
+    pub(crate) fn between(from: Rect, to: Rect) -> Self {
+        let (from_sides, to_sides) = (sides(from.xyxy()), sides(to.xyxy()));
+        Self::translation(-from.left as f64, -from.top as f64)
+            .then(Self::scaling(to_sides.0 / from_sides.0, to_sides.1 / from_sides.1))
+            .then(Self::translation(to.left as f64, to.top as f64))
+    }
+
+    pub(crate) fn then(self, next: Self) -> Self {
+        let [x, y] = self.0;
+        Self(next.0.map(|[a, b, c]| [a * x[0] + b * y[0], a * x[1] + b * y[1], a * x[2] + b * y[2] + c]))
+    }
+
+    pub(crate) fn inverse(self) -> Self {
+        let [[xx, xy, x_offset], [yx, yy, y_offset]] = self.0;
+        let determinant = xx * yy - xy * yx;
+        let linear = [[yy, -xy, 0.0], [-yx, xx, 0.0]].map(|row| row.map(|weight| weight / determinant));
+        Self::translation(-x_offset, -y_offset).then(Self(linear))
+    }
+
+    pub(crate) fn point(self, x: f64, y: f64) -> [f64; 2] {
+        self.0.map(|row| row[0] * x + row[1] * y + row[2])
+    }
+
+    /// The smallest box around the four mapped corners.
+    pub(crate) fn bounds(self, [left, top, right, bottom]: Xyxy) -> Xyxy {
+        let corners = [(left, top), (right, top), (left, bottom), (right, bottom)].map(|(x, y)| self.point(x, y));
+        corners.iter().fold([f64::MAX, f64::MAX, f64::MIN, f64::MIN], |bounds, &[x, y]| {
+            [bounds[0].min(x), bounds[1].min(y), bounds[2].max(x), bounds[3].max(y)]
+        })
+    }
+}

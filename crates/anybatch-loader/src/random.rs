@@ -1,0 +1,85 @@
+//! Randomness that depends on what it is for, and never on which thread asks or when.
+
+use rand::rngs::ChaCha8Rng;
+use rand::seq::SliceRandom;
+use rand::{RngExt, SeedableRng};
+
+/// Each purpose has a stream of its own, so turning one augmentation on leaves the others' draws as they were.
+/// The numbers are part of every seeded run's result.
+#[derive(Clone, Copy)]
+pub(crate) enum Purpose {
+    Shuffle = 0,
+    Mosaic = 1,
+    Window = 2,
+    Photometric = 3,
+    Warp = 4,
+    Hsv = 5,
+    Flip = 6,
+}
+
+/// Names one image of a run.
+#[derive(Clone, Copy)]
+pub(crate) struct Key {
+    pub seed: u64,
+    /// The place in the endless sequence of shuffles.
+    pub position: u64,
+    /// The index into the split.
+    pub sample: usize,
+}
+
+impl Key {
+    pub(crate) fn dice(self, purpose: Purpose) -> Dice {
+        Dice(generator([self.seed, self.position, self.sample as u64, purpose as u64]))
+    }
+}
+
+fn generator(words: [u64; 4]) -> ChaCha8Rng {
+    let mut seed = [0; 32];
+    seed.copy_from_slice(words.map(u64::to_le_bytes).as_flattened());
+    ChaCha8Rng::from_seed(seed)
+}
+
+/// Draws that accept empty ranges and probabilities outside 0 to 1, which `rand` panics on.
+pub(crate) struct Dice(ChaCha8Rng);
+
+impl Dice {
+    pub(crate) fn chance(&mut self, probability: f64) -> bool {
+        self.0.random::<f64>() < probability
+    }
+
+    pub(crate) fn between(&mut self, low: f64, high: f64) -> f64 {
+        low + (high - low) * self.0.random::<f64>()
+    }
+
+    pub(crate) fn within(&mut self, limit: f64) -> f64 {
+        self.between(-limit, limit)
+    }
+
+    pub(crate) fn index(&mut self, len: usize) -> usize {
+        self.0.random_range(0..len as u64) as usize
+    }
+}
+
+/// The endless sequence of shuffles, which can be entered anywhere.
+pub(crate) struct Shuffles {
+    seed: u64,
+    /// Which shuffle `order` holds.
+    pass: Option<u64>,
+    order: Vec<usize>,
+}
+
+impl Shuffles {
+    pub(crate) fn new(seed: u64, samples: usize) -> Self {
+        Self { seed, pass: None, order: vec![0; samples] }
+    }
+
+    pub(crate) fn sample_at(&mut self, position: u64) -> usize {
+        let samples = self.order.len() as u64;
+        let pass = position / samples;
+        if self.pass.replace(pass) != Some(pass) {
+            self.order.iter_mut().enumerate().for_each(|(index, sample)| *sample = index);
+            self.order.shuffle(&mut generator([self.seed, pass, 0, Purpose::Shuffle as u64]));
+        }
+        self.order[(position % samples) as usize]
+    }
+}

@@ -1,0 +1,121 @@
+//! The affine warp, a tile at a time.
+//!
+//! Interpolation is linear, so warping the plane equals starting from the fill and adding each tile's difference from
+//! it. That blends the seams between tiles without the plane, or two tiles, ever being in memory.
+
+use std::ops::Range;
+
+use super::bilinear::{self, Line, ONE, ROUNDING, WEIGHT_BITS};
+use super::view::View;
+use crate::geometry::{Affine, Rect};
+
+/// Adds `tile`, which covers `place` on the plane, to a canvas that began as `fill`.
+pub(super) fn add_tile(tile: &View<'_>, place: Rect, plane_to_canvas: Affine, fill: u8, canvas: &mut View<'_>) {
+    let to_plane = plane_to_canvas.inverse();
+    let fixed = |coordinate: f64| (coordinate * ONE as f64).round() as i64;
+    let step = to_plane.0.map(|row| fixed(row[0]));
+    let (width, height) = (i64::from(tile.size.width), i64::from(tile.size.height));
+    for (y, row) in canvas.rows_mut().enumerate() {
+        let row = row.as_chunks_mut::<3>().0;
+        // Rounded on the plane and then shifted by whole pixels, so that neighbouring tiles' weights add up to one.
+        let [u, v] = to_plane.point(0.5, y as f64 + 0.5).map(|centre| fixed(centre - 0.5) + ROUNDING);
+        let line = Line { start: [u - place.left * ONE, v - place.top * ONE], step };
+
+        let touching = columns_within(line, [-1..width, -1..height], 0..row.len());
+        let inside = columns_within(line, [0..width - 1, 0..height - 1], touching.clone());
+        for x in (touching.start..inside.start).chain(inside.end..touching.end) {
+            add_edge_pixel(tile, line.at(x), fill, &mut row[x]);
+        }
+        bilinear::sample(tile.bytes(), tile.stride, line.from(inside.start), &mut row[inside]);
+    }
+}
+
+/// Those of `columns` at which the top left of the four pixels read is within `limits`, along x and y.
+fn columns_within(line: Line, limits: [Range<i64>; 2], columns: Range<usize>) -> Range<usize> {
+    let (mut first, mut end) = (columns.start as i64, columns.end as i64);
+    for ((start, step), limit) in line.start.into_iter().zip(line.step).zip(limits) {
+        // Solves `low <= step * x <= high` in integers: a column too many would read outside the tile.
+        let (low, high) = (limit.start * ONE - start, limit.end * ONE - 1 - start);
+        let (low, high, step) = if step < 0 { (-high, -low, -step) } else { (low, high, step) };
+        if step > 0 {
+            first = first.max(-(-low).div_euclid(step));
+            end = end.min(high.div_euclid(step) + 1);
+        } else if low > 0 || high < 0 {
+            end = first;
+        }
+    }
+    if first < end { first as usize..end as usize } else { columns.start..columns.start }
+}
+
+fn add_edge_pixel(tile: &View<'_>, point: [i64; 2], fill: u8, pixel: &mut [u8; 3]) {
+    let [columns, rows] = point.map(|coordinate| {
+        let (index, weight) = (coordinate.div_euclid(ONE), bilinear::weight(coordinate as u32) as i32);
+        [(index, (1 << WEIGHT_BITS) - weight), (index + 1, weight)]
+    });
+    let within = |side: u32| move |&(index, _): &(i64, i32)| (0..i64::from(side)).contains(&index);
+    let mut sums = [1 << (2 * WEIGHT_BITS - 1); 3];
+    for (y, y_weight) in rows.into_iter().filter(within(tile.size.height)) {
+        for (x, x_weight) in columns.into_iter().filter(within(tile.size.width)) {
+            let source = &tile.bytes()[y as usize * tile.stride + x as usize * 3..];
+            for (sum, &level) in sums.iter_mut().zip(source) {
+                *sum += x_weight * y_weight * (i32::from(level) - i32::from(fill));
+            }
+        }
+    }
+    for (level, sum) in pixel.iter_mut().zip(sums) {
+        *level = (i32::from(*level) + (sum >> (2 * WEIGHT_BITS))).clamp(0, 255) as u8;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use anybatch_dataset::Size;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const PLANE: Size = Size { width: 24, height: 16 };
+    const CANVAS: Size = Size { width: 37, height: 21 };
+    const FILL: u8 = 114;
+
+    /// Interpolates a plane that is all in memory, in floating point.
+    fn reference(plane: &[u8], [x, y]: [f64; 2], channel: usize) -> f64 {
+        let level = |x: f64, y: f64| {
+            let inside = Rect::of(PLANE).holds_centre_of([x, y, x + 1.0, y + 1.0]);
+            f64::from(if inside { plane[(y as usize * PLANE.width as usize + x as usize) * 3 + channel] } else { FILL })
+        };
+        let (left, top) = ((x - 0.5).floor(), (y - 0.5).floor());
+        let across = |row| level(left, row) + (x - 0.5 - left) * (level(left + 1.0, row) - level(left, row));
+        across(top) + (y - 0.5 - top) * (across(top + 1.0) - across(top))
+    }
+
+    proptest! {
+        #[test]
+        fn four_tiles_warp_as_the_whole_plane_does(
+            mut plane in prop::collection::vec(any::<u8>(), 24 * 16 * 3),
+            (seam_x, seam_y) in (1..24_i64, 1..16_i64),
+            degrees in prop_oneof![Just(0.0), Just(90.0), -180.0..180.0],
+            (zoom, mirror) in (prop_oneof![Just(1.0), 0.3..3.0], prop_oneof![Just(1.0), Just(-1.0)]),
+            (shift_x, shift_y) in (0.0..37.0, 0.0..21.0),
+        ) {
+            let warp = Affine::translation(-12.0, -8.0)
+                .then(Affine::scaling(zoom * mirror, zoom))
+                .then(Affine::rotation(degrees))
+                .then(Affine::translation(shift_x, shift_y));
+            let mut canvas = vec![FILL; 37 * 21 * 3];
+            for (left, right) in [(0, seam_x), (seam_x, 24)] {
+                for (top, bottom) in [(0, seam_y), (seam_y, 16)] {
+                    let place = Rect { left, top, right, bottom };
+                    let tile = View::whole(&mut plane, PLANE).part(place);
+                    add_tile(&tile, place, warp, FILL, &mut View::whole(&mut canvas, CANVAS));
+                }
+            }
+            for (index, &level) in canvas.iter().enumerate() {
+                let (x, y) = (index / 3 % 37, index / 3 / 37);
+                let exact = reference(&plane, warp.inverse().point(x as f64 + 0.5, y as f64 + 0.5), index % 3);
+                // Each axis's weight is off by 1/128 at most, and each of four tiles rounds once.
+                prop_assert!((f64::from(level) - exact).abs() <= 6.0, "({x}, {y}) is {level}, not {exact}");
+            }
+        }
+    }
+}

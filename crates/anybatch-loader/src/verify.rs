@@ -1,0 +1,45 @@
+//! Finding bad images before training does.
+
+use std::ops::ControlFlow;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc::sync_channel;
+
+use anybatch_dataset::Split;
+
+use crate::decode::Decoder;
+use crate::error::{LoadError, blame};
+
+/// Decodes every image in full, and returns the failures in the split's order.
+///
+/// `progress` gets the number of images done, on the calling thread. If it breaks, the failures so far are returned.
+pub fn verify(split: &Split, threads: usize, progress: &(dyn Fn(usize) -> ControlFlow<()> + Sync)) -> Vec<LoadError> {
+    let next = &AtomicUsize::new(0);
+    let mut failures = Vec::new();
+    std::thread::scope(|scope| {
+        // Bounded, so that threads stay close to what `progress` has seen.
+        let (sender, outcomes) = sync_channel(threads);
+        for _ in 0..threads.max(1).min(split.len()) {
+            let sender = sender.clone();
+            scope.spawn(move || {
+                let mut decoder = Decoder::default();
+                let indices = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
+                for index in indices.take_while(|&index| index < split.len()) {
+                    let sample = split.sample(index);
+                    let failure = blame(sample.path, || decoder.decode(sample).map(|_| ())).err();
+                    if sender.send((index, failure)).is_err() {
+                        break;
+                    }
+                }
+            });
+        }
+        drop(sender);
+        for (done, (index, failure)) in (1..).zip(outcomes) {
+            failures.extend(failure.map(|failure| (index, failure)));
+            if progress(done).is_break() {
+                break;
+            }
+        }
+    });
+    failures.sort_unstable_by_key(|&(index, _)| index);
+    failures.into_iter().map(|(_, failure)| failure).collect()
+}

@@ -1,0 +1,108 @@
+//! The threads, each of which makes one image at a time.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::JoinHandle;
+
+use anybatch_dataset::Split;
+
+use crate::augment::Augment;
+use crate::batch::Frame;
+use crate::config::Config;
+use crate::error::{LoadError, blame};
+use crate::pool::Part;
+use crate::random::Key;
+use crate::render::Renderer;
+
+/// With a [`Key`], this decides an image.
+pub(crate) struct Source {
+    pub split: Arc<Split>,
+    pub config: Config,
+    pub augment: Augment,
+}
+
+pub(crate) struct Annotations {
+    pub objects: Vec<([f32; 4], u32)>,
+    pub frame: Frame,
+}
+
+/// An image's position in the stream, and how making it went.
+pub(crate) type Reply = (u64, Result<Annotations, LoadError>);
+
+pub(crate) struct Job {
+    pub key: Key,
+    pub canvas: Part,
+    pub reply: Sender<Reply>,
+}
+
+struct Queue {
+    jobs: Mutex<Receiver<Job>>,
+    abandoned: AtomicBool,
+}
+
+impl Queue {
+    fn next(&self) -> Option<Job> {
+        let job = self.jobs.lock().unwrap_or_else(PoisonError::into_inner).recv().ok()?;
+        (!self.abandoned.load(Ordering::Relaxed)).then_some(job)
+    }
+}
+
+/// Dropping this waits for the images in hand, and skips the rest.
+pub(crate) struct Workers {
+    /// `None` only while dropping: closing the channel wakes idle threads.
+    jobs: Option<Sender<Job>>,
+    queue: Arc<Queue>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+impl Workers {
+    pub(crate) fn start(source: &Arc<Source>) -> Self {
+        let (sender, receiver) = channel();
+        let queue = Arc::new(Queue { jobs: Mutex::new(receiver), abandoned: AtomicBool::new(false) });
+        let spawn = |number| {
+            let (source, queue) = (Arc::clone(source), Arc::clone(&queue));
+            std::thread::Builder::new().name(format!("loader-{number}")).spawn(move || work(&source, &queue)).ok()
+        };
+        // Under a limit on threads, fewer of them give the same batches.
+        let threads: Vec<_> = (0..source.config.useful_threads()).map_while(spawn).collect();
+        assert!(!threads.is_empty(), "the system refused to start a loader thread");
+        Self { jobs: Some(sender), queue, threads }
+    }
+
+    pub(crate) fn submit(&self, job: Job) {
+        self.jobs.as_ref().and_then(|jobs| jobs.send(job).ok()).expect("the queue lives as long as the workers");
+    }
+}
+
+impl Drop for Workers {
+    fn drop(&mut self) {
+        self.queue.abandoned.store(true, Ordering::Relaxed);
+        self.jobs = None;
+        for thread in self.threads.drain(..) {
+            // Panics were already sent as replies.
+            let _ = thread.join();
+        }
+    }
+}
+
+fn work(source: &Source, queue: &Queue) {
+    let mut renderer = Renderer::default();
+    while let Some(Job { key, mut canvas, reply }) = queue.next() {
+        let outcome = make_image(source, key, &mut renderer, canvas.bytes());
+        // The last reply lets the loader reclaim the batch's pixels.
+        drop(canvas);
+        // Nobody listens once the loader is being dropped.
+        let _ = reply.send((key.position, outcome));
+    }
+}
+
+fn make_image(source: &Source, key: Key, renderer: &mut Renderer, canvas: &mut [u8]) -> Result<Annotations, LoadError> {
+    let Source { split, config, augment } = source;
+    blame(split.sample(key.sample).path, || {
+        let scene = augment.draw(split, config, key);
+        // An error from rendering already names its file, which in a mosaic may be another sample's.
+        let outcome = renderer.render(&scene, split, config.fill, canvas);
+        Ok(outcome.map(|()| Annotations { objects: scene.objects(split), frame: scene.frame(split) }))
+    })?
+}

@@ -1,0 +1,7 @@
+//! The loader through its public interface.
+
+mod alignment;
+mod augmentation;
+mod files;
+mod fixtures;
+mod stream;
