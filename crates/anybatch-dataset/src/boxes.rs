@@ -1,0 +1,64 @@
+//! From labels as written to boxes that are ordered, inside the image and have area.
+
+use crate::draft::{Draft, Label};
+use crate::{Finding, Format, Object, Size};
+
+/// Pixels by which a box may leave the image unremarked. Labels are rounded, so boxes at an edge overshoot a little.
+const ROUNDING: f64 = 0.51;
+
+pub(crate) fn repair(draft: &Draft, format: Format, size: Size, findings: &mut Vec<Finding>) -> Vec<Object> {
+    let (width, height) = (f64::from(size.width), f64::from(size.height));
+    let limits = [width, height, width, height];
+    if format != Format::Yolo && are_fractions(&draft.labels, size) {
+        let first = draft.labels[0];
+        let message = format!("{} is in fractions of the image, but {format} boxes are in pixels", shown(first.xyxy));
+        let remedy = "multiply x by the image's width and y by its height";
+        findings.push(Finding::error("wrong-units", &draft.source, message, remedy).at(first.line));
+        return Vec::new();
+    }
+
+    let repair_one = |label: &Label| {
+        let written: [f64; 4] =
+            if format == Format::Yolo { std::array::from_fn(|i| label.xyxy[i] * limits[i]) } else { label.xyxy };
+        let mut warn = |code, what: String, remedy| {
+            let message = format!("{} {what}", shown(written));
+            findings.push(Finding::warning(code, &draft.source, message, remedy).at(label.line));
+        };
+        let [x1, y1, x2, y2] = written;
+        let ordered = [x1.min(x2), y1.min(y2), x1.max(x2), y1.max(y2)];
+        let clipped: [f64; 4] = std::array::from_fn(|i| ordered[i].clamp(0.0, limits[i]));
+        let moved = (0..4).any(|i| (clipped[i] - ordered[i]).abs() > ROUNDING);
+        let xyxy @ [left, top, right, bottom] = clipped.map(|side| side as f32);
+        if right <= left || bottom <= top {
+            warn("box-without-area", format!("has no area in the {size} image and is left out"), "redraw or delete it");
+            return None;
+        }
+        if x1 > x2 || y1 > y2 {
+            warn("corners-swapped", "has its corners swapped and is reordered".into(), "write the smaller one first");
+        }
+        if moved {
+            warn("box-clipped", format!("leaves the {size} image and is clipped"), "keep boxes inside the image");
+        }
+        let area = label.area.unwrap_or((right - left) * (bottom - top));
+        Some(Object { xyxy, class: label.class, area, role: label.role })
+    };
+    draft.labels.iter().filter_map(repair_one).collect()
+}
+
+/// Whether every box of an image lies in about its first pixel, which no one draws on purpose.
+fn are_fractions(labels: &[Label], size: Size) -> bool {
+    let sides = || labels.iter().flat_map(|label| label.xyxy);
+    size.width.min(size.height) >= 16 && sides().all(|side| side < 1.5) && sides().any(|side| side.fract() > 0.0)
+}
+
+fn shown(xyxy: [f64; 4]) -> String {
+    let [x1, y1, x2, y2] = xyxy.map(|side| ((side * 100.0).round() / 100.0) as f32);
+    format!("the box from ({x1}, {y1}) to ({x2}, {y2})")
+}
+
+/// The box around points given as `x y x y ...`.
+pub(crate) fn around(points: &[f64]) -> [f64; 4] {
+    let nothing = [f64::INFINITY, f64::INFINITY, f64::NEG_INFINITY, f64::NEG_INFINITY];
+    let grow = |[x1, y1, x2, y2]: [f64; 4], &[x, y]: &[f64; 2]| [x1.min(x), y1.min(y), x2.max(x), y2.max(y)];
+    points.as_chunks().0.iter().fold(nothing, grow)
+}

@@ -1,0 +1,99 @@
+//! What a reader hands over: labels as written, not yet checked against their images.
+
+use std::path::{Path, PathBuf};
+
+use crate::{Format, Role, Size};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum SplitName {
+    Train,
+    Val,
+    Test,
+}
+
+impl SplitName {
+    pub(crate) const ALL: [Self; 3] = [Self::Train, Self::Val, Self::Test];
+
+    pub(crate) fn as_str(self) -> &'static str {
+        ["train", "val", "test"][self as usize]
+    }
+
+    pub(crate) fn of_word(word: &str) -> Option<Self> {
+        match word.to_ascii_lowercase().as_str() {
+            "train" | "training" | "trainval" => Some(Self::Train),
+            "val" | "valid" | "validation" | "minival" => Some(Self::Val),
+            "test" | "testing" => Some(Self::Test),
+            _ => None,
+        }
+    }
+
+    /// The split that a word of `path` names, as in `images/val2017` or `obj_train_data`. The last such word decides,
+    /// so that `train_test_split/val` is `val`.
+    pub(crate) fn of_path(path: &Path) -> Option<Self> {
+        path.to_string_lossy().rsplit(|c: char| !c.is_alphabetic()).find_map(Self::of_word)
+    }
+
+    /// The split that the folders between `root` and `file` name. Data with no split is all `train`.
+    pub(crate) fn of_file(file: &Path, root: &Path) -> Self {
+        file.strip_prefix(root).ok().and_then(Path::parent).and_then(Self::of_path).unwrap_or(Self::Train)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Label {
+    /// Finite, but perhaps swapped or outside the image. Fractions of the image for YOLO, pixels otherwise.
+    pub(crate) xyxy: [f64; 4],
+    pub(crate) class: u32,
+    pub(crate) area: Option<f32>,
+    pub(crate) role: Role,
+    pub(crate) line: u32,
+}
+
+/// One image and its labels.
+#[derive(Debug)]
+pub(crate) struct Draft {
+    pub(crate) split: SplitName,
+    pub(crate) image: PathBuf,
+    /// The file that holds the labels, or the image itself where there is none.
+    pub(crate) source: PathBuf,
+    /// The image size that `source` states, and on which line.
+    pub(crate) declared: Option<(Size, u32)>,
+    pub(crate) labels: Vec<Label>,
+}
+
+impl Draft {
+    pub(crate) fn background(split: SplitName, image: PathBuf) -> Self {
+        Self { split, source: image.clone(), image, declared: None, labels: Vec::new() }
+    }
+}
+
+/// Tools that do not know an image's size write zeros or nothing.
+pub(crate) fn declared_size(width: Option<f64>, height: Option<f64>) -> Option<Size> {
+    let side = |side: Option<f64>| side.filter(|side| *side >= 1.0).map(|side| side.round() as u32);
+    Some(Size::new(side(width)?, side(height)?))
+}
+
+#[derive(Debug)]
+pub(crate) struct Reading {
+    pub(crate) format: Format,
+    pub(crate) classes: Vec<String>,
+    pub(crate) drafts: Vec<Draft>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::SplitName::{self, Test, Train, Val};
+
+    #[test]
+    fn only_whole_words_name_a_split() {
+        for (path, split) in [
+            ("instances_val2017", Some(Val)),
+            ("obj_Train_data", Some(Train)),
+            ("test-dev2017", Some(Test)),
+            ("train_test_split/validation", Some(Val)),
+            ("festival/latest/trains", None),
+        ] {
+            assert_eq!(SplitName::of_path(path.as_ref()), split, "{path}");
+        }
+    }
+}

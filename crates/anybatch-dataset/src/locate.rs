@@ -1,0 +1,72 @@
+//! Finding what a label file names, when the path was written for another computer.
+
+use std::path::{Path, PathBuf};
+
+use crate::Finding;
+use crate::files::folder_of;
+use crate::text::quoted;
+
+#[derive(Debug)]
+pub(crate) struct Found {
+    pub(crate) path: PathBuf,
+    /// Leading components of the written path that had to be left off; 0 if it was right as written.
+    pub(crate) dropped: usize,
+}
+
+/// What `written` may mean from `base`, best first: the path itself, then ever shorter tails of it. Either kind of
+/// slash separates.
+pub(crate) fn candidates<'a>(base: &'a Path, written: &'a str) -> impl Iterator<Item = Found> + 'a {
+    let parts: Vec<_> = written.split(['/', '\\']).filter(|part| !["", "."].contains(part)).collect();
+    let as_written = join(if written.starts_with('/') { Path::new("/") } else { base }, &parts);
+    let first_tail = usize::from(!written.starts_with('/'));
+    let tails = (first_tail..parts.len()).map(move |start| (join(base, &parts[start..]), start + 1 - first_tail));
+    std::iter::once((as_written, 0)).chain(tails).map(|(path, dropped)| Found { path, dropped })
+}
+
+fn join(base: &Path, parts: &[&str]) -> PathBuf {
+    let mut path = base.to_owned();
+    for part in parts {
+        if *part == ".." && !path.is_symlink() && !path.ends_with("..") {
+            path.pop();
+        } else {
+            path.push(part);
+        }
+    }
+    path
+}
+
+/// The file that `written` names. Lists made on Windows and macOS often have the extension in the wrong case.
+pub(crate) fn file(base: &Path, written: &str) -> Option<Found> {
+    candidates(base, written).find_map(|found| {
+        if found.path.is_file() {
+            return Some(found);
+        }
+        let extension = found.path.extension()?;
+        let cases = [extension.to_ascii_lowercase(), extension.to_ascii_uppercase()];
+        let path = cases.iter().map(|case| found.path.with_extension(case)).find(|path| path.is_file())?;
+        Some(Found { path, ..found })
+    })
+}
+
+/// The first of `bases` that best accounts for a sample of `written`. One base serves a whole list, so that a missing
+/// `val/1.jpg` is reported instead of being replaced by `train/1.jpg`.
+pub(crate) fn best_base<'a>(bases: &'a [PathBuf], written: &[&str]) -> Option<&'a Path> {
+    let score = |base: &Path| {
+        let sample = written.iter().step_by(written.len().div_ceil(32).max(1));
+        let found: Vec<_> = sample.filter_map(|written| file(base, written)).collect();
+        (found.len(), std::cmp::Reverse(found.iter().map(|found| found.dropped).sum::<usize>()))
+    };
+    let (best, (found, _)) = bases.iter().rev().map(|base| (base, score(base))).max_by_key(|(_, score)| *score)?;
+    (found > 0).then_some(best)
+}
+
+pub(crate) fn relocated(source: &Path, written: &str, found: &Path) -> Finding {
+    let shown = found.strip_prefix(folder_of(source)).unwrap_or(found);
+    let message = format!("{} does not exist as written; using `{}`", quoted(written), shown.display());
+    Finding::warning("path-relocated", source, message, "write the path relative to this file")
+}
+
+pub(crate) fn missing_image(source: &Path, written: &str, searched: &Path) -> Finding {
+    let message = format!("image {} is not in {}", quoted(written), searched.display());
+    Finding::error("missing-image", source, message, "restore the image, or remove its entry")
+}

@@ -1,0 +1,92 @@
+//! The rows of a YOLO label file: `class cx cy w h`, or a class and a polygon, in fractions of the image.
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use crate::draft::Label;
+use crate::text::{self, quoted};
+use crate::{Finding, Role};
+
+/// Beyond this a value is not a fraction that overshoots the image, but another unit.
+const LARGEST_FRACTION: f64 = 2.0;
+const ROW_FORM: &str = "write `class x_centre y_centre width height`, or a class and three or more `x y` points";
+
+/// What the configuration says about rows.
+#[derive(Clone, Copy)]
+pub(super) struct Schema {
+    pub(super) classes: usize,
+    /// Keypoints follow each box; without being told, such a row looks like a polygon.
+    pub(super) has_keypoints: bool,
+}
+
+pub(super) fn parse(file: &Path, contents: &str, schema: Schema, findings: &mut Vec<Finding>) -> Vec<Label> {
+    let mut labels = Vec::new();
+    let mut seen = HashSet::new();
+    for (line, row) in rows(contents) {
+        match parse_row(file, row, schema) {
+            Ok((class, xyxy)) if seen.insert((class, xyxy.map(f64::to_bits))) => {
+                labels.push(Label { xyxy, class, area: None, role: Role::Ordinary, line });
+            }
+            Ok(_) => {
+                let message = format!("{} repeats an earlier row and is read once", quoted(row));
+                findings.push(Finding::warning("duplicate-box", file, message, "delete the row").at(line));
+            }
+            Err(error) => findings.push(error.at(line)),
+        }
+    }
+    labels
+}
+
+/// Whether `contents` begins like a label file, rather than a list of names or a note.
+pub(super) fn resembles(contents: &str) -> bool {
+    rows(contents).next().is_some_and(|(_, row)| fields(row).into_iter().filter_map(text::number).count() >= 4)
+}
+
+fn rows(contents: &str) -> impl Iterator<Item = (u32, &str)> {
+    let uncommented = text::lines(contents).map(|(line, row)| (line, row.split('#').next().unwrap_or(row).trim_end()));
+    uncommented.filter(|(_, row)| !row.is_empty())
+}
+
+/// A comma is a decimal mark only in a row that has enough fields without it.
+fn fields(row: &str) -> Vec<&str> {
+    let words = row.split(|c: char| c.is_whitespace() || c == ';').map(|word| word.trim_matches([',', '"']));
+    let words: Vec<_> = words.filter(|word| !word.is_empty()).collect();
+    if !row.contains('.') && words.len() > 1
+        || words.len() >= 5 && words.iter().all(|word| text::number(word).is_some())
+    {
+        return words;
+    }
+    words.iter().flat_map(|word| word.split(',')).map(|field| field.trim_matches('"')).collect()
+}
+
+fn parse_row(file: &Path, row: &str, schema: Schema) -> Result<(u32, [f64; 4]), Finding> {
+    let bad_row = |what: String| Finding::error("bad-row", file, format!("{what} in {}", quoted(row)), ROW_FORM);
+    let fields = fields(row);
+    let number =
+        |field: &&str| text::number(field).ok_or_else(|| bad_row(format!("{} is not a number", quoted(field))));
+    let mut values = fields.iter().map(number).collect::<Result<Vec<_>, _>>()?;
+    if schema.has_keypoints {
+        values.truncate(5);
+    }
+
+    let xyxy = match values[..] {
+        [_, x, y, width, height] => [x - width / 2.0, y - height / 2.0, x + width / 2.0, y + height / 2.0],
+        [_, ref points @ ..] if points.len() >= 6 && points.len() % 2 == 0 => crate::boxes::around(points),
+        _ => return Err(bad_row(format!("there are {} fields", values.len()))),
+    };
+    let class = values[0];
+    if class.fract() != 0.0 {
+        return Err(bad_row(format!("class {} is not a whole number", fields[0])));
+    }
+    if class < 0.0 || class >= schema.classes as f64 {
+        let message = format!("class {} is outside the known range, 0 to {}", fields[0], schema.classes.max(1) - 1);
+        let remedy = "add the class to the dataset's names, or correct the row; classes count from 0";
+        return Err(Finding::error("class-out-of-range", file, message, remedy));
+    }
+    if values[1..].iter().any(|value| value.abs() > LARGEST_FRACTION) {
+        let message =
+            format!("{} seems to be in pixels, but YOLO boxes are fractions of the image, 0 to 1", quoted(row));
+        return Err(Finding::error("wrong-units", file, message, "divide x by the image's width and y by its height"));
+    }
+    Ok((class as u32, xyxy))
+}
