@@ -1,1 +1,31 @@
-//! COCO average precision.
+//! COCO average precision for boxes, equal to pycocotools' and computed as the images arrive.
+//!
+//! Each image is matched when it is added, and only twelve bytes a detection are kept. hotcoco gives the same numbers,
+//! but its streaming evaluator also keeps a record for each image and class, and states no bound on its memory.
+
+mod curve;
+mod evaluator;
+mod files;
+mod ledger;
+mod matching;
+mod protocol;
+
+pub use evaluator::BoxEvaluator;
+pub use files::score_files;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Detection {
+    /// Left, top, right, bottom, in the pixels of the truth.
+    pub xyxy: [f32; 4],
+    pub score: f32,
+    pub class: u32,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct BoxScores {
+    /// In pycocotools' order: AP, AP at 0.5 and 0.75, AP of small, medium and large objects; recall with 1, 10 and 100
+    /// detections, recall of small, medium and large objects. `None` where there is no object to find.
+    pub stats: [Option<f64>; 12],
+    /// Each class's AP over all thresholds and sizes; `None` where it has no object to find.
+    pub per_class: Vec<Option<f64>>,
+}

@@ -1,0 +1,50 @@
+//! An interpolated precision-recall curve, built in one pass and in fixed memory.
+
+use crate::matching::Verdict;
+use crate::protocol::{RECALL_LEVELS, recall_level};
+
+pub(crate) struct Curve {
+    objects: u64,
+    right: u64,
+    wrong: u64,
+    /// The highest recall level reached so far.
+    level: usize,
+    /// The best precision seen while each level was the highest reached.
+    best: [f64; RECALL_LEVELS],
+}
+
+impl Curve {
+    pub(crate) fn new(objects: u64) -> Self {
+        Self { objects, right: 0, wrong: 0, level: 0, best: [0.0; RECALL_LEVELS] }
+    }
+
+    /// Verdicts must come best score first. Precision peaks only at a right detection, so only those are sampled.
+    pub(crate) fn push(&mut self, verdict: Verdict) {
+        match verdict {
+            Verdict::Ignored => {}
+            Verdict::Wrong => self.wrong += 1,
+            Verdict::Right => {
+                self.right += 1;
+                let recall = self.right as f64 / self.objects as f64;
+                while self.level + 1 < RECALL_LEVELS && recall >= recall_level(self.level + 1) {
+                    self.level += 1;
+                }
+                let precision = self.right as f64 / (self.right + self.wrong) as f64;
+                self.best[self.level] = self.best[self.level].max(precision);
+            }
+        }
+    }
+
+    /// The mean, over recall levels, of the best precision at that recall or more. `None` with no objects.
+    pub(crate) fn average_precision(&self) -> Option<f64> {
+        let envelope = self.best.iter().rev().scan(0.0, |highest: &mut f64, &precision| {
+            *highest = highest.max(precision);
+            Some(*highest)
+        });
+        (self.objects > 0).then(|| envelope.sum::<f64>() / RECALL_LEVELS as f64)
+    }
+
+    pub(crate) fn recall(&self) -> Option<f64> {
+        (self.objects > 0).then(|| self.right as f64 / self.objects as f64)
+    }
+}

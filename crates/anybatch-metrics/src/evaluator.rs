@@ -1,0 +1,134 @@
+//! Box AP over a stream of images.
+
+use anybatch_dataset::Object;
+
+use crate::curve::Curve;
+use crate::ledger::{Ledger, Record};
+use crate::matching::{Candidate, Matcher, Target, Verdict};
+use crate::protocol::{ALL_AREAS, AREAS, MOST_DETECTIONS, RECALL_LIMITS, THRESHOLDS};
+use crate::{BoxScores, Detection};
+
+/// Working room for one image's objects: enough for about 10,000.
+const OBJECT_SCRATCH_BYTES: u64 = 2 << 20;
+
+/// What has been seen of one class.
+#[derive(Clone, Default)]
+struct Tally {
+    objects: [u64; AREAS],
+    /// Right verdicts over all thresholds, among each image's first few detections.
+    right_within: [u64; RECALL_LIMITS.len()],
+    ledger: Ledger,
+}
+
+/// Detections with equal scores rank in the order added.
+pub struct BoxEvaluator {
+    tallies: Vec<Tally>,
+}
+
+impl BoxEvaluator {
+    pub fn new(classes: usize) -> Self {
+        Self { tallies: vec![Tally::default(); classes] }
+    }
+
+    /// The most memory that an evaluator takes from `new` to the end of `finish`, for images of up to 10,000 objects.
+    pub fn memory_bytes(images: usize, detections_an_image: usize, classes: usize) -> u64 {
+        let (images, detections, classes) = (images as u64, detections_an_image as u64, classes as u64);
+        let kept = |classes: u64| images.saturating_mul(detections.min(classes.saturating_mul(MOST_DETECTIONS as u64)));
+        let parts = [
+            Ledger::memory_bytes(kept(classes), classes, kept(1)),
+            classes.saturating_mul((size_of::<Tally>() + size_of::<[Option<f64>; 13]>()) as u64),
+            // A stable sort may take as much again.
+            detections.saturating_mul(2 * size_of::<Candidate>() as u64),
+            OBJECT_SCRATCH_BYTES,
+        ];
+        parts.into_iter().fold(0, u64::saturating_add)
+    }
+
+    /// Adds one image. A detection that is not finite, as a diverging model makes, is wrong; a NaN score ranks last.
+    ///
+    /// # Panics
+    ///
+    /// If a class is not below the number given to [`Self::new`].
+    pub fn add(&mut self, truth: &[Object], detections: &[Detection]) {
+        let target = |&Object { xyxy, class, area, role }| Target { xywh: xywh(xyxy), area: area.into(), class, role };
+        let candidate = |&Detection { xyxy, score, class }| Candidate { xywh: xywh(xyxy), rank: rank(score), class };
+        self.add_image(truth.iter().map(target).collect(), detections.iter().map(candidate).collect());
+    }
+
+    pub(crate) fn add_image(&mut self, mut targets: Vec<Target>, mut candidates: Vec<Candidate>) {
+        // Both sorts are stable, because the order given breaks ties.
+        targets.sort_by_key(|target| target.class);
+        candidates.sort_by_key(|candidate| (candidate.class, candidate.rank));
+        for target in &targets {
+            for (area, objects) in self.tallies[target.class as usize].objects.iter_mut().enumerate() {
+                *objects += u64::from(target.counts_in(area));
+            }
+        }
+        for of_class in candidates.chunk_by(|a, b| a.class == b.class) {
+            let class = of_class[0].class;
+            let tally = &mut self.tallies[class as usize];
+            let start = targets.partition_point(|target| target.class < class);
+            let end = targets.partition_point(|target| target.class <= class);
+            let mut matcher = Matcher::new(&targets[start..end]);
+            for (position, candidate) in of_class.iter().take(MOST_DETECTIONS).enumerate() {
+                let verdicts = matcher.judge(candidate);
+                let right = verdicts[ALL_AREAS].unpack().iter().filter(|&&verdict| verdict == Verdict::Right).count();
+                for (total, limit) in tally.right_within.iter_mut().zip(RECALL_LIMITS) {
+                    *total += if position < limit { right as u64 } else { 0 };
+                }
+                tally.ledger.push(Record { rank: candidate.rank, verdicts });
+            }
+        }
+    }
+
+    pub fn finish(self) -> BoxScores {
+        let by_class: Vec<_> = self.tallies.iter().map(Tally::stats).collect();
+        BoxScores {
+            stats: std::array::from_fn(|stat| mean(by_class.iter().map(|stats| stats[stat]))),
+            per_class: by_class.iter().map(|stats| stats[0]).collect(),
+        }
+    }
+}
+
+impl Tally {
+    /// [`BoxScores::stats`] for this class alone.
+    fn stats(&self) -> [Option<f64>; 12] {
+        let mut curves = self.objects.map(|objects| std::array::from_fn::<_, THRESHOLDS, _>(|_| Curve::new(objects)));
+        for record in self.ledger.ranked() {
+            for (curves, verdicts) in curves.iter_mut().zip(record.verdicts) {
+                for (curve, verdict) in curves.iter_mut().zip(verdicts.unpack()) {
+                    curve.push(verdict);
+                }
+            }
+        }
+        let over_thresholds = |stat: fn(&Curve) -> _| curves.each_ref().map(|curves| mean(curves.iter().map(stat)));
+        let [ap, ap_small, ap_medium, ap_large] = over_thresholds(Curve::average_precision);
+        let [ar, ar_small, ar_medium, ar_large] = over_thresholds(Curve::recall);
+        let [ap_loose, ap_strict] = [0, 5].map(|threshold| curves[ALL_AREAS][threshold].average_precision());
+        let chances = self.objects[ALL_AREAS] * THRESHOLDS as u64;
+        let [ar_one, ar_ten] = self.right_within.map(|right| (chances > 0).then(|| right as f64 / chances as f64));
+        [ap, ap_loose, ap_strict, ap_small, ap_medium, ap_large, ar_one, ar_ten, ar, ar_small, ar_medium, ar_large]
+    }
+}
+
+/// Of the values that exist.
+fn mean(values: impl Iterator<Item = Option<f64>>) -> Option<f64> {
+    let (sum, count) = values.flatten().fold((0.0, 0_u32), |(sum, count), value| (sum + value, count + 1));
+    (count > 0).then(|| sum / f64::from(count))
+}
+
+/// A box that is not finite or is inside out becomes one with no area, which matches nothing.
+fn xywh(xyxy: [f32; 4]) -> [f64; 4] {
+    let [x1, y1, x2, y2] = if xyxy.iter().all(|side| side.is_finite()) { xyxy.map(f64::from) } else { [0.0; 4] };
+    [x1, y1, (x2 - x1).max(0.0), (y2 - y1).max(0.0)]
+}
+
+/// An integer that falls as the score rises.
+fn rank(score: f32) -> u32 {
+    if score.is_nan() {
+        return u32::MAX;
+    }
+    // Adding zero turns -0 into 0. A float's bits rise with its magnitude, under a sign bit that is set if negative.
+    let bits = (score + 0.0).to_bits();
+    if score < 0.0 { bits } else { (u32::MAX >> 1) - bits }
+}

@@ -1,0 +1,109 @@
+//! Matching one image's detections of one class to its objects.
+
+use anybatch_dataset::Role;
+
+use crate::protocol::{AREA_RANGES, AREAS, THRESHOLDS, iou_threshold};
+
+/// A ground-truth object. Boxes are left, top, width and height, as pycocotools computes with them.
+#[derive(Clone, Copy)]
+pub(crate) struct Target {
+    pub(crate) xywh: [f64; 4],
+    pub(crate) area: f64,
+    pub(crate) class: u32,
+    pub(crate) role: Role,
+}
+
+impl Target {
+    /// Whether missing it lowers the recall of an area range.
+    pub(crate) fn counts_in(&self, area: usize) -> bool {
+        self.role == Role::Ordinary && AREA_RANGES[area].contains(&self.area)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Candidate {
+    pub(crate) xywh: [f64; 4],
+    /// Lower for a higher score and equal for an equal one. Only the order of scores matters.
+    pub(crate) rank: u32,
+    pub(crate) class: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Verdict {
+    Ignored,
+    Right,
+    Wrong,
+}
+
+/// A verdict at each threshold, as the digits of a number in base 3: ten of them just fit 16 bits.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Verdicts(u16);
+
+impl Verdicts {
+    pub(crate) fn pack(verdicts: [Verdict; THRESHOLDS]) -> Self {
+        Self(verdicts.iter().rev().fold(0, |digits, &verdict| digits * 3 + verdict as u16))
+    }
+
+    pub(crate) fn unpack(self) -> [Verdict; THRESHOLDS] {
+        let mut digits = self.0;
+        std::array::from_fn(|_| {
+            let verdict = [Verdict::Ignored, Verdict::Right, Verdict::Wrong][usize::from(digits % 3)];
+            digits /= 3;
+            verdict
+        })
+    }
+}
+
+/// Greedy matching at every threshold and area range at once. Memory grows with objects, not objects × detections.
+pub(crate) struct Matcher<'a> {
+    targets: &'a [Target],
+    taken: Vec<[[bool; THRESHOLDS]; AREAS]>,
+    /// The targets that the current candidate overlaps enough for any threshold, with the overlap.
+    near: Vec<(usize, f64)>,
+}
+
+impl<'a> Matcher<'a> {
+    pub(crate) fn new(targets: &'a [Target]) -> Self {
+        Self { targets, taken: vec![Default::default(); targets.len()], near: Vec::new() }
+    }
+
+    /// Candidates must come best first.
+    pub(crate) fn judge(&mut self, candidate: &Candidate) -> [Verdicts; AREAS] {
+        let overlaps = self.targets.iter().map(|target| overlap(candidate.xywh, target)).enumerate();
+        self.near.clear();
+        self.near.extend(overlaps.filter(|(_, overlap)| *overlap >= iou_threshold(0)));
+
+        let [_, _, width, height] = candidate.xywh;
+        std::array::from_fn(|area| {
+            let is_other_size =
+                width * height < *AREA_RANGES[area].start() || width * height > *AREA_RANGES[area].end();
+            let unmatched = if is_other_size { Verdict::Ignored } else { Verdict::Wrong };
+            Verdicts::pack(std::array::from_fn(|threshold| self.take(area, threshold).unwrap_or(unmatched)))
+        })
+    }
+
+    /// Takes the free target with most overlap, the last of equals. One that counts beats any that does not.
+    fn take(&mut self, area: usize, threshold: usize) -> Option<Verdict> {
+        let (counts, _, index) = self
+            .near
+            .iter()
+            .filter(|&&(index, overlap)| overlap >= iou_threshold(threshold) && !self.taken[index][area][threshold])
+            .map(|&(index, overlap)| (self.targets[index].counts_in(area), overlap, index))
+            .max_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)))?;
+        // A crowd absorbs any number of detections.
+        self.taken[index][area][threshold] = self.targets[index].role != Role::Crowd;
+        Some(if counts { Verdict::Right } else { Verdict::Ignored })
+    }
+}
+
+/// Intersection over union; for a crowd, over the detection alone.
+fn overlap([x, y, width, height]: [f64; 4], target: &Target) -> f64 {
+    let [target_x, target_y, target_width, target_height] = target.xywh;
+    let across = (x + width).min(target_x + target_width) - x.max(target_x);
+    let down = (y + height).min(target_y + target_height) - y.max(target_y);
+    if across <= 0.0 || down <= 0.0 {
+        return 0.0;
+    }
+    let (shared, own) = (across * down, width * height);
+    shared / if target.role == Role::Crowd { own } else { own + target_width * target_height - shared }
+}
