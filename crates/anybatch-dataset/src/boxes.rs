@@ -3,8 +3,8 @@
 use crate::draft::{Draft, Label};
 use crate::{Finding, Format, Object, Size};
 
-/// Pixels by which a box may leave the image unremarked. Labels are rounded, so boxes at an edge overshoot a little.
-const ROUNDING: f64 = 0.51;
+/// The fraction of the image by which a box may leave it unremarked: rounded labels overshoot an edge a little.
+const ROUNDING: f64 = 0.001;
 
 pub(crate) fn repair(draft: &Draft, format: Format, size: Size, findings: &mut Vec<Finding>) -> Vec<Object> {
     let (width, height) = (f64::from(size.width), f64::from(size.height));
@@ -27,7 +27,7 @@ pub(crate) fn repair(draft: &Draft, format: Format, size: Size, findings: &mut V
         let [x1, y1, x2, y2] = written;
         let ordered = [x1.min(x2), y1.min(y2), x1.max(x2), y1.max(y2)];
         let clipped: [f64; 4] = std::array::from_fn(|i| ordered[i].clamp(0.0, limits[i]));
-        let moved = (0..4).any(|i| (clipped[i] - ordered[i]).abs() > ROUNDING);
+        let moved = (0..4).any(|i| (clipped[i] - ordered[i]).abs() > ROUNDING * limits[i]);
         let xyxy @ [left, top, right, bottom] = clipped.map(|side| side as f32);
         if right <= left || bottom <= top {
             warn("box-without-area", format!("has no area in the {size} image and is left out"), "redraw or delete it");

@@ -11,6 +11,7 @@ use image::{ImageDecoder, ImageError, ImageFormat, ImageReader};
 use crate::{Finding, Size};
 
 const TAIL_BYTES: u64 = 512;
+const EXIF_PREFIX: &[u8] = b"Exif\0\0";
 const JPEG_END: &[u8] = b"\xff\xd9";
 const PNG_END: &[u8] = b"IEND\xae\x42\x60\x82";
 
@@ -121,10 +122,12 @@ fn reaches(reader: &mut impl Read, tail: &[u8], marker: &[u8]) -> io::Result<boo
 fn other(reader: &mut BufReader<File>, format: ImageFormat) -> Result<(Size, Orientation), Fault> {
     let mut decoder = ImageReader::with_format(&mut *reader, format).into_decoder()?;
     let (width, height) = decoder.dimensions();
-    let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
+    // Some writers keep JPEG's prefix in other containers, where `ImageDecoder::orientation` does not expect it.
+    let exif = decoder.exif_metadata().ok().flatten().unwrap_or_default();
+    let orientation = Orientation::from_exif_chunk(exif.strip_prefix(EXIF_PREFIX).unwrap_or(&exif));
     drop(decoder);
     reader.rewind()?;
-    Ok((Size::new(width, height), orientation))
+    Ok((Size::new(width, height), orientation.unwrap_or(Orientation::NoTransforms)))
 }
 
 /// Walks the segments and stops at the first scan, past any thumbnail. `image` would read the whole file first.
@@ -154,7 +157,7 @@ fn jpeg(reader: &mut BufReader<File>) -> Result<(Size, Orientation), Fault> {
             APP1 if orientation.is_none() => {
                 let mut segment = vec![0; length.into()];
                 reader.read_exact(&mut segment)?;
-                orientation = segment.strip_prefix(b"Exif\0\0").and_then(Orientation::from_exif_chunk);
+                orientation = segment.strip_prefix(EXIF_PREFIX).and_then(Orientation::from_exif_chunk);
             }
             _ => reader.seek_relative(length.into())?,
         }

@@ -2,6 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use unicode_normalization::UnicodeNormalization;
+
 use crate::Finding;
 use crate::files::folder_of;
 use crate::text::quoted;
@@ -35,8 +37,22 @@ fn join(base: &Path, parts: &[&str]) -> PathBuf {
     path
 }
 
-/// The file that `written` names. Lists made on Windows and macOS often have the extension in the wrong case.
+/// `written`, then the same text with its accents composed and decomposed: macOS takes these for one name.
+pub(crate) fn spellings(written: &str) -> Vec<String> {
+    let mut spellings = vec![written.to_owned()];
+    if !written.is_ascii() {
+        spellings.extend([written.nfc().collect(), written.nfd().collect()]);
+    }
+    spellings
+}
+
+/// The file that `written` names.
 pub(crate) fn file(base: &Path, written: &str) -> Option<Found> {
+    spellings(written).iter().find_map(|spelling| file_spelled(base, spelling))
+}
+
+/// Lists made on Windows and macOS often have the extension in the wrong case.
+fn file_spelled(base: &Path, written: &str) -> Option<Found> {
     candidates(base, written).find_map(|found| {
         if found.path.is_file() {
             return Some(found);

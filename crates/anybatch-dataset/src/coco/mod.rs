@@ -107,9 +107,9 @@ fn label(annotation: &Annotation, class: u32) -> Label {
 }
 
 fn find_images(file: &Path, images: &[Image], findings: &mut Vec<Finding>) -> Vec<Option<PathBuf>> {
-    let bases = image_folders(file);
+    let (own, of_other_splits) = image_folders(file);
     let names: Vec<_> = images.iter().map(|image| image.file_name.as_str()).collect();
-    let Some(base) = locate::best_base(&bases, &names) else {
+    let Some(base) = locate::best_base(&own, &names).or_else(|| locate::best_base(&of_other_splits, &names)) else {
         if let Some(first) = images.first() {
             let (count, name) = (counted(images.len(), "image"), text::quoted(&first.file_name));
             let message =
@@ -133,9 +133,9 @@ fn find_images(file: &Path, images: &[Image], findings: &mut Vec<Finding>) -> Ve
     found.into_iter().map(|found| Some(found?.path)).collect()
 }
 
-/// Where `file_name`s may start from, best first. Another split's folder comes last, since its images may have the
-/// same names.
-fn image_folders(file: &Path) -> Vec<PathBuf> {
+/// Where `file_name`s may start from, best first. Other splits' folders are kept apart as a last resort: a validation
+/// set may be cut from `train2017`, but a `train` folder may also hold other images with the same names.
+fn image_folders(file: &Path) -> (Vec<PathBuf>, Vec<PathBuf>) {
     let (home, above) = (folder_of(file), folder_of(folder_of(file)));
     let split_of = |path: &Path| path.strip_prefix(above).ok().and_then(SplitName::of_path);
     let is_for_images = |folder: &PathBuf| {
@@ -154,10 +154,6 @@ fn image_folders(file: &Path) -> Vec<PathBuf> {
     }
     folders.push(above.to_owned());
     let own = split_of(file);
-    folders.sort_by_key(|folder| match split_of(folder) {
-        split if split == own => 0,
-        None => 1,
-        Some(_) => 2,
-    });
-    folders
+    folders.sort_by_key(|folder| split_of(folder) != own);
+    folders.into_iter().partition(|folder| split_of(folder).is_none_or(|split| Some(split) == own))
 }

@@ -148,7 +148,7 @@ fn index_categories(
     }
     let (mut classes, mut class_of) = (Vec::<String>::new(), HashMap::new());
     for json::Category { id, name } in categories {
-        let name = name.unwrap_or(id).key().into_owned();
+        let name = name.map(Id::key).filter(|name| !name.trim().is_empty()).unwrap_or(id.key()).trim().to_owned();
         let class = *class_of.entry(id.key().into_owned()).or_insert(classes.len() as u32);
         match classes.get(class as usize) {
             None => classes.push(name),

@@ -21,7 +21,10 @@ impl ImageIndex {
         // `a.jpg.xml` belongs to `a.jpg`.
         let own = xml.file_stem().map(Path::new);
         let stems = [xml.file_stem(), own.filter(|own| is_image(own)).and_then(Path::file_stem)];
-        let mut stems = stems.into_iter().chain([filename.and_then(Path::file_stem)]).flatten();
+        // An annotation made by copying another still names that one's image.
+        let is_unclaimed = |name: &&Path| !xml.with_file_name(name).with_extension("xml").exists();
+        let named = std::iter::once_with(|| filename.filter(is_unclaimed).and_then(Path::file_stem));
+        let mut stems = stems.into_iter().chain(named).flatten();
         stems.find_map(|stem| places(folder_of(xml)).find_map(|folder| self.in_folder(folder, stem, filename)))
     }
 

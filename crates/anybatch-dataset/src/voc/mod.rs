@@ -15,7 +15,7 @@ use crate::draft::{Draft, Label, Reading, SplitName};
 use crate::files::{Listing, folder_of, has_extension, lower_name};
 use crate::finding::counted;
 use crate::text::{self, quoted};
-use crate::{Finding, Format, files, parallel};
+use crate::{Finding, Format, files, locate, parallel};
 
 type Chosen<'a> = Vec<(SplitName, &'a Path)>;
 
@@ -84,7 +84,9 @@ fn choose_listed<'a>(
     let mut chosen = Chosen::new();
     for (split, image_sets::Listed { id, list, line }) in listed {
         let last_part = id.rsplit('/').next().unwrap_or(&id);
-        if let Some(xml) = [id.as_str(), last_part].iter().find_map(|id| by_id.get(&annotations.join(id))) {
+        if let Some(xml) =
+            [&id, last_part].into_iter().flat_map(locate::spellings).find_map(|id| by_id.get(&annotations.join(id)))
+        {
             chosen.push((split, xml));
             continue;
         }

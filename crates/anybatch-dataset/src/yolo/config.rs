@@ -63,7 +63,8 @@ fn darknet(file: &Path, contents: &str) -> Result<Config, Finding> {
     let (mut sources, mut names, mut count) = (Vec::new(), None, None);
     for (line, setting) in text::lines(contents) {
         let Some((key, value)) = setting.split_once('=') else { continue };
-        let (key, value) = (key.trim(), value.trim());
+        let uncommented = value.split(" #").next().unwrap_or(value);
+        let (key, value) = (key.trim(), uncommented.trim().trim_matches(['"', '\'']));
         if let Some(split) = SplitName::of_word(key) {
             sources.push(Source { split, written: value.to_owned(), line });
         } else if key == "classes" {

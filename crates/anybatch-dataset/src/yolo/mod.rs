@@ -39,7 +39,7 @@ pub(crate) fn read_folder(root: &Path, files: &[PathBuf], findings: &mut Vec<Fin
     }
 
     let names_file = files.iter().filter(|file| is_names_file(file)).min_by_key(|file| file.components().count());
-    let names = names_file.map(|file| config::read_names(file)).transpose()?;
+    let names = names_file.map(|file| config::read_names(file)).transpose()?.or_else(|| names_above(root));
     let schema = Schema { classes: names.as_ref().map_or(config::MOST_CLASSES, Vec::len), has_keypoints: false };
     let drafts = read_labels(&entries, schema, findings);
     let classes = names.unwrap_or_else(|| {
@@ -57,6 +57,17 @@ pub(crate) fn any_label_file(files: &[PathBuf]) -> Option<PathBuf> {
     let has_text = files.iter().any(|file| has_extension(file, &["txt"]) && rows::resembles(&text::peek(file)));
     let images = files.iter().filter(|file| is_image(file)).take(if has_text { usize::MAX } else { 100 });
     images.filter_map(|image| sources::label_file(image)).find(|file| rows::resembles(&text::peek(file)))
+}
+
+/// The names of the dataset that `root` is a part of, such as its `valid` or `images/val` folder.
+fn names_above(root: &Path) -> Option<Vec<String>> {
+    let is_part = |folder: &&Path| lower_name(folder) == "images" || SplitName::of_word(&lower_name(folder)).is_some();
+    let mut above = root.ancestors().take_while(is_part).flat_map(|part| Listing::of(folder_of(part)).files);
+    above.find_map(|file| match lower_name(&file).as_str() {
+        "data.yaml" | "data.yml" => config::read(&file).ok().map(|config| config.classes),
+        _ if is_names_file(&file) => config::read_names(&file).ok(),
+        _ => None,
+    })
 }
 
 fn is_names_file(file: &Path) -> bool {

@@ -55,6 +55,9 @@ pub(super) fn of_config(file: &Path, config: &Config, findings: &mut Vec<Finding
                 findings.push(absent(source, Finding::error("no-images", file, message, "name the images' folder")));
             }
             entries.extend(images.into_iter().map(|image| Entry::in_folder(source.split, image)));
+        } else if text::peek(&path).trim().is_empty() {
+            let message = format!("the list {} is empty or cannot be read", path.display());
+            findings.push(absent(source, Finding::error("no-images", file, message, "list one image a line in it")));
         } else {
             entries.extend(of_list(&path, source.split, findings));
         }

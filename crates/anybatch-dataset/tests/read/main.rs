@@ -1,0 +1,9 @@
+//! Datasets as users have them, opened through the public interface.
+
+mod any_input;
+mod coco;
+mod images;
+mod real_data;
+mod scratch;
+mod voc;
+mod yolo;
