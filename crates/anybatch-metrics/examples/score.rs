@@ -8,7 +8,7 @@ fn main() -> ExitCode {
     for [truth, results] in paths.as_chunks().0 {
         match anybatch_metrics::score_files(truth.as_ref(), results.as_ref()) {
             Ok((_, scores)) => {
-                println!("{}", serde_json::json!({"stats": scores.stats, "per_class": scores.per_class}))
+                println!("{}", serde_json::json!({"stats": scores.stats, "per_class": scores.per_class}));
             }
             Err(refusal) => {
                 eprintln!("{refusal}");

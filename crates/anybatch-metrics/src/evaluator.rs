@@ -103,11 +103,11 @@ impl Tally {
         }
         let over_thresholds = |stat: fn(&Curve) -> _| curves.each_ref().map(|curves| mean(curves.iter().map(stat)));
         let [ap, ap_small, ap_medium, ap_large] = over_thresholds(Curve::average_precision);
-        let [ar, ar_small, ar_medium, ar_large] = over_thresholds(Curve::recall);
+        let [recall, small, medium, large] = over_thresholds(Curve::recall);
         let [ap_loose, ap_strict] = [0, 5].map(|threshold| curves[ALL_AREAS][threshold].average_precision());
         let chances = self.objects[ALL_AREAS] * THRESHOLDS as u64;
-        let [ar_one, ar_ten] = self.right_within.map(|right| (chances > 0).then(|| right as f64 / chances as f64));
-        [ap, ap_loose, ap_strict, ap_small, ap_medium, ap_large, ar_one, ar_ten, ar, ar_small, ar_medium, ar_large]
+        let [with_one, with_ten] = self.right_within.map(|right| (chances > 0).then(|| right as f64 / chances as f64));
+        [ap, ap_loose, ap_strict, ap_small, ap_medium, ap_large, with_one, with_ten, recall, small, medium, large]
     }
 }
 

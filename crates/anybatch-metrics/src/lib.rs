@@ -1,7 +1,8 @@
 //! COCO average precision for boxes, equal to pycocotools' and computed as the images arrive.
 //!
-//! Each image is matched when it is added, and only twelve bytes a detection are kept. hotcoco gives the same numbers,
-//! but its streaming evaluator also keeps a record for each image and class, and states no bound on its memory.
+//! Each image is matched when it is added, and only twelve bytes a detection are kept. Evaluation has to be planned
+//! inside a run's memory budget, which is why this is not hotcoco: that keeps about twenty, and a record for each image
+//! and class, with no bound that could be promised.
 
 mod curve;
 mod evaluator;
