@@ -31,6 +31,9 @@ impl Line {
 
 /// Fills `output` from an RGB image, which must hold all four pixels around every point.
 pub(super) fn sample(image: &[u8], stride: usize, line: Line, output: &mut [[u8; 3]]) {
+    if line.step[0].abs() == ONE && line.step[1] == 0 && line.start.map(|start| weight(start as u32)) == [0, 0] {
+        return copy(image, stride, line, output);
+    }
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx2") {
         #[expect(unsafe_code, reason = "run-time dispatch")]
@@ -40,13 +43,24 @@ pub(super) fn sample(image: &[u8], stride: usize, line: Line, output: &mut [[u8;
     sample_portably(image, stride, line, output);
 }
 
-/// The two pixels above a point and the two below it, each pair in the low six bytes of a word.
+/// The points are the centres of neighbouring pixels in a row, as they are under a flip alone.
+fn copy(image: &[u8], stride: usize, line: Line, output: &mut [[u8; 3]]) {
+    let Some(last) = output.len().checked_sub(1) else { return };
+    let [left, y] = line.at(if line.step[0] > 0 { 0 } else { last }).map(|coordinate| (coordinate >> 16) as usize);
+    let pixels = image[y * stride + left * 3..][..output.len() * 3].as_chunks::<3>().0;
+    if line.step[0] > 0 {
+        output.copy_from_slice(pixels);
+    } else {
+        output.iter_mut().zip(pixels.iter().rev()).for_each(|(target, pixel)| *target = *pixel);
+    }
+}
+
+/// The two pixels above a point in the low six bytes of a word, and the two below it in the high six of another.
+/// The spare bytes lie between the pairs, so they are never outside the image.
 #[inline]
 fn neighbours(image: &[u8], stride: usize, [x, y]: [i64; 2]) -> [u64; 2] {
-    let offset = (y >> 16) as usize * stride + (x >> 16) as usize * 3;
-    let word = |offset: usize| u64::from_le_bytes(image[offset..offset + 8].try_into().expect("eight bytes"));
-    // The lower word takes its two spare bytes from before the pair, since the image may end with it.
-    [word(offset), word(offset + stride - 2) >> 16]
+    let span = &image[(y >> 16) as usize * stride + (x >> 16) as usize * 3..][..stride + 6];
+    [span.first_chunk(), span.last_chunk()].map(|word| u64::from_le_bytes(*word.expect("a row has two pixels")))
 }
 
 /// Works on the three channels at once, in 21-bit lanes of a word.
@@ -57,8 +71,8 @@ fn sample_portably(image: &[u8], stride: usize, line: Line, output: &mut [[u8; 3
     for (index, pixel) in output.iter_mut().enumerate() {
         let point = line.at(index);
         let [x_weight, y_weight] = point.map(|coordinate| u64::from(weight(coordinate as u32)));
-        let [upper, lower] =
-            neighbours(image, stride, point).map(|pair| mix(spread(pair), spread(pair >> 24), x_weight));
+        let [upper, lower] = neighbours(image, stride, point);
+        let [upper, lower] = [upper, lower >> 16].map(|pair| mix(spread(pair), spread(pair >> 24), x_weight));
         let lanes = (mix(upper, lower, y_weight) + HALVES) >> (2 * WEIGHT_BITS);
         *pixel = [lanes as u8, (lanes >> 21) as u8, (lanes >> 42) as u8];
     }
@@ -75,7 +89,10 @@ mod avx2 {
     #[target_feature(enable = "avx2")]
     pub(super) fn sample(image: &[u8], stride: usize, line: Line, output: &mut [[u8; 3]]) {
         let both_halves = |low: i64, high: i64| _mm256_setr_epi64x(low, high, low, high);
-        let pair_up_channels = both_halves(0x7F7F_0502_0401_0300, 0x7F7F_0D0A_0C09_0B08);
+        let pair_up_channels = [
+            both_halves(0x0000_0502_0401_0300, 0x0000_0D0A_0C09_0B08),
+            both_halves(0x0000_0704_0603_0502, 0x0000_0F0C_0E0B_0D0A),
+        ];
         let repeat_low_pair = both_halves(0x0100_0100_0100_0100, 0x0908_0908_0908_0908);
         let drop_fourth_channel = _mm_setr_epi8(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, -1, -1, -1, -1);
         let whole = _mm256_set1_epi64x(1 << WEIGHT_BITS);
@@ -104,7 +121,7 @@ mod avx2 {
             let mix_across = |row: usize| {
                 let word = |point: usize| words[point][row] as i64;
                 let pairs = _mm256_setr_epi64x(word(0), word(1), word(2), word(3));
-                _mm256_maddubs_epi16(_mm256_shuffle_epi8(pairs, pair_up_channels), x_weights)
+                _mm256_maddubs_epi16(_mm256_shuffle_epi8(pairs, pair_up_channels[row]), x_weights)
             };
             let mix_down = |rows, weights| {
                 let sums = _mm256_add_epi32(_mm256_madd_epi16(rows, weights), half);
@@ -137,8 +154,8 @@ mod tests {
         #[test]
         fn dispatched_and_portable_paths_agree(
             image in prop::collection::vec(any::<u8>(), 32 * 32 * 3),
-            start in [15 * ONE..16 * ONE, 15 * ONE..16 * ONE],
-            step in [-ONE..ONE, -ONE..ONE],
+            start in prop_oneof![Just([15 * ONE; 2]), [15 * ONE..16 * ONE, 15 * ONE..16 * ONE]],
+            step in prop_oneof![Just([ONE, 0]), Just([-ONE, 0]), [-ONE..ONE, -ONE..ONE]],
             len in 0..16_usize,
         ) {
             let (mut dispatched, mut portable) = (vec![[0; 3]; len], vec![[0; 3]; len]);

@@ -3,9 +3,6 @@
 //! The loop is written without branches so that the compiler vectorises it: with NEON on aarch64, and with AVX2 on
 //! x86-64 where the processor has it. Rust never fuses or reorders float operations, so all give the same bytes.
 
-/// Pixels that are split into channels at a time.
-const BLOCK: usize = 64;
-
 /// What happens to colours that a change takes out of range.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Overflow {
@@ -55,37 +52,28 @@ impl Recolour {
         let shift = 6.0 * self.hue_turns.rem_euclid(1.0);
         // How far the hue is from each output channel's own, offset so that it stays positive.
         let offsets = self.channels.map(|channel| (shift - 2.0 * channel as f32 + 3.0).rem_euclid(6.0));
-        let unbounded = if self.overflow == Overflow::ClipRgb { f32::MAX / 2.0 } else { 0.0 };
+        // Lifts the limits on saturation and value out of reach.
+        let headroom = if self.overflow == Overflow::ClipRgb { f32::MAX / 2.0 } else { 0.0 };
+        let Self { brightness, saturation, gain, .. } = *self;
 
-        let mut planes = [[0; BLOCK]; 3];
-        for block in rgb.as_chunks_mut::<3>().0.chunks_mut(BLOCK) {
-            let [reds, greens, blues] = &mut planes;
-            for (index, pixel) in block.iter().enumerate().take(BLOCK) {
-                [reds[index], greens[index], blues[index]] = *pixel;
-            }
-            for index in 0..BLOCK {
-                let (red, green, blue) = (f32::from(reds[index]), f32::from(greens[index]), f32::from(blues[index]));
-                let brightest = max(red, max(green, blue));
-                let chroma = brightest - min(red, min(green, blue));
-                let (base, rise) = if red >= brightest {
-                    (0.0, green - blue)
-                } else if green >= brightest {
-                    (2.0, blue - red)
-                } else {
-                    (4.0, red - green)
-                };
-                let hue = base + rise / max(chroma, 1.0);
+        for pixel in rgb.as_chunks_mut::<3>().0 {
+            let (red, green, blue) = (f32::from(pixel[0]), f32::from(pixel[1]), f32::from(pixel[2]));
+            let brightest = max(red, max(green, blue));
+            let chroma = brightest - min(red, min(green, blue));
+            let (base, rise) = if red >= brightest {
+                (0.0, green - blue)
+            } else if green >= brightest {
+                (2.0, blue - red)
+            } else {
+                (4.0, red - green)
+            };
+            let hue = base + rise / max(chroma, 1.0);
 
-                let value = brightest + self.brightness;
-                let gain = min(self.gain, 255.0 / max(value, 1.0) + unbounded);
-                let chroma = gain * min(chroma * self.saturation, value + unbounded);
-                let value = gain * value;
-                reds[index] = level(hue + offsets[0], value, chroma);
-                greens[index] = level(hue + offsets[1], value, chroma);
-                blues[index] = level(hue + offsets[2], value, chroma);
-            }
-            for (index, pixel) in block.iter_mut().enumerate().take(BLOCK) {
-                *pixel = [reds[index], greens[index], blues[index]];
+            let value = brightest + brightness;
+            let gain = min(gain, 255.0 / max(value, 1.0) + headroom);
+            let chroma = gain * min(chroma * saturation, value + headroom);
+            for (channel, offset) in pixel.iter_mut().zip(offsets) {
+                *channel = level(hue + offset, gain * value, chroma);
             }
         }
     }
@@ -93,7 +81,8 @@ impl Recolour {
 
 /// A channel is at `value` within a sixth of its own hue, and falls by `chroma` over the next sixth.
 ///
-/// `angle` is -1 to 11 sixths, and the channel's own hue is at 3 and 9.
+/// `angle` is -1 to 11 sixths, and the channel's own hue is at 3 and 9. Below 0 the distance is overstated, but the
+/// fall is complete there either way.
 #[inline]
 fn level(angle: f32, value: f32, chroma: f32) -> u8 {
     // Adding this leaves the rounded integer in a float's low bits. A saturating cast would not vectorise.
@@ -156,8 +145,11 @@ mod tests {
     proptest! {
         #[test]
         fn every_path_matches_the_textbook(
-            pixels in prop::collection::vec(any::<[u8; 3]>(), 1..3 * BLOCK),
-            (brightness, overflow) in prop_oneof![Just((0.0, Overflow::ClipHsv)), (-32.0..32.0_f32, Just(Overflow::ClipRgb))],
+            pixels in prop::collection::vec(any::<[u8; 3]>(), 1..200),
+            (brightness, overflow) in prop_oneof![
+                Just((0.0, Overflow::ClipHsv)),
+                (-32.0..32.0_f32, Just(Overflow::ClipRgb)),
+            ],
             (hue_turns, saturation, gain) in (-1.0..1.0_f32, 0.0..2.0_f32, 0.0..2.0_f32),
             channels in Just([0, 1, 2]).prop_shuffle(),
         ) {

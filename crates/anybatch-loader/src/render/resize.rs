@@ -15,7 +15,7 @@ const STRIP_ROWS: usize = 128;
 /// The resizer's weights and bounds for one output column or row.
 const WEIGHT_BYTES: usize = 128;
 
-/// Bilinear without antialiasing, like `cv2.INTER_LINEAR`, which Ultralytics' and pytorch-ssd's weights were trained on.
+/// Bilinear without antialiasing, like the `cv2.INTER_LINEAR` that Ultralytics and pytorch-ssd train with.
 const ALGORITHM: ResizeAlg = ResizeAlg::Interpolation(FilterType::Bilinear);
 
 /// Fills `target` with `part` of `source`, which is a whole image.
@@ -55,4 +55,33 @@ fn resize_in_strips(
 pub(crate) fn resize_bytes(source: Size, target: Size) -> usize {
     let rows = STRIP_ROWS.min(target.height as usize);
     2 * rows * source.width as usize * 3 + WEIGHT_BYTES * (target.width as usize + rows)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        /// Bilinear interpolation reproduces a ramp, so every output level tells where it was read from.
+        #[test]
+        fn every_strip_reads_from_the_right_place(
+            (left, top, right, bottom) in (1.0..20.0, 1.0..20.0, 30.0..63.0, 30.0..63.0),
+            (width, height) in (1..80_u32, 1..3 * STRIP_ROWS as u32),
+        ) {
+            let mut ramps: Vec<u8> = (0..64).flat_map(|y| (0..64).flat_map(move |x| [4 * x, 4 * y, 0])).collect();
+            let (source, size) = (View::whole(&mut ramps, Size::new(64, 64)), Size::new(width, height));
+            let mut scaled = vec![0; size.pixels() as usize * 3];
+            let part = [left, top, right, bottom];
+            resize(&mut Resizer::new(), &source, part, &mut View::whole(&mut scaled, size)).unwrap();
+            for (index, pixel) in (0..).zip(scaled.chunks(3)) {
+                let x = left + (right - left) * (f64::from(index % width) + 0.5) / f64::from(width);
+                let y = top + (bottom - top) * (f64::from(index / width) + 0.5) / f64::from(height);
+                for (&level, centre) in pixel.iter().zip([x, y]) {
+                    prop_assert!((f64::from(level) - 4.0 * (centre - 0.5)).abs() < 0.6, "{pixel:?} at ({x}, {y})");
+                }
+            }
+        }
+    }
 }
