@@ -40,12 +40,21 @@ proptest! {
         seed in any::<u64>(),
     ) {
         let data = scenes(&SIZES);
-        let batch = one_batch(&data.split, Config { fit, ..config(width, height, 4) }, augment.clone(), seed);
+        let draw = |augment| one_batch(&data.split, Config { fit, ..config(width, height, 4) }, augment, seed);
+        let batch = draw(augment.clone());
         let mut objects = batch.boxes.iter().copied().zip(batch.labels.iter().copied());
         for (image, &count) in batch.pixels.chunks((width * height * 3) as usize).zip(&batch.counts) {
             prop_assert!(count as usize <= most_objects(&data.split, &augment));
             let objects: Vec<_> = objects.by_ref().take(count as usize).collect();
             check(&Picture { image, width, height }, &objects, &augment)?;
+        }
+
+        // The photometric chain shuffles the channels that tell classes apart, so it is held to the batch without it.
+        let distorted = draw(Augment { photometric: 1.0, ..augment });
+        prop_assert_eq!(&distorted.boxes, &batch.boxes);
+        for (plain, distorted) in batch.pixels.chunks(3).zip(distorted.pixels.chunks(3)) {
+            let levels = [plain, distorted].map(|pixel| *pixel.iter().max().unwrap());
+            prop_assert!(!matches!(levels, [0, 60..=255] | [190..=255, 0..60]), "{plain:?} became {distorted:?}");
         }
     }
 }
@@ -99,7 +108,7 @@ fn check(picture: &Picture<'_>, objects: &[([f32; 4], u32)], augment: &Augment) 
         }
     }
     // Where nothing can cut an object off, none may be lost.
-    if upright && [augment.mosaic, augment.translate, augment.scale, augment.crop] == [0.0; 4] {
+    if upright && [augment.mosaic, augment.translate, augment.scale, augment.crop].iter().all(|&x| x == 0.0) {
         prop_assert_eq!(objects.len(), 3);
     }
     Ok(())

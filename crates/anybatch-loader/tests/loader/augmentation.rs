@@ -69,3 +69,12 @@ fn a_crop_keeps_the_objects_whose_centres_it_holds() {
     }
     assert!((75..125).contains(&uncropped), "{uncropped} of 600, where a sixth is expected");
 }
+
+#[test]
+fn slivers_are_dropped_only_after_a_warp() {
+    // Scaled by a fiftieth, every object is under two pixels on some side.
+    let data = scenes(&[(200, 200)]);
+    let count = |augment| one_batch(&data.split, config(4, 4, 1), augment, 0).boxes.len();
+    assert_eq!(count(Augment { flip: 1.0, ..Augment::default() }), 3);
+    assert_eq!(count(Augment { translate: 0.01, ..Augment::default() }), 0);
+}

@@ -123,3 +123,18 @@ fn verify_lists_failures_in_order_and_reports_on_the_calling_thread() {
     let stop_at_five = |done| if done < 5 { ControlFlow::Continue(()) } else { ControlFlow::Break(()) };
     assert_eq!(verify(&all_bad, 3, &stop_at_five).len(), 5);
 }
+
+#[test]
+fn a_jpeg_that_ends_early_never_shows_the_image_before_it() {
+    let folder = TempDir::new().unwrap();
+    let paths = ["black.bmp", "white.bmp", "early.jpg"].map(|name| folder.path().join(name));
+    RgbImage::from_pixel(150, 70, Rgb([0; 3])).save(&paths[0]).unwrap();
+    RgbImage::from_pixel(150, 70, Rgb([255; 3])).save(&paths[1]).unwrap();
+    let whole = encode(&pattern(), ImageFormat::Jpeg);
+    fs::write(&paths[2], [&whole[..whole.len() / 2], &[0xFF, 0xD9]].concat()).unwrap();
+
+    let split = [0, 2, 1, 2].iter().map(|&index| unlabelled(&paths[index], 150, 70)).collect();
+    let loader = Loader::evaluation(Arc::new(split), Config { threads: 1, ..config(150, 70, 1) });
+    let images: Vec<_> = loader.map(|batch| batch.unwrap().pixels.to_vec()).collect();
+    assert!(images[1] == images[3]);
+}

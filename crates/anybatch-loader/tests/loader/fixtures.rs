@@ -78,6 +78,7 @@ pub(crate) fn one_batch(split: &Arc<Split>, config: Config, augment: Augment, se
 }
 
 /// A folder of real data, or `None` after saying that the test is skipped.
+#[expect(clippy::explicit_write, reason = "the test harness would hide `eprintln!`")]
 pub(crate) fn real_data(name: &str) -> Option<PathBuf> {
     use std::io::Write;
 
@@ -86,7 +87,6 @@ pub(crate) fn real_data(name: &str) -> Option<PathBuf> {
         return Some(path);
     }
     assert!(std::env::var_os("CI").is_none(), "{} is missing", path.display());
-    // Unlike `eprintln!`, this is not captured by the test harness.
     writeln!(std::io::stderr(), "skipped: {} is missing", path.display()).unwrap();
     None
 }
