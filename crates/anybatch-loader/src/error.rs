@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 /// An image that could not be loaded.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("cannot load {}: {reason}. Replace the file, or train without it with --skip-bad", path.display())]
+#[error("cannot load {}: {reason}. Replace the file, or remove it and its labels", path.display())]
 pub struct LoadError {
     pub path: PathBuf,
     pub reason: String,

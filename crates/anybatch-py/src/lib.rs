@@ -1,1 +1,38 @@
-//! Python bindings.
+//! `anybatch._engine`: the engine as Python sees it, and Python as the engine sees it.
+
+mod backend;
+mod errors;
+mod images;
+mod pager;
+
+#[pyo3::pymodule]
+mod _engine {
+    use std::ffi::OsString;
+    use std::path::PathBuf;
+
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use crate::backend::PyRates;
+    use crate::backend::PyRuntime;
+    use crate::errors::to_python;
+    #[pymodule_export]
+    use crate::errors::{AnybatchError, RefusedError, RunError};
+    #[pymodule_export]
+    use crate::images::PyImages;
+    #[pymodule_export]
+    use crate::pager::{PagerSettings, PyPager};
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pyfunction]
+    fn main(py: Python<'_>, arguments: Vec<OsString>) -> PyResult<u8> {
+        py.detach(|| anybatch_cli::main(arguments, &PyRuntime::default())).map_err(to_python)
+    }
+
+    #[pyfunction]
+    fn train(py: Python<'_>, arguments: Vec<OsString>) -> PyResult<PathBuf> {
+        py.detach(|| anybatch_cli::train(arguments, &PyRuntime::default())).map_err(to_python)
+    }
+}

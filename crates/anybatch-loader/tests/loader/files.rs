@@ -100,7 +100,7 @@ fn a_bad_image_is_named_even_as_part_of_a_mosaic() {
     let loader = Loader::training(data.split.clone(), Config { prefetch: 0, ..config(40, 30, 1) }, augment, 0, 0..20);
     let errors: Vec<_> = loader.filter_map(Result::err).collect();
     assert!(errors.len() > 10, "the image leads only 10 of the mosaics");
-    assert!(errors.iter().all(|error| error.path == missing && error.to_string().contains("--skip-bad")));
+    assert!(errors.iter().all(|error| error.path == missing && error.to_string().contains("Replace the file")));
 }
 
 #[test]

@@ -1,0 +1,226 @@
+//! The command line's grammar. Doc comments here are the help text.
+
+use std::num::NonZero;
+use std::path::PathBuf;
+
+use anybatch_memory::{Bytes, Strategy};
+use anybatch_run::recipe::{AugmentPreset, Choices};
+use anybatch_run::{Budget, Interval, Job, Placement, Result};
+use clap::{Args, Parser, Subcommand};
+
+use crate::devices::one_device;
+
+/// Train vision models at any batch and any resolution, in the memory there is.
+#[derive(Parser)]
+#[command(name = "anybatch", version, arg_required_else_help = true)]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    pub(crate) command: Command,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Train on generated scenes, in less memory than the plain step needs; nothing is downloaded
+    Demo {
+        /// The run folder [default: runs/demo]
+        #[arg(long, value_name = "RUN")]
+        out: Option<PathBuf>,
+    },
+    /// Train a detector, and print its run folder
+    Train(Box<TrainArgs>),
+    /// Score a run, or a COCO results file, with COCO's box statistics
+    Eval(Box<EvalArgs>),
+}
+
+#[derive(Parser)]
+#[command(
+    args_override_self = true,
+    allow_negative_numbers = true,
+    after_help = "\
+Examples:
+  anybatch train data.yaml --model yolov8n --weights none --imgsz 1920x1080 --batch 16 --memory 2GiB
+  anybatch train VOC2007 --model ssd-mobilenet --weights none --batch 64 --group 8 --set augment.crop=0.5"
+)]
+pub(crate) struct TrainArgs {
+    /// A YOLO, Pascal VOC or COCO dataset: a folder, a data.yaml or a COCO JSON
+    data: PathBuf,
+    /// The run folder [default: runs/DATA-MODEL]
+    #[arg(long, value_name = "RUN")]
+    out: Option<PathBuf>,
+    /// How often to evaluate: 5ep, 500step, 10min or never
+    #[arg(long, value_name = "INTERVAL", default_value = "1ep")]
+    eval_every: Interval,
+    #[command(flatten)]
+    recipe: RecipeArgs,
+    #[command(flatten)]
+    machine: MachineArgs,
+    #[command(flatten)]
+    step: StepArgs,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Recipe (decides the result; defaults follow the model's source tool)")]
+struct RecipeArgs {
+    /// ssd-mobilenet (the default), or yolov8n, yolov8s, yolov8m, yolov8l or yolov8x
+    #[arg(long)]
+    model: Option<String>,
+    /// none, to start from scratch, or a .safetensors file
+    #[arg(long)]
+    weights: Option<String>,
+    /// Images a step
+    #[arg(long, visible_alias = "batch-size", value_name = "N")]
+    batch: Option<u32>,
+    /// Images that share batch statistics and loss counts [default: the whole batch]
+    #[arg(long, value_name = "N")]
+    group: Option<u32>,
+    /// Width x height to fit inside, the long side, or native
+    #[arg(long, value_name = "WxH|N|native")]
+    imgsz: Option<String>,
+    /// The run's length in passes over the data
+    #[arg(long, value_name = "N", conflicts_with = "steps")]
+    epochs: Option<u32>,
+    /// The run's length in updates; 0 writes the initial weights
+    #[arg(long, value_name = "N")]
+    steps: Option<u32>,
+    /// The learning rate
+    #[arg(long)]
+    lr: Option<f64>,
+    /// constant, linear, cosine or step
+    #[arg(long, value_name = "NAME")]
+    lr_schedule: Option<String>,
+    /// The warm-up's length: 3ep, 500step, 10% or 0
+    #[arg(long, value_name = "SPAN")]
+    warmup: Option<String>,
+    /// sgd, adam, adamw or musgd
+    #[arg(long, value_name = "NAME")]
+    optimizer: Option<String>,
+    /// The optimizer's weight decay
+    #[arg(long, value_name = "X")]
+    weight_decay: Option<f64>,
+    /// Layers to leave untrained: backbone, module names, or for YOLO a number of leading layers
+    #[arg(long, value_name = "LAYER", num_args = 1.., value_delimiter = ',')]
+    freeze: Option<Vec<String>>,
+    /// Decides the initial weights, the order of the data and its augmentation
+    #[arg(long, value_name = "N")]
+    seed: Option<i64>,
+    /// The source tool's augmentation, only its flip, or none
+    #[arg(long, value_name = "PRESET", value_parser = ["default", "flip", "none"])]
+    augment: Option<String>,
+    /// fp32, tf32, bf16, fp16 or fp64
+    #[arg(long, value_name = "NAME")]
+    precision: Option<String>,
+    /// A recipe.toml to start from; flags override it
+    #[arg(long, value_name = "FILE")]
+    recipe: Option<PathBuf>,
+    /// Any recipe key, such as augment.mosaic=0.5; may be repeated
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+}
+
+const PLACEMENT: &str = "Placement (decides only how long it takes)";
+
+#[derive(Args)]
+#[command(next_help_heading = PLACEMENT)]
+pub(crate) struct MachineArgs {
+    /// A GPU's index, or cpu [default: GPU 0 if there is one]
+    #[arg(long, visible_aliases = ["device", "gpu-devices"], value_name = "DEVICE", num_args = 1..)]
+    devices: Vec<String>,
+    /// The most to use, such as 3GiB: a GPU's memory, or on a CPU the whole process's [default: what is free]
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<Bytes>,
+    /// Loader threads; 0 means as few as possible
+    #[arg(long, value_name = "N")]
+    workers: Option<u16>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = PLACEMENT)]
+struct StepArgs {
+    /// Beside a GPU, the RAM that pages may take [default: half of what is free]
+    #[arg(long, value_name = "SIZE")]
+    host_memory: Option<Bytes>,
+    /// Force a way to run the step
+    #[arg(long, value_name = "NAME", default_value = "auto", value_parser = ["auto", "whole", "page"])]
+    strategy: String,
+    /// Force the images that are computed at once
+    #[arg(long, value_name = "N")]
+    micro_batch: Option<NonZero<usize>>,
+    /// Where pages go once memory is full [default: the user's cache folder]
+    #[arg(long, value_name = "DIR")]
+    page_dir: Option<PathBuf>,
+}
+
+#[derive(Args)]
+#[command(after_help = "\
+Examples:
+  anybatch eval runs/football --split test
+  anybatch eval --truth instances_val.json --results detections.json --json")]
+pub(crate) struct EvalArgs {
+    /// A run folder
+    #[arg(required_unless_present = "truth", conflicts_with_all = ["truth", "results"])]
+    pub(crate) run: Option<PathBuf>,
+    /// A dataset with the run's classes [default: the run's own]
+    pub(crate) data: Option<PathBuf>,
+    /// The images to score
+    #[arg(long, value_name = "NAME", default_value = "val", value_parser = ["train", "val", "test"])]
+    pub(crate) split: String,
+    /// COCO ground truth, instead of a run
+    #[arg(long, value_name = "FILE", requires = "results")]
+    pub(crate) truth: Option<PathBuf>,
+    /// COCO results to score against --truth
+    #[arg(long, value_name = "FILE", requires = "truth")]
+    pub(crate) results: Option<PathBuf>,
+    /// Print JSON
+    #[arg(long)]
+    pub(crate) json: bool,
+    #[command(flatten)]
+    pub(crate) machine: MachineArgs,
+}
+
+impl RecipeArgs {
+    fn choices(self) -> Result<Choices> {
+        let mut choices = self.recipe.as_deref().map_or_else(|| Ok(Choices::default()), Choices::from_file)?;
+        macro_rules! flags_named_as_their_keys {
+            ($($key:ident),*) => {$(
+                if let Some(value) = self.$key {
+                    choices.set(stringify!($key), value);
+                }
+            )*};
+        }
+        flags_named_as_their_keys!(model, weights, batch, group, imgsz, epochs, steps, seed, precision, freeze);
+        flags_named_as_their_keys!(lr, lr_schedule, warmup, optimizer, weight_decay);
+        match self.augment.as_deref() {
+            Some("none") => choices.set_augment(AugmentPreset::None),
+            Some("flip") => choices.set_augment(AugmentPreset::Flip),
+            Some(_) => choices.set_augment(AugmentPreset::Default),
+            None => {}
+        }
+        self.set.iter().try_for_each(|assignment| choices.assign(assignment))?;
+        Ok(choices)
+    }
+}
+
+impl MachineArgs {
+    pub(crate) fn placement(&self) -> Result<Placement> {
+        Ok(Placement {
+            device: one_device(&self.devices)?,
+            memory: self.memory.map_or(Budget::Free, |Bytes(bytes)| Budget::Bytes(bytes)),
+            workers: self.workers.map(usize::from),
+            ..Placement::default()
+        })
+    }
+}
+
+impl TrainArgs {
+    pub(crate) fn job(self) -> Result<Job> {
+        let Self { data, out, eval_every, recipe, machine, step } = self;
+        let placement = Placement {
+            host_memory: step.host_memory.map(|Bytes(bytes)| bytes),
+            strategy: step.strategy.parse::<Strategy>().ok(),
+            micro_batch: step.micro_batch.map(NonZero::get),
+            page_dir: step.page_dir,
+            ..machine.placement()?
+        };
+        Ok(Job { data, choices: recipe.choices()?, placement, out, eval_every })
+    }
+}

@@ -1,0 +1,18 @@
+//! Why work stopped. The kind decides the exit status, and the exception that Python raises.
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The request cannot be met as given. The message ends with the remedy.
+    #[error("{0}")]
+    Refused(String),
+    /// Work that had begun could not go on.
+    #[error("{0}")]
+    Failed(String),
+    #[error("interrupted")]
+    Interrupted,
+    /// An exception from the tensor side, kept whole so that its traceback reaches the user.
+    #[error(transparent)]
+    Foreign(Box<dyn std::error::Error + Send + Sync>),
+}

@@ -1,0 +1,33 @@
+//! The engine's errors as exceptions, and back. Each keeps its kind on the way.
+
+use anybatch_run::{Error, Result};
+use pyo3::create_exception;
+use pyo3::exceptions::{PyException, PyKeyboardInterrupt};
+use pyo3::prelude::*;
+
+create_exception!(anybatch, AnybatchError, PyException, "The base of anybatch's own exceptions.");
+create_exception!(anybatch, RefusedError, AnybatchError, "The request cannot be met as given; nothing was begun.");
+create_exception!(anybatch, RunError, AnybatchError, "A run failed after it began.");
+
+pub(crate) fn to_python(error: Error) -> PyErr {
+    match error {
+        Error::Refused(message) => RefusedError::new_err(message),
+        Error::Failed(message) => RunError::new_err(message),
+        Error::Interrupted => PyKeyboardInterrupt::new_err(()),
+        Error::Foreign(cause) => {
+            cause.downcast().map_or_else(|other| RunError::new_err(other.to_string()), |error| *error)
+        }
+    }
+}
+
+/// Runs `work` with the interpreter attached.
+pub(crate) fn in_python<T>(work: impl FnOnce(Python<'_>) -> PyResult<T>) -> Result<T> {
+    Python::attach(|py| {
+        work(py).map_err(|error| match error {
+            _ if error.is_instance_of::<RefusedError>(py) => Error::Refused(error.value(py).to_string()),
+            _ if error.is_instance_of::<RunError>(py) => Error::Failed(error.value(py).to_string()),
+            _ if error.is_instance_of::<PyKeyboardInterrupt>(py) => Error::Interrupted,
+            _ => Error::Foreign(Box::new(error)),
+        })
+    })
+}

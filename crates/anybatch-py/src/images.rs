@@ -1,0 +1,40 @@
+//! A batch as NumPy arrays.
+
+use std::sync::Arc;
+
+use anybatch_run::Images;
+use numpy::ndarray::ArrayView4;
+use numpy::{PyArray1, PyArray2, PyArray4, PyArrayMethods};
+use pyo3::prelude::*;
+
+#[pyclass(name = "Images", module = "anybatch._engine", frozen)]
+pub(crate) struct PyImages(pub(crate) Arc<Images>);
+
+#[pymethods]
+impl PyImages {
+    /// N×H×W×3: the loader's own buffer, which goes back to it when the last view is dropped.
+    #[getter]
+    #[expect(unsafe_code)]
+    fn pixels<'py>(this: &Bound<'py, Self>) -> Bound<'py, PyArray4<u8>> {
+        let Images { pixels, canvas, counts, .. } = &*this.get().0;
+        let shape = (counts.len(), canvas.height as usize, canvas.width as usize, 3);
+        let view = ArrayView4::from_shape(shape, &pixels[..]).expect("a batch has an image for each count");
+        // SAFETY: the array keeps `this` alive, which is frozen and owns the pixels.
+        unsafe { PyArray4::borrow_from_array(&view, this.clone().into_any()) }
+    }
+
+    #[getter]
+    fn boxes<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyArray2<f32>>> {
+        PyArray1::from_slice(py, self.0.boxes.as_flattened()).reshape([self.0.boxes.len(), 4])
+    }
+
+    #[getter]
+    fn labels<'py>(&self, py: Python<'py>) -> Bound<'py, PyArray1<i64>> {
+        PyArray1::from_iter(py, self.0.labels.iter().map(|&label| i64::from(label)))
+    }
+
+    #[getter]
+    fn counts(&self) -> Vec<u32> {
+        self.0.counts.clone()
+    }
+}

@@ -1,0 +1,113 @@
+//! Where a run happens: its device, its memory and its threads. None of it changes the result.
+
+use std::num::NonZero;
+use std::path::PathBuf;
+use std::thread;
+
+use anybatch_memory::pager::{self, Backing};
+use anybatch_memory::{Bytes, Gauge, HostGauge, Measurements, Plan, Request, Strategy, host};
+
+use crate::{DeviceInfo, Error, Result};
+
+/// A run that would write more than this wears a disk, so the user must name the disk.
+const MOST_WRITTEN_UNASKED: u64 = 5_000_000_000_000;
+const MOST_DEFAULT_THREADS: usize = 16;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Budget {
+    /// What is free.
+    #[default]
+    Free,
+    Bytes(u64),
+    /// Halfway between the least that would do and what the plain step needs: a demonstration on any machine.
+    Squeezed,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Placement {
+    /// `cpu` or `cuda:N`.
+    pub device: Option<String>,
+    pub memory: Budget,
+    pub host_memory: Option<u64>,
+    pub workers: Option<usize>,
+    pub strategy: Option<Strategy>,
+    pub micro_batch: Option<usize>,
+    pub page_dir: Option<PathBuf>,
+}
+
+/// The loader's threads, and how many batches it makes ahead.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Feeding {
+    pub(crate) threads: usize,
+    pub(crate) prefetch: usize,
+}
+
+impl Placement {
+    /// The budget in bytes, and a warning if it is more than there is.
+    pub(crate) fn budget(&self, device: &DeviceInfo) -> Result<(u64, Option<String>)> {
+        let free = match device.capacity {
+            Some(capacity) => capacity,
+            None => host::available().saturating_add(HostGauge::new()?.usage()?),
+        };
+        Ok(match self.memory {
+            Budget::Bytes(asked) if asked > free => {
+                (free, Some(format!("--memory is {}, but only {} is free; keeping to that", Bytes(asked), Bytes(free))))
+            }
+            Budget::Bytes(asked) => (asked, None),
+            Budget::Free | Budget::Squeezed => (free, None),
+        })
+    }
+
+    pub(crate) fn page_folder(&self) -> PathBuf {
+        self.page_dir.clone().unwrap_or_else(pager::cache_folder)
+    }
+
+    pub(crate) fn backing(&self, device: &DeviceInfo) -> Backing {
+        let host = device.capacity.map(|_| self.host_memory.unwrap_or_else(|| host::available() / 2));
+        Backing { host, folder: self.page_folder() }
+    }
+
+    /// From the most generous to the leanest.
+    pub(crate) fn feedings(&self) -> [Feeding; 4] {
+        let cores = thread::available_parallelism().map_or(1, NonZero::get);
+        let threads = self.workers.unwrap_or(cores.min(MOST_DEFAULT_THREADS)).max(1);
+        let fewest = self.workers.unwrap_or(1).max(1);
+        [(threads, 2), (threads, 1), (threads, 0), (fewest, 0)].map(|(threads, prefetch)| Feeding { threads, prefetch })
+    }
+
+    /// Gives the loader spare memory, as long as that takes little from the step. `request` has the leanest loader.
+    pub(crate) fn share_out(
+        &self,
+        request: &Request,
+        measured: &Measurements,
+        set_aside: impl Fn(Feeding) -> u64,
+    ) -> Result<(Plan, Feeding)> {
+        let lean = anybatch_memory::plan(request, measured)?;
+        let spare = request.budget.saturating_sub(measured.fixed + request.set_aside) / 8;
+        let [generous @ .., leanest] = self.feedings();
+        let affordable = generous.into_iter().find_map(|feeding| {
+            let richer = Request { set_aside: set_aside(feeding), ..request.clone() };
+            let plan = anybatch_memory::plan(&richer, measured).ok()?;
+            (richer.set_aside <= request.set_aside + spare && plan.strategy == lean.strategy).then_some((plan, feeding))
+        });
+        Ok(affordable.unwrap_or((lean, leanest)))
+    }
+
+    /// Refuses a plan whose pages have nowhere to go. Returns the bytes that a step writes to the file.
+    pub(crate) fn check_paging(&self, plan: &Plan, backing: &Backing, steps: u64) -> Result<u64> {
+        let written = plan.paged_bytes.saturating_sub(backing.host.unwrap_or(0));
+        if written > 0 {
+            pager::check_folder(&backing.folder, written + written / 4)?;
+        }
+        if written.saturating_mul(steps) > MOST_WRITTEN_UNASKED && self.page_dir.is_none() {
+            return Err(Error::Refused(format!(
+                "this run would page {} to disk, {} a step, which wears a drive; raise --memory, choose a --group, \
+                 or accept it with --page-dir {}",
+                Bytes(written.saturating_mul(steps)),
+                Bytes(written),
+                backing.folder.display()
+            )));
+        }
+        Ok(written)
+    }
+}

@@ -1,0 +1,127 @@
+//! Everything that decides a run's result, and nothing about where it runs. `docs/recipe.md` explains each key.
+
+mod check;
+mod choices;
+mod defaults;
+#[cfg(test)]
+mod tests;
+mod values;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+pub use self::choices::{AugmentPreset, Choices};
+pub use self::defaults::Facts;
+pub use self::values::{Family, ImageSize, LrSchedule, Model, Optimizer, Precision, Span, word};
+use crate::{Error, Result};
+
+/// Raised whenever a later release needs to migrate what this one writes.
+pub const FORMAT_VERSION: u32 = 1;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Recipe {
+    pub format_version: u32,
+    pub data: PathBuf,
+    pub classes: Vec<String>,
+    pub model: Model,
+    pub weights: String,
+    pub imgsz: ImageSize,
+    pub batch: usize,
+    pub group: usize,
+    /// Exactly one of `epochs` and `steps` is set.
+    pub epochs: Option<u64>,
+    pub steps: Option<u64>,
+    pub seed: u64,
+    pub precision: Precision,
+    pub freeze: Vec<String>,
+    pub optimizer: Optimizer,
+    pub lr: f64,
+    pub backbone_lr_factor: f64,
+    pub momentum: f64,
+    pub nesterov: bool,
+    pub weight_decay: f64,
+    pub decay_norms_and_biases: bool,
+    pub clip_norm: f64,
+    pub lr_schedule: LrSchedule,
+    pub lr_final: f64,
+    pub lr_period: Span,
+    pub lr_milestones: Vec<Span>,
+    pub lr_gamma: f64,
+    pub warmup: Span,
+    pub warmup_momentum: f64,
+    pub warmup_bias_lr: f64,
+    pub ema_decay: f64,
+    pub ema_ramp: f64,
+    pub augment: Augment,
+    /// The keys are the model's own.
+    pub loss: BTreeMap<String, f64>,
+    pub eval: Eval,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Augment {
+    pub mosaic: f64,
+    pub close_mosaic: Span,
+    pub degrees: f64,
+    pub translate: f64,
+    pub scale: f64,
+    pub shear: f64,
+    pub hue: f64,
+    pub saturation: f64,
+    pub value: f64,
+    pub flip: f64,
+    pub flip_vertical: f64,
+    pub photometric: f64,
+    pub expand: f64,
+    pub expand_max: f64,
+    pub crop: f64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Eval {
+    pub conf: f64,
+    pub iou: f64,
+    pub max_det: usize,
+}
+
+impl Recipe {
+    /// A finished run's recipe, as it was written.
+    pub fn read(path: &Path) -> Result<Self> {
+        let table = choices::read_table(path)?;
+        let refuse = |why: String| Error::Refused(format!("{}: {why}", path.display()));
+        let recipe: Self = table.try_into().map_err(|error| refuse(check::describe(&error)))?;
+        check::ranges(&recipe).map_err(refuse)?;
+        Ok(recipe)
+    }
+
+    pub fn to_toml(&self) -> Result<String> {
+        toml::to_string(self).map_err(|error| Error::Refused(format!("the recipe cannot be written down: {error}")))
+    }
+
+    pub(crate) fn loader_augment(&self, mosaic_until_step: u64) -> anybatch_loader::Augment {
+        let Augment { mosaic, degrees, translate, scale, shear, hue, saturation, value, .. } = self.augment;
+        let Augment { flip, flip_vertical, photometric, expand, expand_max, crop, .. } = self.augment;
+        anybatch_loader::Augment {
+            mosaic,
+            mosaic_until_step,
+            degrees,
+            translate,
+            scale,
+            shear,
+            hue,
+            saturation,
+            value,
+            flip,
+            flip_vertical,
+            photometric,
+            expand,
+            expand_max,
+            crop,
+        }
+    }
+}

@@ -1,0 +1,40 @@
+//! Non-maximum suppression.
+//!
+//! torchvision's compares every surviving candidate with all the rest, and an untrained detector offers 30,000 an
+//! image. Stopping at the last detection wanted bounds the work by candidates × detections.
+
+use anybatch_metrics::Detection;
+
+fn overlap(a: [f32; 4], b: [f32; 4]) -> f32 {
+    let area = |[left, top, right, bottom]: [f32; 4]| (right - left).max(0.0) * (bottom - top).max(0.0);
+    let shared = area([a[0].max(b[0]), a[1].max(b[1]), a[2].min(b[2]), a[3].min(b[3])]);
+    shared / (area(a) + area(b) - shared)
+}
+
+/// Keeps each of `candidates`, which come best first, unless a better one of its class overlaps it by more than `iou`.
+pub(crate) fn suppress(candidates: &[Detection], iou: f32, most: usize) -> Vec<Detection> {
+    let mut kept: Vec<Detection> = Vec::new();
+    for candidate in candidates {
+        if kept.len() == most {
+            break;
+        }
+        if !kept.iter().any(|better| better.class == candidate.class && overlap(better.xyxy, candidate.xyxy) > iou) {
+            kept.push(*candidate);
+        }
+    }
+    kept
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_kept_boxes_of_the_same_class_suppress() {
+        let at = |left: f32, class| Detection { xyxy: [left, 0.0, left + 10.0, 10.0], score: 1.0, class };
+        // Neighbours overlap by 0.54, and the first and third by 0.25.
+        let candidates = [at(0.0, 0), at(3.0, 0), at(6.0, 0), at(3.0, 1)];
+        assert_eq!(suppress(&candidates, 0.5, 9), [candidates[0], candidates[2], candidates[3]]);
+        assert_eq!(suppress(&candidates, 0.6, 2), candidates[..2]);
+    }
+}

@@ -1,0 +1,42 @@
+"""What training needs from a detector."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from torch import Tensor, nn
+
+from ..step.terms import Terms
+
+
+class Target(NamedTuple):
+    """One image's objects."""
+
+    boxes: Tensor  # objects × 4: left, top, right, bottom in pixels
+    labels: Tensor  # int64, from 0, with no background class
+
+
+class Detector(Protocol):
+    """Images are N×3×H×W RGB from 0 to 255, of the network's type, and may be changed in place."""
+
+    @property
+    def network(self) -> nn.Module:
+        """Its state has the names that the source tool uses."""
+
+    @property
+    def backbone(self) -> Sequence[str]:
+        """The names of the modules that make up the backbone."""
+
+    @property
+    def scales_with_batch(self) -> bool:
+        """Whether the source tool multiplies the loss by the batch's size."""
+
+    @property
+    def freezes_statistics(self) -> bool:
+        """Whether the source tool stops updating a frozen BatchNorm's statistics."""
+
+    def loss(self, images: Tensor, targets: Sequence[Target]) -> Terms: ...
+
+    def predict(self, network: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Boxes, N×anchors×4 as in `Target`, and scores, N×anchors×classes, by `network` or its weight average."""

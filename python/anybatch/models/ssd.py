@@ -1,0 +1,174 @@
+"""SSD on MobileNetV1, with the layer names, priors and loss of pytorch-ssd's `mb1-ssd`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..step.terms import Mean, Terms
+from .detector import Target
+
+# Output channels and stride of each depthwise-separable block.
+_BLOCKS = [(64, 1), (128, 2), (128, 1), (256, 2), (256, 1), (512, 2), *[(512, 1)] * 5, (1024, 2), (1024, 1)]
+_TAPS = (11, 13)
+_EXTRAS = [(1024, 256, 512), (512, 128, 256), (256, 128, 256), (256, 128, 256)]
+_PRIORS_A_CELL = 6
+_CENTRE_VARIANCE, _SIZE_VARIANCE = 0.1, 0.2
+# Each level's priors run from one of these sides to the next, as shares of the image. The published weights use the
+# first set at 300×300; pytorch-ssd uses the second at every other size.
+_SIDES_AT_300 = (0.2, 0.35, 0.5, 0.65, 0.8, 0.95, 1.1)
+_STRIDES_AT_300 = (16, 32, 64, 100, 150, 300)
+_SIDES = (0.1, 0.2, 0.37, 0.54, 0.71, 0.88, 1.05)
+# Objects matched at once, which bounds the objects × priors table.
+_MATCH_CHUNK = 128
+
+
+def _conv_norm(inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1) -> list[nn.Module]:
+    conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
+    return [conv, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
+
+
+class Network(nn.Module):
+    def __init__(self, classes: int) -> None:
+        """Class 0 is the background, which `classes` does not count."""
+        super().__init__()
+        self.base_net = nn.Sequential(nn.Sequential(*_conv_norm(3, 32, 3, stride=2)))
+        width = 32
+        for outputs, stride in _BLOCKS:
+            self.base_net.append(
+                nn.Sequential(*_conv_norm(width, width, 3, stride, width), *_conv_norm(width, outputs, 1))
+            )
+            width = outputs
+        self.extras = nn.ModuleList(
+            nn.Sequential(nn.Conv2d(inputs, middle, 1), nn.ReLU(), nn.Conv2d(middle, outputs, 3, 2, 1), nn.ReLU())
+            for inputs, middle, outputs in _EXTRAS
+        )
+        widths = [512, 1024, *(outputs for _, _, outputs in _EXTRAS)]
+        self.classification_headers, self.regression_headers = (
+            nn.ModuleList(nn.Conv2d(width, _PRIORS_A_CELL * values, 3, padding=1) for width in widths)
+            for values in (classes + 1, 4)
+        )
+        for layer in self.modules():
+            if isinstance(layer, nn.Conv2d):
+                nn.init.xavier_uniform_(layer.weight)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Class logits and box offsets, each N×priors×values."""
+        levels = []
+        for index, block in enumerate([*self.base_net, *self.extras]):
+            x = block(x)
+            if index in _TAPS or index >= len(self.base_net):
+                levels.append(x)
+
+        def by_prior(heads: nn.ModuleList) -> Tensor:
+            maps = [head(level).flatten(2).transpose(1, 2) for head, level in zip(heads, levels, strict=True)]
+            return torch.cat(maps, dim=1).unflatten(2, (_PRIORS_A_CELL, -1)).flatten(1, 2)
+
+        return by_prior(self.classification_headers), by_prior(self.regression_headers)
+
+
+@lru_cache(maxsize=4)
+def priors(width: int, height: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Centre x, centre y, width and height of each prior, as shares of the image, row by row."""
+    published = width == height == 300
+    sides = _SIDES_AT_300 if published else _SIDES
+    rows = []
+    for level in range(len(_STRIDES_AT_300)):
+        small, large = sides[level], math.sqrt(sides[level] * sides[level + 1])
+        aspects = (1, 1, 2, 1 / 2, 3, 1 / 3)
+        sizes = [
+            (side * aspect**0.5, side / aspect**0.5)
+            for side, aspect in zip((small, large, *[small] * 4), aspects, strict=True)
+        ]
+        centres = []
+        for pixels in (width, height):
+            cells = math.ceil(pixels / 2 ** (level + 4))
+            stride = _STRIDES_AT_300[level] if published else math.ceil(pixels / cells)
+            centres.append([(cell + 0.5) * stride / pixels for cell in range(cells)])
+        rows += [(x, y, *size) for y in centres[1] for x in centres[0] for size in sizes]
+    return torch.tensor(rows, dtype=dtype, device=device).clamp(0, 1)
+
+
+def _corners(centred: Tensor) -> Tensor:
+    centre, size = centred.split(2, dim=-1)
+    return torch.cat([centre - size / 2, centre + size / 2], dim=-1)
+
+
+def _overlaps(boxes: Tensor, others: Tensor) -> Tensor:
+    """IoU, boxes × others, with pytorch-ssd's guard in the denominator."""
+    sides = torch.minimum(boxes[:, None, 2:], others[:, 2:]) - torch.maximum(boxes[:, None, :2], others[:, :2])
+    shared = sides.clamp_(min=0).prod(-1)
+    areas, other_areas = ((corners[:, 2:] - corners[:, :2]).prod(-1) for corners in (boxes, others))
+    return shared / (areas[:, None] + other_areas - shared + 1e-5)
+
+
+def match(boxes: Tensor, labels: Tensor, centred: Tensor, threshold: float) -> tuple[Tensor, Tensor]:
+    """Each prior's class, 0 for background, and its offsets to its object. `boxes` are shares of the image.
+
+    A prior takes its best object if they overlap enough. Each object also claims its best prior; the last claim wins.
+    """
+    owner = torch.zeros(len(centred), dtype=torch.int64, device=centred.device)
+    if len(boxes) == 0:
+        return owner, torch.zeros_like(centred)
+    corners, best, claimant = _corners(centred), torch.zeros_like(centred[:, 0]), torch.full_like(owner, -1)
+    for start in range(0, len(boxes), _MATCH_CHUNK):
+        overlaps = _overlaps(boxes[start : start + _MATCH_CHUNK], corners)
+        overlap, index = overlaps.max(dim=0)
+        owner, best = torch.where(overlap > best, index + start, owner), torch.maximum(best, overlap)
+        objects = torch.arange(start, start + len(overlaps), device=owner.device)
+        claimant.scatter_reduce_(0, overlaps.argmax(dim=1), objects, "amax")
+    owner = torch.where(claimant >= 0, claimant, owner)
+    start_corner, end_corner = boxes[owner].split(2, dim=1)
+    shift = ((start_corner + end_corner) / 2 - centred[:, :2]) / centred[:, 2:] / _CENTRE_VARIANCE
+    stretch = ((end_corner - start_corner) / centred[:, 2:]).log() / _SIZE_VARIANCE
+    positive = (claimant >= 0) | (best >= threshold)
+    return (labels[owner] + 1) * positive, torch.cat([shift, stretch], dim=1)
+
+
+class Ssd:
+    backbone = ("base_net",)
+    scales_with_batch = False
+    freezes_statistics = False
+
+    def __init__(self, classes: int, *, box: float, cls: float, match_iou: float, negatives_a_positive: float) -> None:
+        self.network = Network(classes)
+        self._gains, self._match_iou, self._negatives_a_positive = (box, cls), match_iou, negatives_a_positive
+
+    @staticmethod
+    def _run(network: nn.Module, images: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Logits, offsets and priors in the images' type, whatever autocast does, and what scales shares to pixels."""
+        height, width = images.shape[2:]
+        logits, offsets = (output.to(images.dtype) for output in network(images.sub_(127).div_(128)))
+        return (
+            logits,
+            offsets,
+            priors(width, height, images.dtype, images.device),
+            images.new_tensor([width, height] * 2),
+        )
+
+    def loss(self, images: Tensor, targets: Sequence[Target]) -> Terms:
+        logits, offsets, centred, extent = self._run(self.network, images)
+        matches = [match(boxes / extent, labels, centred, self._match_iou) for boxes, labels in targets]
+        labels, wanted = (torch.stack(each) for each in zip(*matches, strict=True))
+        positive = labels > 0
+        errors = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none").view_as(labels)
+        # Hard negatives are mined image by image, so an image with no objects adds no loss.
+        order = errors.detach().masked_fill(positive, -math.inf).argsort(dim=1, descending=True, stable=True)
+        mined = order.argsort(dim=1) < positive.sum(dim=1, keepdim=True) * self._negatives_a_positive
+        distance = F.smooth_l1_loss(offsets, wanted, reduction="none").sum(dim=2)
+        (box_gain, class_gain), count = self._gains, positive.sum()
+        return {
+            "box_loss": Mean(box_gain * (distance * positive).sum(), count),
+            "cls_loss": Mean(class_gain * (errors * (positive | mined)).sum(), count),
+        }
+
+    def predict(self, network: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
+        logits, offsets, centred, extent = self._run(network, images)
+        centre = offsets[..., :2] * _CENTRE_VARIANCE * centred[:, 2:] + centred[:, :2]
+        size = (offsets[..., 2:] * _SIZE_VARIANCE).exp() * centred[:, 2:]
+        return _corners(torch.cat([centre, size], dim=2)) * extent, logits.softmax(dim=2)[..., 1:]

@@ -1,0 +1,1 @@
+"""One training step's gradient, computed in pieces that fit."""

@@ -1,0 +1,115 @@
+"""BatchNorm over a whole group, computed by micro-batches that meet."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.overrides import TorchFunctionMode
+
+from . import private
+from .meeting import Seat
+
+
+def _group_moments(x: Tensor, dtype: torch.dtype, seat: Seat, subject: str) -> tuple[Tensor, Tensor, Tensor]:
+    """The group's mean, biased variance and count of values, by channel, in float64."""
+    mean, variance = (moment.double() for moment in private.channel_moments(x, dtype))
+    moments = torch.stack([mean, torch.addcmul(variance, mean, mean), torch.ones_like(mean)])
+    sums = seat.sum(subject, moments * (x.numel() // x.shape[1]))
+    assert sums is not None
+    mean, square, _ = sums / sums[2]
+    return mean, torch.addcmul(square, mean, mean, value=-1).clamp_(min=0), sums[2]
+
+
+class _Normalise(torch.autograd.Function):
+    """Normalises by the group's statistics, and in backward adds the gradient that flows through them.
+
+    `link` chains these nodes to one another and to the loss. A micro-batch whose loss ignores a layer still owes
+    that layer its share of the others' gradient, and the chain brings every micro-batch to every meeting, in one order.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, link: Tensor, *constants: Any) -> Any:
+        mean, variance, ctx.count, ctx.eps, ctx.seat, ctx.subject = constants
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(x, weight, mean, variance)
+        return torch.batch_norm(x, weight, bias, mean, variance, False, 0.0, ctx.eps, True), link.new_empty(0)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor | None, _: Tensor | None) -> Any:
+        x, weight, mean, variance = ctx.saved_tensors
+        inverse_std = (variance + ctx.eps).rsqrt()
+        own = None
+        if grad is not None:
+            # The fast kernel needs both in one layout; a concatenation's gradient arrives as a slice.
+            if grad.stride() != x.stride():
+                grad = torch.empty_like(x).copy_(grad)
+            own = private.channel_gradients(grad, x, weight, mean, inverse_std)
+        sums = ctx.seat.sum(f"the gradient of {ctx.subject}", own)
+        grad_x = None
+        if sums is not None and ctx.needs_input_grad[0]:
+            # grad_x = gain·(grad - mean(grad) - x̂·mean(grad·x̂)). The last two terms are an affine map of x̂.
+            gain = weight * inverse_std
+            slope, offset = (sums * -gain / ctx.count).to(gain.dtype)
+            grad_x = torch.batch_norm(x, slope, offset, mean, variance, False, 0.0, ctx.eps, True)
+            if grad is not None:
+                grad_x.addcmul_(grad, gain.view(-1, *[1] * (x.dim() - 2)))
+        grad_weight, grad_bias = (None, None) if own is None else own
+        return grad_x, grad_weight, grad_bias, *[None] * 7
+
+
+class MeetingNorms(TorchFunctionMode):
+    """While active on a micro-batch's thread, BatchNorm in training mode sees the whole group.
+
+    It works on the function that every BatchNorm module calls, so the model itself is never altered.
+    """
+
+    def __init__(self, seat: Seat, counters: Collection[int], device: torch.device) -> None:
+        """`counters` holds the `id` of each `num_batches_tracked`, which only the first micro-batch may advance."""
+        super().__init__()
+        self._seat, self._counters = seat, counters
+        self._layers = 0
+        self.link = torch.empty(0, device=device)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is nn.functional.batch_norm and kwargs and kwargs["training"]:
+            return self._batch_norm(*args, **kwargs)
+        if func is Tensor.add_ and self._seat.index > 0 and id(args[0]) in self._counters:
+            return args[0]
+        return func(*args, **(kwargs or {}))
+
+    def _batch_norm(
+        self,
+        x: Tensor,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        *,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        training: bool,
+        momentum: float,
+        eps: float,
+    ) -> Tensor:
+        self._layers += 1
+        subject = f"BatchNorm {self._layers} ({x.shape[1]} channels)"
+        dtype = torch.promote_types(x.dtype, torch.float32)
+        with torch.no_grad():
+            mean, variance, count = _group_moments(x, dtype, self._seat, subject)
+            if self._seat.index == 0 and running_mean is not None and running_var is not None:
+                running_mean.lerp_(mean.to(running_mean.dtype), momentum)
+                running_var.lerp_((variance * count / (count - 1).clamp(min=1)).to(running_var.dtype), momentum)
+            mean, variance = mean.to(dtype), variance.to(dtype)
+        weight = torch.ones_like(mean) if weight is None else weight.to(dtype)
+        bias = torch.zeros_like(mean) if bias is None else bias.to(dtype)
+        if not (torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad or bias.requires_grad)):
+            return torch.batch_norm(x, weight, bias, mean, variance, False, 0.0, eps, True)
+        constants = mean, variance, count, eps, self._seat, subject
+        normalised: Tensor
+        normalised, self.link = _Normalise.apply(x, weight, bias, self.link, *constants)  # type: ignore[no-untyped-call]
+        return normalised

@@ -1,0 +1,70 @@
+"""Every use of PyTorch's private API. `tests/test_private.py` fails when a release changes one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+Operation = Callable[..., Any]
+Interceptor = Callable[[Operation, tuple[Any, ...], dict[str, Any]], Any]
+
+
+class Intercept(TorchDispatchMode):
+    """Hands every kernel call on this thread, in forward and backward, to `interceptor`."""
+
+    def __init__(self, interceptor: Interceptor) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._interceptor = interceptor
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # The default wraps each call to hide it from torch.compile, which doubles the cost of an operation.
+        return False
+
+    def __torch_dispatch__(
+        self, func: Operation, types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return self._interceptor(func, args, kwargs or {})
+
+
+class Argument(NamedTuple):
+    position: int
+    name: str
+
+
+def written_arguments(operation: Any) -> tuple[Argument, ...]:
+    """The arguments that a kernel changes in place."""
+    arguments = enumerate(operation._schema.arguments)
+    return tuple(Argument(at, arg.name) for at, arg in arguments if arg.alias_info and arg.alias_info.is_write)
+
+
+def channel_moments(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Mean and biased variance by channel, from BatchNorm's own kernel: four times as fast as `torch.var_mean`."""
+    # The running statistics are scratch. Their type keeps the results of a half-precision input from being rounded.
+    scratch = x.new_zeros(2, x.shape[1], dtype=dtype)
+    return torch.batch_norm_update_stats(x, scratch[0], scratch[1], 0.0)
+
+
+def channel_gradients(grad: Tensor, x: Tensor, weight: Tensor, mean: Tensor, inverse_std: Tensor) -> Tensor:
+    """Σ grad·x̂ and Σ grad by channel, stacked, in one pass and with no tensor of the input's size."""
+    wanted = [False, True, True]
+    sums = torch.ops.aten.native_batch_norm_backward(grad, x, weight, None, None, mean, inverse_std, True, 0.0, wanted)
+    return torch.stack(sums[1:])
+
+
+def lerp_all(targets: list[Tensor], sources: list[Tensor], weight: float) -> None:
+    """`lerp_` for many tensors, in a few kernel launches."""
+    torch._foreach_lerp_(targets, sources, weight)
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
+def scale_all(tensors: list[Tensor], factor: float) -> None:
+    torch._foreach_mul_(tensors, factor)

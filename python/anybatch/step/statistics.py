@@ -1,0 +1,37 @@
+"""Running statistics that move once a step, however the step is run."""
+
+from __future__ import annotations
+
+from torch import Tensor, nn
+
+from . import private
+
+
+class Statistics:
+    """The running statistics of a model's training-mode norm layers, as they were when a step began."""
+
+    def __init__(self, model: nn.Module) -> None:
+        norms = [layer for layer in model.modules() if layer.training and getattr(layer, "track_running_stats", False)]
+        self._buffers = [buffer for norm in norms for buffer in norm.buffers(recurse=False)]
+        self._start = [buffer.clone() for buffer in self._buffers]
+        self._mean: list[Tensor] = []
+        self._images = 0
+
+    def counters(self) -> set[int]:
+        """The `id` of each `num_batches_tracked`."""
+        return {id(buffer) for buffer in self._buffers if not buffer.is_floating_point()}
+
+    def rewind(self) -> None:
+        private.copy_all(self._buffers, self._start)
+
+    def end_group(self, images: int) -> None:
+        """Adds a group's statistics to the mean, and lets the next group start from where this one did."""
+        self._images += images
+        self._mean = self._mean or [buffer.clone() for buffer in self._buffers]
+        for mean, buffer in zip(self._mean, self._buffers, strict=True):
+            if mean.is_floating_point():
+                mean.lerp_(buffer, images / self._images)
+        self.rewind()
+
+    def adopt_mean(self) -> None:
+        private.copy_all(self._buffers, self._mean)

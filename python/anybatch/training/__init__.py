@@ -1,0 +1,1 @@
+"""The tensor side of the engine's training loop."""
