@@ -1,7 +1,34 @@
 //! What the kernel says about this process's memory and the machine's.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
+
+/// Bytes of this process that are in memory.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Resident {
+    pub(crate) total: u64,
+    /// Without mapped files, such as libraries.
+    pub(crate) private: u64,
+}
+
+impl Resident {
+    pub(crate) fn now() -> io::Result<Self> {
+        Self::from_statm(&File::open("/proc/self/statm")?)
+    }
+
+    pub(crate) fn from_statm(statm: &File) -> io::Result<Self> {
+        let mut line = [0; 160];
+        let length = statm.read_at(&mut line, 0)?;
+        let mut pages = str::from_utf8(&line[..length]).unwrap_or_default().split(' ').skip(1).map(str::parse::<u64>);
+        let (Some(Ok(resident)), Some(Ok(shared))) = (pages.next(), pages.next()) else {
+            return Err(io::ErrorKind::InvalidData.into());
+        };
+        let page = rustix::param::page_size() as u64;
+        Ok(Self { total: resident * page, private: resident.saturating_sub(shared) * page })
+    }
+}
 
 /// The value after `name` in a file of `name value` lines.
 fn field(text: &str, name: &str) -> Option<u64> {

@@ -9,6 +9,7 @@ mod measure;
 pub mod pager;
 mod plan;
 mod planner;
+mod ranges;
 
 pub use bytes::{Bytes, MIB};
 pub use error::{Error, Result};

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::pager::Limits;
-use crate::planner::{Request, SAFETY};
+use crate::planner::Request;
 use crate::{Result, allocator};
 
 /// What one image needs, in bytes beyond what the process held before.
@@ -71,8 +71,7 @@ pub struct Measurements {
 /// Probes at a quarter of the size, and at a half if that leaves doubt, to learn whether the full size is safe to try.
 /// If it is not, the result is a bound from the smaller probe, for the planner to refuse with.
 pub fn measure(workload: &mut dyn Workload, request: &Request) -> Result<Measurements> {
-    allocator::set(allocator::Policy::Tight);
-    let ceiling = request.budget.saturating_sub(SAFETY);
+    let ceiling = request.ceiling();
     let mut probe = |shrink, surge: u64| -> Result<Measurements> {
         // Once the model alone is over the budget, all that is left is to say how much would do.
         let ceiling = if workload.usage()? > ceiling { u64::MAX / 2 } else { ceiling };

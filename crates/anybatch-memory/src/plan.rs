@@ -6,8 +6,8 @@ use std::str::FromStr;
 
 use serde::Serialize;
 
+use crate::Bytes;
 use crate::pager::Limits;
-use crate::{Bytes, allocator};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -48,7 +48,6 @@ pub struct Plan {
     pub eval_batch: usize,
     /// `None` when the step runs without a pager.
     pub limits: Option<Limits>,
-    pub allocator: allocator::Policy,
     pub peak_bytes: u64,
     /// What the reference step would need.
     pub whole_peak_bytes: u64,

@@ -1,11 +1,10 @@
 //! Chooses the fastest exact way to run a step in a budget, from one image's measurements.
 
-use crate::allocator::Policy;
 use crate::pager::Limits;
 use crate::{Bytes, Error, MIB, Measurements, Plan, Result, Strategy};
 
 /// Kept free for what probes cannot see, such as kernels compiled for other batch sizes.
-pub(crate) const SAFETY: u64 = 48 * MIB;
+const SAFETY: u64 = 48 * MIB;
 /// A suggested budget is this much above the need, since measurements vary a little from run to run.
 const REPEATABILITY: u64 = 24 * MIB;
 /// A waiting micro-batch's stack, its autograd graph and its thread's kernel caches.
@@ -30,6 +29,11 @@ fn with_margin(bytes: u64) -> u64 {
 }
 
 impl Request {
+    /// The most that usage may be planned to reach.
+    pub fn ceiling(&self) -> u64 {
+        self.budget.saturating_sub(SAFETY)
+    }
+
     fn base(&self, measured: &Measurements) -> u64 {
         measured.fixed + self.set_aside
     }
@@ -111,7 +115,7 @@ impl Request {
 pub fn plan(request: &Request, measured: &Measurements) -> Result<Plan> {
     request.check()?;
     let Request { batch, group, budget, .. } = *request;
-    let (base, ceiling) = (request.base(measured), budget.saturating_sub(SAFETY));
+    let (base, ceiling) = (request.base(measured), request.ceiling());
     let whole_peak = request.whole_peak(measured);
     // Evaluation takes no more than the step does, so it never sets the peak.
     let eval_room = whole_peak.min(ceiling).saturating_sub(base);
@@ -122,7 +126,6 @@ pub fn plan(request: &Request, measured: &Measurements) -> Result<Plan> {
         micro_batch: group,
         eval_batch,
         limits: None,
-        allocator: if whole_peak + 2 * (whole_peak - base) <= ceiling { Policy::Roomy } else { Policy::Tight },
         peak_bytes: whole_peak,
         whole_peak_bytes: whole_peak,
         paged_bytes: 0,
@@ -144,7 +147,6 @@ pub fn plan(request: &Request, measured: &Measurements) -> Result<Plan> {
         strategy: Strategy::Page,
         micro_batch,
         limits: Some(Limits { ceiling, reserve }),
-        allocator: Policy::Tight,
         peak_bytes: whole_peak.min(ceiling),
         paged_bytes: paged_a_group * batch as u64 / group as u64,
         ..whole

@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anybatch_loader::Loader;
-use anybatch_memory::{Bytes, Plan, Request, allocator, measure};
+use anybatch_memory::allocator::Lease;
+use anybatch_memory::{Bytes, Plan, Request, measure};
 
 use crate::data::{Data, verify};
 use crate::evaluate::Evaluation;
@@ -32,6 +33,7 @@ struct Placed {
     plan: Plan,
     feeding: Feeding,
     budget: u64,
+    _lease: Option<Lease>,
 }
 
 struct Site<'a> {
@@ -64,6 +66,7 @@ impl<'a> Site<'a> {
         let Recipe { batch, group, .. } = *recipe;
         let mut request = Request { batch, group, budget, set_aside: set_aside(leanest), strategy, micro_batch };
         request.check()?;
+        let lease = device.capacity.is_none().then(|| Lease::new(request.ceiling()));
         let measured = measure(&mut Probed { backend: backend.as_mut(), hardest }, &request)?;
         if placement.memory == Budget::Squeezed {
             let whole = anybatch_memory::plan(&request, &measured)?.whole_peak_bytes;
@@ -71,8 +74,8 @@ impl<'a> Site<'a> {
         }
         let (plan, feeding) = placement.share_out(&request, &measured, set_aside)?;
         backend.adopt(plan.limits)?;
-        allocator::set(plan.allocator);
-        Ok(Placed { backend, plan, feeding, budget: request.budget })
+        lease.as_ref().inspect(|lease| lease.set_ceiling(request.ceiling(), false));
+        Ok(Placed { backend, plan, feeding, budget: request.budget, _lease: lease })
     }
 }
 
@@ -141,7 +144,7 @@ pub fn train(job: &Job, runtime: &dyn Runtime, observer: &dyn Observer) -> Resul
         objects: anybatch_loader::most_objects(&data.train, &augment),
         coverage: most_coverage(&data.train),
     };
-    let Placed { mut backend, plan, feeding, budget } = site.place(&recipe, hardest, |feeding| {
+    let Placed { mut backend, plan, feeding, budget, _lease } = site.place(&recipe, hardest, |feeding| {
         Loader::memory_bytes(&data.train, &config(feeding), &augment) + evaluation.memory_bytes(feeding.threads)
     })?;
     let backing = job.placement.backing(&site.device);

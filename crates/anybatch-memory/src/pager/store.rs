@@ -1,12 +1,12 @@
 //! The page file: its place, its free space, and transfers to and from it.
 
-use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, mpsc};
 use std::{env, io, slice, thread};
 
+use crate::ranges::FreeRanges;
 use crate::{Bytes, Error, Result};
 
 /// Extents start on a block, so that no transfer shares one with another.
@@ -37,45 +37,6 @@ pub fn check_folder(folder: &Path, bytes: u64) -> Result<()> {
         return Err(refuse(format!("a step needs {} there and {} is free", Bytes(bytes), Bytes(free))));
     }
     Ok(())
-}
-
-/// Free ranges of the file. First fit from the start keeps the file no longer than a step needs.
-#[derive(Default)]
-struct Space {
-    end: u64,
-    /// Offset to length. No two are adjacent, and none reaches `end`.
-    holes: BTreeMap<u64, u64>,
-}
-
-impl Space {
-    fn take(&mut self, bytes: u64) -> u64 {
-        let bytes = bytes.next_multiple_of(BLOCK);
-        let Some((&offset, &length)) = self.holes.iter().find(|(_, length)| **length >= bytes) else {
-            self.end += bytes;
-            return self.end - bytes;
-        };
-        self.holes.remove(&offset);
-        if length > bytes {
-            self.holes.insert(offset + bytes, length - bytes);
-        }
-        offset
-    }
-
-    fn give_back(&mut self, offset: u64, bytes: u64) {
-        let (mut start, mut end) = (offset, offset + bytes.next_multiple_of(BLOCK));
-        end += self.holes.remove(&end).unwrap_or(0);
-        if let Some((&before, &length)) = self.holes.range(..start).next_back()
-            && before + length == start
-        {
-            self.holes.remove(&before);
-            start = before;
-        }
-        if end == self.end {
-            self.end = start;
-        } else {
-            self.holes.insert(start, end - start);
-        }
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -125,7 +86,8 @@ type Queue = mpsc::Sender<(Transfer, mpsc::Sender<io::Result<()>>)>;
 /// The file has no name, so the kernel reclaims it however the process ends.
 pub(super) struct Store {
     file: Arc<File>,
-    space: Space,
+    /// Holes are shorter than the endless range after them, so they are reused before the file grows.
+    space: FreeRanges,
     /// A thread for each direction, so that a read never queues behind writes.
     writer: Queue,
     reader: Queue,
@@ -148,17 +110,19 @@ impl Store {
             let file = Arc::new(tempfile::tempfile_in(folder)?);
             let writer = spawn_queue("anybatch-write", Arc::clone(&file))?;
             let reader = spawn_queue("anybatch-read", Arc::clone(&file))?;
-            Ok(Self { file, space: Space::default(), writer, reader })
+            let mut space = FreeRanges::new();
+            space.insert(0, 1 << 62);
+            Ok(Self { file, space, writer, reader })
         };
         create().map_err(|error| failure(folder, &error))
     }
 
     pub(super) fn take(&mut self, bytes: u64) -> u64 {
-        self.space.take(bytes)
+        self.space.take(bytes.next_multiple_of(BLOCK)).expect("the last range is endless")
     }
 
     pub(super) fn give_back(&mut self, offset: u64, bytes: u64) {
-        self.space.give_back(offset, bytes);
+        self.space.insert(offset, bytes.next_multiple_of(BLOCK));
     }
 
     pub(super) fn run(&self, transfer: &Transfer) -> io::Result<()> {
@@ -183,38 +147,7 @@ pub(super) fn failure(folder: &Path, error: &io::Error) -> Error {
 
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::*;
-
     use super::*;
-
-    proptest! {
-        #[test]
-        fn extents_never_overlap_and_all_space_comes_back(moves in prop::collection::vec((1..40_000_u64, 0..6_usize), 1..80)) {
-            let (mut space, mut held) = (Space::default(), Vec::<(u64, u64)>::new());
-            for (bytes, release) in moves {
-                let offset = space.take(bytes);
-                prop_assert!(held.iter().all(|&(start, length)| offset + bytes <= start || start + length <= offset));
-                held.push((offset, bytes));
-                if release < held.len() {
-                    let (offset, bytes) = held.swap_remove(release);
-                    space.give_back(offset, bytes);
-                }
-            }
-            for (offset, bytes) in held {
-                space.give_back(offset, bytes);
-            }
-            prop_assert_eq!((space.end, space.holes.len()), (0, 0));
-        }
-    }
-
-    #[test]
-    fn a_hole_is_reused_before_the_file_grows() {
-        let mut space = Space::default();
-        let first = space.take(3 * BLOCK);
-        space.take(BLOCK);
-        space.give_back(first, 3 * BLOCK);
-        assert_eq!((space.take(BLOCK), space.take(2 * BLOCK), space.end), (0, BLOCK, 4 * BLOCK));
-    }
 
     #[test]
     fn a_folder_without_room_is_refused() {

@@ -1,0 +1,201 @@
+//! A caching allocator for PyTorch's CPU tensors, like the one that it has for a GPU's.
+//!
+//! glibc offers a bad choice. If it keeps freed tensors, RSS drifts to twice what is live. If it returns them, each
+//! new tensor is paid for in page faults, which can double a step's time. The pool reuses memory, knows exactly how
+//! much it holds, and stays under a ceiling.
+//!
+//! PyTorch takes every CPU tensor from `posix_memalign` in `libc10.so`, so that library's imports of it and of `free`
+//! are pointed here. Nothing depends on PyTorch's C++ interface. Where a build allocates otherwise, glibc is told to
+//! return what is freed.
+
+mod pool;
+mod redirect;
+
+use std::cell::RefCell;
+use std::ffi::{c_int, c_void};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::{env, ptr};
+
+use self::pool::Pool;
+use crate::host::Resident;
+use crate::pager::SMALLEST_PAGE;
+
+/// Every block of the pool starts on a multiple of this.
+const ALIGNMENT: usize = 4096;
+
+struct State {
+    pool: Pool,
+    /// While there are none, new tensors come from glibc.
+    leases: usize,
+    /// The most that the process may have resident.
+    ceiling: u64,
+    strict: bool,
+}
+
+static STATE: Mutex<State> = Mutex::new(State { pool: Pool::new(), leases: 0, ceiling: u64::MAX, strict: false });
+
+fn state() -> MutexGuard<'static, State> {
+    STATE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// How much the pool may map under `ceiling`, given everything else that is resident.
+fn room(pool: &Pool, ceiling: u64) -> u64 {
+    ceiling.saturating_sub(Resident::now().map_or(0, |resident| resident.total.saturating_sub(pool.mapped)))
+}
+
+#[expect(unsafe_code)]
+unsafe extern "C" fn pooled_memalign(out: *mut *mut c_void, alignment: usize, bytes: usize) -> c_int {
+    if bytes as u64 >= SMALLEST_PAGE
+        && alignment <= ALIGNMENT
+        && let State { pool, leases: 1.., ceiling, strict } = &mut *state()
+    {
+        let Some(start) = pool.allocate(bytes as u64, *strict, |pool| room(pool, *ceiling)) else {
+            return libc::ENOMEM;
+        };
+        // SAFETY: posix_memalign's caller passes a place for the address.
+        unsafe { out.write(ptr::with_exposed_provenance_mut(start as usize)) };
+        return 0;
+    }
+    // SAFETY: the caller's own call.
+    unsafe { libc::posix_memalign(out, alignment, bytes) }
+}
+
+#[expect(unsafe_code)]
+unsafe extern "C" fn pooled_free(block: *mut c_void) {
+    if !block.is_null() && block.addr().is_multiple_of(ALIGNMENT) {
+        let mut state = state();
+        if state.pool.release(block.addr() as u64) {
+            if state.leases == 0 {
+                state.pool.shrink_to(0);
+            }
+            return;
+        }
+    }
+    // SAFETY: the caller's own call, for a block that is not the pool's.
+    unsafe { libc::free(block) }
+}
+
+thread_local! {
+    /// A fork happens with the lock held, so that a child, such as a data loader's worker, never inherits it locked.
+    static FORKING: RefCell<Option<MutexGuard<'static, State>>> = const { RefCell::new(None) };
+}
+
+extern "C" fn before_fork() {
+    FORKING.set(Some(state()));
+}
+
+extern "C" fn after_fork_in_parent() {
+    FORKING.take();
+}
+
+extern "C" fn after_fork_in_child() {
+    if let Some(mut state) = FORKING.take() {
+        state.leases = 0;
+    }
+}
+
+#[expect(unsafe_code)]
+fn install() -> bool {
+    if env::var_os("ANYBATCH_ALLOCATOR").is_some_and(|name| name == "system") {
+        return false;
+    }
+    let Some([frees, memaligns]) = redirect::find(c"libc10.so", ["free", "posix_memalign"]) else { return false };
+    // SAFETY: both functions keep their originals' contracts, and Python never unloads a module. `free` goes first,
+    // so that no block of the pool can reach glibc's.
+    unsafe {
+        libc::pthread_atfork(Some(before_fork), Some(after_fork_in_parent), Some(after_fork_in_child)) == 0
+            && frees.iter().all(|slot| slot.point_at(pooled_free as _))
+            && memaligns.iter().all(|slot| slot.point_at(pooled_memalign as _))
+    }
+}
+
+/// While one lives, tensors come from the pool. Take it after PyTorch is imported.
+#[derive(Debug)]
+pub struct Lease(());
+
+impl Lease {
+    /// The pool keeps no free memory that would take the process's RSS past `ceiling`.
+    pub fn new(ceiling: u64) -> Self {
+        static INSTALLED: OnceLock<bool> = OnceLock::new();
+        if !*INSTALLED.get_or_init(install) {
+            glibc::return_freed_blocks();
+        }
+        let mut state = state();
+        (state.leases, state.ceiling) = (state.leases + 1, ceiling);
+        Self(())
+    }
+
+    /// With `strict`, a tensor that would pass the ceiling fails to allocate, as on a full GPU.
+    pub fn set_ceiling(&self, ceiling: u64, strict: bool) {
+        let mut state = state();
+        (state.ceiling, state.strict) = (ceiling, strict);
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let mut state = state();
+        state.leases = state.leases.saturating_sub(1);
+        if state.leases == 0 {
+            state.strict = false;
+            drop(state);
+            trim();
+        }
+    }
+}
+
+/// Returns all free memory to the kernel.
+pub fn trim() {
+    let pool = &mut state().pool;
+    pool.shrink_to(0);
+    pool.highest = pool.live;
+    glibc::trim();
+}
+
+/// The process's memory, with the pool's part told apart.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Reading {
+    /// Resident, and not the pool's.
+    pub(crate) outside: Resident,
+    /// In the pool's blocks: now, and at most since [`mark`].
+    pub(crate) live: u64,
+    pub(crate) highest_live: u64,
+}
+
+/// Also sheds free memory if growth outside the pool has taken the process past the ceiling.
+pub(crate) fn read(resident: impl FnOnce() -> std::io::Result<Resident>) -> std::io::Result<Reading> {
+    let State { pool, ceiling, .. } = &mut *state();
+    let Resident { total, private } = resident()?;
+    let outside = Resident { total: total.saturating_sub(pool.mapped), private: private.saturating_sub(pool.mapped) };
+    pool.shrink_to(ceiling.saturating_sub(outside.total));
+    Ok(Reading { outside, live: pool.live, highest_live: pool.highest_since_mark })
+}
+
+pub(crate) fn mark() {
+    let pool = &mut state().pool;
+    pool.highest_since_mark = pool.live;
+}
+
+#[cfg(target_env = "gnu")]
+#[expect(unsafe_code)]
+mod glibc {
+    pub(super) fn return_freed_blocks() {
+        // SAFETY: mallopt takes the allocator's lock and only sets parameters.
+        unsafe {
+            libc::mallopt(libc::M_MMAP_THRESHOLD, super::SMALLEST_PAGE as i32);
+            libc::mallopt(libc::M_TRIM_THRESHOLD, 1 << 20);
+        }
+    }
+
+    pub(super) fn trim() {
+        // SAFETY: malloc_trim is thread-safe and touches only free blocks.
+        unsafe { libc::malloc_trim(0) };
+    }
+}
+
+/// Other C libraries return large blocks without being told to.
+#[cfg(not(target_env = "gnu"))]
+mod glibc {
+    pub(super) fn return_freed_blocks() {}
+    pub(super) fn trim() {}
+}
