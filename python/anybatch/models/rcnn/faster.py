@@ -1,0 +1,97 @@
+"""Joins the pyramid and the two stages into a detector."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from ..._engine import RefusedError
+from ...step.terms import Terms
+from ..detector import Target
+from .anchors import anchors_of
+from .backbone import STAGE_STRIDES, Backbone, resnet50
+from .fpn import Pyramid
+from .roi_heads import RoiHeads
+from .rpn import Rpn, RpnSettings
+from .sampling import Sampler
+from .timm_backbone import timm_backbone
+
+
+class Network(nn.Module):
+    def __init__(self, backbone: Backbone, rpn: Rpn, roi_heads: RoiHeads) -> None:
+        super().__init__()
+        self.backbone = Pyramid(backbone)
+        self.proposal_generator = rpn
+        self.roi_heads = roi_heads
+        self._pixels = backbone.pixels
+
+    def forward(self, images: Tensor, sizes: Sequence[tuple[int, int]]) -> list[Tensor]:
+        """The pyramid's maps."""
+        if self._pixels.bgr:
+            images = images.flip(1)
+        mean, std = images.new_tensor([self._pixels.mean, self._pixels.std])[:, :, None, None]
+        images.sub_(mean).div_(std)
+        for image, (width, height) in zip(images, sizes, strict=True):
+            image[:, height:] = 0
+            image[:, :, width:] = 0
+        maps: list[Tensor] = self.backbone(images)
+        return maps
+
+
+class FasterRcnn:
+    backbone = ("backbone.bottom_up",)
+    scales_with_batch = False
+    freezes_statistics = False
+
+    def __init__(
+        self,
+        classes: int,
+        backbone: str,
+        pretrained: bool,
+        *,
+        anchor_scale: float,
+        freeze_at: float,
+        rpn_regions: float,
+        rpn_positive_share: float,
+        rpn_negative_iou: float,
+        rpn_positive_iou: float,
+        rpn_nms_iou: float,
+        rpn_candidates: float,
+        proposals: float,
+        roi_regions: float,
+        roi_positive_share: float,
+        roi_positive_iou: float,
+    ) -> None:
+        """`backbone` is `resnet50`, for Detectron2's, or a timm name. `pretrained` downloads its ImageNet weights."""
+        if freeze_at not in range(len(STAGE_STRIDES) + 2):
+            raise RefusedError(f"freeze_at is {freeze_at:g}; give 0 for nothing, 1 for the stem, or 2 to 5 for stages")
+        if backbone == "resnet50":
+            bottom_up = resnet50(pretrained, int(freeze_at))
+        else:
+            bottom_up = timm_backbone(backbone, pretrained, int(freeze_at))
+        anchor_sampler = Sampler("anchors", int(rpn_regions), rpn_positive_share)
+        self.network = Network(
+            bottom_up,
+            Rpn(RpnSettings(anchor_sampler, rpn_negative_iou, rpn_positive_iou, rpn_nms_iou, int(proposals))),
+            RoiHeads(classes, Sampler("regions", int(roi_regions), roi_positive_share), roi_positive_iou),
+        )
+        self._anchor_scale, self._candidates = anchor_scale, int(rpn_candidates)
+
+    def loss(self, images: Tensor, targets: Sequence[Target]) -> Terms:
+        rpn, heads, sizes = self.network.proposal_generator, self.network.roi_heads, [each.size for each in targets]
+        maps = self.network(images, sizes)
+        anchors = anchors_of(maps, self._anchor_scale, images.dtype)
+        # The loss comes first: autocast caches its copy of a weight, and one made while proposing has no gradient.
+        rpn_terms = rpn.loss(maps, anchors, targets)
+        proposals = rpn.propose(maps, anchors, sizes, self._candidates)
+        samples = [heads.sample(each, target) for each, target in zip(proposals, targets, strict=True)]
+        return {**rpn_terms, **heads.loss(maps, samples, targets)}
+
+    def predict(self, network: nn.Module, images: Tensor, sizes: Sequence[tuple[int, int]]) -> tuple[Tensor, Tensor]:
+        """Boxes, N×regions×classes×4, and scores, N×regions×classes, which are 0 past an image's last region."""
+        assert isinstance(network, Network)
+        maps = network(images, sizes)
+        anchors = anchors_of(maps, self._anchor_scale, images.dtype)
+        proposals = network.proposal_generator.propose(maps, anchors, sizes, max(self._candidates // 2, 1))
+        return network.roi_heads.predict(maps, proposals, sizes)

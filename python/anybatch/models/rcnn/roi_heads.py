@@ -1,0 +1,98 @@
+"""The second stage, which classifies and refines regions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
+
+from ...step.terms import Mean, Terms
+from ..detector import Target
+from .boxes import Coder, clipped, match, widened
+from .fpn import WIDTH, with_spread, with_unit_gain
+from .pooling import pool
+from .rpn import Proposals
+from .sampling import Sampler
+
+_CODER = Coder(shift_gain=10, stretch_gain=5)
+_CROP_SIDE, _HIDDEN = 7, 1024
+
+
+class Regions(NamedTuple):
+    """One image's sample. The foreground comes first."""
+
+    boxes: Tensor
+    owners: Tensor  # the index of each foreground region's object
+
+    @property
+    def foreground(self) -> Tensor:
+        return self.boxes[: len(self.owners)]
+
+
+class BoxHead(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.fc1 = with_unit_gain(nn.Linear(WIDTH * _CROP_SIDE**2, _HIDDEN))
+        self.fc2 = with_unit_gain(nn.Linear(_HIDDEN, _HIDDEN))
+
+    def forward(self, crops: Tensor) -> Tensor:
+        hidden: Tensor = self.fc2(self.fc1(crops.flatten(1)).relu_())
+        return hidden.relu_()
+
+
+class BoxPredictor(nn.Module):
+    def __init__(self, classes: int) -> None:
+        super().__init__()
+        self.cls_score = with_spread(nn.Linear(_HIDDEN, classes + 1), 0.01)
+        self.bbox_pred = with_spread(nn.Linear(_HIDDEN, classes * 4), 0.001)
+
+    def forward(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """Logits, with the background last, and deltas, regions × classes × 4."""
+        return widened(self.cls_score(hidden)), widened(self.bbox_pred(hidden)).unflatten(1, (-1, 4))
+
+
+class RoiHeads(nn.Module):
+    def __init__(self, classes: int, sampler: Sampler, positive_iou: float) -> None:
+        super().__init__()
+        self.box_head = BoxHead()
+        self.box_predictor = BoxPredictor(classes)
+        self._background, self._sampler, self._positive_iou = classes, sampler, positive_iou
+
+    def sample(self, proposals: Proposals, target: Target) -> Regions:
+        # The objects are candidates too, so that there is a foreground before the proposals are any good.
+        boxes = torch.cat([proposals.boxes, target.boxes])
+        identities = torch.cat([proposals.identities, -1 - torch.arange(len(target.boxes), device=boxes.device)])
+        matches = match(target.boxes, boxes)
+        positive = (matches.iou >= self._positive_iou) & (matches.iou > 0)
+        positives, negatives = self._sampler.draw(positive, ~positive, identities, target.key)
+        return Regions(boxes[torch.cat([positives, negatives])], matches.owner[positives])
+
+    def loss(self, maps: Sequence[Tensor], samples: Sequence[Regions], targets: Sequence[Target]) -> Terms:
+        logits, deltas = self.box_predictor(self.box_head(pool(maps, [each.boxes for each in samples], _CROP_SIDE)))
+        classes, wanted = [], []
+        for regions, target in zip(samples, targets, strict=True):
+            negatives = len(regions.boxes) - len(regions.owners)
+            classes.append(F.pad(target.labels[regions.owners], (0, negatives), value=self._background))
+            wanted.append(_CODER.encode(target.boxes[regions.owners], regions.foreground))
+        labels = torch.cat(classes)
+        foreground = (labels != self._background).nonzero()[:, 0]
+        distance = (deltas[foreground, labels[foreground]] - torch.cat(wanted)).abs().sum()
+        return {
+            "cls_loss": Mean(F.cross_entropy(logits, labels, reduction="sum"), len(labels)),
+            "box_loss": Mean(distance, len(labels)),
+        }
+
+    def predict(
+        self, maps: Sequence[Tensor], proposals: Sequence[Proposals], sizes: Sequence[tuple[int, int]]
+    ) -> tuple[Tensor, Tensor]:
+        references, counts = [each.boxes for each in proposals], [len(each.boxes) for each in proposals]
+        logits, deltas = self.box_predictor(self.box_head(pool(maps, references, _CROP_SIDE)))
+        boxes, scores = _CODER.decode(deltas, torch.cat(references)[:, None]), logits.softmax(dim=1)[:, :-1]
+        broken = ~(boxes.isfinite().flatten(1).all(dim=1) & scores.isfinite().all(dim=1))
+        boxes, scores = boxes.masked_fill(broken[:, None, None], 0), scores.masked_fill(broken[:, None], 0)
+        by_image = [clipped(each, size) for each, size in zip(boxes.split(counts), sizes, strict=True)]
+        return pad_sequence(by_image, batch_first=True), pad_sequence(list(scores.split(counts)), batch_first=True)
