@@ -1,30 +1,17 @@
 """The loader decodes the pixels that Pillow does."""
 
-import json
-import os
 import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
+from support import real_data, rust_example
 from PIL import ExifTags, Image, ImageOps
-
-ROOT = Path(__file__).resolve().parents[1]
-ODD_IMAGES = ROOT.parent / "shared" / "data" / "odd-images"
 
 
 @pytest.fixture(scope="module")
 def decoder() -> str:
-    command = ["cargo", "build", "-p", "anybatch-loader", "--example", "decode", "--message-format", "json"]
-    messages = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout.splitlines()
-    return next(path for message in messages if (path := json.loads(message).get("executable")))
-
-
-@pytest.fixture(scope="module")
-def odd_images() -> Path:
-    if not ODD_IMAGES.exists():
-        (pytest.fail if "CI" in os.environ else pytest.skip)(f"{ODD_IMAGES} is missing")
-    return ODD_IMAGES
+    return rust_example("decode")
 
 
 def assert_matches_pillow(decoder: str, path: Path) -> None:
@@ -45,8 +32,8 @@ def assert_matches_pillow(decoder: str, path: Path) -> None:
 
 
 @pytest.mark.filterwarnings("ignore:Palette images with Transparency")
-def test_odd_images(decoder: str, odd_images: Path) -> None:
-    paths = sorted(path for path in odd_images.iterdir() if not path.name.startswith("LICENSE"))
+def test_odd_images(decoder: str) -> None:
+    paths = sorted(path for path in real_data("odd-images").iterdir() if not path.name.startswith("LICENSE"))
     assert paths
     for path in paths:
         assert_matches_pillow(decoder, path)

@@ -1,5 +1,7 @@
 //! The command line's grammar. Doc comments here are the help text.
 
+#![expect(clippy::doc_markdown, reason = "backticks would show in the help")]
+
 use std::num::NonZero;
 use std::path::PathBuf;
 
@@ -26,6 +28,8 @@ pub(crate) enum Command {
         #[arg(long, value_name = "RUN")]
         out: Option<PathBuf>,
     },
+    /// Say how a training step would run, and what it would take, without training
+    Plan(Box<PlanArgs>),
     /// Train a detector, and print its run folder
     Train(Box<TrainArgs>),
     /// Score a run, or a COCO results file, with COCO's box statistics
@@ -39,6 +43,7 @@ pub(crate) enum Command {
     after_help = "\
 Examples:
   anybatch train data.yaml --model yolov8n --weights none --imgsz 1920x1080 --batch 16 --memory 2GiB
+  anybatch train coco --model faster-rcnn --backbone resnet50.a1_in1k --batch 28 --memory 3GiB
   anybatch train VOC2007 --model ssd-mobilenet --weights none --batch 64 --group 8 --set augment.crop=0.5"
 )]
 pub(crate) struct TrainArgs {
@@ -59,12 +64,29 @@ pub(crate) struct TrainArgs {
 }
 
 #[derive(Args)]
+#[command(
+    args_override_self = true,
+    allow_negative_numbers = true,
+    after_help = "It takes all of train's arguments, so changing `train` to `plan` previews any command."
+)]
+pub(crate) struct PlanArgs {
+    /// Print JSON
+    #[arg(long)]
+    pub(crate) json: bool,
+    #[command(flatten)]
+    pub(crate) train: TrainArgs,
+}
+
+#[derive(Args)]
 #[command(next_help_heading = "Recipe (decides the result; defaults follow the model's source tool)")]
 struct RecipeArgs {
-    /// ssd-mobilenet (the default), or yolov8n, yolov8s, yolov8m, yolov8l or yolov8x
+    /// faster-rcnn (the default), ssd-mobilenet, yolov8n, yolov8s, yolov8m, yolov8l or yolov8x
     #[arg(long)]
     model: Option<String>,
-    /// none, to start from scratch, or a .safetensors file
+    /// For faster-rcnn: resnet50, which is Detectron2's, or a timm name such as resnet18.a1_in1k
+    #[arg(long, value_name = "NAME")]
+    backbone: Option<String>,
+    /// none, to start from scratch; a .safetensors file; or imagenet, the default for a timm backbone
     #[arg(long)]
     weights: Option<String>,
     /// Images a step
@@ -76,6 +98,12 @@ struct RecipeArgs {
     /// Width x height to fit inside, the long side, or native
     #[arg(long, value_name = "WxH|N|native")]
     imgsz: Option<String>,
+    /// Instead of --imgsz: short sides to draw from for each image
+    #[arg(long, value_name = "N", num_args = 1.., value_delimiter = ',', conflicts_with = "imgsz")]
+    min_size: Option<Vec<u32>>,
+    /// With --min-size: a cap on the long side
+    #[arg(long, value_name = "N", conflicts_with = "imgsz")]
+    max_size: Option<u32>,
     /// The run's length in passes over the data
     #[arg(long, value_name = "N", conflicts_with = "steps")]
     epochs: Option<u32>,
@@ -140,7 +168,7 @@ struct StepArgs {
     #[arg(long, value_name = "SIZE")]
     host_memory: Option<Bytes>,
     /// Force a way to run the step
-    #[arg(long, value_name = "NAME", default_value = "auto", value_parser = ["auto", "whole", "page"])]
+    #[arg(long, value_name = "NAME", default_value = "auto", value_parser = ["auto", "whole", "split", "recompute", "page"])]
     strategy: String,
     /// Force the images that are computed at once
     #[arg(long, value_name = "N")]
@@ -188,7 +216,7 @@ impl RecipeArgs {
             )*};
         }
         flags_named_as_their_keys!(model, weights, batch, group, imgsz, epochs, steps, seed, precision, freeze);
-        flags_named_as_their_keys!(lr, lr_schedule, warmup, optimizer, weight_decay);
+        flags_named_as_their_keys!(lr, lr_schedule, warmup, optimizer, weight_decay, backbone, min_size, max_size);
         match self.augment.as_deref() {
             Some("none") => choices.set_augment(AugmentPreset::None),
             Some("flip") => choices.set_augment(AugmentPreset::Flip),

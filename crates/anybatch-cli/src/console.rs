@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use anybatch_memory::Bytes;
-use anybatch_run::{Event, Observer, StepRow};
+use anybatch_run::{Event, Observer, StepRow, duration};
 use indicatif::{ProgressBar, ProgressStyle};
 
 /// In a log, a step is reported at most this often, apart from the first and the last.
@@ -30,14 +30,6 @@ struct Run {
 
 pub(crate) fn score(value: Option<f64>) -> String {
     value.map_or("  n/a".into(), |value| format!("{value:.3}"))
-}
-
-fn duration(seconds: f64) -> String {
-    match seconds.round() as u64 {
-        seconds @ ..60 => format!("{seconds}s"),
-        seconds @ ..3600 => format!("{}m{:02}s", seconds / 60, seconds % 60),
-        seconds => format!("{}h{:02}m", seconds / 3600, seconds / 60 % 60),
-    }
 }
 
 impl Run {

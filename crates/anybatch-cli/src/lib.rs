@@ -12,7 +12,7 @@ use std::path::PathBuf;
 use anybatch_run::{Error, Job, Result, Runtime, Scores, scenes};
 use clap::Parser;
 
-use crate::arguments::{Cli, Command, EvalArgs, TrainArgs};
+use crate::arguments::{Cli, Command, EvalArgs, PlanArgs, TrainArgs};
 use crate::console::Console;
 
 const FAILED: u8 = 1;
@@ -34,12 +34,13 @@ pub fn main(arguments: Vec<OsString>, runtime: &dyn Runtime) -> Result<u8> {
             scenes::demo(out).and_then(|job| run(&job, runtime)).map(|out| out.display().to_string())
         }
         Command::Train(train) => train.job().and_then(|job| run(&job, runtime)).map(|out| out.display().to_string()),
+        Command::Plan(plan) => forecast(*plan, runtime),
         Command::Eval(eval) => evaluate(&eval, runtime),
     };
     let (status, message) = match outcome {
         Ok(result) => return Ok(if writeln!(io::stdout(), "{result}").is_ok() { 0 } else { FAILED }),
         Err(Error::Refused(message)) => (REFUSED, format!("error: {}", message.trim_start_matches("error: "))),
-        Err(Error::Failed(message)) => (FAILED, format!("error: {message}")),
+        Err(error @ (Error::Failed(_) | Error::OutOfMemory(_))) => (FAILED, format!("error: {error}")),
         Err(Error::Interrupted) => (INTERRUPTED, "interrupted".to_owned()),
         Err(foreign @ Error::Foreign(_)) => return Err(foreign),
     };
@@ -58,6 +59,11 @@ pub fn train(arguments: Vec<OsString>, runtime: &dyn Runtime) -> Result<PathBuf>
 
 fn run(job: &Job, runtime: &dyn Runtime) -> Result<PathBuf> {
     anybatch_run::train(job, runtime, &Console::new())
+}
+
+fn forecast(PlanArgs { json, train }: PlanArgs, runtime: &dyn Runtime) -> Result<String> {
+    let forecast = anybatch_run::plan(&train.job()?, runtime, &Console::new())?;
+    Ok(if json { forecast.to_json().to_string() } else { forecast.to_string() })
 }
 
 fn evaluate(eval: &EvalArgs, runtime: &dyn Runtime) -> Result<String> {

@@ -16,7 +16,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     };
     let size = Size::new(width.parse()?, height.parse()?);
     let sample = Sample { path: path.as_ref(), size, orientation: orientation.parse()?, objects: &[] };
-    let config = Config { canvas: size, fit: Fit::Native, fill: 0, batch: 1, threads: 1, prefetch: 0 };
+    let config = Config { canvas: size, fit: Fit::Native, ragged: None, fill: 0, batch: 1, threads: 1, prefetch: 0 };
     for batch in Loader::evaluation(Arc::new([sample].into_iter().collect()), config) {
         std::io::stdout().write_all(&batch?.pixels)?;
     }

@@ -31,7 +31,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     println!("{:<12} {:6.2} ms", "decode", start.elapsed().as_secs_f64() * 1e3 / split.len() as f64);
 
     for (name, fit, augment) in recipes(canvas) {
-        let config = Config { canvas, fit, fill: 114, batch: BATCH, threads: THREADS, prefetch: 1 };
+        let config = Config { canvas, fit, ragged: None, fill: 114, batch: BATCH, threads: THREADS, prefetch: 1 };
         let mebibytes = Loader::memory_bytes(&split, &config, &augment) as f64 / f64::from(1 << 20);
         let start = ProcessTime::now();
         for batch in Loader::training(Arc::clone(&split), config, augment, 0, 0..steps as u64) {

@@ -7,9 +7,13 @@ use crate::pool::Pixels;
 
 #[derive(Debug)]
 pub struct Batch {
-    /// N×H×W×3, RGB.
+    /// N×H×W×3, RGB. In a ragged batch, each image is the first `h×w×3` bytes of its share.
     pub pixels: Pixels,
     pub canvas: Size,
+    /// Each image's size: the canvas, unless the batch is ragged.
+    pub sizes: Vec<Size>,
+    /// A seed for each image, for what a model draws at random.
+    pub seeds: Vec<u64>,
     /// Indices into the split. For a mosaic, that of its top left image.
     pub samples: Vec<usize>,
     /// Left, top, right, bottom in canvas pixels, inside the canvas and with area; all images' concatenated.

@@ -2,6 +2,8 @@
 
 use anybatch_dataset::Size;
 
+use crate::ragged::Ragged;
+
 /// How an image is scaled for the canvas. It is centred there, and never overflows it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fit {
@@ -40,9 +42,10 @@ impl Fit {
 
 #[derive(Clone, Debug)]
 pub struct Config {
-    /// The size of every image in a batch; at least 1x1.
+    /// The size of every image in a batch; at least 1x1. With `ragged`, any size with the pixels of the largest.
     pub canvas: Size,
     pub fit: Fit,
+    pub ragged: Option<Ragged>,
     /// The grey level of canvas that no image covers.
     pub fill: u8,
     /// Images a batch; at least 1.

@@ -1,4 +1,4 @@
-//! Which samples make each batch, and how many batches are under way.
+//! The iterator, and how many batches it has under way.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -11,6 +11,7 @@ use crate::augment::Augment;
 use crate::batch::Batch;
 use crate::config::{Config, rgb_bytes};
 use crate::error::LoadError;
+use crate::order::Order;
 use crate::pool::{Lent, Pool};
 use crate::random::{Key, Shuffles};
 use crate::workers::{Job, Reply, Source, Workers};
@@ -22,8 +23,7 @@ use crate::workers::{Job, Reply, Source, Workers};
 pub struct Loader {
     source: Arc<Source>,
     seed: u64,
-    /// `None` takes the samples in order.
-    shuffles: Option<Shuffles>,
+    order: Order,
     /// The positions in the stream that no batch has yet been started for.
     remaining: Range<u64>,
     pool: Arc<Pool>,
@@ -42,7 +42,12 @@ impl Loader {
         let position = |step: u64| step.saturating_mul(config.batch as u64);
         let positions = position(steps.start)..position(steps.end);
         let shuffles = Shuffles::new(seed, split.len());
-        Self::start(Source { split, config, augment }, seed, Some(shuffles), positions)
+        let order = if !steps.is_empty() && config.ragged.as_ref().is_some_and(|ragged| ragged.by_aspect) {
+            Order::by_aspect(shuffles, &split, config.batch, steps.start)
+        } else {
+            Order::Shuffled(shuffles)
+        };
+        Self::start(Source { split, config, augment }, seed, order, positions)
     }
 
     /// Every sample once, in order and without augmentation. The last batch may be short.
@@ -52,7 +57,7 @@ impl Loader {
     /// If `config` is outside its documented ranges.
     pub fn evaluation(split: Arc<Split>, config: Config) -> Self {
         let positions = 0..split.len() as u64;
-        Self::start(Source { split, config, augment: Augment::default() }, 0, None, positions)
+        Self::start(Source { split, config, augment: Augment::default() }, 0, Order::AsListed, positions)
     }
 
     /// An upper bound on what a loader allocates, if each batch is dropped before the next is asked for.
@@ -62,7 +67,7 @@ impl Loader {
         crate::memory::upper_bound(split, config, augment)
     }
 
-    fn start(source: Source, seed: u64, shuffles: Option<Shuffles>, remaining: Range<u64>) -> Self {
+    fn start(source: Source, seed: u64, order: Order, remaining: Range<u64>) -> Self {
         let Config { canvas, batch, .. } = source.config;
         assert!(batch > 0, "a batch needs at least one image");
         assert!(canvas.pixels() > 0, "a canvas of {canvas} has no pixels");
@@ -70,7 +75,7 @@ impl Loader {
         let pool = Pool::new(batch * rgb_bytes(canvas), source.config.batches_in_flight());
         let source = Arc::new(source);
         let workers = Workers::start(&source);
-        let mut loader = Self { source, seed, shuffles, remaining, pool, workers, started: VecDeque::new() };
+        let mut loader = Self { source, seed, order, remaining, pool, workers, started: VecDeque::new() };
         loader.top_up();
         loader
     }
@@ -85,18 +90,17 @@ impl Loader {
 
     fn start_batch(&mut self) -> StartedBatch {
         let Config { canvas, batch, .. } = self.source.config;
-        let keys: Vec<Key> = (self.remaining.by_ref().take(batch))
-            .map(|position| {
-                let sample = self.shuffles.as_mut().map_or(position as usize, |order| order.sample_at(position));
-                Key { seed: self.seed, position, sample }
-            })
-            .collect();
+        let positions = self.remaining.start..self.remaining.end.min(self.remaining.start + batch as u64);
+        self.remaining.start = positions.end;
+        let samples = self.order.next_batch(&self.source.split, positions.clone());
+        let keys: Vec<Key> =
+            positions.zip(&samples).map(|(position, &sample)| Key { seed: self.seed, position, sample }).collect();
         let (pixels, parts) = self.pool.take(keys.len() * rgb_bytes(canvas)).lend(rgb_bytes(canvas));
         let (reply, replies) = channel();
         for (&key, canvas) in keys.iter().zip(parts) {
             self.workers.submit(Job { key, canvas, reply: reply.clone() });
         }
-        StartedBatch { pixels, samples: keys.iter().map(|key| key.sample).collect(), replies }
+        StartedBatch { pixels, samples, seeds: keys.iter().map(|key| key.model_seed()).collect(), replies }
     }
 }
 
@@ -112,12 +116,13 @@ impl Iterator for Loader {
 struct StartedBatch {
     pixels: Lent,
     samples: Vec<usize>,
+    seeds: Vec<u64>,
     replies: Receiver<Reply>,
 }
 
 impl StartedBatch {
     fn finish(self, canvas: Size) -> Result<Batch, LoadError> {
-        let Self { pixels, samples, replies } = self;
+        let Self { pixels, samples, seeds, replies } = self;
         let mut replies: Vec<Reply> = replies.iter().take(samples.len()).collect();
         // In the batch's order, so that which error is reported does not depend on timing either.
         replies.sort_unstable_by_key(|&(position, _)| position);
@@ -125,6 +130,7 @@ impl StartedBatch {
         let (boxes, labels) = images.iter().flat_map(|image| image.objects.iter().copied()).unzip();
         let counts = images.iter().map(|image| image.objects.len() as u32).collect();
         let frames = images.iter().map(|image| image.frame).collect();
-        Ok(Batch { pixels: pixels.reclaim(), canvas, samples, boxes, labels, counts, frames })
+        let sizes = images.iter().map(|image| image.size).collect();
+        Ok(Batch { pixels: pixels.reclaim(), canvas, sizes, seeds, samples, boxes, labels, counts, frames })
     }
 }

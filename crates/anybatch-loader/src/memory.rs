@@ -30,9 +30,12 @@ pub(crate) fn upper_bound(split: &Split, config: &Config, augment: &Augment) -> 
 fn rendering_bytes(split: &Split, config: &Config, augment: &Augment) -> usize {
     let (mut resizing, mut staging) = (0, 0);
     for image in split.samples().map(|sample| sample.size) {
-        let fitted =
-            if augment.reframes() { config.fit.limit(config.canvas) } else { config.fit.fitted(image, config.canvas) };
-        if augment.reframes() || fitted != image {
+        let fitted = match config.ragged {
+            Some(_) => config.largest_size(image),
+            None if augment.reframes() => config.fit.limit(config.canvas),
+            None => config.fit.fitted(image, config.canvas),
+        };
+        if augment.reframes() || config.ragged.is_some() || fitted != image {
             resizing = resizing.max(resize_bytes(image, fitted));
             staging = staging.max(rgb_bytes(fitted));
         }

@@ -15,6 +15,8 @@ pub(crate) enum Purpose {
     Warp = 4,
     Hsv = 5,
     Flip = 6,
+    Scale = 7,
+    Model = 8,
 }
 
 /// Names one image of a run.
@@ -28,6 +30,11 @@ pub(crate) struct Key {
 }
 
 impl Key {
+    /// For what a model draws about this image. It has 63 bits, as PyTorch's generators take.
+    pub(crate) fn model_seed(self) -> u64 {
+        self.dice(Purpose::Model).0.random::<u64>() >> 1
+    }
+
     pub(crate) fn dice(self, purpose: Purpose) -> Dice {
         Dice(generator([self.seed, self.position, self.sample as u64, purpose as u64]))
     }

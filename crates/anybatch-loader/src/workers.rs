@@ -5,11 +5,11 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::JoinHandle;
 
-use anybatch_dataset::Split;
+use anybatch_dataset::{Size, Split};
 
 use crate::augment::Augment;
 use crate::batch::Frame;
-use crate::config::Config;
+use crate::config::{Config, rgb_bytes};
 use crate::error::{LoadError, blame};
 use crate::pool::Part;
 use crate::random::Key;
@@ -25,6 +25,7 @@ pub(crate) struct Source {
 pub(crate) struct Annotations {
     pub objects: Vec<([f32; 4], u32)>,
     pub frame: Frame,
+    pub size: Size,
 }
 
 /// An image's position in the stream, and how making it went.
@@ -100,9 +101,10 @@ fn work(source: &Source, queue: &Queue) {
 fn make_image(source: &Source, key: Key, renderer: &mut Renderer, canvas: &mut [u8]) -> Result<Annotations, LoadError> {
     let Source { split, config, augment } = source;
     blame(split.sample(key.sample).path, || {
-        let scene = augment.draw(split, config, key);
+        let config = config.narrowed(split.sample(key.sample).size, key, augment.makes_mosaics());
+        let (scene, size) = (augment.draw(split, &config, key), config.canvas);
         // An error from rendering already names its file, which in a mosaic may be another sample's.
-        let outcome = renderer.render(&scene, split, config.fill, canvas);
-        Ok(outcome.map(|()| Annotations { objects: scene.objects(split), frame: scene.frame(split) }))
+        let outcome = renderer.render(&scene, split, config.fill, &mut canvas[..rgb_bytes(size)]);
+        Ok(outcome.map(|()| Annotations { objects: scene.objects(split), frame: scene.frame(split), size }))
     })?
 }

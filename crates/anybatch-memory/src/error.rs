@@ -10,6 +10,9 @@ pub enum Error {
     /// Work that had begun could not go on.
     #[error("{0}")]
     Failed(String),
+    /// An allocation failed. The work that met it was undone, and may be tried again.
+    #[error("out of memory: {0}")]
+    OutOfMemory(String),
     #[error("interrupted")]
     Interrupted,
     /// An exception from the tensor side, kept whole so that its traceback reaches the user.

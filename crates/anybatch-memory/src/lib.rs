@@ -2,18 +2,24 @@
 
 pub mod allocator;
 mod bytes;
+mod cache;
 mod error;
+mod fitting;
 mod gauge;
 pub mod host;
 mod measure;
 pub mod pager;
 mod plan;
 mod planner;
+mod profile;
 mod ranges;
 
 pub use bytes::{Bytes, MIB};
+pub use cache::measure_once;
 pub use error::{Error, Result};
+pub use fitting::Fitting;
 pub use gauge::{Gauge, HostGauge};
-pub use measure::{Measurements, Phase, Probe, Profile, Workload, measure};
+pub use measure::{Measurements, PagingCosts, Phase, Probe, Workload, measure};
 pub use plan::{Plan, Strategy};
 pub use planner::{Request, plan};
+pub use profile::{Call, Coupling, Profile, blocks_among};

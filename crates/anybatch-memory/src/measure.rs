@@ -2,39 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::pager::Limits;
-use crate::planner::Request;
-use crate::{Result, allocator};
-
-/// What one image needs, in bytes beyond what the process held before.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Profile {
-    /// The most alive at once when nothing is paged.
-    pub peak: u64,
-    /// The most that one operation needs at once: inputs, outputs and workspace. Paging cannot go below it.
-    pub working: u64,
-    /// The most that one operation adds: outputs and workspace.
-    pub surge: u64,
-    /// The most alive at once in storages too small to page.
-    pub unpageable: u64,
-    pub operations: u64,
-    /// Time inside operations.
-    pub seconds: f64,
-}
-
-impl Profile {
-    /// An upper bound for `factor` times the pixels, since no operation's memory grows faster than they do.
-    fn scaled(self, factor: f64) -> Self {
-        let scale = |bytes: u64| (bytes as f64 * factor) as u64;
-        Self {
-            peak: scale(self.peak),
-            working: scale(self.working),
-            surge: scale(self.surge),
-            seconds: self.seconds * factor,
-            ..self
-        }
-    }
-}
+use crate::pager::{self, Limits};
+use crate::{Profile, Request, Result, allocator};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
@@ -46,7 +15,7 @@ pub enum Phase {
 pub struct Probe {
     pub phase: Phase,
     /// What to divide the image's sides by.
-    pub shrink: u32,
+    pub shrink: f64,
     pub limits: Limits,
 }
 
@@ -54,10 +23,21 @@ pub struct Probe {
 pub trait Workload {
     /// Bytes that count against the budget now.
     fn usage(&mut self) -> Result<u64>;
-    /// The share of the full image's pixels that a probe with this `shrink` has.
-    fn pixel_share(&self, phase: Phase, shrink: u32) -> f64;
+    /// The share of the full image's pixels that a probe with this `shrink` has; 1 if the input cannot be shrunk.
+    fn pixel_share(&self, phase: Phase, shrink: f64) -> f64;
     /// Runs one image under a metering pager, and leaves the model as it was.
     fn probe(&mut self, probe: Probe) -> Result<Profile>;
+    /// Seconds that a byte takes to the host and back, on a device with memory of its own.
+    fn bus_seconds_a_byte(&mut self) -> Result<f64>;
+}
+
+/// Seconds that a paged byte takes, out and back.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct PagingCosts {
+    pub bus: f64,
+    /// While the kernel's cache can hold the file. Both are `None` if there can be no file.
+    pub cached_file: Option<f64>,
+    pub disk: Option<f64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -66,31 +46,48 @@ pub struct Measurements {
     pub fixed: u64,
     pub train: Profile,
     pub evaluate: Profile,
+    pub costs: PagingCosts,
+    /// The full size was not safe to try, so the profiles are upper bounds from a smaller image.
+    pub extrapolated: bool,
 }
 
-/// Probes at a quarter of the size, and at a half if that leaves doubt, to learn whether the full size is safe to try.
-/// If it is not, the result is a bound from the smaller probe, for the planner to refuse with.
+/// What probes divide the image's sides by, from the first to the last.
+const LADDER: [f64; 5] = [4.0, 2.0, 1.4, 1.15, 1.0];
+
+/// Probes a small image, and then each time the largest that is known to be safe. If the full size never is, the
+/// result is a bound from a smaller one, for the planner to refuse with.
 pub fn measure(workload: &mut dyn Workload, request: &Request) -> Result<Measurements> {
-    let ceiling = request.ceiling();
-    let mut probe = |shrink, surge: u64| -> Result<Measurements> {
+    let (cached_file, disk) = pager::file_costs(&request.backing.folder).unzip();
+    let costs = PagingCosts { bus: workload.bus_seconds_a_byte()?, cached_file, disk };
+    let shares = LADDER.map(|shrink| workload.pixel_share(Phase::Train, shrink));
+    let mut probe = |rung: usize, bound: Option<&Measurements>| -> Result<Measurements> {
+        let (usage, shrink) = (workload.usage()?, LADDER[rung]);
         // Once the model alone is over the budget, all that is left is to say how much would do.
-        let ceiling = if workload.usage()? > ceiling { u64::MAX / 2 } else { ceiling };
+        let ceiling = if usage > request.ceiling() { u64::MAX / 2 } else { request.ceiling() };
         let mut profile = |phase| -> Result<Profile> {
             let share = workload.pixel_share(phase, shrink);
-            let limits = Limits { ceiling, reserve: (surge as f64 * share) as u64 };
+            let surge = bound.map(|bound| bound.train.clone().scaled(share).surge_of(1));
+            let limits = Limits { ceiling, reserve: surge.unwrap_or((ceiling - usage) / 4 * 3) };
             Ok(workload.probe(Probe { phase, shrink, limits })?.scaled(1.0 / share))
         };
         let (train, evaluate) = (profile(Phase::Train)?, profile(Phase::Evaluate)?);
         allocator::trim();
-        Ok(Measurements { fixed: workload.usage()?, train, evaluate })
+        Ok(Measurements { fixed: workload.usage()?, train, evaluate, costs, extrapolated: shares[rung] < 1.0 })
     };
-    let fits = |bound: &Measurements| request.unforced().smallest_budget(bound) <= request.budget;
+    let is_safe = |bound: &Measurements, share: f64| {
+        let (train, evaluate) = (bound.train.clone().scaled(share), bound.evaluate.clone().scaled(share));
+        let alone = Request { batch: 1, group: 1, set_aside: 0, ..request.unforced() };
+        alone.smallest_budget(&Measurements { train, evaluate, ..*bound }) <= request.budget
+    };
 
-    // The first run also pays for what libraries set up once, which must not be scaled with the pixels.
-    probe(4, 0)?;
-    let mut bound = probe(4, 0)?;
-    if !fits(&bound) && (bound.fixed > ceiling || bound.fixed + bound.train.working / 4 <= ceiling) {
-        bound = probe(2, bound.train.surge)?;
+    // The first run also pays for what libraries set up once, which is no part of a step's time or memory.
+    let first = probe(0, None)?;
+    let (mut rung, mut bound) = (0, probe(0, Some(&first))?);
+    while bound.extrapolated {
+        let safest = (rung + 1..LADDER.len()).rev().find(|&next| is_safe(&bound, shares[next]));
+        // With the budget passed already, one more probe does no harm, and makes the advice closer.
+        let Some(next) = safest.or((rung == 0 && bound.fixed > request.ceiling()).then_some(1)) else { break };
+        (rung, bound) = (next, probe(next, Some(&bound))?);
     }
-    if fits(&bound) { probe(1, bound.train.surge) } else { Ok(bound) }
+    Ok(bound)
 }

@@ -1,29 +1,31 @@
 //! How a step will run.
 
 use std::fmt;
-use std::ops::Range;
 use std::str::FromStr;
-
-use serde::Serialize;
 
 use crate::Bytes;
 use crate::pager::Limits;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
+/// A plan may combine these, and is named for the last one that it uses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Strategy {
     /// The reference step, untouched.
     Whole,
-    /// Micro-batches take turns and meet at every batch statistic and count; what they hold is paged.
+    /// Micro-batches run one after another.
+    Split,
+    /// Blocks drop their activations, and run again in backward.
+    Recompute,
+    /// What does not fit waits in host memory or a file.
     Page,
+}
+
+impl Strategy {
+    pub const NAMES: [&str; 4] = ["whole", "split", "recompute", "page"];
 }
 
 impl fmt::Display for Strategy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Whole => "whole",
-            Self::Page => "page",
-        })
+        f.write_str(Self::NAMES[*self as usize])
     }
 }
 
@@ -31,11 +33,8 @@ impl FromStr for Strategy {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        match text {
-            "whole" => Ok(Self::Whole),
-            "page" => Ok(Self::Page),
-            _ => Err(format!("`{text}` is not a strategy; choose auto, whole or page")),
-        }
+        let named = [Self::Whole, Self::Split, Self::Recompute, Self::Page].into_iter().find(|s| s.to_string() == text);
+        named.ok_or_else(|| format!("`{text}` is not a strategy; choose from auto, {}", Self::NAMES.join(", ")))
     }
 }
 
@@ -44,36 +43,57 @@ pub struct Plan {
     pub strategy: Strategy,
     pub group: usize,
     pub micro_batch: usize,
-    /// Images predicted at once in evaluation.
-    pub eval_batch: usize,
+    /// Whether micro-batches take turns and meet, or run one after another.
+    pub meets: bool,
+    /// The names of the modules that run again in backward.
+    pub recomputed: Vec<String>,
     /// `None` when the step runs without a pager.
     pub limits: Option<Limits>,
+    /// Images predicted at once in evaluation.
+    pub eval_batch: usize,
     pub peak_bytes: u64,
     /// What the reference step would need.
     pub whole_peak_bytes: u64,
-    /// Bytes that leave the device in a step.
+    /// Bytes that leave the device in a step, and those of them that go on to the file.
     pub paged_bytes: u64,
+    pub filed_bytes: u64,
+    /// The most that the file holds at once.
+    pub file_bytes: u64,
+    pub step_seconds: f64,
+    /// What the reference step would take, given the memory.
+    pub whole_step_seconds: f64,
+    /// What a user should know about exactness.
+    pub notes: Vec<String>,
 }
 
 impl Plan {
-    /// The micro-batches of each group of a batch.
-    pub fn cuts(&self, batch: usize) -> Vec<Vec<Range<usize>>> {
-        let chunks = |images: Range<usize>, size: usize| {
-            images.clone().step_by(size).map(move |start| start..images.end.min(start + size))
-        };
-        chunks(0..batch, self.group).map(|group| chunks(group, self.micro_batch).collect()).collect()
+    pub fn slowdown(&self) -> f64 {
+        self.step_seconds / self.whole_step_seconds.max(f64::MIN_POSITIVE)
+    }
+
+    /// The strategy, and what it is made of.
+    pub fn method(&self) -> String {
+        let mut parts = vec![self.strategy.to_string()];
+        if self.micro_batch < self.group {
+            let order = if self.meets { "that meet" } else { "in sequence" };
+            parts.push(format!("micro-batches of {} {order}", self.micro_batch));
+        }
+        if !self.recomputed.is_empty() {
+            parts.push(format!("{} blocks recomputed", self.recomputed.len()));
+        }
+        if self.paged_bytes > 0 {
+            parts.push(format!("{} paged a step", Bytes(self.paged_bytes)));
+        }
+        parts.join(", ")
     }
 }
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { strategy, micro_batch, .. } = self;
-        let (peak, whole) = (Bytes(self.peak_bytes), Bytes(self.whole_peak_bytes));
-        match strategy {
-            Strategy::Whole => write!(f, "whole, in {peak}"),
-            Strategy::Page => {
-                write!(f, "{strategy}, {micro_batch} at a time, in {peak} where the plain step needs {whole}")
-            }
+        write!(f, "{}; peak {}", self.method(), Bytes(self.peak_bytes))?;
+        if self.strategy != Strategy::Whole {
+            write!(f, ", where the plain step needs {}", Bytes(self.whole_peak_bytes))?;
         }
+        self.notes.iter().try_for_each(|note| write!(f, ". {note}"))
     }
 }

@@ -1,21 +1,21 @@
 //! The engine's `Runtime` and `Backend`, answered by `anybatch.training`.
 
-use std::ops::Range;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use anybatch_memory::pager::{Backing, Limits};
-use anybatch_memory::{Gauge, Phase, Profile, host};
+use anybatch_memory::{Gauge, Phase, Plan, Profile, host};
 use anybatch_metrics::Detection;
 use anybatch_run::recipe::Recipe;
-use anybatch_run::{Backend, DeviceInfo, Images, Outcome, Rates, Result, Runtime};
+use anybatch_run::{Backend, DeviceInfo, Gradient, Images, Rates, Result, Runtime};
 use numpy::{PyReadonlyArray1, PyReadonlyArray2};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use crate::errors::in_python;
 use crate::images::PyImages;
-use crate::pager::{PagerSettings, PyPager, gauge};
+use crate::pager::{PagerSettings, gauge};
+use crate::plan::{Findings, PyPlan};
 
 #[pyclass(name = "Rates", module = "anybatch._engine", frozen, get_all)]
 pub(crate) struct PyRates {
@@ -23,7 +23,13 @@ pub(crate) struct PyRates {
     bias_lr: f64,
     momentum: f64,
     ema_decay: f64,
-    loss_scale: f64,
+}
+
+pub(crate) fn describe(device: &Bound<'_, PyAny>) -> PyResult<DeviceInfo> {
+    let unified: bool = device.getattr("unified")?.extract()?;
+    let capacity = if unified { None } else { Some(device.call_method0("capacity")?.extract()?) };
+    let (name, software) = (device.call_method0("name")?.extract()?, device.call_method0("software")?.extract()?);
+    Ok(DeviceInfo { name, software, capacity })
 }
 
 #[derive(Default)]
@@ -39,38 +45,29 @@ impl Runtime for PyRuntime {
     fn open_device(&self, name: Option<&str>) -> Result<DeviceInfo> {
         in_python(|py| {
             let device = py.import("anybatch.step.device")?.call_method1("choose", (name,))?;
-            let unified: bool = device.getattr("unified")?.extract()?;
-            let capacity = if unified { None } else { Some(device.call_method0("capacity")?.extract()?) };
-            let name = device.call_method0("name")?.extract()?;
-            self.device.get_or_init(|| device.unbind());
-            Ok(DeviceInfo { name, capacity })
+            self.device.get_or_init(|| device.clone().unbind());
+            describe(&device)
         })
     }
 
     fn load(&self, recipe: &Recipe, budget: u64, backing: Backing) -> Result<Box<dyn Backend>> {
         let device = self.device.get().expect("a device is opened before a model is loaded");
         let recipe = serde_json::to_string(recipe).expect("a recipe has string keys");
-        let (trainer, gpu, watched) = in_python(|py| {
-            let gpu = || backing.host.map(|_| device.clone_ref(py));
-            gpu().map(|gpu| gpu.call_method1(py, "cap", (budget,))).transpose()?;
+        let (trainer, device, gpu) = in_python(|py| {
+            let gpu = backing.host.map(|_| device.clone_ref(py));
+            gpu.as_ref().map(|gpu| gpu.call_method1(py, "cap", (budget,))).transpose()?;
             let trainer = py.import("anybatch.training.trainer")?.call_method1("Trainer", (recipe, device))?;
-            Ok((trainer.unbind(), gpu(), gpu()))
+            Ok((trainer.unbind(), device.clone_ref(py), gpu))
         })?;
-        Ok(Box::new(PyBackend { trainer, gpu, gauge: gauge(watched)?, backing }))
+        Ok(Box::new(PyBackend { trainer, device, gauge: gauge(gpu)?, backing }))
     }
 }
 
 struct PyBackend {
     trainer: Py<PyAny>,
-    gpu: Option<Py<PyAny>>,
+    device: Py<PyAny>,
     gauge: Box<dyn Gauge>,
     backing: Backing,
-}
-
-impl PyBackend {
-    fn settings(&self, limits: Limits, metered: bool) -> PagerSettings {
-        PagerSettings { limits, backing: self.backing.clone(), metered }
-    }
 }
 
 type Candidates<'py> = (PyReadonlyArray2<'py, f32>, PyReadonlyArray1<'py, f32>, PyReadonlyArray1<'py, i64>);
@@ -95,34 +92,44 @@ impl Backend for PyBackend {
     }
 
     fn peak(&mut self) -> Result<u64> {
-        match &self.gpu {
-            Some(gpu) => in_python(|py| gpu.call_method0(py, "peak")?.extract(py)),
+        match self.backing.host {
+            Some(_) => in_python(|py| self.device.call_method0(py, "peak")?.extract(py)),
             None => Ok(host::peak_resident()),
         }
     }
 
+    fn free_caches(&mut self) -> Result<()> {
+        in_python(|py| self.device.call_method0(py, "free_caches").map(drop))
+    }
+
+    fn bus_seconds_a_byte(&mut self) -> Result<f64> {
+        in_python(|py| self.device.call_method0(py, "bus_seconds_a_byte")?.extract(py))
+    }
+
     fn probe(&mut self, image: Arc<Images>, phase: Phase, limits: Limits) -> Result<Profile> {
+        let settings = PagerSettings { limits, backing: self.backing.clone(), metered: true };
         in_python(|py| {
-            let arguments = (PyImages(image), phase == Phase::Train, self.settings(limits, true));
-            let pager = self.trainer.bind(py).call_method1("probe", arguments)?;
-            Ok(pager.cast::<PyPager>()?.borrow().0.profile().unwrap_or_default())
+            let arguments = (PyImages(image), phase == Phase::Train, settings);
+            Ok(self.trainer.bind(py).call_method1("probe", arguments)?.extract::<Findings<'_>>()?.into())
         })
     }
 
-    fn adopt(&mut self, limits: Option<Limits>) -> Result<()> {
-        let settings = limits.map(|limits| self.settings(limits, false));
-        in_python(|py| self.trainer.call_method1(py, "adopt", (settings,)).map(drop))
+    fn adopt(&mut self, plan: &Plan) -> Result<()> {
+        let plan = PyPlan { plan: plan.clone(), backing: self.backing.clone() };
+        in_python(|py| self.trainer.call_method1(py, "adopt", (plan,)).map(drop))
     }
 
-    fn step(&mut self, images: Arc<Images>, cuts: &[Vec<Range<usize>>], rates: Rates) -> Result<Outcome> {
-        let Rates { lr, bias_lr, momentum, ema_decay, loss_scale } = rates;
-        let spans = |group: &Vec<Range<usize>>| group.iter().map(|cut| (cut.start, cut.end)).collect::<Vec<_>>();
-        let groups: Vec<_> = cuts.iter().map(spans).collect();
+    fn differentiate(&mut self, images: Arc<Images>, loss_scale: f64) -> Result<Gradient> {
         in_python(|py| {
-            let arguments = (PyImages(images), groups, PyRates { lr, bias_lr, momentum, ema_decay, loss_scale });
-            let (terms, updated): (Bound<'_, PyDict>, bool) =
-                self.trainer.bind(py).call_method1("step", arguments)?.extract()?;
-            Ok(Outcome { terms: terms.items().extract()?, updated })
+            let (terms, finite): (Bound<'_, PyDict>, bool) =
+                self.trainer.bind(py).call_method1("differentiate", (PyImages(images), loss_scale))?.extract()?;
+            Ok(Gradient { terms: terms.items().extract()?, finite })
+        })
+    }
+
+    fn update(&mut self, Rates { lr, bias_lr, momentum, ema_decay }: Rates) -> Result<()> {
+        in_python(|py| {
+            self.trainer.call_method1(py, "update", (PyRates { lr, bias_lr, momentum, ema_decay },)).map(drop)
         })
     }
 

@@ -2,17 +2,38 @@
 
 use anybatch_run::{Error, Result};
 use pyo3::create_exception;
-use pyo3::exceptions::{PyException, PyKeyboardInterrupt};
+use pyo3::exceptions::{PyException, PyKeyboardInterrupt, PyMemoryError, PyRuntimeError};
 use pyo3::prelude::*;
 
 create_exception!(anybatch, AnybatchError, PyException, "The base of anybatch's own exceptions.");
 create_exception!(anybatch, RefusedError, AnybatchError, "The request cannot be met as given; nothing was begun.");
 create_exception!(anybatch, RunError, AnybatchError, "A run failed after it began.");
 
+/// PyTorch has a type for only one of these. The rest come from its CPU allocator, C++, oneDNN, cuBLAS and cuDNN, and
+/// from Python when there is no room for a thread's stack.
+const OUT_OF_MEMORY: [&str; 8] = [
+    "out of memory",
+    "can't allocate memory",
+    "not enough memory",
+    "std::bad_alloc",
+    "could not create a primitive\n",
+    "could not execute a primitive",
+    "_STATUS_ALLOC_FAILED",
+    "can't start new thread",
+];
+
+/// The first line of an error that says that an allocation failed.
+pub(crate) fn shortage(error: &Bound<'_, PyAny>) -> Option<String> {
+    let text = format!("{error}\n");
+    let worded = error.is_instance_of::<PyRuntimeError>() && OUT_OF_MEMORY.iter().any(|words| text.contains(words));
+    (worded || error.is_instance_of::<PyMemoryError>()).then(|| text.lines().next().unwrap_or_default().to_owned())
+}
+
 pub(crate) fn to_python(error: Error) -> PyErr {
     match error {
         Error::Refused(message) => RefusedError::new_err(message),
         Error::Failed(message) => RunError::new_err(message),
+        Error::OutOfMemory(cause) => PyMemoryError::new_err(cause),
         Error::Interrupted => PyKeyboardInterrupt::new_err(()),
         Error::Foreign(cause) => {
             cause.downcast().map_or_else(|other| RunError::new_err(other.to_string()), |error| *error)
@@ -27,7 +48,7 @@ pub(crate) fn in_python<T>(work: impl FnOnce(Python<'_>) -> PyResult<T>) -> Resu
             _ if error.is_instance_of::<RefusedError>(py) => Error::Refused(error.value(py).to_string()),
             _ if error.is_instance_of::<RunError>(py) => Error::Failed(error.value(py).to_string()),
             _ if error.is_instance_of::<PyKeyboardInterrupt>(py) => Error::Interrupted,
-            _ => Error::Foreign(Box::new(error)),
+            _ => shortage(error.value(py)).map_or_else(|| Error::Foreign(Box::new(error)), Error::OutOfMemory),
         })
     })
 }

@@ -33,6 +33,28 @@ impl PyImages {
         PyArray1::from_iter(py, self.0.labels.iter().map(|&label| i64::from(label)))
     }
 
+    /// Each image's width and height.
+    #[getter]
+    fn sizes(&self) -> Vec<(u32, u32)> {
+        self.0.sizes.iter().map(|size| (size.width, size.height)).collect()
+    }
+
+    #[getter]
+    fn seeds(&self) -> Vec<u64> {
+        self.0.seeds.clone()
+    }
+
+    #[getter]
+    fn ragged(&self) -> bool {
+        self.0.ragged
+    }
+
+    /// The width and height of the tensor that holds these images together.
+    fn extent(&self, start: usize, stop: usize) -> (u32, u32) {
+        let size = self.0.extent(start..stop.min(self.0.sizes.len()));
+        (size.width, size.height)
+    }
+
     #[getter]
     fn counts(&self) -> Vec<u32> {
         self.0.counts.clone()

@@ -2,8 +2,10 @@
 
 mod backend;
 mod errors;
+mod fitting;
 mod images;
 mod pager;
+mod plan;
 
 #[pyo3::pymodule]
 mod _engine {
@@ -19,9 +21,13 @@ mod _engine {
     #[pymodule_export]
     use crate::errors::{AnybatchError, RefusedError, RunError};
     #[pymodule_export]
+    use crate::fitting::{PyFitting, PyPlacement, py_shortage};
+    #[pymodule_export]
     use crate::images::PyImages;
     #[pymodule_export]
     use crate::pager::{PagerSettings, PyPager};
+    #[pymodule_export]
+    use crate::plan::PyPlan;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -104,11 +104,20 @@ impl PyPager {
     /// The smallest storage to report, in bytes.
     #[getter]
     fn smallest(&self) -> u64 {
-        if self.0.profile().is_some() { 1 } else { SMALLEST_PAGE }
+        if self.0.reading().is_some() { 1 } else { SMALLEST_PAGE }
     }
 
     fn before(&mut self, inputs: Vec<PageId>, written: Vec<PageId>) -> PyResult<()> {
         self.0.before(&inputs, &written).map_err(to_python)
+    }
+
+    /// A metering pager's seconds inside operations, and its bytes alive.
+    fn reading(&self) -> (f64, u64) {
+        self.0.reading().map_or((0.0, 0), |(profile, live)| (profile.seconds, live))
+    }
+
+    fn note_weights(&mut self, positions: Vec<usize>) {
+        self.0.note_weights(&positions);
     }
 
     fn after(&mut self, outputs: Vec<u64>) -> PyResult<PageId> {

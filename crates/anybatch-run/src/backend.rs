@@ -7,39 +7,49 @@ use std::sync::Arc;
 use anybatch_dataset::Size;
 use anybatch_loader::Batch;
 use anybatch_memory::pager::{Backing, Limits};
-use anybatch_memory::{Phase, Profile};
+use anybatch_memory::{Phase, Plan, Profile};
 use anybatch_metrics::Detection;
 
+use crate::framing::padded;
 use crate::recipe::Recipe;
 use crate::{Rates, Result};
 
 /// A batch, as a model sees it.
 pub struct Images {
-    /// N×H×W×3, RGB.
+    /// N×H×W×3, RGB. If the batch is `ragged`, each image is the first `h×w×3` bytes of its share.
     pub pixels: Box<dyn Deref<Target = [u8]> + Send + Sync>,
     pub canvas: Size,
-    /// Left, top, right, bottom in the canvas's pixels, image after image.
+    pub ragged: bool,
+    pub sizes: Vec<Size>,
+    /// A seed for each image, for what a model draws at random.
+    pub seeds: Vec<u64>,
+    /// Left, top, right, bottom in pixels, image after image.
     pub boxes: Vec<[f32; 4]>,
     pub labels: Vec<u32>,
     /// Objects in each image.
     pub counts: Vec<u32>,
 }
 
-impl From<Batch> for Images {
-    fn from(Batch { pixels, canvas, boxes, labels, counts, .. }: Batch) -> Self {
-        Self { pixels: Box::new(pixels), canvas, boxes, labels, counts }
+impl Images {
+    pub(crate) fn new(Batch { pixels, canvas, sizes, seeds, boxes, labels, counts, .. }: Batch, ragged: bool) -> Self {
+        Self { pixels: Box::new(pixels), canvas, ragged, sizes, seeds, boxes, labels, counts }
+    }
+
+    /// The size of the tensor that holds these images together.
+    pub fn extent(&self, images: Range<usize>) -> Size {
+        if self.ragged { padded(self.sizes[images].iter().copied()) } else { self.canvas }
     }
 }
 
 #[derive(Clone, Debug)]
-pub struct Outcome {
+pub struct Gradient {
     /// The batch's loss terms by name.
     pub terms: Vec<(String, f64)>,
-    /// False if the gradient was not finite. Nothing has changed then.
-    pub updated: bool,
+    /// If it is not, nothing has changed, and there is nothing to update with.
+    pub finite: bool,
 }
 
-/// One model on one device, with its optimizer.
+/// One model on one device, with its optimizer. A method that fails with [`crate::Error::OutOfMemory`] changes nothing.
 pub trait Backend {
     /// Tensors that the weights file did not supply.
     fn fresh_tensors(&self) -> Result<Vec<String>>;
@@ -47,13 +57,18 @@ pub trait Backend {
     fn usage(&mut self) -> Result<u64>;
     /// The most that has counted against it.
     fn peak(&mut self) -> Result<u64>;
+    fn free_caches(&mut self) -> Result<()>;
+    /// See [`anybatch_memory::Workload::bus_seconds_a_byte`].
+    fn bus_seconds_a_byte(&mut self) -> Result<f64>;
     /// Measures one image and changes nothing.
     fn probe(&mut self, image: Arc<Images>, phase: Phase, limits: Limits) -> Result<Profile>;
-    /// From now on, steps are paged within `limits`, or not at all.
-    fn adopt(&mut self, limits: Option<Limits>) -> Result<()>;
-    /// One update. `cuts` has each group's micro-batches.
-    fn step(&mut self, images: Arc<Images>, cuts: &[Vec<Range<usize>>], rates: Rates) -> Result<Outcome>;
-    /// Each image's candidates in the canvas's pixels, best first, before suppression.
+    /// From now on, steps follow this plan.
+    fn adopt(&mut self, plan: &Plan) -> Result<()>;
+    /// Computes the batch's gradient. The loss is multiplied by `loss_scale` so that fp16 gradients do not vanish.
+    fn differentiate(&mut self, images: Arc<Images>, loss_scale: f64) -> Result<Gradient>;
+    /// Applies the last gradient.
+    fn update(&mut self, rates: Rates) -> Result<()>;
+    /// Each image's candidates in its own pixels, best first, before suppression.
     fn predict(&mut self, images: Arc<Images>) -> Result<Vec<Vec<Detection>>>;
     /// Writes the weights that `predict` uses.
     fn save(&mut self, path: &Path) -> Result<()>;
@@ -62,6 +77,8 @@ pub trait Backend {
 #[derive(Clone, Debug)]
 pub struct DeviceInfo {
     pub name: String,
+    /// The versions of whatever does the computing, which measurements depend on.
+    pub software: String,
     /// What this process could use of a GPU's own memory. `None` for the CPU.
     pub capacity: Option<u64>,
 }

@@ -9,7 +9,7 @@ use anybatch_metrics::{BoxEvaluator, Detection};
 use crate::framing::Framing;
 use crate::recipe::Recipe;
 use crate::suppress::suppress;
-use crate::{Backend, Error, Event, Observer, Result, Scores};
+use crate::{Backend, Error, Event, Images, Observer, Result, Scores};
 
 pub(crate) struct Evaluation<'a> {
     recipe: &'a Recipe,
@@ -19,7 +19,7 @@ pub(crate) struct Evaluation<'a> {
 
 impl<'a> Evaluation<'a> {
     pub(crate) fn new(recipe: &'a Recipe, split: Arc<Split>) -> Self {
-        Self { recipe, framing: Framing::of(recipe, &split), split }
+        Self { recipe, framing: Framing::for_evaluation(recipe, &split), split }
     }
 
     /// Host memory beside the model's. A larger batch's pixels are a small part of what the planner allows an image.
@@ -43,7 +43,7 @@ impl<'a> Evaluation<'a> {
             let mut batch = batch.map_err(|error| Error::Failed(error.to_string()))?;
             let (samples, frames) = (std::mem::take(&mut batch.samples), std::mem::take(&mut batch.frames));
             for ((candidates, sample), frame) in
-                backend.predict(Arc::new(batch.into()))?.iter().zip(samples).zip(frames)
+                backend.predict(Arc::new(Images::new(batch, self.framing.is_ragged())))?.iter().zip(samples).zip(frames)
             {
                 let kept = suppress(candidates, eval.iou as f32, eval.max_det).into_iter();
                 let found: Vec<_> =

@@ -44,7 +44,7 @@ pub(crate) struct Feeding {
 
 impl Placement {
     /// The budget in bytes, and a warning if it is more than there is.
-    pub(crate) fn budget(&self, device: &DeviceInfo) -> Result<(u64, Option<String>)> {
+    pub fn budget(&self, device: &DeviceInfo) -> Result<(u64, Option<String>)> {
         let free = match device.capacity {
             Some(capacity) => capacity,
             None => host::available().saturating_add(HostGauge::new()?.usage()?),
@@ -62,7 +62,16 @@ impl Placement {
         self.page_dir.clone().unwrap_or_else(pager::cache_folder)
     }
 
-    pub(crate) fn backing(&self, device: &DeviceInfo) -> Backing {
+    /// What to ask of the planner.
+    pub fn request(&self, device: &DeviceInfo, budget: u64, batch: usize, group: usize) -> Request {
+        let Self { strategy, micro_batch, .. } = *self;
+        let backing = self.backing(device);
+        // The kernel's cache has what the process leaves of the machine.
+        let file_cache = host::available().saturating_sub(backing.host.unwrap_or(budget));
+        Request { batch, group, budget, set_aside: 0, backing, file_cache, strategy, micro_batch }
+    }
+
+    fn backing(&self, device: &DeviceInfo) -> Backing {
         let host = device.capacity.map(|_| self.host_memory.unwrap_or_else(|| host::available() / 2));
         Backing { host, folder: self.page_folder() }
     }
@@ -75,29 +84,30 @@ impl Placement {
         [(threads, 2), (threads, 1), (threads, 0), (fewest, 0)].map(|(threads, prefetch)| Feeding { threads, prefetch })
     }
 
-    /// Gives the loader spare memory, as long as that takes little from the step. `request` has the leanest loader.
+    /// Gives the loader spare memory, as long as that hardly slows the step. `request` has the leanest loader.
     pub(crate) fn share_out(
         &self,
         request: &Request,
         measured: &Measurements,
         set_aside: impl Fn(Feeding) -> u64,
-    ) -> Result<(Plan, Feeding)> {
+    ) -> Result<(Request, Feeding)> {
         let lean = anybatch_memory::plan(request, measured)?;
         let spare = request.budget.saturating_sub(measured.fixed + request.set_aside) / 8;
         let [generous @ .., leanest] = self.feedings();
         let affordable = generous.into_iter().find_map(|feeding| {
             let richer = Request { set_aside: set_aside(feeding), ..request.clone() };
             let plan = anybatch_memory::plan(&richer, measured).ok()?;
-            (richer.set_aside <= request.set_aside + spare && plan.strategy == lean.strategy).then_some((plan, feeding))
+            let harmless = plan.strategy == lean.strategy && plan.step_seconds <= lean.step_seconds * 1.03;
+            (harmless && richer.set_aside <= request.set_aside + spare).then_some((richer, feeding))
         });
-        Ok(affordable.unwrap_or((lean, leanest)))
+        Ok(affordable.unwrap_or((request.clone(), leanest)))
     }
 
-    /// Refuses a plan whose pages have nowhere to go. Returns the bytes that a step writes to the file.
-    pub(crate) fn check_paging(&self, plan: &Plan, backing: &Backing, steps: u64) -> Result<u64> {
-        let written = plan.paged_bytes.saturating_sub(backing.host.unwrap_or(0));
+    /// Refuses a plan whose pages have nowhere to go, or would wear a disk that the user did not name.
+    pub(crate) fn check_paging(&self, plan: &Plan, steps: u64) -> Result<()> {
+        let (written, folder) = (plan.filed_bytes, self.page_folder());
         if written > 0 {
-            pager::check_folder(&backing.folder, written + written / 4)?;
+            pager::check_folder(&folder, plan.file_bytes)?;
         }
         if written.saturating_mul(steps) > MOST_WRITTEN_UNASKED && self.page_dir.is_none() {
             return Err(Error::Refused(format!(
@@ -105,9 +115,9 @@ impl Placement {
                  or accept it with --page-dir {}",
                 Bytes(written.saturating_mul(steps)),
                 Bytes(written),
-                backing.folder.display()
+                folder.display()
             )));
         }
-        Ok(written)
+        Ok(())
     }
 }

@@ -29,8 +29,8 @@ pub(crate) fn most_coverage(split: &Split) -> f32 {
     split.samples().map(coverage).fold(0.0, f32::max) * ZOOM_ALLOWANCE
 }
 
-fn shrunk(canvas: Size, shrink: u32) -> Size {
-    let side = |full: u32| full.div_ceil(shrink).next_multiple_of(STRIDE).max(2 * STRIDE).min(full);
+fn shrunk(canvas: Size, shrink: f64) -> Size {
+    let side = |full: u32| ((f64::from(full) / shrink) as u32).next_multiple_of(STRIDE).max(2 * STRIDE).min(full);
     Size::new(side(canvas.width), side(canvas.height))
 }
 
@@ -49,7 +49,8 @@ impl Hardest {
         });
         let pixels: Vec<u8> = (0..canvas.pixels() * 3).map(|index| (index % 251) as u8).collect();
         let (labels, counts) = (vec![0; self.objects], vec![self.objects as u32]);
-        Images { pixels: Box::new(pixels), canvas, boxes: boxes.collect(), labels, counts }
+        let (sizes, seeds) = (vec![canvas], vec![0]);
+        Images { pixels: Box::new(pixels), canvas, ragged: false, sizes, seeds, boxes: boxes.collect(), labels, counts }
     }
 }
 
@@ -63,9 +64,13 @@ impl Workload for Probed<'_> {
         self.backend.usage()
     }
 
-    fn pixel_share(&self, phase: Phase, shrink: u32) -> f64 {
+    fn pixel_share(&self, phase: Phase, shrink: f64) -> f64 {
         let canvas = self.hardest.canvas(phase);
         shrunk(canvas, shrink).pixels() as f64 / canvas.pixels() as f64
+    }
+
+    fn bus_seconds_a_byte(&mut self) -> Result<f64> {
+        self.backend.bus_seconds_a_byte()
     }
 
     fn probe(&mut self, Probe { phase, shrink, limits }: Probe) -> Result<Profile> {

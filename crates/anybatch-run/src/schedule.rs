@@ -36,8 +36,6 @@ pub struct Rates {
     pub bias_lr: f64,
     pub momentum: f64,
     pub ema_decay: f64,
-    /// What the loss is multiplied by so that fp16 gradients do not vanish.
-    pub loss_scale: f64,
 }
 
 /// `step` counts from 0.
@@ -58,11 +56,11 @@ pub(crate) fn rates(recipe: &Recipe, length: Length, step: u64) -> Rates {
         };
     let warmup = length.steps_in(recipe.warmup);
     let warmed = |from: f64, to: f64| if step < warmup { from + (to - from) * step as f64 / warmup as f64 } else { to };
+    let first_lr = lr * recipe.warmup_lr_factor;
     Rates {
-        lr: warmed(0.0, lr),
-        bias_lr: warmed(recipe.warmup_bias_lr, lr),
+        lr: warmed(first_lr, lr),
+        bias_lr: warmed(recipe.warmup_bias_lr.max(first_lr), lr),
         momentum: warmed(recipe.warmup_momentum, recipe.momentum),
         ema_decay: recipe.ema_decay * (1.0 - (-((step + 1) as f64) / recipe.ema_ramp).exp()),
-        loss_scale: 1.0,
     }
 }

@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 
 use anybatch_dataset::Split;
 use anybatch_loader::Loader;
-use anybatch_memory::Plan;
 
 use crate::evaluate::Evaluation;
 use crate::folder::{BEST, LAST, RunFolder};
+use crate::placed::Placed;
 use crate::recipe::{Precision, Recipe, Span};
 use crate::schedule::{Length, rates};
-use crate::{Backend, Error, EvalRow, Event, Images, Observer, Outcome, Rates, Result, StepRow};
+use crate::{Error, EvalRow, Event, Gradient, Images, Observer, Result, StepRow};
 
 /// As PyTorch's `GradScaler`: start here, halve on overflow, and double after this many steps without one.
 const FIRST_LOSS_SCALE: f64 = 65_536.0;
@@ -43,12 +43,11 @@ impl FromStr for Interval {
 pub(crate) struct Training<'a> {
     pub(crate) recipe: &'a Recipe,
     pub(crate) length: Length,
-    pub(crate) plan: Plan,
     pub(crate) split: &'a Split,
+    pub(crate) ragged: bool,
     pub(crate) evaluation: &'a Evaluation<'a>,
     pub(crate) eval_every: Interval,
-    pub(crate) threads: usize,
-    pub(crate) backend: &'a mut dyn Backend,
+    pub(crate) placed: Placed,
     pub(crate) folder: RunFolder,
     pub(crate) observer: &'a dyn Observer,
 }
@@ -72,7 +71,7 @@ impl Training<'_> {
             last_evaluated: Instant::now(),
         };
         if self.length.steps == 0 {
-            return self.folder.save_weights(LAST, self.backend);
+            return self.folder.save_weights(LAST, self.placed.backend.as_mut());
         }
         for step in 1..=self.length.steps {
             let row = self.step(step, &mut loader, &mut progress)?;
@@ -80,7 +79,7 @@ impl Training<'_> {
             self.observer.on(Event::Stepped(&row));
             let evaluates = self.evaluation_is_due(step, progress.last_evaluated);
             if evaluates || step == self.length.steps || step.is_multiple_of(self.length.steps_an_epoch) {
-                self.folder.save_weights(LAST, self.backend)?;
+                self.folder.save_weights(LAST, self.placed.backend.as_mut())?;
             }
             if evaluates {
                 self.evaluate(&row, &mut progress)?;
@@ -96,7 +95,12 @@ impl Training<'_> {
         let waited = started.elapsed();
         let samples = std::mem::take(&mut batch.samples);
         let rates = rates(self.recipe, self.length, step - 1);
-        let Outcome { terms, updated } = self.update(&Arc::new(batch.into()), rates, progress)?;
+        let images = Arc::new(Images::new(batch, self.ragged));
+        let Gradient { terms, finite: updated } = self.differentiate(&images, progress)?;
+        drop(images);
+        if updated {
+            self.placed.backend.update(rates)?;
+        }
 
         progress.skipped_in_a_row = if updated { 0 } else { progress.skipped_in_a_row + 1 };
         let may_skip = if self.recipe.precision == Precision::Fp16 { MOST_SKIPPED_IN_A_ROW } else { 0 };
@@ -114,29 +118,27 @@ impl Training<'_> {
             lr: rates.lr,
             step_seconds: started.elapsed().saturating_sub(waited).as_secs_f64(),
             data_wait_seconds: waited.as_secs_f64(),
-            peak_bytes: self.backend.peak()?,
-            strategy: self.plan.strategy.to_string(),
-            micro_batch: self.plan.micro_batch,
+            peak_bytes: self.placed.backend.peak()?,
+            strategy: self.placed.fitting.plan().strategy.to_string(),
+            micro_batch: self.placed.fitting.plan().micro_batch,
             skipped: !updated,
         })
     }
 
     /// Under fp16, a gradient that overflows is computed again at a lower scale, so the batch is not lost.
-    fn update(&mut self, images: &Arc<Images>, rates: Rates, progress: &mut Progress) -> Result<Outcome> {
-        let cuts = self.plan.cuts(self.recipe.batch);
+    fn differentiate(&mut self, images: &Arc<Images>, progress: &mut Progress) -> Result<Gradient> {
         if self.recipe.precision != Precision::Fp16 {
-            return self.backend.step(Arc::clone(images), &cuts, rates);
+            return self.placed.differentiate(images, 1.0, self.observer);
         }
         if progress.steps_at_this_scale == STEPS_TO_DOUBLE {
             (progress.loss_scale, progress.steps_at_this_scale) = (progress.loss_scale * 2.0, 0);
         }
         loop {
-            let outcome =
-                self.backend.step(Arc::clone(images), &cuts, Rates { loss_scale: progress.loss_scale, ..rates })?;
-            let scale_is_to_blame = !outcome.updated && outcome.terms.iter().all(|(_, value)| value.is_finite());
+            let gradient = self.placed.differentiate(images, progress.loss_scale, self.observer)?;
+            let scale_is_to_blame = !gradient.finite && gradient.terms.iter().all(|(_, value)| value.is_finite());
             if !scale_is_to_blame || progress.loss_scale <= SMALLEST_LOSS_SCALE {
                 progress.steps_at_this_scale += 1;
-                return Ok(outcome);
+                return Ok(gradient);
             }
             (progress.loss_scale, progress.steps_at_this_scale) = (progress.loss_scale / 2.0, 0);
         }
@@ -163,12 +165,12 @@ impl Training<'_> {
     }
 
     fn evaluate(&mut self, after: &StepRow, progress: &mut Progress) -> Result<()> {
-        let eval = self.evaluation.run(self.backend, self.plan.eval_batch, self.threads, self.observer)?;
+        let eval = self.placed.evaluate(self.evaluation, self.observer)?;
         let ap = eval.ap().unwrap_or(0.0);
         // A tie goes to the weights that have trained longer.
         let is_best = progress.best_ap.is_none_or(|best| ap >= best);
         if is_best {
-            self.folder.save_weights(BEST, self.backend)?;
+            self.folder.save_weights(BEST, self.placed.backend.as_mut())?;
             progress.best_ap = Some(ap);
         }
         let row = EvalRow { step: after.step, epoch: after.epoch, eval };

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 from .detector import Detector
 
 
-def build(name: str, classes: int, loss: Mapping[str, float]) -> Detector:
-    """A detector with fresh weights, from PyTorch's generator. `loss` is the recipe's table of that name."""
+def build(recipe: Mapping[str, Any]) -> Detector:
+    """The recipe's detector. Weights that it does not download come from PyTorch's generator."""
+    name, classes = recipe["model"], len(recipe["classes"])
     if name == "ssd-mobilenet":
         from .ssd import Ssd
 
-        return Ssd(classes, **loss)
+        return Ssd(classes, **recipe["loss"])
+    if name == "faster-rcnn":
+        from .rcnn import FasterRcnn
+
+        return FasterRcnn(classes, recipe["backbone"], recipe["weights"] == "imagenet", **recipe["rcnn"])
     from .yolo import Yolo
 
-    return Yolo(name, classes, **loss)
+    return Yolo(name, classes, **recipe["loss"])

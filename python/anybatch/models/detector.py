@@ -15,6 +15,8 @@ class Target(NamedTuple):
 
     boxes: Tensor  # objects × 4: left, top, right, bottom in pixels
     labels: Tensor  # int64, from 0, with no background class
+    size: tuple[int, int]  # width and height at the top left of the tensor; the rest is padding
+    key: int  # seeds whatever is drawn at random for this image
 
 
 class Detector(Protocol):
@@ -38,5 +40,8 @@ class Detector(Protocol):
 
     def loss(self, images: Tensor, targets: Sequence[Target]) -> Terms: ...
 
-    def predict(self, network: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
-        """Boxes, N×anchors×4 as in `Target`, and scores, N×anchors×classes, by `network` or its weight average."""
+    def predict(self, network: nn.Module, images: Tensor, sizes: Sequence[tuple[int, int]]) -> tuple[Tensor, Tensor]:
+        """Boxes and scores, by `network` or its weight average.
+
+        Scores are N×candidates×classes. Boxes are as in `Target`: N×candidates×4, or N×candidates×classes×4.
+        """

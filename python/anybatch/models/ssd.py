@@ -153,7 +153,7 @@ class Ssd:
 
     def loss(self, images: Tensor, targets: Sequence[Target]) -> Terms:
         logits, offsets, centred, extent = self._run(self.network, images)
-        matches = [match(boxes / extent, labels, centred, self._match_iou) for boxes, labels in targets]
+        matches = [match(each.boxes / extent, each.labels, centred, self._match_iou) for each in targets]
         labels, wanted = (torch.stack(each) for each in zip(*matches, strict=True))
         positive = labels > 0
         errors = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none").view_as(labels)
@@ -167,7 +167,7 @@ class Ssd:
             "cls_loss": Mean(class_gain * (errors * (positive | mined)).sum(), count),
         }
 
-    def predict(self, network: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
+    def predict(self, network: nn.Module, images: Tensor, sizes: Sequence[tuple[int, int]]) -> tuple[Tensor, Tensor]:
         logits, offsets, centred, extent = self._run(network, images)
         centre = offsets[..., :2] * _CENTRE_VARIANCE * centred[:, 2:] + centred[:, :2]
         size = (offsets[..., 2:] * _SIZE_VARIANCE).exp() * centred[:, 2:]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+import threading
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,14 +15,21 @@ from torch.overrides import TorchFunctionMode
 from . import private
 from .meeting import Seat
 
+# The group's mean, biased variance and count of values, by channel.
+_Moments = tuple[Tensor, Tensor, Tensor]
+_this_thread = threading.local()
 
-def _group_moments(x: Tensor, dtype: torch.dtype, seat: Seat, subject: str) -> tuple[Tensor, Tensor, Tensor]:
-    """The group's mean, biased variance and count of values, by channel, in float64."""
-    mean, variance = (moment.double() for moment in private.channel_moments(x, dtype))
+
+def _group_moments(x: Tensor, dtype: torch.dtype, seat: Seat, subject: str) -> _Moments:
+    if x.numel() == 0:
+        # Such as a head on the regions of an image that has none.
+        mean = variance = x.new_zeros(x.shape[1], dtype=torch.float64)
+    else:
+        mean, variance = (moment.double() for moment in private.channel_moments(x, dtype))
     moments = torch.stack([mean, torch.addcmul(variance, mean, mean), torch.ones_like(mean)])
     sums = seat.sum(subject, moments * (x.numel() // x.shape[1]))
     assert sums is not None
-    mean, square, _ = sums / sums[2]
+    mean, square, _ = sums / sums[2].clamp(min=1)
     return mean, torch.addcmul(square, mean, mean, value=-1).clamp_(min=0), sums[2]
 
 
@@ -44,7 +53,7 @@ class _Normalise(torch.autograd.Function):
         x, weight, mean, variance = ctx.saved_tensors
         inverse_std = (variance + ctx.eps).rsqrt()
         own = None
-        if grad is not None:
+        if grad is not None and x.numel():
             # The fast kernel needs both in one layout; a concatenation's gradient arrives as a slice.
             if grad.stride() != x.stride():
                 grad = torch.empty_like(x).copy_(grad)
@@ -72,8 +81,37 @@ class MeetingNorms(TorchFunctionMode):
         """`counters` holds the `id` of each `num_batches_tracked`, which only the first micro-batch may advance."""
         super().__init__()
         self._seat, self._counters = seat, counters
+        # Each layer's, in the order of the forward pass.
+        self._moments: list[_Moments] = []
         self._layers = 0
         self.link = torch.empty(0, device=device)
+
+    @contextmanager
+    def active(self) -> Iterator[MeetingNorms]:
+        _this_thread.norms = self
+        try:
+            with self:
+                yield self
+        finally:
+            _this_thread.norms = None
+
+    def replay_from_here(self) -> Callable[[], MeetingNorms]:
+        """Makes modes for running the coming layers again. They reuse the group's moments, and never meet."""
+        # Holding `self` would tie the graph to itself through `link`.
+        seat, counters, moments, layers, device = (
+            self._seat,
+            self._counters,
+            self._moments,
+            self._layers,
+            self.link.device,
+        )
+
+        def replay() -> MeetingNorms:
+            norms = MeetingNorms(seat, counters, device)
+            norms._moments, norms._layers = moments, layers
+            return norms
+
+        return replay
 
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -99,12 +137,15 @@ class MeetingNorms(TorchFunctionMode):
         self._layers += 1
         subject = f"BatchNorm {self._layers} ({x.shape[1]} channels)"
         dtype = torch.promote_types(x.dtype, torch.float32)
-        with torch.no_grad():
-            mean, variance, count = _group_moments(x, dtype, self._seat, subject)
-            if self._seat.index == 0 and running_mean is not None and running_var is not None:
-                running_mean.lerp_(mean.to(running_mean.dtype), momentum)
-                running_var.lerp_((variance * count / (count - 1).clamp(min=1)).to(running_var.dtype), momentum)
-            mean, variance = mean.to(dtype), variance.to(dtype)
+        if self._layers > len(self._moments):
+            with torch.no_grad():
+                mean, variance, count = _group_moments(x, dtype, self._seat, subject)
+                if self._seat.index == 0 and running_mean is not None and running_var is not None:
+                    share = ((count > 0).double() * momentum).to(running_mean.dtype)
+                    running_mean.lerp_(mean.to(running_mean.dtype), share)
+                    running_var.lerp_((variance * count / (count - 1).clamp(min=1)).to(running_var.dtype), share)
+                self._moments.append((mean.to(dtype), variance.to(dtype), count))
+        mean, variance, count = self._moments[self._layers - 1]
         weight = torch.ones_like(mean) if weight is None else weight.to(dtype)
         bias = torch.zeros_like(mean) if bias is None else bias.to(dtype)
         if not (torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad or bias.requires_grad)):
@@ -113,3 +154,9 @@ class MeetingNorms(TorchFunctionMode):
         normalised: Tensor
         normalised, self.link = _Normalise.apply(x, weight, bias, self.link, *constants)  # type: ignore[no-untyped-call]
         return normalised
+
+
+def norms_of_second_run() -> Callable[[], AbstractContextManager[object]]:
+    """Call before a block's first run. The result makes its BatchNorms compute the same again."""
+    norms: MeetingNorms | None = getattr(_this_thread, "norms", None)
+    return norms.replay_from_here() if norms else nullcontext

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import gc
 import os
+import time
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
-from torch import UntypedStorage
+from torch import Tensor, UntypedStorage
 
 from .._engine import RefusedError
 
@@ -14,6 +17,14 @@ from .._engine import RefusedError
 _LARGEST_CUDA_CONTEXT = 768 << 20
 # The share of a CUDA budget that is left to the caching allocator's gaps.
 _CUDA_FRAGMENTATION = 1 / 16
+_BUS_SAMPLE = 32 << 20
+
+# Makes whatever comes next wait for a copy that may still be under way.
+Wait = Callable[[], None]
+
+
+def _bytes_of(storage: UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 class Device:
@@ -31,10 +42,29 @@ class Device:
         """Carries this thread's device and stream over to the thread that enters the result."""
         return nullcontext()
 
-    def to_host(self, storage: UntypedStorage) -> UntypedStorage:
-        copy = UntypedStorage(storage.nbytes())
-        copy.copy_(storage)
-        return copy
+    def software(self) -> str:
+        return f"torch {torch.__version__}, allocator {os.environ.get('ANYBATCH_ALLOCATOR')}"
+
+    def random_state(self) -> list[Tensor]:
+        return [torch.get_rng_state()]
+
+    def set_random_state(self, state: list[Tensor]) -> None:
+        torch.set_rng_state(state[0])
+
+    def free_caches(self) -> None:
+        gc.collect()
+
+    def to_host(self, storage: UntypedStorage) -> tuple[UntypedStorage, Wait]:
+        """A copy, which the host may read after the wait. `storage` may be freed at once."""
+        return _bytes_of(storage).clone().untyped_storage(), lambda: None
+
+    def from_host(self, copy: UntypedStorage, storage: UntypedStorage) -> Wait:
+        """Fills `storage`, which the device may read after the wait. Either may be freed at once."""
+        _bytes_of(storage).copy_(_bytes_of(copy))
+        return lambda: None
+
+    def bus_seconds_a_byte(self) -> float:
+        return 0.0
 
 
 class Cuda(Device):
@@ -47,12 +77,51 @@ class Cuda(Device):
         free, self._total = torch.cuda.mem_get_info(where)
         self._context = min(self._total - free - torch.cuda.memory_reserved(where), _LARGEST_CUDA_CONTEXT)
         self._marked = 0
+        self._copying = torch.cuda.Stream(where)  # type: ignore[no-untyped-call]
 
     def name(self) -> str:
         return f"{self.torch} ({torch.cuda.get_device_name(self.torch)})"
 
     def as_current(self) -> AbstractContextManager[object]:
         return torch.cuda.stream(torch.cuda.current_stream(self.torch))
+
+    def random_state(self) -> list[Tensor]:
+        return [torch.get_rng_state(), torch.cuda.get_rng_state(self.torch)]
+
+    def set_random_state(self, state: list[Tensor]) -> None:
+        torch.set_rng_state(state[0])
+        torch.cuda.set_rng_state(state[1], self.torch)
+
+    def free_caches(self) -> None:
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def _copy(self, source: Tensor, target: Tensor) -> torch.cuda.Event:
+        """Copies beside the computation, after all that has been queued so far."""
+        self._copying.wait_stream(torch.cuda.current_stream(self.torch))
+        with torch.cuda.stream(self._copying):
+            target.copy_(source, non_blocking=True)
+        # The allocator now reuses the device's block only after the copy. The pinned allocator does so unasked.
+        (source if source.is_cuda else target).record_stream(self._copying)
+        event: torch.cuda.Event = self._copying.record_event()
+        return event
+
+    def to_host(self, storage: UntypedStorage) -> tuple[UntypedStorage, Wait]:
+        copy = torch.empty(storage.nbytes(), dtype=torch.uint8, device="cpu", pin_memory=True)
+        return copy.untyped_storage(), self._copy(_bytes_of(storage), copy).synchronize
+
+    def from_host(self, copy: UntypedStorage, storage: UntypedStorage) -> Wait:
+        copied = self._copy(_bytes_of(copy), _bytes_of(storage))
+        return lambda: torch.cuda.current_stream(self.torch).wait_event(copied)
+
+    def bus_seconds_a_byte(self) -> float:
+        sample = torch.empty(_BUS_SAMPLE, dtype=torch.uint8, device=self.torch).untyped_storage()
+        # The first round pays for pinning the host's memory, which later ones reuse.
+        for _ in range(2):
+            started = time.perf_counter()
+            self.from_host(self.to_host(sample)[0], sample)
+            torch.cuda.synchronize(self.torch)
+        return (time.perf_counter() - started) / _BUS_SAMPLE
 
     def capacity(self) -> int:
         """The default budget: what this process holds, and what is free."""
@@ -75,6 +144,12 @@ class Cuda(Device):
     def rise(self) -> int:
         torch.cuda.synchronize(self.torch)
         return int((torch.cuda.max_memory_allocated(self.torch) - self._marked) * (1 + _CUDA_FRAGMENTATION))
+
+
+def device_of(where: torch.device) -> Device:
+    if where.type not in ("cpu", "cuda"):
+        raise RefusedError(f"the model is on {where}; anybatch runs on a CPU or a CUDA GPU")
+    return Cuda(where) if where.type == "cuda" else Device(where)
 
 
 def _why_no_cuda() -> str:

@@ -7,16 +7,16 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 from torch.overrides import TorchFunctionMode
 
-from .._engine import Pager, PagerSettings
+from .._engine import Pager, PagerSettings, RunError
 from . import private
-from .device import Device
+from .device import Device, Wait
 
 # These reach a tensor's memory without a kernel call.
 _EXPOSING = {
@@ -33,13 +33,14 @@ _EXPOSING = {
 }
 
 
-class _Page(weakref.ref[UntypedStorage]):
+class Page(weakref.ref[UntypedStorage]):
     """PyTorch keeps a storage's Python object for as long as the storage lives, so `key`, its `id`, is stable."""
 
-    __slots__ = ("key", "number", "size")
+    __slots__ = ("key", "number", "size", "writes")
     key: int
     number: int
     size: int
+    writes: int
 
 
 class _Storages:
@@ -47,8 +48,11 @@ class _Storages:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self.pages: dict[int, _Page] = {}
+        self.pages: dict[int, Page] = {}
         self.on_host: dict[int, UntypedStorage] = {}
+        # Copies that may be under way, to the host and to the device.
+        self.leaving: dict[int, Wait] = {}
+        self.arriving: dict[int, Wait] = {}
         self._held: dict[int, UntypedStorage] = {}
 
     def _movable(self, number: int) -> UntypedStorage | None:
@@ -56,7 +60,11 @@ class _Storages:
         return storage if storage is not None and storage.resizable() else None
 
     def _beside_file(self, number: int) -> UntypedStorage | None:
-        return self._movable(number) if self._device.unified else self.on_host.get(number)
+        if self._device.unified:
+            return self._movable(number)
+        if wait := self.leaving.pop(number, None):
+            wait()
+        return self.on_host.get(number)
 
     def hold(self, number: int) -> int | None:
         if (storage := self._beside_file(number)) is None:
@@ -79,26 +87,35 @@ class _Storages:
 
     def to_host(self, number: int) -> bool:
         if (storage := self._movable(number)) is not None:
-            self.on_host[number] = self._device.to_host(storage)
+            self.on_host[number], self.leaving[number] = self._device.to_host(storage)
             storage.resize_(0)
         return storage is not None
 
     def to_device(self, number: int) -> None:
-        copy = self.on_host.pop(number)
         if (storage := self.pages[number]()) is not None:
-            storage.resize_(copy.nbytes())
-            storage.copy_(copy)
+            storage.resize_(self.on_host[number].nbytes())
+            self.arriving[number] = self._device.from_host(self.on_host[number], storage)
+        del self.on_host[number]
+
+    def await_arrival(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            if wait := self.arriving.pop(number, None):
+                wait()
+
+    def forget(self, number: int) -> None:
+        for tracked in (self.pages, self.on_host, self.leaving, self.arriving):
+            tracked.pop(number, None)
 
 
-def _storages_in(values: Iterable[Any]) -> list[UntypedStorage]:
-    storages = []
+def _strided_in(values: Iterable[Any]) -> list[Tensor]:
+    tensors = []
     for value in values:
         if isinstance(value, Tensor):
             if value.layout is torch.strided:
-                storages.append(value.untyped_storage())
+                tensors.append(value)
         elif isinstance(value, (list, tuple)) and value and not isinstance(value[0], int):
-            storages += _storages_in(value)
-    return storages
+            tensors += _strided_in(value)
+    return tensors
 
 
 class _PinExposed(TorchFunctionMode):
@@ -114,33 +131,59 @@ class _PinExposed(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+# Hears of each operation's input storages, and of the pages that it made, each with a tensor that views it.
+Watcher = Callable[[list[UntypedStorage], list[tuple[Page, Tensor]]], None]
+
+
 class Paging:
     """One pager, for any number of steps. It learns from each step the order of the next."""
 
-    def __init__(self, device: Device, settings: PagerSettings) -> None:
-        self._device = device.torch
+    def __init__(self, device: Device, settings: PagerSettings, watcher: Watcher | None = None) -> None:
+        self._device, self._watcher = device.torch, watcher
         self._storages = _Storages(device)
         self.pager = Pager(settings, self._storages, None if device.unified else device)
         self._smallest = self.pager.smallest
-        self._by_key: dict[int, _Page] = {}
+        self._by_key: dict[int, Page] = {}
         self._freed: list[int] = []
         self._written_arguments: dict[private.Operation, tuple[private.Argument, ...]] = {}
+        # Bytes that left the device in the last step.
+        self.paged_bytes = 0
+
+    def pinning(self) -> AbstractContextManager[object]:
+        """Keeps a tensor on the device once this thread reaches its memory directly."""
+        return _PinExposed(self._pin)
 
     @contextmanager
     def active(self) -> Iterator[None]:
         """Pages what this thread computes. Only one thread may run at a time."""
-        with _PinExposed(self._pin), private.Intercept(self._run):
+        with self.pinning(), private.Intercept(self._run):
             yield
 
     def finish(self) -> None:
         """Restores whatever outlives the step, such as gradients."""
         try:
             self._forget_freed()
-            self.pager.finish()
+            self.paged_bytes = self.pager.finish()
+            self._storages.await_arrival([*self._storages.arriving])
+        except Exception as error:
+            raise RunError(
+                f"paged tensors could not be restored, so the step cannot be tried again: {error}"
+            ) from error
         finally:
             # Dropping the weak references also cancels their callbacks.
-            for tracked in (self._by_key, self._storages.pages, self._storages.on_host, self._freed):
-                tracked.clear()
+            self._by_key.clear()
+            self._freed.clear()
+            for number in [*self._storages.pages]:
+                self._storages.forget(number)
+
+    def reading(self) -> tuple[float, int]:
+        """A metering pager's seconds inside operations, and its bytes alive."""
+        self._forget_freed()
+        return self.pager.reading()
+
+    def page_of(self, tensor: Tensor) -> Page | None:
+        with private.unobserved():
+            return self._by_key.get(id(tensor.untyped_storage())) if tensor.layout is torch.strided else None
 
     def _on_freed(self, page: Any) -> None:
         # The collector may call this in the middle of anything, so the pager hears of it only between operations.
@@ -152,49 +195,60 @@ class Paging:
         while self._freed:
             number = self._freed.pop()
             self.pager.forget(number)
-            self._storages.on_host.pop(number, None)
-            del self._storages.pages[number]
+            self._storages.forget(number)
 
-    def _pages_of(self, storages: list[UntypedStorage]) -> list[_Page]:
+    def _pages_of(self, storages: Iterable[UntypedStorage]) -> list[Page]:
         return [page for storage in storages if (page := self._by_key.get(id(storage))) is not None]
 
     def _pin(self, tensor: Tensor) -> None:
-        for page in self._pages_of(_storages_in([tensor])):
-            self._forget_freed()
-            self.pager.pin(page.number)
+        if page := self.page_of(tensor):
+            with private.unobserved():
+                self._forget_freed()
+                self.pager.pin(page.number)
+                self._storages.await_arrival([page.number])
 
-    def _written(self, operation: private.Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[_Page]:
+    def _written(self, operation: private.Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Page]:
         if (arguments := self._written_arguments.get(operation)) is None:
             arguments = self._written_arguments[operation] = private.written_arguments(operation)
         if not arguments:
             return []
-        return self._pages_of(_storages_in(args[at] if at < len(args) else kwargs.get(name) for at, name in arguments))
+        tensors = _strided_in(args[at] if at < len(args) else kwargs.get(name) for at, name in arguments)
+        return self._pages_of(tensor.untyped_storage() for tensor in tensors)
 
     def _run(self, operation: private.Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        inputs = _storages_in((*args, *kwargs.values()) if kwargs else args)
-        pages = self._pages_of(inputs)
-        written = self._written(operation, args, kwargs) if pages else []
+        with private.without_function_modes():
+            return self._run_unobserved(operation, args, kwargs)
+
+    def _run_unobserved(self, operation: private.Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        inputs = [tensor.untyped_storage() for tensor in _strided_in((*args, *kwargs.values()) if kwargs else args)]
+        numbers = [page.number for page in self._pages_of(inputs)]
+        written = self._written(operation, args, kwargs) if numbers else []
         if self._freed:
             self._forget_freed()
-        self.pager.before([page.number for page in pages], [page.number for page in written])
+        self.pager.before(numbers, [page.number for page in written])
+        if self._storages.arriving:
+            self._storages.await_arrival(numbers)
 
         result = operation(*args, **kwargs)
 
         known = set(map(id, inputs))
         for page in written:
+            page.writes += 1
             if (storage := page()) is not None and storage.nbytes() != page.size:
                 # It was resized, so it starts over as a new page.
                 self._on_freed(page)
                 known.discard(page.key)
         made = []
-        for storage in _storages_in([result]):
-            key = id(storage)
+        for tensor in _strided_in([result]):
+            key = id(storage := tensor.untyped_storage())
             fresh = key not in known and key not in self._by_key
             if fresh and storage.nbytes() >= self._smallest and storage.device == self._device:
-                page = self._by_key[key] = _Page(storage, self._on_freed)
-                page.key, page.size = key, storage.nbytes()
-                made.append(page)
-        for number, page in enumerate(made, self.pager.after([page.size for page in made])):
+                page = self._by_key[key] = Page(storage, self._on_freed)
+                page.key, page.size, page.writes = key, storage.nbytes(), 0
+                made.append((page, tensor))
+        if self._watcher:
+            self._watcher(inputs, made)
+        for number, (page, _) in enumerate(made, self.pager.after([page.size for page, _ in made])):
             page.number = number
             self._storages.pages[number] = page
         return result

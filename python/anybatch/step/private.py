@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._python_dispatch import TorchDispatchMode
 
+# The base of BatchNorm1d, 2d, 3d and SyncBatchNorm.
+BatchNorm = _BatchNorm
 Operation = Callable[..., Any]
 Interceptor = Callable[[Operation, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -31,6 +35,16 @@ class Intercept(TorchDispatchMode):
         return self._interceptor(func, args, kwargs or {})
 
 
+without_function_modes = torch._C.DisableTorchFunction
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Hides this thread's calls from every mode."""
+    with without_function_modes(), torch._C._DisableTorchDispatch():
+        yield
+
+
 class Argument(NamedTuple):
     position: int
     name: str
@@ -40,6 +54,29 @@ def written_arguments(operation: Any) -> tuple[Argument, ...]:
     """The arguments that a kernel changes in place."""
     arguments = enumerate(operation._schema.arguments)
     return tuple(Argument(at, arg.name) for at, arg in arguments if arg.alias_info and arg.alias_info.is_write)
+
+
+def name_of(operation: Any) -> str:
+    """Without its namespace and overload, such as `add_`."""
+    return str(operation._schema.name).rpartition("::")[2]
+
+
+def position_of(operation: Any, argument: str) -> int | None:
+    return next((at for at, each in enumerate(operation._schema.arguments) if each.name == argument), None)
+
+
+def version(tensor: Tensor) -> int:
+    """Rises with each change in place."""
+    return tensor._version
+
+
+def leaf_of(node: object) -> Tensor | None:
+    """The tensor whose `.grad` a node of the graph adds to, if it is such a node."""
+    return node.variable if isinstance(node, torch._C._functions.AccumulateGrad) else None  # type: ignore[attr-defined]
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def channel_moments(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

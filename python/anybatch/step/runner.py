@@ -1,4 +1,4 @@
-"""Runs a batch's groups, each as micro-batches, and adds the batch's gradient to the model's."""
+"""Runs a batch's groups, each as micro-batches, and computes the batch's gradient."""
 
 from __future__ import annotations
 
@@ -11,12 +11,15 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from .._engine import Plan
 from .batch_norm import MeetingNorms
 from .device import Device
-from .meeting import Crew, Seat
+from .gradients import Gradients
+from .meeting import Crew, DivergedError, Seat
 from .paging import Paging
+from .recompute import recomputing
 from .statistics import Statistics
-from .terms import Terms, counts_of, shares_of
+from .terms import Terms, common_ratio, counts_of, divisors_of, shares_of
 
 # Images `start` to `stop` of the batch.
 Span = tuple[int, int]
@@ -26,12 +29,23 @@ Values = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class Layout:
-    """How one batch runs."""
+    """How a batch runs."""
 
-    groups: Sequence[Sequence[Span]]
+    group: int
+    micro_batch: int
+    # Whether micro-batches take turns and meet, or run one after another.
+    meets: bool = False
+    recomputed: Sequence[str] = ()
     paging: Paging | None = None
-    # A probe's one image must cost what a micro-batch does, and may be too small for BatchNorm alone.
-    always_meet: bool = False
+
+    @staticmethod
+    def of(plan: Plan, device: Device) -> Layout:
+        paging = Paging(device, plan._pager) if plan._pager else None
+        return Layout(plan.group, plan.micro_batch, plan.meets, plan.recomputed, paging)
+
+
+def _spans(start: int, stop: int, size: int) -> list[Span]:
+    return [(first, min(first + size, stop)) for first in range(start, stop, size)]
 
 
 def _add(totals: Values, values: Values, weight: float = 1.0) -> None:
@@ -58,84 +72,151 @@ def paged(paging: Paging | None) -> Iterator[None]:
 
 class Runner:
     def __init__(self, model: nn.Module, device: Device) -> None:
-        self._model, self._device = model, device
+        self.model, self.device = model, device
         self._crew = Crew()
+        self._counts_were_guessable = True
 
-    def backward(self, loss: Loss, layout: Layout, scale: float, statistics: Statistics) -> Values:
-        """Adds `scale` times the batch's gradient to `.grad`, and returns the batch's terms.
+    def backward(self, loss: Loss, batch: int, layout: Layout, gradients: Gradients, scale: float = 1.0) -> Values:
+        """Leaves `scale` times the batch's gradient in `gradients`, and returns the batch's terms.
 
-        Groups count by their size. If the step fails, the running statistics are left as they were.
+        Groups count by their size. If the step fails, it leaves no gradient, and has moved no running statistic.
         """
-        batch = layout.groups[-1][-1][1]
         totals: Values = {}
-        try:
-            with paged(layout.paging):
-                for spans in layout.groups:
-                    images = spans[-1][1] - spans[0][0]
-                    share = images / batch
-                    if len(spans) == 1 and not layout.always_meet:
-                        values = self._uncut(loss, spans[0], scale * share, layout.paging)
+        statistics, groups = Statistics(self.model), _spans(0, batch, layout.group)
+        pinning = layout.paging.pinning if layout.paging else nullcontext
+        with paged(layout.paging), recomputing(self.model, layout.recomputed, pinning):
+            try:
+                for start, stop in groups:
+                    share, spans = (stop - start) / batch, _spans(start, stop, layout.micro_batch)
+                    group = _Group(loss, spans, scale * share, gradients, layout.paging, self.device)
+                    if layout.meets:
+                        values = group.in_turns(self._crew, statistics.counters())
+                    elif len(spans) == 1:
+                        values = group.uncut()
                     else:
-                        values = self._in_turns(loss, spans, scale * share, layout.paging, statistics)
+                        values, self._counts_were_guessable = group.in_sequence(self._counts_were_guessable)
                     _add(totals, values, share)
-                    if images < batch:
-                        statistics.end_group(images)
-        except BaseException:
-            statistics.rewind()
-            raise
-        if len(layout.groups) > 1:
+                    if len(groups) > 1:
+                        statistics.end_group(stop - start)
+            except BaseException:
+                gradients.take()
+                statistics.rewind()
+                raise
+        if len(groups) > 1:
             statistics.adopt_mean()
         return totals
 
-    def _differentiate(self, shares: Values, weight: float, link: Tensor | None = None) -> Values:
-        total = torch.stack([*shares.values()]).sum() * weight
-        roots = [
-            root for root in (total, None if link is None else link.sum()) if root is not None and root.requires_grad
-        ]
-        with torch.autocast(self._device.torch.type, enabled=False):
+
+@dataclass(frozen=True)
+class _Group:
+    loss: Loss
+    spans: Sequence[Span]
+    weight: float
+    gradients: Gradients
+    paging: Paging | None
+    device: Device
+
+    def _next_turn(self) -> None:
+        if self.paging:
+            self.paging.pager.next_turn()
+
+    def _differentiate(self, shares: Values, gradients: Gradients, link: Tensor | None = None) -> Values:
+        total = torch.stack([*shares.values()]).sum() * self.weight
+        roots = [root for root in ([total] if link is None else [total, link.sum()]) if root.requires_grad]
+        gradients.expect(roots)
+        self._next_turn()
+        # The pager serves one thread at a time, and a meeting would block autograd's one thread for the device.
+        threaded = torch.autograd.set_multithreading_enabled(self.paging is None and link is None)
+        with threaded, torch.autocast(self.device.torch.type, enabled=False):
             if roots:
                 torch.autograd.backward(roots)
         return {name: share.detach() for name, share in shares.items()}
 
-    def _uncut(self, loss: Loss, span: Span, weight: float, paging: Paging | None) -> Values:
-        terms = loss(*span)
-        if paging is not None:
-            paging.pager.next_turn()
-        # The pager serves one thread at a time.
-        with torch.autograd.set_multithreading_enabled(paging is None):
-            return self._differentiate(shares_of(terms, counts_of(terms)), weight)
+    def uncut(self) -> Values:
+        self._next_turn()
+        terms = self.loss(*self.spans[0])
+        return self._differentiate(shares_of(terms, divisors_of(terms, counts_of(terms))), self.gradients)
 
-    def _in_turns(
-        self, loss: Loss, spans: Sequence[Span], weight: float, paging: Paging | None, statistics: Statistics
-    ) -> Values:
-        counters = statistics.counters()
+    def _each_terms(self) -> Iterator[Terms]:
+        names = None
+        for span in self.spans:
+            self._next_turn()
+            terms = self.loss(*span)
+            names = names or list(terms)
+            if list(terms) != names:
+                raise DivergedError(f"one micro-batch's terms were {names} and another's {list(terms)}")
+            yield terms
 
+    def _count(self) -> Tensor:
+        """The group's counts, from a pass that keeps no activation."""
+        random = self.device.random_state()
+        with torch.no_grad():
+            counts = torch.stack([counts_of(terms) for terms in self._each_terms()]).sum(dim=0)
+        self.device.set_random_state(random)
+        return counts
+
+    def _accumulate(self, counts: Tensor | None) -> tuple[Values | None, Tensor, bool]:
+        """One pass. Returns the terms, or `None` if it left no gradient; the counts; and whether they were guessable.
+
+        Without `counts`, the divisors are guessed from the first micro-batch. If all turn out wrong by one ratio, as
+        when the terms share a count, scaling the gradient mends it.
+        """
+        (start, first_stop), stop = self.spans[0], self.spans[-1][1]
+        gradients, seen = self.gradients.nested(), []
+        totals: Values = {}
+        for terms in self._each_terms():
+            seen.append(counts_of(terms))
+            if len(seen) == 1:
+                guess = divisors_of(terms, seen[0] * (stop - start) / (first_stop - start))
+                guess = guess.masked_fill(guess == 0, 1)
+                known = None if counts is None else divisors_of(terms, counts)
+                # A guess that works is used even if the counts are known, so that earlier steps change no rounding.
+                used = guess if known is None or common_ratio(guess, known) is not None else known
+            _add(totals, self._differentiate(shares_of(terms, used), gradients))
+        counts = torch.stack(seen).sum(dim=0)
+        divisors = divisors_of(terms, counts)
+        guessable = common_ratio(guess, divisors) is not None
+        if (ratio := common_ratio(used, divisors)) is None:
+            gradients.undo()
+            return None, counts, guessable
+        gradients.keep(ratio)
+        return {name: total * ratio for name, total in totals.items()}, counts, guessable
+
+    def in_sequence(self, guess: bool) -> tuple[Values, bool]:
+        """Also returns whether the next group should `guess` its counts, or count them first."""
+        random = self.device.random_state()
+        values, counts, guessable = self._accumulate(None if guess else self._count())
+        if values is None:
+            self.device.set_random_state(random)
+            values, _, guessable = self._accumulate(counts)
+        if values is None:
+            raise DivergedError("the loss's counts changed between two runs on the same images")
+        return values, guessable
+
+    def in_turns(self, crew: Crew, counters: set[int]) -> Values:
         def work(span: Span, surroundings: list[Callable[[], AbstractContextManager[object]]], seat: Seat) -> Values:
             with ExitStack() as stack:
                 for surrounding in surroundings:
                     stack.enter_context(surrounding())
-                with MeetingNorms(seat, counters, self._device.torch) as norms:
-                    terms = loss(*span)
+                with MeetingNorms(seat, counters, self.device.torch).active() as norms:
+                    terms = self.loss(*span)
                 counts = seat.sum(f"the counts of {', '.join(terms)}", counts_of(terms))
                 assert counts is not None
-                return self._differentiate(shares_of(terms, counts), weight, norms.link)
+                return self._differentiate(shares_of(terms, divisors_of(terms, counts)), self.gradients, norms.link)
 
-        works = [partial(work, span, self._surroundings(paging)) for span in spans]
         totals: Values = {}
-        for values in self._crew.run(works, paging.pager.next_turn if paging else lambda: None):
+        for values in crew.run([partial(work, span, self._surroundings()) for span in self.spans], self._next_turn):
             _add(totals, values)
         return totals
 
-    def _surroundings(self, paging: Paging | None) -> list[Callable[[], AbstractContextManager[object]]]:
+    def _surroundings(self) -> list[Callable[[], AbstractContextManager[object]]]:
         """This thread's state, which a micro-batch's thread does not inherit."""
-        kind, current = self._device.torch.type, self._device.as_current()
+        kind, current = self.device.torch.type, self.device.as_current()
         dtype, enabled = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         return [
             lambda: current,
             partial(torch.set_grad_enabled, torch.is_grad_enabled()),
             # A cached cast of a weight would join the micro-batches' graphs.
             partial(torch.autocast, kind, dtype, enabled, cache_enabled=False),
-            # Backward stays on its micro-batch's thread: a meeting would block autograd's one thread for the device.
-            partial(torch.autograd.set_multithreading_enabled, False),
-            paging.active if paging else nullcontext,
+            self.paging.active if self.paging else nullcontext,
         ]

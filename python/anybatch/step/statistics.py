@@ -12,14 +12,17 @@ class Statistics:
 
     def __init__(self, model: nn.Module) -> None:
         norms = [layer for layer in model.modules() if layer.training and getattr(layer, "track_running_stats", False)]
-        self._buffers = [buffer for norm in norms for buffer in norm.buffers(recurse=False)]
+        buffers = [buffer for norm in norms for buffer in norm.buffers(recurse=False)]
+        self._counters = {id(buffer) for buffer in buffers if not buffer.is_floating_point()}
+        # Autograd keeps these for backward without needing them, and would object to changes that it could see.
+        self._buffers = [buffer.data for buffer in buffers]
         self._start = [buffer.clone() for buffer in self._buffers]
         self._mean: list[Tensor] = []
         self._images = 0
 
     def counters(self) -> set[int]:
         """The `id` of each `num_batches_tracked`."""
-        return {id(buffer) for buffer in self._buffers if not buffer.is_floating_point()}
+        return self._counters
 
     def rewind(self) -> None:
         private.copy_all(self._buffers, self._start)

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+# Well inside the tolerance of an exact step in float64.
+_SAME_RATIO = 1e-12
 
 
 @dataclass(frozen=True)
@@ -31,10 +35,23 @@ def counts_of(terms: Terms) -> Tensor:
     return torch.stack([count.detach().reshape(()) for count in counts])
 
 
-def shares_of(terms: Terms, group_counts: Tensor) -> dict[str, Tensor]:
-    """What a micro-batch adds to each of its group's terms."""
+def divisors_of(terms: Terms, group_counts: Tensor) -> Tensor:
+    pairs = zip(terms.values(), group_counts, strict=True)
+    return torch.stack([count.clamp(min=term.min_count) for term, count in pairs])
+
+
+def shares_of(terms: Terms, divisors: Tensor) -> dict[str, Tensor]:
+    """What a micro-batch adds to each of its group's terms, in at least float32."""
     shares = {}
-    for (name, term), count in zip(terms.items(), group_counts, strict=True):
-        divisor = count.clamp(min=term.min_count)
-        shares[name] = term.total * torch.where(divisor == 0, 0.0, 1 / divisor)
+    for (name, term), factor in zip(terms.items(), torch.where(divisors == 0, 0.0, 1 / divisors), strict=True):
+        shares[name] = term.total.reshape(()) * factor.to(torch.promote_types(term.total.dtype, torch.float32))
     return shares
+
+
+def common_ratio(used: Tensor, wanted: Tensor) -> float | None:
+    """What turns shares over the divisors `used` into shares over those `wanted`, if one number does."""
+    pairs = [(one, other) for one, other in zip(used.tolist(), wanted.tolist(), strict=True) if one or other]
+    ratios = [one / other if other else 0.0 for one, other in pairs] or [1.0]
+    agree = all(math.isclose(ratio, ratios[0], rel_tol=_SAME_RATIO) for ratio in ratios)
+    # A term that was left out cannot be scaled back in. A NaN is let through, for the caller to find in the loss.
+    return ratios[0] if (agree and all(one for one, _ in pairs)) or math.isnan(sum(ratios)) else None

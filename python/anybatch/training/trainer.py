@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -13,15 +14,18 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from .. import models
-from .._engine import Images, Pager, PagerSettings, Rates, RefusedError
-from ..models.detector import Detector, Target
+from .._engine import Images, PagerSettings, Plan, Rates, RefusedError
+from ..models.detector import Detector
 from ..step.device import Device
+from ..step.gradients import Gradients
 from ..step.paging import Paging
-from ..step.runner import Layout, Runner, Span, paged
+from ..step.precision import computing_at, weight_type
+from ..step.runner import Layout, Runner, paged
 from ..step.statistics import Statistics
+from ..step.survey import Findings, has_live_norms, survey
 from ..step.terms import Terms
 from . import update, weights
-from .precision import computing_at, weight_type
+from .inputs import pixels_of, targets_of
 
 # The most boxes of one image that go on to suppression, as in Ultralytics.
 _CANDIDATES = 30_000
@@ -50,98 +54,97 @@ def _freeze(detector: Detector, patterns: Sequence[str]) -> list[nn.Module]:
 
 class Trainer:
     def __init__(self, recipe_json: str, device: Device) -> None:
-        self._recipe: dict[str, Any] = json.loads(recipe_json)
-        self._device, self._dtype = device, weight_type(self._recipe["precision"])
-        self._precision = partial(computing_at, self._recipe["precision"], device.torch)
+        recipe: dict[str, Any] = json.loads(recipe_json)
+        self._recipe, self._device = recipe, device
+        self._precision = partial(computing_at, recipe["precision"], device.torch)
+        self._like = torch.empty(0, device=device.torch, dtype=weight_type(recipe["precision"]))
         # Made on the CPU in float32, so that a seed gives the same weights on every device and at every precision.
         with torch.random.fork_rng(devices=[]), computing_at("fp32", torch.device("cpu")):
-            torch.default_generator.manual_seed(self._recipe["seed"])
-            self._detector = models.build(self._recipe["model"], len(self._recipe["classes"]), self._recipe["loss"])
-        self._network = self._detector.network.to(device.torch, self._dtype)
-        source = self._recipe["weights"]
-        self.fresh_tensors = [] if source == "none" else weights.load(self._network, source)
-        self._still = _freeze(self._detector, self._recipe["freeze"])
-        self._average = update.WeightAverage(self._network) if self._recipe["ema_decay"] else None
-        self._optimizer = update.build_optimizer(self._detector, self._recipe)
+            torch.default_generator.manual_seed(recipe["seed"])
+            self._detector = models.build(recipe)
+        self._network = self._detector.network.to(self._like)
+        is_file = recipe["weights"] not in ("none", "imagenet")
+        self.fresh_tensors = weights.load(self._network, recipe["weights"]) if is_file else []
+        self._still = _freeze(self._detector, recipe["freeze"])
+        self._average = update.WeightAverage(self._network) if recipe["ema_decay"] else None
+        self._optimizer = update.build_optimizer(self._detector, recipe)
         self._runner = Runner(self._network, device)
-        self._paging: Paging | None = None
-        self._stand_in: torch.optim.Optimizer | None = None
-
-    def _images(self, images: Images, start: int, stop: int) -> Tensor:
-        # Bytes travel to the device, and become floats there. On a CPU, float32 BatchNorm in the channels-last
-        # layout is too coarse for an exact step: its gradient is off by 4e-3.
-        pixels = torch.from_numpy(images.pixels[start:stop]).to(self._device.torch)
-        return pixels.permute(0, 3, 1, 2).to(self._dtype, memory_format=torch.contiguous_format)
+        self._layout = Layout(recipe["group"], recipe["group"])
+        self._stand_ins: list[Tensor] = []
 
     def _loss(self, images: Images, start: int, stop: int) -> Terms:
-        first, counts = sum(images.counts[:start]), images.counts[start:stop]
-        objects = slice(first, first + sum(counts))
-        boxes = torch.from_numpy(images.boxes[objects]).to(self._device.torch, self._dtype).split(counts)
-        labels = torch.from_numpy(images.labels[objects]).to(self._device.torch).split(counts)
-        return self._detector.loss(self._images(images, start, stop), list(map(Target, boxes, labels)))
+        # Padding belongs to the group: a micro-batch padded by itself would see other anchors and other borders.
+        first = start - start % self._recipe["group"]
+        pixels = pixels_of(images, start, stop, images.extent(first, first + self._recipe["group"]), self._like)
+        return self._detector.loss(pixels, targets_of(images, start, stop, self._like))
 
-    def _start_step(self) -> Statistics:
+    def _start_step(self) -> tuple[Statistics, Gradients]:
+        self._optimizer.zero_grad()
         self._network.train()
         for module in self._still:
             module.eval()
-        return Statistics(self._network)
+        return Statistics(self._network), Gradients(self._network.parameters(), complete=True)
 
-    def _backward(self, images: Images, layout: Layout, scale: float, statistics: Statistics) -> dict[str, Tensor]:
-        with self._precision(), torch.enable_grad():
-            return self._runner.backward(partial(self._loss, images), layout, scale, statistics)
-
-    def probe(self, images: Images, training: bool, settings: PagerSettings) -> Pager:
-        paging = Paging(self._device, settings)
+    def probe(self, images: Images, training: bool, settings: PagerSettings) -> Findings:
         if not training:
-            with paged(paging):
-                self._candidates(images)
-            return paging.pager
-        if self._stand_in is None:
-            # Gradients and an optimizer's state must be in memory to be measured. At rate 0 no weight moves.
-            self._stand_in = update.build_optimizer(self._detector, self._recipe)
-            for parameter in self._network.parameters():
-                parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
-            self._stand_in.step()
-        statistics = self._start_step()
-        self._backward(images, Layout([[(0, 1)]], paging, always_meet=True), 1.0, statistics)
+            with paged(paging := Paging(self._device, settings)):
+                list(self._candidates(images))
+            return Findings(paging.pager)
+        statistics, gradients = self._start_step()
+        trained = [parameter for parameter in self._network.parameters() if parameter.requires_grad]
+        # Gradients count as memory that every step needs. A group that is split keeps its own beside the batch's.
+        for parameter in trained:
+            parameter.grad = torch.zeros_like(parameter)
+        if self._recipe["group"] < self._recipe["batch"] and not has_live_norms(self._network):
+            self._stand_ins = self._stand_ins or [torch.ones_like(parameter) for parameter in trained]
+        with self._precision(), torch.enable_grad():
+            findings = survey(self._runner, partial(self._loss, images), 1, settings, gradients)
         statistics.rewind()
-        return paging.pager
+        return findings
 
-    def adopt(self, settings: PagerSettings | None) -> None:
-        self._stand_in = None
-        self._paging = Paging(self._device, settings) if settings else None
+    def adopt(self, plan: Plan) -> None:
+        self._stand_ins, self._layout = [], Layout.of(plan, self._device)
 
-    def step(self, images: Images, groups: list[list[Span]], rates: Rates) -> tuple[dict[str, float], bool]:
-        """The batch's terms, and whether it made an update. A gradient that is not finite changes nothing."""
-        self._optimizer.zero_grad()
-        statistics = self._start_step()
-        scale = rates.loss_scale * (len(images.counts) if self._detector.scales_with_batch else 1)
-        terms = self._backward(images, Layout(groups, self._paging), scale, statistics)
-        finite = update.condition_gradients(self._network, rates.loss_scale, self._recipe["clip_norm"])
-        if finite:
-            update.apply_rates(self._optimizer, rates)
-            self._optimizer.step()
-            if self._average:
-                self._average.update(rates.ema_decay)
-        else:
-            statistics.rewind()
+    def differentiate(self, images: Images, loss_scale: float) -> tuple[dict[str, float], bool]:
+        """The batch's terms, and whether its gradient is finite. One that is not changes nothing."""
+        (statistics, gradients), batch = self._start_step(), len(images.counts)
+        scale, finite = loss_scale * (batch if self._detector.scales_with_batch else 1), False
+        try:
+            with self._precision(), torch.enable_grad():
+                terms = self._runner.backward(partial(self._loss, images), batch, self._layout, gradients, scale)
+            finite = update.condition_gradients(self._network, loss_scale, self._recipe["clip_norm"])
+        finally:
+            if not finite:
+                statistics.rewind()
         return {name: float(value) for name, value in terms.items()}, finite
+
+    def update(self, rates: Rates) -> None:
+        update.apply_rates(self._optimizer, rates)
+        self._optimizer.step()
+        if self._average:
+            self._average.update(rates.ema_decay)
 
     def _final_network(self) -> nn.Module:
         return self._average.network if self._average else self._network
 
-    def _candidates(self, images: Images) -> list[tuple[Tensor, Tensor, Tensor]]:
-        # Boxes decoded in half precision would be pixels out, so evaluation never uses autocast.
-        with self._precision(), torch.autocast(self._device.torch.type, enabled=False), torch.no_grad():
-            pixels = self._images(images, 0, len(images.counts))
-            boxes, scores = self._detector.predict(self._final_network().eval(), pixels)
-            classes = scores.shape[2]
-            best, places = scores.flatten(1).topk(min(_CANDIDATES, scores[0].numel()))
-            kept = best > self._recipe["eval"]["conf"]
-            return [
-                (image_boxes[at[keep] // classes].float().cpu(), score[keep].float().cpu(), at[keep].cpu() % classes)
-                for image_boxes, score, at, keep in zip(boxes, best, places, kept, strict=True)
-            ]
+    def _candidates(self, images: Images) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        network = self._final_network().eval()
+        # No image is padded for another's sake, so the scores do not depend on how many are predicted at once.
+        for extent, run in groupby(range(len(images.counts)), lambda image: images.extent(image, image + 1)):
+            alike = list(run)
+            start, stop = alike[0], alike[-1] + 1
+            # Boxes decoded in half precision would be pixels out, so evaluation never uses autocast.
+            with self._precision(), torch.autocast(self._device.torch.type, enabled=False), torch.no_grad():
+                pixels = pixels_of(images, start, stop, extent, self._like)
+                boxes, scores = self._detector.predict(network, pixels, images.sizes[start:stop])
+            yield from map(self._best, boxes, scores)
+
+    def _best(self, boxes: Tensor, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        best, places = scores.flatten().topk(min(_CANDIDATES, scores.numel()))
+        kept = best > self._recipe["eval"]["conf"]
+        candidates, classes = places[kept] // scores.shape[1], places[kept] % scores.shape[1]
+        chosen = boxes[candidates] if boxes.dim() == 2 else boxes[candidates, classes]
+        return chosen.float().cpu(), best[kept].float().cpu(), classes.cpu()
 
     def predict(self, images: Images) -> list[Candidates]:
         """Each image's boxes, scores and classes, best first, before suppression."""

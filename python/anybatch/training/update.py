@@ -43,16 +43,28 @@ def _parameter_groups(detector: Detector, recipe: Mapping[str, Any]) -> list[dic
     ]
 
 
-def build_optimizer(detector: Detector, recipe: Mapping[str, Any]) -> torch.optim.Optimizer:
-    """Its rate is 0 until `apply_rates`."""
+def _fresh_optimizer(detector: Detector, recipe: Mapping[str, Any]) -> torch.optim.Optimizer:
     groups, momentum = _parameter_groups(detector, recipe), recipe["momentum"]
     if recipe["optimizer"] in ("adam", "adamw"):
         adam = torch.optim.Adam if recipe["optimizer"] == "adam" else torch.optim.AdamW
         return adam(groups, lr=0.0, betas=(momentum, 0.999), fused=True)
     settings = {"lr": 0.0, "momentum": momentum, "nesterov": recipe["nesterov"] and momentum > 0}
     if recipe["optimizer"] == "sgd":
-        return torch.optim.SGD(groups, **settings)
+        return torch.optim.SGD(groups, fused=True, **settings)
     optimizer: torch.optim.Optimizer = ultralytics("optim").MuSGD(groups, muon=_MUON_SHARE, sgd=_SGD_SHARE, **settings)
+    return optimizer
+
+
+def build_optimizer(detector: Detector, recipe: Mapping[str, Any]) -> torch.optim.Optimizer:
+    """Its rate is 0 until `apply_rates`. Its state exists already, so that an update cannot run out of memory."""
+    optimizer = _fresh_optimizer(detector, recipe)
+    for parameter in detector.network.parameters():
+        parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
+    # At rate 0 no weight moves, and zeros are where each of these optimizers starts.
+    optimizer.step()
+    for state in optimizer.state.values():
+        for value in state.values():
+            value.zero_()
     return optimizer
 
 

@@ -54,7 +54,7 @@ pub fn most_objects(split: &Split, augment: &Augment) -> usize {
 }
 
 impl Augment {
-    fn makes_mosaics(&self) -> bool {
+    pub(crate) fn makes_mosaics(&self) -> bool {
         self.mosaic > 0.0 && self.mosaic_until_step > 0
     }
 

@@ -50,7 +50,7 @@ pub(crate) fn unlabelled(path: &Path, width: u32, height: u32) -> Sample<'_> {
 
 pub(crate) fn config(width: u32, height: u32, batch: usize) -> Config {
     let canvas = Size::new(width, height);
-    Config { canvas, fit: Fit::Inside(canvas), fill: 0, batch, threads: 2, prefetch: 1 }
+    Config { canvas, fit: Fit::Inside(canvas), ragged: None, fill: 0, batch, threads: 2, prefetch: 1 }
 }
 
 pub(crate) fn everything() -> Augment {

@@ -4,4 +4,5 @@ mod alignment;
 mod augmentation;
 mod files;
 mod fixtures;
+mod ragged;
 mod stream;

@@ -16,7 +16,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::{env, ptr};
 
-use self::pool::Pool;
+use self::pool::{Pool, Room};
 use crate::host::Resident;
 use crate::pager::SMALLEST_PAGE;
 
@@ -27,29 +27,30 @@ struct State {
     pool: Pool,
     /// While there are none, new tensors come from glibc.
     leases: usize,
-    /// The most that the process may have resident.
+    /// The RSS past which the pool keeps no free memory.
     ceiling: u64,
-    strict: bool,
+    /// The RSS past which it refuses a tensor.
+    limit: Option<u64>,
 }
 
-static STATE: Mutex<State> = Mutex::new(State { pool: Pool::new(), leases: 0, ceiling: u64::MAX, strict: false });
+static STATE: Mutex<State> = Mutex::new(State { pool: Pool::new(), leases: 0, ceiling: u64::MAX, limit: None });
 
 fn state() -> MutexGuard<'static, State> {
     STATE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// How much the pool may map under `ceiling`, given everything else that is resident.
-fn room(pool: &Pool, ceiling: u64) -> u64 {
-    ceiling.saturating_sub(Resident::now().map_or(0, |resident| resident.total.saturating_sub(pool.mapped)))
+fn room(pool: &Pool, ceiling: u64, limit: Option<u64>) -> Room {
+    let outside = Resident::now().map_or(0, |resident| resident.total.saturating_sub(pool.mapped));
+    Room { mapped: ceiling.saturating_sub(outside), live: limit.unwrap_or(u64::MAX).saturating_sub(outside) }
 }
 
 #[expect(unsafe_code)]
 unsafe extern "C" fn pooled_memalign(out: *mut *mut c_void, alignment: usize, bytes: usize) -> c_int {
     if bytes as u64 >= SMALLEST_PAGE
         && alignment <= ALIGNMENT
-        && let State { pool, leases: 1.., ceiling, strict } = &mut *state()
+        && let State { pool, leases: 1.., ceiling, limit } = &mut *state()
     {
-        let Some(start) = pool.allocate(bytes as u64, *strict, |pool| room(pool, *ceiling)) else {
+        let Some(start) = pool.allocate(bytes as u64, |pool| room(pool, *ceiling, *limit)) else {
             return libc::ENOMEM;
         };
         // SAFETY: posix_memalign's caller passes a place for the address.
@@ -115,7 +116,7 @@ pub struct Lease(());
 
 impl Lease {
     /// The pool keeps no free memory that would take the process's RSS past `ceiling`.
-    pub fn new(ceiling: u64) -> Self {
+    pub(crate) fn new(ceiling: u64) -> Self {
         static INSTALLED: OnceLock<bool> = OnceLock::new();
         if !*INSTALLED.get_or_init(install) {
             glibc::return_freed_blocks();
@@ -125,10 +126,11 @@ impl Lease {
         Self(())
     }
 
-    /// With `strict`, a tensor that would pass the ceiling fails to allocate, as on a full GPU.
-    pub fn set_ceiling(&self, ceiling: u64, strict: bool) {
+    /// A tensor that would take RSS past `limit` fails to allocate, as on a full GPU.
+    #[expect(clippy::unused_self, reason = "only a holder may set them")]
+    pub(crate) fn set_limits(&self, ceiling: u64, limit: Option<u64>) {
         let mut state = state();
-        (state.ceiling, state.strict) = (ceiling, strict);
+        (state.ceiling, state.limit) = (ceiling, limit);
     }
 }
 
@@ -137,11 +139,16 @@ impl Drop for Lease {
         let mut state = state();
         state.leases = state.leases.saturating_sub(1);
         if state.leases == 0 {
-            state.strict = false;
+            state.limit = None;
             drop(state);
             trim();
         }
     }
+}
+
+/// Lets tensors pass the limit, until it is next set.
+pub(crate) fn lift_limit() {
+    state().limit = None;
 }
 
 /// Returns all free memory to the kernel.
@@ -169,6 +176,11 @@ pub(crate) fn read(resident: impl FnOnce() -> std::io::Result<Resident>) -> std:
     let outside = Resident { total: total.saturating_sub(pool.mapped), private: private.saturating_sub(pool.mapped) };
     pool.shrink_to(ceiling.saturating_sub(outside.total));
     Ok(Reading { outside, live: pool.live, highest_live: pool.highest_since_mark })
+}
+
+pub(crate) fn is_pooling() -> bool {
+    let state = state();
+    state.leases > 0 && state.pool.live > 0
 }
 
 pub(crate) fn mark() {

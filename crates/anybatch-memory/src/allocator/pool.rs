@@ -50,6 +50,14 @@ fn map(length: u64) -> Option<u64> {
     Some(start)
 }
 
+/// The most that a pool may have, in bytes.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Room {
+    /// Exceeded only by blocks.
+    pub(super) mapped: u64,
+    pub(super) live: u64,
+}
+
 #[derive(Debug, Default)]
 pub(super) struct Pool {
     free: FreeRanges,
@@ -69,18 +77,17 @@ impl Pool {
         Self { free: FreeRanges::new(), blocks: BTreeMap::new(), mapped: 0, live: 0, highest: 0, highest_since_mark: 0 }
     }
 
-    /// `room` gives the most that may be mapped in all; it is asked only if no free range will do.
-    /// A block that does not fit is refused if `strict`.
-    pub(super) fn allocate(&mut self, bytes: u64, strict: bool, room: impl FnOnce(&Self) -> u64) -> Option<u64> {
+    /// `room` is asked only if no free range will do.
+    pub(super) fn allocate(&mut self, bytes: u64, room: impl FnOnce(&Self) -> Room) -> Option<u64> {
         let length = bytes.checked_next_multiple_of(page_size()).filter(|&length| length < 1 << 48)?;
         let start = if let Some(start) = self.free.take(length) {
             start
         } else {
             let room = room(self);
-            if strict && self.live + length > room {
+            if self.live + length > room.live {
                 return None;
             }
-            self.grow(length, room)?
+            self.grow(length, room.mapped)?
         };
         self.blocks.insert(start, length);
         self.live += length;
@@ -145,7 +152,7 @@ mod tests {
         ) {
             let (mut pool, mut held) = (Pool::new(), Vec::new());
             for (mark, (length, release)) in (1..).zip(moves) {
-                match pool.allocate(length, true, |_| 12 * MIB) {
+                match pool.allocate(length, |_| Room { mapped: 12 * MIB, live: 12 * MIB }) {
                     Some(start) => {
                         bytes((start, length)).fill(mark);
                         held.push(((start, length), mark));
@@ -170,8 +177,8 @@ mod tests {
     #[test]
     fn a_freed_block_is_reused_without_asking_for_room() {
         let mut pool = Pool::new();
-        let first = pool.allocate(4 * MIB, true, |_| 64 * MIB).unwrap();
+        let first = pool.allocate(4 * MIB, |_| Room { mapped: 64 * MIB, live: 64 * MIB }).unwrap();
         pool.release(first);
-        assert_eq!(pool.allocate(3 * MIB, true, |_| unreachable!()), Some(first));
+        assert_eq!(pool.allocate(3 * MIB, |_| unreachable!()), Some(first));
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! The tensor side reports each operation's inputs and outputs; the pager decides what moves, and when.
 
+mod folder;
 mod history;
 mod meter;
 mod store;
@@ -10,12 +11,14 @@ mod tests;
 mod tiers;
 
 use std::path::PathBuf;
+use std::time::Instant;
 
+pub use self::folder::{cache_folder, check_folder};
 use self::history::History;
 use self::meter::Meter;
-pub use self::store::{cache_folder, check_folder};
+pub(crate) use self::store::{bypasses_cache, file_costs};
 use self::tiers::{Page, Place, Tiers};
-use crate::{Gauge, Profile, Result};
+use crate::{Gauge, Profile, Result, allocator};
 
 /// Smaller storages cost more to track and move than they free.
 pub const SMALLEST_PAGE: u64 = 64 << 10;
@@ -97,8 +100,9 @@ impl Pager {
         Self { meter: Some(Meter::default()), ..self }
     }
 
-    pub fn profile(&self) -> Option<Profile> {
-        self.meter.as_ref().map(|meter| meter.profile)
+    /// What has been measured so far, and the bytes alive now.
+    pub fn reading(&self) -> Option<(&Profile, u64)> {
+        self.meter.as_ref().map(|meter| (&meter.profile, meter.live))
     }
 
     /// Makes room for an operation and restores its pages. `inputs` includes `written`.
@@ -109,17 +113,17 @@ impl Pager {
             self.measure()?;
         }
         self.history.next_operation();
-        let (mut input_bytes, mut missing) = (0, 0);
+        let mut missing = 0;
         for &id in inputs {
             if !self.in_use.contains(&id) {
                 self.in_use.push(id);
                 self.tiers.queue(id, None);
                 let page = self.tiers.page(id);
                 page.life.uses.push(self.history.operations());
-                input_bytes += page.bytes;
                 missing += if page.place == Place::Device { 0 } else { page.bytes };
             }
         }
+        let started = self.meter.as_ref().map(|_| Instant::now());
         self.make_room(missing)?;
         for &id in inputs {
             self.tiers.restore(id)?;
@@ -129,19 +133,26 @@ impl Pager {
             self.tiers.drop_copy(id);
         }
         self.prefetch()?;
-        if let Some(meter) = &mut self.meter {
+        if let (Some(meter), Some(started)) = (&mut self.meter, started) {
             self.gauge.mark()?;
-            meter.start_operation(input_bytes);
+            meter.start_operation(self.in_use.iter().map(|&id| (id, self.tiers.page(id).bytes)), started.elapsed());
         }
         Ok(())
     }
 
+    /// Tells the meter which of the outputs that [`Pager::after`] is about to get are shaped by the weights.
+    pub fn note_weights(&mut self, positions: &[usize]) {
+        if let Some(meter) = &mut self.meter {
+            meter.note_weights(positions.iter().map(|position| self.tiers.pages.len() + position));
+        }
+    }
+
     /// Takes the sizes of the storages that the operation made, and returns the first one's id.
     pub fn after(&mut self, outputs: &[u64]) -> Result<PageId> {
-        if let Some(meter) = &mut self.meter {
-            meter.end_operation(outputs, self.gauge.rise()?);
-        }
         let first = self.tiers.pages.len();
+        if let Some(meter) = &mut self.meter {
+            meter.end_operation(first, outputs, self.gauge.rise()?);
+        }
         for (position, &bytes) in (0..).zip(outputs) {
             self.in_use.push(self.tiers.pages.len());
             self.tiers.pages.push(Some(Page::new(bytes, (self.history.moment(), position), bytes < SMALLEST_PAGE)));
@@ -163,7 +174,7 @@ impl Pager {
             self.in_use.retain(|&other| other != id);
             let page = self.tiers.remove(id)?;
             if let Some(meter) = &mut self.meter {
-                meter.freed(page.bytes);
+                meter.freed(id, page.bytes);
             }
             self.history.record(page.origin, page.life);
         }
@@ -177,6 +188,8 @@ impl Pager {
 
     /// Ends a step: every surviving page returns to the device, even if an earlier one could not.
     pub fn finish(&mut self) -> Result<Traffic> {
+        // A tensor left without its memory would be worse than a moment above the budget.
+        allocator::lift_limit();
         let mut outcome = Ok(());
         for id in 0..self.tiers.pages.len() {
             if self.tiers.pages[id].is_some() {
@@ -204,7 +217,7 @@ impl Pager {
     }
 
     fn measure(&mut self) -> Result<()> {
-        self.usage_bound = self.gauge.usage()? + self.tiers.arriving;
+        self.usage_bound = self.gauge.usage()? + self.tiers.arriving_on_device();
         Ok(())
     }
 
@@ -228,18 +241,24 @@ impl Pager {
         Ok(())
     }
 
-    /// Starts reading the page that is needed soonest, if that evicts nothing now or for the next operation.
+    /// Starts moving, a tier nearer, the page of the file and the page of the host that are needed soonest. None goes
+    /// onto the device if that would evict another, now or for the next operation.
     fn prefetch(&mut self) -> Result<()> {
-        let now = self.history.now();
-        let soon = self.tiers.needed(Place::File, now..now + PREFETCH_HORIZON).find(|&id| {
-            let page = self.tiers.pages[id].as_ref().expect("queued pages are live");
-            self.history.will_be_used(page.origin, page.life.uses.len())
-        });
-        let Some(id) = soon else { return Ok(()) };
-        let bytes = self.tiers.page(id).bytes;
-        if self.excess(bytes + self.limits.reserve / 2)? == 0 {
+        for from in [Place::File, Place::Host] {
+            // A page in the file needs longer to arrive when it must pass through the host.
+            let lands_on_device = from == Place::Host || self.tiers.beside_file() == Place::Device;
+            let (now, horizon) = (self.history.now(), PREFETCH_HORIZON * if lands_on_device { 1 } else { 2 });
+            let soon = self.tiers.needed(from, now..now + horizon).find(|&id| {
+                let page = self.tiers.pages[id].as_ref().expect("queued pages are live");
+                !page.is_in_transit() && self.history.will_be_used(page.origin, page.life.uses.len())
+            });
+            let Some(id) = soon else { continue };
+            let bytes = if lands_on_device { self.tiers.page(id).bytes } else { 0 };
+            if lands_on_device && self.excess(bytes + self.limits.reserve / 2)? > 0 {
+                continue;
+            }
             self.usage_bound += bytes;
-            self.tiers.read(id, true)?;
+            if from == Place::File { self.tiers.read(id, true) } else { self.tiers.restore(id) }?;
         }
         Ok(())
     }

@@ -1,43 +1,19 @@
-//! The page file: its place, its free space, and transfers to and from it.
+//! The page file: its free space, and transfers to and from it.
 
-use std::fs::{self, File};
-use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::Path;
 use std::sync::{Arc, Mutex, mpsc};
-use std::{env, io, slice, thread};
+use std::time::Instant;
+use std::{env, io, ptr, slice, thread};
 
+use super::check_folder;
 use crate::ranges::FreeRanges;
-use crate::{Bytes, Error, Result};
+use crate::{Error, Result};
 
 /// Extents start on a block, so that no transfer shares one with another.
 const BLOCK: u64 = 4096;
-const TMPFS_MAGIC: u32 = 0x0102_1994;
-const RAMFS_MAGIC: u32 = 0x8584_58f6;
-
-/// anybatch's folder in the user's cache.
-pub fn cache_folder() -> PathBuf {
-    let configured = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-    let cache = configured.or_else(|| Some(env::home_dir()?.join(".cache")));
-    cache.unwrap_or_else(|| "/var/tmp".into()).join("anybatch")
-}
-
-/// Refuses a folder that cannot take `bytes` of pages, or whose files are themselves memory.
-pub fn check_folder(folder: &Path, bytes: u64) -> Result<()> {
-    let refuse =
-        |why: String| Error::Refused(format!("cannot page to {}: {why}; choose a --page-dir", folder.display()));
-    fs::create_dir_all(folder)
-        .and_then(|()| tempfile::tempfile_in(folder))
-        .map_err(|error| refuse(error.to_string()))?;
-    let disk = rustix::fs::statfs(folder).map_err(|error| refuse(error.to_string()))?;
-    if matches!(disk.f_type as u32, TMPFS_MAGIC | RAMFS_MAGIC) {
-        return Err(refuse("its files are kept in memory, so paging there would free nothing".into()));
-    }
-    let free = disk.f_bavail * disk.f_bsize as u64;
-    if free < bytes {
-        return Err(refuse(format!("a step needs {} there and {} is free", Bytes(bytes), Bytes(free))));
-    }
-    Ok(())
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Direction {
@@ -54,17 +30,65 @@ pub(super) struct Transfer {
     pub(super) offset: u64,
 }
 
-impl Transfer {
-    #[expect(unsafe_code)]
-    fn run(&self, file: &File) -> io::Result<()> {
-        let (start, length) = (std::ptr::with_exposed_provenance_mut::<u8>(self.address), self.bytes as usize);
-        match self.direction {
-            // SAFETY: the type's invariant.
-            Direction::Write => file.write_all_at(unsafe { slice::from_raw_parts(start, length) }, self.offset),
-            // SAFETY: the type's invariant; and no operation reads a page while it is being restored.
-            Direction::Read => file.read_exact_at(unsafe { slice::from_raw_parts_mut(start, length) }, self.offset),
-        }
+/// The page file has no name, so the kernel reclaims it however the process ends.
+struct PageFile {
+    cached: File,
+    /// The same file, opened to bypass the kernel's cache.
+    direct: Option<File>,
+}
+
+impl PageFile {
+    fn create(folder: &Path, bypass_cache: bool) -> io::Result<Self> {
+        let cached = tempfile::tempfile_in(folder)?;
+        let same = format!("/proc/self/fd/{}", cached.as_raw_fd());
+        let direct =
+            bypass_cache.then(|| File::options().read(true).write(true).custom_flags(libc::O_DIRECT).open(same));
+        Ok(Self { cached, direct: direct.and_then(io::Result::ok) })
     }
+
+    /// Only whole, aligned blocks can bypass the cache.
+    #[expect(unsafe_code)]
+    fn run(&self, transfer: &Transfer) -> io::Result<()> {
+        let &Transfer { direction, address, bytes, offset } = transfer;
+        let direct = self.direct.as_ref().filter(|_| (address as u64).is_multiple_of(BLOCK));
+        let blocks = if direct.is_some() { bytes - bytes % BLOCK } else { 0 };
+        for (file, from, to) in [(direct.unwrap_or(&self.cached), 0, blocks), (&self.cached, blocks, bytes)] {
+            let (start, length) =
+                (ptr::with_exposed_provenance_mut::<u8>(address + from as usize), (to - from) as usize);
+            match direction {
+                // SAFETY: a transfer's invariant.
+                Direction::Write => file.write_all_at(unsafe { slice::from_raw_parts(start, length) }, offset + from),
+                // SAFETY: a transfer's invariant; and no operation reads a page while it is being restored.
+                Direction::Read => {
+                    file.read_exact_at(unsafe { slice::from_raw_parts_mut(start, length) }, offset + from)
+                }
+            }?;
+        }
+        Ok(())
+    }
+}
+
+pub(crate) fn bypasses_cache() -> bool {
+    env::var_os("ANYBATCH_PAGE_CACHE").is_some_and(|setting| setting == "off")
+}
+
+/// Seconds that a byte takes to a file in `folder` and back: through the kernel's cache, and to the disk itself.
+pub(crate) fn file_costs(folder: &Path) -> Option<(f64, f64)> {
+    const SAMPLE: u64 = 8 << 20;
+    const ROUNDS: u64 = 4;
+    check_folder(folder, SAMPLE * ROUNDS).ok()?;
+    let mut buffer = vec![1_u8; (SAMPLE + BLOCK) as usize];
+    let address = buffer.as_mut_ptr().expose_provenance().next_multiple_of(BLOCK as usize);
+    let cost = |bypass_cache| {
+        let (file, started) = (PageFile::create(folder, bypass_cache).ok()?, Instant::now());
+        for (direction, round) in
+            [Direction::Write, Direction::Read].into_iter().flat_map(|way| (0..ROUNDS).map(move |round| (way, round)))
+        {
+            file.run(&Transfer { direction, address, bytes: SAMPLE, offset: round * SAMPLE }).ok()?;
+        }
+        Some(started.elapsed().as_secs_f64() / (SAMPLE * ROUNDS) as f64)
+    };
+    cost(bypasses_cache()).zip(cost(true))
 }
 
 /// The outcome of a background transfer, to come. The mutex only makes it `Sync`.
@@ -83,9 +107,8 @@ impl Ticket {
 
 type Queue = mpsc::Sender<(Transfer, mpsc::Sender<io::Result<()>>)>;
 
-/// The file has no name, so the kernel reclaims it however the process ends.
 pub(super) struct Store {
-    file: Arc<File>,
+    file: Arc<PageFile>,
     /// Holes are shorter than the endless range after them, so they are reused before the file grows.
     space: FreeRanges,
     /// A thread for each direction, so that a read never queues behind writes.
@@ -93,11 +116,11 @@ pub(super) struct Store {
     reader: Queue,
 }
 
-fn spawn_queue(name: &str, file: Arc<File>) -> io::Result<Queue> {
+fn spawn_queue(name: &str, file: Arc<PageFile>) -> io::Result<Queue> {
     let (queue, jobs): (Queue, _) = mpsc::channel();
     thread::Builder::new().name(name.into()).spawn(move || {
         for (transfer, done) in jobs {
-            done.send(transfer.run(&file)).ok();
+            done.send(file.run(&transfer)).ok();
         }
     })?;
     Ok(queue)
@@ -107,7 +130,7 @@ impl Store {
     pub(super) fn create(folder: &Path) -> Result<Self> {
         check_folder(folder, 0)?;
         let create = || {
-            let file = Arc::new(tempfile::tempfile_in(folder)?);
+            let file = Arc::new(PageFile::create(folder, bypasses_cache())?);
             let writer = spawn_queue("anybatch-write", Arc::clone(&file))?;
             let reader = spawn_queue("anybatch-read", Arc::clone(&file))?;
             let mut space = FreeRanges::new();
@@ -126,7 +149,7 @@ impl Store {
     }
 
     pub(super) fn run(&self, transfer: &Transfer) -> io::Result<()> {
-        transfer.run(&self.file)
+        self.file.run(transfer)
     }
 
     pub(super) fn start(&self, transfer: Transfer) -> Ticket {
@@ -143,15 +166,4 @@ pub(super) fn failure(folder: &Path, error: &io::Error) -> Error {
         "paging to {} failed: {error}; free space there, choose another --page-dir, or raise --memory",
         folder.display()
     ))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_folder_without_room_is_refused() {
-        let folder = Path::new(env!("CARGO_MANIFEST_DIR"));
-        assert!(check_folder(folder, 1 << 60).unwrap_err().to_string().contains("is free"));
-    }
 }

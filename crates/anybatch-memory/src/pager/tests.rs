@@ -232,6 +232,6 @@ fn the_meter_reports_what_an_unpaged_step_would_hold() {
     let mut machine = Machine::new(4, None);
     machine.pager = machine.pager.metered();
     machine.forward_and_backward(30);
-    let profile = machine.pager.profile().unwrap();
+    let (profile, _) = machine.pager.reading().unwrap();
     assert_eq!((profile.peak, profile.working, profile.surge), (30 * PAGE, 2 * PAGE, PAGE));
 }

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use super::history::{Life, Origin};
 use super::store::{self, Direction, Store, Ticket, Transfer};
 use super::{PageId, Storages, Traffic};
-use crate::Result;
+use crate::{Result, allocator};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Place {
@@ -35,6 +35,10 @@ impl Page {
         let life = Life::default();
         Self { bytes, origin, life, place: Place::Device, pinned, next_use: None, copy: None, transfer: None }
     }
+
+    pub(super) fn is_in_transit(&self) -> bool {
+        self.transfer.is_some()
+    }
 }
 
 pub(super) struct Tiers {
@@ -49,8 +53,8 @@ pub(super) struct Tiers {
     folder: PathBuf,
     store: Option<Store>,
     in_flight: VecDeque<PageId>,
-    /// Bytes allocated for reads that are under way, which a gauge may not see yet.
-    pub(super) arriving: u64,
+    /// Bytes of the reads that are under way.
+    arriving: u64,
     pub(super) traffic: Traffic,
 }
 
@@ -103,8 +107,13 @@ impl Tiers {
     }
 
     /// Where the file's transfers start and end.
-    fn beside_file(&self) -> Place {
+    pub(super) fn beside_file(&self) -> Place {
         if self.host_limit.is_some() { Place::Host } else { Place::Device }
+    }
+
+    /// Bytes that a gauge may not see yet, since memory outside the tensor pool is resident only once it is filled.
+    pub(super) fn arriving_on_device(&self) -> u64 {
+        if self.host_limit.is_some() || allocator::is_pooling() { 0 } else { self.arriving }
     }
 
     fn store(&mut self) -> Result<&mut Store> {

@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use super::Recipe;
+use super::{Rcnn, Recipe};
 
 /// toml ends its message with the key, on a line of its own.
 pub(super) fn describe(error: &toml::de::Error) -> String {
@@ -25,13 +25,32 @@ pub(super) fn unknown_key<'a>(key: &str, known: impl Iterator<Item = &'a String>
     }
 }
 
+const SHARE: RangeInclusive<f64> = 0.0..=1.0;
+const BELOW_ONE: RangeInclusive<f64> = 0.0..=0.999_999_999;
+const AMOUNT: RangeInclusive<f64> = 0.0..=1e9;
+const COUNT: RangeInclusive<f64> = 1.0..=1e6;
+
+fn rcnn_limits(rcnn: &Rcnn) -> [(&'static str, f64, RangeInclusive<f64>); 12] {
+    [
+        ("rcnn.anchor_scale", rcnn.anchor_scale, 0.01..=100.0),
+        ("rcnn.freeze_at", rcnn.freeze_at.into(), 0.0..=5.0),
+        ("rcnn.rpn_regions", rcnn.rpn_regions.into(), COUNT),
+        ("rcnn.rpn_positive_share", rcnn.rpn_positive_share, SHARE),
+        ("rcnn.rpn_positive_iou", rcnn.rpn_positive_iou, SHARE),
+        ("rcnn.rpn_negative_iou", rcnn.rpn_negative_iou, 0.0..=rcnn.rpn_positive_iou),
+        ("rcnn.rpn_nms_iou", rcnn.rpn_nms_iou, SHARE),
+        ("rcnn.rpn_candidates", rcnn.rpn_candidates.into(), COUNT),
+        ("rcnn.proposals", rcnn.proposals.into(), COUNT),
+        ("rcnn.roi_regions", rcnn.roi_regions.into(), COUNT),
+        ("rcnn.roi_positive_share", rcnn.roi_positive_share, SHARE),
+        ("rcnn.roi_positive_iou", rcnn.roi_positive_iou, SHARE),
+    ]
+}
+
 pub(super) fn ranges(recipe: &Recipe) -> Result<(), String> {
-    const SHARE: RangeInclusive<f64> = 0.0..=1.0;
-    const BELOW_ONE: RangeInclusive<f64> = 0.0..=0.999_999_999;
-    const AMOUNT: RangeInclusive<f64> = 0.0..=1e9;
     let Recipe { augment, eval, .. } = recipe;
     let limits = [
-        ("batch", recipe.batch as f64, 1.0..=1e6),
+        ("batch", recipe.batch as f64, COUNT),
         ("group", recipe.group as f64, 1.0..=recipe.batch as f64),
         ("epochs", recipe.epochs.unwrap_or(0) as f64, AMOUNT),
         ("steps", recipe.steps.unwrap_or(0) as f64, 0.0..=1e12),
@@ -42,6 +61,7 @@ pub(super) fn ranges(recipe: &Recipe) -> Result<(), String> {
         ("clip_norm", recipe.clip_norm, AMOUNT),
         ("lr_final", recipe.lr_final, SHARE),
         ("lr_gamma", recipe.lr_gamma, SHARE),
+        ("warmup_lr_factor", recipe.warmup_lr_factor, SHARE),
         ("warmup_momentum", recipe.warmup_momentum, BELOW_ONE),
         ("warmup_bias_lr", recipe.warmup_bias_lr, AMOUNT),
         ("ema_decay", recipe.ema_decay, BELOW_ONE),
@@ -64,7 +84,12 @@ pub(super) fn ranges(recipe: &Recipe) -> Result<(), String> {
         ("eval.iou", eval.iou, SHARE),
         ("eval.max_det", eval.max_det as f64, 1.0..=30_000.0),
     ];
-    let limits = limits.into_iter().map(|(key, value, range)| (key.to_owned(), value, range));
+    let sides = recipe.min_size.iter().flatten().map(|&side| ("min_size", side));
+    let sides = sides.chain(recipe.max_size.map(|side| ("max_size", side)));
+    let limits = limits.into_iter().chain(sides.map(|(key, side)| (key, side.into(), 64.0..=32_768.0)));
+    let limits = limits
+        .chain(recipe.rcnn.iter().flat_map(rcnn_limits))
+        .map(|(key, value, range)| (key.to_owned(), value, range));
     let losses = recipe
         .loss
         .iter()
@@ -75,5 +100,8 @@ pub(super) fn ranges(recipe: &Recipe) -> Result<(), String> {
     if recipe.epochs.is_some() == recipe.steps.is_some() {
         return Err("give one of `epochs` and `steps`".into());
     }
-    Ok(())
+    match (recipe.imgsz, recipe.min_size.as_deref(), recipe.max_size) {
+        (Some(_), None, None) | (None, Some([_, ..]), Some(_)) => Ok(()),
+        _ => Err("give either `imgsz`, or `max_size` and at least one `min_size`".into()),
+    }
 }

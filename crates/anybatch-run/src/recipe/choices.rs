@@ -79,11 +79,14 @@ impl Choices {
     }
 
     pub fn set(&mut self, key: &str, value: impl Into<Value>) {
-        match key {
-            "epochs" => self.keys.remove("steps"),
-            "steps" => self.keys.remove("epochs"),
-            _ => None,
+        let replaced: &[&str] = match key {
+            "epochs" => &["steps"],
+            "steps" => &["epochs"],
+            "imgsz" => &["min_size", "max_size"],
+            "min_size" | "max_size" => &["imgsz"],
+            _ => &[],
         };
+        self.keys.retain(|other, _| !replaced.contains(&other.as_str()));
         self.keys.insert(key.to_owned(), value.into());
     }
 

@@ -28,6 +28,7 @@ fn table(text: &str) -> Keys {
 fn fixed_defaults(family: Family, preset: Option<AugmentPreset>, facts: &Facts<'_>) -> Keys {
     let mut source = table(match family {
         Family::Ssd => include_str!("ssd.toml"),
+        Family::Rcnn => include_str!("rcnn.toml"),
         Family::Yolo => include_str!("yolo.toml"),
     });
     source.retain(|key, _| match preset {
@@ -37,6 +38,12 @@ fn fixed_defaults(family: Family, preset: Option<AugmentPreset>, facts: &Facts<'
     });
     let mut keys = table(include_str!("common.toml"));
     keys.append(&mut source);
+    // Both ways to give a size are open to a model that does not stretch its images.
+    if family != Family::Ssd {
+        for (key, value) in table("imgsz = '1333'\nmin_size = [800]\nmax_size = 1333") {
+            keys.entry(key).or_insert(value);
+        }
+    }
     if facts.on_gpu {
         keys.insert("precision".into(), if family == Family::Yolo { "fp16" } else { "tf32" }.into());
     }
@@ -50,6 +57,8 @@ fn in_form_of(default: &Value, key: &str, value: Value) -> Value {
         (_, Value::String(name)) if ["optimizer", "lr_schedule", "precision"].contains(&key) => {
             name.to_lowercase().into()
         }
+        (_, value @ Value::Integer(_)) if key == "min_size" => Value::Array(vec![value]),
+        (_, value) if key == "min_size" => value,
         (Value::String(_), value) => text(value),
         (Value::Array(_), Value::Array(items)) => Value::Array(items.into_iter().map(text).collect()),
         (Value::Array(_), value) => Value::Array(vec![text(value)]),
@@ -65,7 +74,7 @@ impl Choices {
     }
 
     fn complete(&self, facts: &Facts<'_>) -> std::result::Result<Recipe, String> {
-        let name = self.keys.get("model").cloned().unwrap_or_else(|| "ssd-mobilenet".into());
+        let name = self.keys.get("model").cloned().unwrap_or_else(|| "faster-rcnn".into());
         let model: Model = name.clone().try_into().map_err(|error| format!("`model`: {}", check::describe(&error)))?;
         let mut keys = fixed_defaults(model.family(), self.augment, facts);
         keys.insert("model".into(), name);
@@ -81,6 +90,9 @@ impl Choices {
             chosen.remove("optimizer");
         }
         keys.remove(if chosen.contains_key("steps") { "epochs" } else { "steps" });
+        let by_sides = chosen.contains_key("min_size") || chosen.contains_key("max_size");
+        let by_sides = by_sides || (model.family() == Family::Rcnn && !chosen.contains_key("imgsz"));
+        keys.retain(|key, _| if by_sides { key != "imgsz" } else { key != "min_size" && key != "max_size" });
         keys.extend(chosen.clone());
         keys.insert("group".into(), chosen.get("group").unwrap_or(&keys["batch"]).clone());
         keys.insert("format_version".into(), FORMAT_VERSION.into());
@@ -94,19 +106,31 @@ impl Choices {
         match model.family() {
             Family::Yolo => follow_ultralytics(&mut recipe, &is_default, length, facts),
             Family::Ssd => follow_pytorch_ssd(&mut recipe, &is_default, length),
+            Family::Rcnn => follow_detectron2(&mut recipe, &is_default, length),
+        }
+        if model.family() != Family::Yolo {
+            if is_default("warmup_momentum") {
+                recipe.warmup_momentum = recipe.momentum;
+            }
+            if matches!(recipe.optimizer, Optimizer::Adam | Optimizer::Adamw) && is_default("lr") {
+                recipe.lr = if model.family() == Family::Ssd { 0.001 } else { 0.0001 };
+            }
         }
         Ok(recipe)
     }
 }
 
+/// A source tool's span keeps its length, until that would take over a short run.
+fn at_most(span: Span, percent: f64, length: Length) -> Span {
+    if length.steps_in(span) > length.steps_in(Span::Percent(percent)) { Span::Percent(percent) } else { span }
+}
+
 fn follow_ultralytics(recipe: &mut Recipe, is_default: &dyn Fn(&str) -> bool, length: Length, facts: &Facts<'_>) {
-    // Both keep their length in epochs until that would take over a short run.
-    let mut spans =
-        [("warmup", &mut recipe.warmup, 10.0), ("augment.close_mosaic", &mut recipe.augment.close_mosaic, 35.0)];
-    for (key, span, most) in &mut spans {
-        if is_default(key) && length.steps_in(**span) > length.steps_in(Span::Percent(*most)) {
-            **span = Span::Percent(*most);
-        }
+    if is_default("warmup") {
+        recipe.warmup = at_most(recipe.warmup, 10.0, length);
+    }
+    if is_default("augment.close_mosaic") {
+        recipe.augment.close_mosaic = at_most(recipe.augment.close_mosaic, 35.0, length);
     }
     if is_default("optimizer") {
         let updates = facts.train_images.div_ceil(recipe.batch.max(64)) as u64 * length.epochs();
@@ -130,10 +154,17 @@ fn follow_pytorch_ssd(recipe: &mut Recipe, is_default: &dyn Fn(&str) -> bool, le
     if is_default("lr_period") && (outlasts_period || !is_default("lr_schedule")) {
         recipe.lr_period = Span::Percent(100.0);
     }
-    if is_default("warmup_momentum") {
-        recipe.warmup_momentum = recipe.momentum;
+}
+
+fn follow_detectron2(recipe: &mut Recipe, is_default: &dyn Fn(&str) -> bool, length: Length) {
+    if is_default("warmup") {
+        recipe.warmup = at_most(recipe.warmup, 10.0, length);
     }
-    if matches!(recipe.optimizer, Optimizer::Adam | Optimizer::Adamw) && is_default("lr") {
-        recipe.lr = 0.001;
+    if is_default("weights") && recipe.backbone.as_deref() != Some("resnet50") {
+        recipe.weights = "imagenet".into();
+    }
+    // Frozen stages would keep their random weights for good.
+    if let Some(rcnn) = recipe.rcnn.as_mut().filter(|_| recipe.weights == "none" && is_default("rcnn.freeze_at")) {
+        rcnn.freeze_at = 0;
     }
 }

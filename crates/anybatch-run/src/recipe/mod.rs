@@ -27,8 +27,13 @@ pub struct Recipe {
     pub data: PathBuf,
     pub classes: Vec<String>,
     pub model: Model,
+    pub backbone: Option<String>,
     pub weights: String,
-    pub imgsz: ImageSize,
+    /// Either this is set, or `min_size` and `max_size` are.
+    pub imgsz: Option<ImageSize>,
+    pub min_size: Option<Vec<u32>>,
+    pub max_size: Option<u32>,
+    pub aspect_grouping: Option<bool>,
     pub batch: usize,
     pub group: usize,
     /// Exactly one of `epochs` and `steps` is set.
@@ -51,13 +56,16 @@ pub struct Recipe {
     pub lr_milestones: Vec<Span>,
     pub lr_gamma: f64,
     pub warmup: Span,
+    pub warmup_lr_factor: f64,
     pub warmup_momentum: f64,
     pub warmup_bias_lr: f64,
     pub ema_decay: f64,
     pub ema_ramp: f64,
     pub augment: Augment,
     /// The keys are the model's own.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub loss: BTreeMap<String, f64>,
+    pub rcnn: Option<Rcnn>,
     pub eval: Eval,
 }
 
@@ -79,6 +87,23 @@ pub struct Augment {
     pub expand: f64,
     pub expand_max: f64,
     pub crop: f64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Rcnn {
+    pub anchor_scale: f64,
+    pub freeze_at: u32,
+    pub rpn_regions: u32,
+    pub rpn_positive_share: f64,
+    pub rpn_negative_iou: f64,
+    pub rpn_positive_iou: f64,
+    pub rpn_nms_iou: f64,
+    pub rpn_candidates: u32,
+    pub proposals: u32,
+    pub roi_regions: u32,
+    pub roi_positive_share: f64,
+    pub roi_positive_iou: f64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 #[serde(rename_all = "kebab-case")]
 pub enum Model {
     SsdMobilenet,
+    FasterRcnn,
     Yolov8n,
     Yolov8s,
     Yolov8m,
@@ -20,12 +21,17 @@ pub enum Model {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Family {
     Ssd,
+    Rcnn,
     Yolo,
 }
 
 impl Model {
     pub fn family(self) -> Family {
-        if self == Self::SsdMobilenet { Family::Ssd } else { Family::Yolo }
+        match self {
+            Self::SsdMobilenet => Family::Ssd,
+            Self::FasterRcnn => Family::Rcnn,
+            Self::Yolov8n | Self::Yolov8s | Self::Yolov8m | Self::Yolov8l | Self::Yolov8x => Family::Yolo,
+        }
     }
 }
 

@@ -7,15 +7,10 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..._engine import RefusedError
 from .frozen_norm import FRESH_BRANCH_GAIN, NormedConv
 
 STAGE_STRIDES = (4, 8, 16, 32)
-OTHER_WEIGHTS = "pass --weights a file, or --weights none to train from scratch"
 
-_ZOO_FILE = (
-    "https://dl.fbaipublicfiles.com/detectron2/COCO-Detection/faster_rcnn_R_50_FPN_3x/137849458/model_final_280758.pkl"
-)
 # The standard deviation of ImageNet's pixels, from 0 to 255.
 _PIXEL_SPREAD = 58.0
 
@@ -85,13 +80,8 @@ class ResNet50(nn.Module):
         return maps
 
 
-def resnet50(pretrained: bool, freeze_at: int) -> Backbone:
+def resnet50(freeze_at: int) -> Backbone:
     """`freeze_at` counts the stem, then the stages."""
-    if pretrained:
-        raise RefusedError(
-            f"the backbone `resnet50` is Detectron2's, whose weights are not on the Hugging Face hub; fetch {_ZOO_FILE}"
-            f" and {OTHER_WEIGHTS}, or choose the backbone `resnet50.a1_in1k`, whose weights are"
-        )
     module = ResNet50()
     for part in list(module.children())[:freeze_at]:
         part.requires_grad_(False)

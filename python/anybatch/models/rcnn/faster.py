@@ -6,11 +6,10 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from ..._engine import RefusedError
 from ...step.terms import Terms
 from ..detector import Target
 from .anchors import anchors_of
-from .backbone import STAGE_STRIDES, Backbone, resnet50
+from .backbone import Backbone, resnet50
 from .fpn import Pyramid
 from .roi_heads import RoiHeads
 from .rpn import Rpn, RpnSettings
@@ -51,32 +50,30 @@ class FasterRcnn:
         pretrained: bool,
         *,
         anchor_scale: float,
-        freeze_at: float,
-        rpn_regions: float,
+        freeze_at: int,
+        rpn_regions: int,
         rpn_positive_share: float,
         rpn_negative_iou: float,
         rpn_positive_iou: float,
         rpn_nms_iou: float,
-        rpn_candidates: float,
-        proposals: float,
-        roi_regions: float,
+        rpn_candidates: int,
+        proposals: int,
+        roi_regions: int,
         roi_positive_share: float,
         roi_positive_iou: float,
     ) -> None:
-        """`backbone` is `resnet50`, for Detectron2's, or a timm name. `pretrained` downloads its ImageNet weights."""
-        if freeze_at not in range(len(STAGE_STRIDES) + 2):
-            raise RefusedError(f"freeze_at is {freeze_at:g}; give 0 for nothing, 1 for the stem, or 2 to 5 for stages")
+        """`backbone` is `resnet50`, for Detectron2's, or a timm name. `pretrained` downloads timm's ImageNet weights."""
         if backbone == "resnet50":
-            bottom_up = resnet50(pretrained, int(freeze_at))
+            bottom_up = resnet50(freeze_at)
         else:
-            bottom_up = timm_backbone(backbone, pretrained, int(freeze_at))
-        anchor_sampler = Sampler("anchors", int(rpn_regions), rpn_positive_share)
+            bottom_up = timm_backbone(backbone, pretrained, freeze_at)
+        anchor_sampler = Sampler("anchors", rpn_regions, rpn_positive_share)
         self.network = Network(
             bottom_up,
-            Rpn(RpnSettings(anchor_sampler, rpn_negative_iou, rpn_positive_iou, rpn_nms_iou, int(proposals))),
-            RoiHeads(classes, Sampler("regions", int(roi_regions), roi_positive_share), roi_positive_iou),
+            Rpn(RpnSettings(anchor_sampler, rpn_negative_iou, rpn_positive_iou, rpn_nms_iou, proposals)),
+            RoiHeads(classes, Sampler("regions", roi_regions, roi_positive_share), roi_positive_iou),
         )
-        self._anchor_scale, self._candidates = anchor_scale, int(rpn_candidates)
+        self._anchor_scale, self._candidates = anchor_scale, rpn_candidates
 
     def loss(self, images: Tensor, targets: Sequence[Target]) -> Terms:
         rpn, heads, sizes = self.network.proposal_generator, self.network.roi_heads, [each.size for each in targets]

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from ..._engine import RefusedError
-from .backbone import OTHER_WEIGHTS, STAGE_STRIDES, Backbone, PixelFormat
+from .backbone import STAGE_STRIDES, Backbone, PixelFormat
 from .frozen_norm import FRESH_BRANCH_GAIN, FrozenNorm, freeze_norms
 
 _OTHER_BACKBONES = "choose `resnet50`, or a convolutional timm model such as `resnet18.a1_in1k` or `resnet50.a1_in1k`"
+_OTHER_WEIGHTS = "pass --weights a file, or --weights none to train from scratch"
 _PROBE_HEIGHT, _PROBE_WIDTH = 64, 96
 
 
@@ -46,13 +47,13 @@ def _fresh(name: str) -> Any:
 
 def _downloaded(name: str, repository: str | None) -> Any:
     if not repository:
-        raise RefusedError(f"the backbone `{name}` has no weights on the Hugging Face hub; {OTHER_WEIGHTS}")
+        raise RefusedError(f"the backbone `{name}` has no weights on the Hugging Face hub; {_OTHER_WEIGHTS}")
     try:
         return _create(name, pretrained=True)
     except Exception as error:
         raise RefusedError(
             f"cannot download the weights of `{name}` from https://huggingface.co/{repository} ({error}); run"
-            f" `hf download {repository}` where the hub can be reached and copy its cache here, or {OTHER_WEIGHTS}"
+            f" `hf download {repository}` where the hub can be reached and copy its cache here, or {_OTHER_WEIGHTS}"
         ) from error
 
 
@@ -67,7 +68,7 @@ def _freeze_start(module: Any, name: str, freeze_at: int) -> None:
             return
         for parameter in part.parameters(recurse=False):
             parameter.requires_grad_(False)
-    raise RefusedError(f"the backbone `{name}` does not say where its stages end; set freeze_at to 0")
+    raise RefusedError(f"the backbone `{name}` does not say where its stages end; pass --set rcnn.freeze_at=0")
 
 
 def timm_backbone(name: str, pretrained: bool, freeze_at: int) -> Backbone:

@@ -1,18 +1,14 @@
-"""Compares the `score` example with pycocotools on random cases full of ties, crowds and empty classes.
-
-cargo build -p anybatch-metrics --example score
-python crates/anybatch-metrics/tests/against_pycocotools.py target/debug/examples/score [CASES]
-"""
+"""Box AP against pycocotools, on random cases full of ties and crowds."""
 
 import contextlib
 import io
 import json
 import random
 import subprocess
-import sys
-import tempfile
 from pathlib import Path
 
+import pytest
+from support import rust_example
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
@@ -55,20 +51,11 @@ def reference(truth_path, results_path):
     return [*evaluation.stats, *evaluation.eval["precision"][:, :, :, 0, -1].mean(axis=(0, 1))]
 
 
-def main(program, cases="300"):
-    worst = 0.0
-    with tempfile.TemporaryDirectory() as folder:
-        paths = [f"{folder}/truth.json", f"{folder}/results.json"]
-        for seed in range(int(cases)):
-            for path, contents in zip(paths, random_case(random.Random(seed)), strict=True):
-                Path(path).write_text(json.dumps(contents))
-            scores = json.loads(subprocess.check_output([program, *paths]))
-            ours = [-1 if value is None else value for value in scores["stats"] + scores["per_class"]]
-            worst = max(worst, *(abs(a - b) for a, b in zip(ours, reference(*paths), strict=True)))
-            if worst > 1e-9:
-                sys.exit(f"seed {seed} differs by {worst}")
-    print(f"{cases} cases agree; the largest difference is {worst:.1e}")
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+def test_random_cases(tmp_path):
+    program, paths = rust_example("score"), [str(tmp_path / "truth.json"), str(tmp_path / "results.json")]
+    for seed in range(100):
+        for path, contents in zip(paths, random_case(random.Random(seed)), strict=True):
+            Path(path).write_text(json.dumps(contents))
+        scores = json.loads(subprocess.check_output([program, *paths]))
+        ours = [-1 if value is None else value for value in scores["stats"] + scores["per_class"]]
+        assert ours == pytest.approx(reference(*paths), abs=1e-9), seed

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+
+INSTALL := .venv/bin/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+ENGINE := Cargo.toml Cargo.lock $(shell find crates -type f -not -path '*/tests/*' -not -path '*/examples/*')
+
+.PHONY: setup demo test lint
+
+setup: .venv/installed
+
+demo: .venv/installed
+	.venv/bin/anybatch demo
+
+test: .venv/installed .venv/installed-dev
+	cargo test --workspace --exclude anybatch-py --locked
+	.venv/bin/pytest
+
+lint: .venv/installed-dev
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets --locked -- -D warnings
+	.venv/bin/ruff format --check
+	.venv/bin/ruff check
+	.venv/bin/mypy
+
+.venv/bin/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt $(ENGINE) | .venv/bin/pip
+	@echo "Installing PyTorch and building the engine, which takes a few minutes the first time"
+	$(INSTALL) maturin
+	$(INSTALL) --no-build-isolation --editable .
+	touch $@
+
+.venv/installed-dev: pyproject.toml constraints.txt | .venv/installed
+	$(INSTALL) --no-build-isolation --editable '.[dev,yolo]'
+	touch $@

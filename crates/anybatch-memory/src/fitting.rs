@@ -1,0 +1,122 @@
+//! A plan in force: it holds the allocator to the budget, and gives way when memory runs out all the same.
+
+use crate::allocator::{self, Lease};
+use crate::planner::SAFETY;
+use crate::{Bytes, Coupling, Error, Measurements, Plan, Request, Result, plan};
+
+/// After a repeated failure, a step gets this share of the room that it had.
+const RETREAT_TO: f64 = 0.7;
+
+pub struct Fitting {
+    /// Its budget is what plans are made for, which retreats lower.
+    request: Request,
+    measured: Measurements,
+    plan: Plan,
+    /// The user's.
+    budget: u64,
+    /// `None` on a device whose own allocator keeps the budget.
+    lease: Option<Lease>,
+    failures_in_a_row: u32,
+}
+
+impl Request {
+    /// Take this before measuring, so that probes allocate as steps will.
+    pub fn lease(&self) -> Option<Lease> {
+        self.backing.host.is_none().then(|| Lease::new(self.ceiling()))
+    }
+}
+
+impl Fitting {
+    pub fn new(request: Request, measured: Measurements, lease: Option<Lease>) -> Result<Self> {
+        let plan = plan(&request, &measured)?;
+        let fitting = Self { budget: request.budget, request, measured, plan, lease, failures_in_a_row: 0 };
+        fitting.enforce(false);
+        Ok(fitting)
+    }
+
+    pub fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    pub fn budget(&self) -> u64 {
+        self.budget
+    }
+
+    pub fn request(&self) -> &Request {
+        &self.request
+    }
+
+    pub fn measured(&self) -> &Measurements {
+        &self.measured
+    }
+
+    /// The plan for another request, under the same measurements.
+    pub fn what_if(&self, change: impl FnOnce(&mut Request, &mut Measurements)) -> Result<Plan> {
+        let (mut request, mut measured) = (self.request.unforced(), self.measured.clone());
+        change(&mut request, &mut measured);
+        plan(&request, &measured)
+    }
+
+    /// While enforced, a CPU tensor that would pass the budget fails to allocate, and can be recovered from.
+    pub fn enforce(&self, enforced: bool) {
+        if let Some(lease) = &self.lease {
+            lease.set_limits(self.request.ceiling(), enforced.then(|| self.budget.saturating_sub(SAFETY / 3)));
+        }
+    }
+
+    /// Plans again, now that cutting a group is known to be inexact.
+    pub fn forbid_cutting(&mut self, why: String) -> Result<()> {
+        self.measured.train.coupling = Coupling::Unknown(why);
+        self.plan = plan(&self.request, &self.measured)?;
+        Ok(())
+    }
+
+    pub fn succeeded(&mut self) {
+        self.failures_in_a_row = 0;
+    }
+
+    fn is_first_failure(&mut self) -> bool {
+        allocator::trim();
+        self.failures_in_a_row += 1;
+        self.failures_in_a_row == 1
+    }
+
+    /// After a step ran out of memory: frees caches the first time, and then plans for less and less.
+    /// `usage` is what is in use now, with the step undone.
+    pub fn retreat(&mut self, usage: u64, cause: &str) -> Result<()> {
+        if self.is_first_failure() {
+            return Ok(());
+        }
+        // The process may have grown since it was measured.
+        self.measured.fixed = self.measured.fixed.max(usage.saturating_sub(self.request.set_aside));
+        let unforced = self.request.unforced();
+        let (base, smallest) = (self.measured.fixed + unforced.set_aside, unforced.smallest_budget(&self.measured));
+        let room = (self.plan.peak_bytes.saturating_sub(base) as f64 * RETREAT_TO) as u64;
+        let budget = (base + room + SAFETY).max(smallest);
+        if budget >= self.request.budget {
+            return Err(self.exhausted(cause));
+        }
+        self.request = Request { budget, ..unforced };
+        self.plan = plan(&self.request, &self.measured)?;
+        Ok(())
+    }
+
+    /// The same after evaluation ran out.
+    pub fn retreat_in_evaluation(&mut self, cause: &str) -> Result<()> {
+        match (self.is_first_failure(), self.plan.eval_batch) {
+            (true, _) => {}
+            (false, 1) => return Err(self.exhausted(cause)),
+            (false, images) => self.plan.eval_batch = images / 2,
+        }
+        Ok(())
+    }
+
+    fn exhausted(&self, cause: &str) -> Error {
+        Error::Failed(format!(
+            "out of memory even with the smallest plan ({}); raise --memory from {}, or free what else uses the \
+             device. The cause: {cause}",
+            self.plan.method(),
+            Bytes(self.budget)
+        ))
+    }
+}

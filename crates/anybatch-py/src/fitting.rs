@@ -1,0 +1,172 @@
+//! Planning and recovery for `anybatch.Step`, around a user's own model.
+
+use std::path::PathBuf;
+
+use anybatch_memory::pager::{Backing, Limits, check_folder};
+use anybatch_memory::{Bytes, Error, Fitting, Gauge, Phase, Probe, Profile, Request, Result, Workload, measure};
+use anybatch_run::{Budget, Placement};
+use pyo3::prelude::*;
+
+use crate::backend::describe;
+use crate::errors::{in_python, shortage, to_python};
+use crate::pager::{PagerSettings, gauge};
+use crate::plan::{Findings, PyPlan};
+
+#[derive(FromPyObject)]
+enum Size {
+    Bytes(u64),
+    Text(String),
+}
+
+impl Size {
+    fn bytes(self) -> Result<u64> {
+        match self {
+            Self::Bytes(bytes) => Ok(bytes),
+            Self::Text(text) => text.parse().map(|Bytes(bytes)| bytes).map_err(Error::Refused),
+        }
+    }
+}
+
+#[pyclass(name = "Placement", module = "anybatch._engine", frozen)]
+pub(crate) struct PyPlacement(Placement);
+
+#[pymethods]
+impl PyPlacement {
+    #[new]
+    fn new(
+        memory: Option<Size>,
+        host_memory: Option<Size>,
+        strategy: &str,
+        micro_batch: Option<usize>,
+        page_dir: Option<PathBuf>,
+    ) -> PyResult<Self> {
+        let read = || {
+            Ok(Self(Placement {
+                memory: memory.map(Size::bytes).transpose()?.map_or(Budget::Free, Budget::Bytes),
+                host_memory: host_memory.map(Size::bytes).transpose()?,
+                strategy: (strategy != "auto").then(|| strategy.parse()).transpose().map_err(Error::Refused)?,
+                micro_batch,
+                page_dir,
+                ..Placement::default()
+            }))
+        };
+        read().map_err(to_python)
+    }
+}
+
+struct UserModel<'a> {
+    probe: Py<PyAny>,
+    device: &'a Py<PyAny>,
+    gauge: &'a mut dyn Gauge,
+    backing: Backing,
+}
+
+impl Workload for UserModel<'_> {
+    fn usage(&mut self) -> Result<u64> {
+        self.gauge.usage()
+    }
+
+    fn pixel_share(&self, _: Phase, _: f64) -> f64 {
+        1.0
+    }
+
+    fn probe(&mut self, Probe { phase, limits, .. }: Probe) -> Result<Profile> {
+        if phase == Phase::Evaluate {
+            return Ok(Profile::default());
+        }
+        let settings = PagerSettings { limits, backing: self.backing.clone(), metered: true };
+        in_python(|py| Ok(self.probe.bind(py).call1((settings,))?.extract::<Findings<'_>>()?.into()))
+    }
+
+    fn bus_seconds_a_byte(&mut self) -> Result<f64> {
+        in_python(|py| self.device.call_method0(py, "bus_seconds_a_byte")?.extract(py))
+    }
+}
+
+/// Messages name the command's flags, which are `Step`'s keywords.
+fn in_keywords(error: Error) -> PyErr {
+    let reword = |message: String| {
+        let flags = ["memory", "strategy", "micro-batch", "page-dir"];
+        flags.into_iter().fold(message, |message, flag| message.replace(&format!("--{flag}"), &flag.replace('-', "_")))
+    };
+    to_python(match error {
+        Error::Refused(message) => Error::Refused(reword(message)),
+        Error::Failed(message) => Error::Failed(reword(message)),
+        other => other,
+    })
+}
+
+#[pyclass(name = "Fitting", module = "anybatch._engine")]
+pub(crate) struct PyFitting {
+    fitting: Fitting,
+    gauge: Box<dyn Gauge>,
+}
+
+#[pymethods]
+impl PyFitting {
+    /// `probe` takes a `PagerSettings`, and returns `Findings`.
+    #[new]
+    fn new(
+        placement: &PyPlacement,
+        device: &Bound<'_, PyAny>,
+        probe: Py<PyAny>,
+        batch: usize,
+        group: usize,
+        set_aside: u64,
+    ) -> PyResult<Self> {
+        let (PyPlacement(placement), info) = (placement, describe(device)?);
+        let (budget, _) = placement.budget(&info).map_err(to_python)?;
+        let gpu = info.capacity.map(|_| device.clone().unbind());
+        if gpu.is_some() && placement.memory != Budget::Free {
+            device.call_method1("cap", (budget,))?;
+        }
+        let fit = || {
+            let request = Request { set_aside, ..placement.request(&info, budget, batch, group) };
+            request.check()?;
+            let (mut gauge, lease, backing) = (gauge(gpu)?, request.lease(), request.backing.clone());
+            let mut model = UserModel { probe, device: device.as_unbound(), gauge: gauge.as_mut(), backing };
+            let measured = measure(&mut model, &request)?;
+            let fitting = Fitting::new(request, measured, lease)?;
+            if fitting.plan().filed_bytes > 0 {
+                check_folder(&fitting.request().backing.folder, fitting.plan().file_bytes)?;
+            }
+            Ok(Self { fitting, gauge })
+        };
+        fit().map_err(in_keywords)
+    }
+
+    #[getter]
+    fn plan(&self) -> PyPlan {
+        PyPlan { plan: self.fitting.plan().clone(), backing: self.fitting.request().backing.clone() }
+    }
+
+    /// A pager that runs this many images at once within the budget, if one can.
+    fn pager_for(&self, images: usize) -> Option<PagerSettings> {
+        let (request, measured) = (self.fitting.request(), self.fitting.measured());
+        let limits = Limits { ceiling: request.ceiling(), reserve: measured.train.surge_of(images) };
+        let fits = measured.fixed + measured.train.working_of(images) <= limits.ceiling;
+        fits.then(|| PagerSettings { limits, backing: request.backing.clone(), metered: false })
+    }
+
+    fn enforce(&self, enforced: bool) {
+        self.fitting.enforce(enforced);
+    }
+
+    fn succeeded(&mut self) {
+        self.fitting.succeeded();
+    }
+
+    fn forbid_cutting(&mut self, why: String) -> PyResult<()> {
+        self.fitting.forbid_cutting(why).map_err(in_keywords)
+    }
+
+    fn retreat(&mut self, cause: &str) -> PyResult<()> {
+        self.gauge.usage().and_then(|usage| self.fitting.retreat(usage, cause)).map_err(in_keywords)
+    }
+}
+
+/// What `error` says, if it says that an allocation failed.
+#[pyfunction(name = "shortage")]
+pub(crate) fn py_shortage(error: &Bound<'_, PyAny>) -> Option<String> {
+    shortage(error)
+}

@@ -1,0 +1,68 @@
+//! A model with its plan. When memory runs out all the same, the work is done again in less.
+
+use std::sync::Arc;
+
+use anybatch_memory::Fitting;
+
+use crate::evaluate::Evaluation;
+use crate::placement::Feeding;
+use crate::{Backend, Error, Event, Gradient, Images, Observer, Result, Scores};
+
+pub(crate) struct Placed {
+    pub(crate) backend: Box<dyn Backend>,
+    pub(crate) fitting: Fitting,
+    pub(crate) feeding: Feeding,
+}
+
+impl Placed {
+    /// `retreat` says what the next try will do.
+    fn persist<T>(
+        &mut self,
+        observer: &dyn Observer,
+        work: impl Fn(&mut Self) -> Result<T>,
+        retreat: impl Fn(&mut Self, &str) -> Result<String>,
+    ) -> Result<T> {
+        loop {
+            self.fitting.enforce(true);
+            let outcome = work(self);
+            self.fitting.enforce(false);
+            let Err(Error::OutOfMemory(cause)) = outcome else {
+                self.fitting.succeeded();
+                return outcome;
+            };
+            self.backend.free_caches()?;
+            let next = retreat(self, &cause)?;
+            observer.on(Event::Warning(&format!("memory ran out; {next}")));
+        }
+    }
+
+    pub(crate) fn differentiate(
+        &mut self,
+        images: &Arc<Images>,
+        loss_scale: f64,
+        observer: &dyn Observer,
+    ) -> Result<Gradient> {
+        self.persist(
+            observer,
+            |placed| placed.backend.differentiate(Arc::clone(images), loss_scale),
+            |Self { backend, fitting, .. }, cause| {
+                fitting.retreat(backend.usage()?, cause)?;
+                backend.adopt(fitting.plan())?;
+                Ok(format!("doing the same batch again: {}", fitting.plan().method()))
+            },
+        )
+    }
+
+    pub(crate) fn evaluate(&mut self, evaluation: &Evaluation<'_>, observer: &dyn Observer) -> Result<Scores> {
+        self.persist(
+            observer,
+            |Self { backend, fitting, feeding }| {
+                evaluation.run(backend.as_mut(), fitting.plan().eval_batch, feeding.threads, observer)
+            },
+            |Self { fitting, .. }, cause| {
+                fitting.retreat_in_evaluation(cause)?;
+                Ok(format!("evaluating again, in batches of {}", fitting.plan().eval_batch))
+            },
+        )
+    }
+}

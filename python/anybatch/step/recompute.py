@@ -1,0 +1,59 @@
+"""Blocks that drop their activations, and run again in backward."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from .batch_norm import norms_of_second_run
+from .statistics import Statistics
+
+
+class _SecondRun:
+    """Moves no running statistic. It can be entered again, since a loss may differentiate a block by itself."""
+
+    def __init__(self, block: nn.Module, surroundings: Callable[[], AbstractContextManager[object]]) -> None:
+        self._block, self._surroundings, self._norms = block, surroundings, norms_of_second_run()
+
+    @contextmanager
+    def _active(self) -> Iterator[None]:
+        statistics = Statistics(self._block)
+        try:
+            with self._surroundings(), self._norms():
+                yield
+        finally:
+            statistics.rewind()
+
+    def __enter__(self) -> None:
+        self._entered = self._active()
+        self._entered.__enter__()
+
+    def __exit__(self, *failure: Any) -> None:
+        self._entered.__exit__(*failure)
+
+
+@contextmanager
+def recomputing(
+    model: nn.Module, names: Iterable[str], surroundings: Callable[[], AbstractContextManager[object]]
+) -> Iterator[None]:
+    """The model is as it was afterwards. Each second run happens inside `surroundings`."""
+
+    def run(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        contexts = nullcontext(), _SecondRun(block, surroundings)
+        return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, context_fn=lambda: contexts)
+
+    own_forwards = {block: vars(block).get("forward") for block in map(model.get_submodule, names)}
+    try:
+        for block in own_forwards:
+            vars(block)["forward"] = partial(run, block, block.forward)
+        yield
+    finally:
+        for block, own in own_forwards.items():
+            vars(block).pop("forward", None)
+            if own is not None:
+                vars(block)["forward"] = own

@@ -1,0 +1,177 @@
+"""Watches a probe, to learn how a model couples its images and which of its modules can be run twice."""
+
+from __future__ import annotations
+
+import random
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, UntypedStorage, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
+
+from .._engine import Pager, PagerSettings
+from . import private
+from .batch import tensors_in
+from .device import Device
+from .gradients import Gradients
+from .paging import Page, Paging
+from .runner import Layout, Loss, Runner
+from .terms import Terms
+
+_CONSTANTS = (bool, int, float, str, type(None))
+
+
+@dataclass
+class Call:
+    """The engine's `Call`: its documentation has the meanings."""
+
+    module: str
+    depth: int
+    repeatable: bool
+    held: int = 0
+    live_after: int = 0
+    seconds: float = 0.0
+
+
+@dataclass
+class Findings:
+    pager: Pager
+    images: int = 1
+    calls: list[Call] = field(default_factory=list)
+    has_norms: bool = False
+    # Why the group cannot be cut.
+    obstacle: str | None = None
+    random: bool = False
+
+
+def has_live_norms(model: nn.Module) -> bool:
+    norms = (module for module in model.modules() if isinstance(module, private.BatchNorm))
+    return any(norm.training or norm.running_mean is None for norm in norms)
+
+
+def _state_of(module: nn.Module) -> object:
+    """Differs after a call that changed something, which a second run would change again."""
+    attributes = [len(value) if isinstance(value, (list, dict)) else id(value) for value in vars(module).values()]
+    buffers = () if getattr(module, "track_running_stats", False) else module.buffers(recurse=False)
+    versions = [(id(tensor), private.version(tensor)) for tensor in (*buffers, *module.parameters(recurse=False))]
+    numpy_state: Any = np.random.get_state()
+    return attributes, versions, hash(random.getstate()), numpy_state[2]
+
+
+@dataclass
+class _Open:
+    """A call that has not returned."""
+
+    call: Call
+    module: nn.Module
+    state: object
+    reading: tuple[float, int]
+
+
+class _Survey(TorchFunctionMode):
+    def __init__(self, model: nn.Module, device: Device, settings: PagerSettings) -> None:
+        super().__init__()
+        self.paging = Paging(device, settings, self._on_operation)
+        self.findings = Findings(self.paging.pager, has_norms=has_live_norms(model))
+        self._names = {module: name for name, module in model.named_modules()}
+        self._hooked = {module for module in self._names if private.has_hooks(module)}
+        self._open: list[_Open] = []
+        # For each call, what tells whether its inputs are still as they were. None keeps an activation alive.
+        self._inputs_intact: list[tuple[Call, Callable[[], bool]]] = []
+        self._in_backward = False
+        # A leading 1 marks a table that is added to every image, whose shape one image's activations share.
+        self._weight_shapes = {(*sorted(p.shape),) for p in model.parameters() if p.dim() > 1 and len(p) > 1}
+        weights = [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.layout is torch.strided]
+        self._from_weights = {id(tensor.untyped_storage()) for tensor in weights}
+
+    def _on_operation(self, inputs: list[UntypedStorage], made: list[tuple[Page, Tensor]]) -> None:
+        keys = {page.key for page, _ in made}
+        from_weights = bool(inputs) and all(id(storage) in self._from_weights for storage in inputs)
+        if from_weights:
+            self._from_weights |= keys
+        else:
+            self._from_weights -= keys
+        if from_weights or self._in_backward:
+            shaped = [at for at, (_, tensor) in enumerate(made) if (*sorted(tensor.shape),) in self._weight_shapes]
+            self.paging.pager.note_weights(shaped)
+
+    def _forbid_repeating(self, calls: list[_Open]) -> None:
+        for each in calls:
+            each.call.repeatable = False
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in (nn.functional.batch_norm, torch.batch_norm, torch.native_batch_norm):
+            in_a_norm = self._open and isinstance(self._open[-1].module, private.BatchNorm)
+            meets = in_a_norm and func is nn.functional.batch_norm
+            if not meets and (args[5] if len(args) > 5 else kwargs.get("training")):
+                self.findings.obstacle = "it takes batch statistics outside the model's BatchNorm modules"
+        if kwargs.get("generator") is not None:
+            self._forbid_repeating(self._open)
+        return func(*args, **kwargs)
+
+    def _intact(self, tensor: Tensor) -> Callable[[], bool]:
+        if (page := self.paging.page_of(tensor)) is not None:
+            writes = page.writes
+            return lambda: page.writes == writes
+        version = private.version(tensor)
+        return lambda: private.version(tensor) == version
+
+    def _on_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        arguments = (*args, *kwargs.values())
+        plain = all(isinstance(argument, (Tensor, *_CONSTANTS)) for argument in arguments)
+        call = Call(self._names[module], len(self._open), repeatable=plain)
+        if module in self._hooked:
+            self._forbid_repeating(self._open)
+        if plain:
+            self._inputs_intact += [(call, self._intact(tensor)) for tensor in tensors_in(arguments)]
+        self.findings.calls.append(call)
+        self._open.append(_Open(call, module, _state_of(module), self.paging.reading()))
+
+    def _on_return(self, module: nn.Module, args: tuple[Any, ...], output: object) -> None:
+        if _state_of(module) != self._open[-1].state:
+            self._forbid_repeating(self._open)
+        opened = self._open.pop()
+        call, (started, live_before), (ended, live) = opened.call, opened.reading, self.paging.reading()
+        given, returned = ({page.key: page.size for page in self._pages_in(each)} for each in (args, output))
+        made = sum(size for key, size in returned.items() if key not in given)
+        call.repeatable &= bool(returned)
+        call.held, call.live_after, call.seconds = max(live - live_before - made, 0), live, ended - started
+
+    def _pages_in(self, value: object) -> Iterator[Page]:
+        return (page for tensor in tensors_in(value) if (page := self.paging.page_of(tensor)))
+
+    def forward(self, loss: Loss, start: int, stop: int) -> Terms:
+        with ExitStack() as hooks:
+            for module in self._names:
+                if not isinstance(module, torch.jit.ScriptModule):
+                    hooks.enter_context(module.register_forward_pre_hook(self._on_call, with_kwargs=True))
+                    hooks.enter_context(module.register_forward_hook(self._on_return, always_call=True))
+            with self:
+                terms = loss(start, stop)
+        times_called = Counter(call.module for call in self.findings.calls)
+        for call, is_intact in self._inputs_intact:
+            call.repeatable &= is_intact() and times_called[call.module] == 1
+        self._inputs_intact, self._in_backward = [], True
+        return terms
+
+
+def survey(runner: Runner, loss: Loss, images: int, settings: PagerSettings, gradients: Gradients) -> Findings:
+    """Runs `images` through forward and backward. The caller puts gradients, buffers and generators back."""
+    # Its first call imports a good deal, which should be in memory when that is measured.
+    checkpoint(torch.neg, torch.zeros(1), use_reentrant=False)
+    watch, before = _Survey(runner.model, runner.device, settings), runner.device.random_state()
+    # With meetings, the probe costs what a micro-batch does, and one image is enough for BatchNorm.
+    layout = Layout(images, images, meets=True, paging=watch.paging)
+    runner.backward(lambda start, stop: watch.forward(loss, start, stop), images, layout, gradients)
+    watch.findings.images = images
+    watch.findings.random = not all(map(torch.equal, before, runner.device.random_state()))
+    return watch.findings

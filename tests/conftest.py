@@ -1,0 +1,21 @@
+import os
+import shutil
+
+import pytest
+from support import ROOT, write_scenes
+
+# The user's cache stays untouched. A temporary folder will not do, since it may be a tmpfs, which cannot take pages.
+CACHE = ROOT / "target" / f"test-cache-{os.getpid()}"
+os.environ.update(XDG_CACHE_HOME=str(CACHE), YOLO_CONFIG_DIR=str(CACHE), YOLO_OFFLINE="true", CUDA_VISIBLE_DEVICES="")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _cache():
+    CACHE.mkdir(parents=True, exist_ok=True)
+    yield
+    shutil.rmtree(CACHE)
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    return write_scenes(tmp_path_factory.mktemp("scenes"))

@@ -1,0 +1,107 @@
+"""What the tests share."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+ROOT = Path(__file__).resolve().parents[1]
+MIB = 1 << 20
+
+
+def real_data(name):
+    path = ROOT.parent / "shared" / "data" / name
+    if not path.exists():
+        (pytest.fail if "CI" in os.environ else pytest.skip)(f"{path} is missing")
+    return path
+
+
+def rust_example(name):
+    command = ["cargo", "build", "--workspace", "--exclude=anybatch-py", "--example", name, "--message-format=json"]
+    messages = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout.splitlines()
+    return next(path for message in messages if (path := json.loads(message).get("executable")))
+
+
+class Finished(NamedTuple):
+    status: int
+    out: str
+    err: str
+    peak_bytes: int
+
+
+# A child's peak starts from its parent's, so a small process in between does the measuring.
+_MEASURE = """
+import os, subprocess, sys
+_, status, usage = os.wait4(subprocess.Popen([sys.executable, *sys.argv[2:]]).pid, 0)
+print(usage.ru_maxrss * 1024, file=open(sys.argv[1], "w"))
+sys.exit(os.waitstatus_to_exitcode(status))
+"""
+
+
+def python(*arguments):
+    with tempfile.NamedTemporaryFile("r") as peak:
+        command = [sys.executable, "-c", _MEASURE, peak.name, *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+        return Finished(done.returncode, done.stdout, done.stderr, int(peak.read()))
+
+
+def command(*arguments):
+    return python("-m", "anybatch", *arguments)
+
+
+def write_scenes(folder, *, objects=3):
+    """A YOLO dataset of rectangles, in images of several shapes. The first of each split has no objects."""
+    chance = random.Random(0)
+    for split, count in (("train", 9), ("val", 3)):
+        for kind in ("images", "labels"):
+            (folder / kind / split).mkdir(parents=True)
+        for index in range(count):
+            width, height = [(128, 96), (160, 80), (96, 128)][index % 3]
+            pixels, rows = np.random.default_rng(index).integers(0, 90, (height, width, 3), np.uint8), []
+            for _ in range(objects if index else 0):
+                label, size = chance.randrange(2), chance.uniform(0.2, 0.5)
+                x, y = chance.uniform(0, 1 - size), chance.uniform(0, 1 - size)
+                pixels[int(y * height) : int((y + size) * height), int(x * width) : int((x + size) * width), label] += (
+                    150
+                )
+                rows.append(f"{label} {x + size / 2} {y + size / 2} {size} {size}\n")
+            Image.fromarray(pixels).save(folder / "images" / split / f"{index}.png")
+            (folder / "labels" / split / f"{index}.txt").write_text("".join(rows))
+    (folder / "data.yaml").write_text("train: images/train\nval: images/val\nnames: [red, green]\n")
+    return folder
+
+
+def relative_error(found, wanted):
+    """L2, over two dicts of tensors with the same keys. If `wanted` is all zeros, the error is absolute."""
+    assert found.keys() == wanted.keys()
+    difference = sum(float((found[key].double() - wanted[key].double()).square().sum()) for key in wanted)
+    return (difference / (sum(float(each.double().square().sum()) for each in wanted.values()) or 1)) ** 0.5
+
+
+def gradients_of(model):
+    return {name: each.grad.clone() for name, each in model.named_parameters() if each.grad is not None}
+
+
+def statistics_of(model):
+    """Means and variances apart, since variances near 1 would hide an error in small means."""
+    kinds = ("running_mean", "running_var", "num_batches_tracked")
+    return [{name: each.clone() for name, each in model.named_buffers() if name.endswith(kind)} for kind in kinds]
+
+
+def assert_same_step(model, reference, tolerance=1e-9):
+    assert relative_error(gradients_of(model), gradients_of(reference)) <= tolerance
+    for found, wanted in zip(statistics_of(model), statistics_of(reference), strict=True):
+        assert relative_error(found, wanted) <= tolerance
+
+
+def randn(*shape, seed=0):
+    return torch.randn(*shape, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))

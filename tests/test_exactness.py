@@ -1,0 +1,184 @@
+"""Every way to run a step gives the reference step's gradient and running statistics."""
+
+import copy
+import functools
+import random
+
+import pytest
+import references
+import torch
+from support import ROOT, assert_same_step, gradients_of, relative_error, statistics_of
+
+from anybatch import models
+from anybatch._engine import PagerSettings
+from anybatch.models.detector import Target
+from anybatch.step.device import Device
+from anybatch.step.gradients import Gradients
+from anybatch.step.paging import Paging
+from anybatch.step.precision import computing_at, weight_type
+from anybatch.step.runner import Layout, Runner
+
+CPU = Device(torch.device("cpu"))
+WIDTH, HEIGHT = 96, 64
+RCNN = {
+    "anchor_scale": 0.5,
+    "freeze_at": 1,
+    "rpn_regions": 32,
+    "rpn_positive_share": 0.5,
+    "rpn_negative_iou": 0.3,
+    "rpn_positive_iou": 0.7,
+    "rpn_nms_iou": 0.7,
+    "rpn_candidates": 20,
+    # Fewer than `roi_regions`, so the second stage's count varies with the image and cannot be guessed.
+    "proposals": 12,
+    "roi_regions": 16,
+    "roi_positive_share": 0.25,
+    "roi_positive_iou": 0.5,
+}
+FAMILIES = {
+    "yolo": (
+        {"model": "yolov8n", "loss": {"box": 7.5, "cls": 0.5, "dfl": 1.5}},
+        references.yolo_loss,
+        ["model.0", "model.2", "model.9", "model.15", "model.22.cv2.0"],
+    ),
+    "ssd": (
+        {"model": "ssd-mobilenet", "loss": {"box": 1, "cls": 1, "match_iou": 0.5, "negatives_a_positive": 3}},
+        references.ssd_loss,
+        ["base_net.0", "base_net.1", "base_net.11", "extras.0"],
+    ),
+    "rcnn": (
+        {"model": "faster-rcnn", "backbone": "resnet10t", "weights": "none", "rcnn": RCNN},
+        references.rcnn_loss,
+        ["backbone.bottom_up.layer1", "backbone.bottom_up.layer3.0", "roi_heads.box_head"],
+    ),
+}
+
+
+@functools.cache
+def _built(family, dtype):
+    with computing_at("fp64" if dtype == torch.float64 else "fp32", CPU.torch):
+        torch.manual_seed(0)
+        return models.build({"classes": "abc", **FAMILIES[family][0]})
+
+
+def detector_of(family, precision="fp64", frozen_norms=False):
+    detector = copy.deepcopy(_built(family, torch.float64))
+    detector.network.to(weight_type(precision)).train()
+    for module in detector.network.modules():
+        if frozen_norms and isinstance(module, torch.nn.BatchNorm2d):
+            module.eval()
+    return detector
+
+
+def batch_of(objects, precision="fp64"):
+    generator, dtype = torch.Generator().manual_seed(1), weight_type(precision)
+    images = torch.randint(256, (len(objects), 3, HEIGHT, WIDTH), generator=generator).to(dtype)
+    targets = []
+    for key, count in enumerate(objects):
+        corner, size = torch.rand(2, count, 2, generator=generator, dtype=torch.float32).to(dtype)
+        boxes = torch.cat([corner * 25, corner * 25 + 14 + size * 24], dim=1)
+        targets.append(Target(boxes, torch.randint(3, (count,), generator=generator), (WIDTH - 3 * key, HEIGHT), key))
+    return images, targets
+
+
+def reference(family, objects, group=None, precision="fp64", frozen_norms=False, order=slice(None)):
+    """Each group on a model of its own, averaged by size, as under DistributedDataParallel."""
+    images, targets = batch_of(objects, precision)
+    indices = list(range(len(objects)))[order]
+    group, mean = group or len(objects), detector_of(family, precision, frozen_norms).network
+    totals = {name: torch.zeros_like(each) for name, each in mean.named_buffers() if "running" in name}
+    for start in range(0, len(objects), group):
+        detector, chosen = detector_of(family, precision, frozen_norms), indices[start : start + group]
+        with computing_at(precision, CPU.torch):
+            loss = FAMILIES[family][1](detector, images[chosen], [targets[at] for at in chosen])
+        share = len(chosen) / len(objects)
+        (loss * share).backward()
+        for own, shared in zip(detector.network.parameters(), mean.parameters(), strict=True):
+            if own.grad is not None:
+                shared.grad = own.grad if shared.grad is None else shared.grad + own.grad
+        for name, buffer in detector.network.named_buffers():
+            mean.get_buffer(name).copy_(totals[name].add_(buffer * share) if name in totals else buffer)
+    return mean
+
+
+def run(family, objects, micro_batch, *, group=None, recompute=False, page=False, precision="fp64", frozen_norms=False):
+    detector, (images, targets) = detector_of(family, precision, frozen_norms), batch_of(objects, precision)
+    group = group or len(objects)
+    # With no room at all, every page leaves after every operation.
+    paging = Paging(CPU, PagerSettings(0, 0, folder=ROOT / "target")) if page else None
+    meets = family != "rcnn" and not frozen_norms and micro_batch < group
+    layout = Layout(group, micro_batch, meets, FAMILIES[family][2] if recompute else (), paging)
+
+    def loss(start, stop):
+        return detector.loss(images[start:stop].clone(), targets[start:stop])
+
+    with computing_at(precision, CPU.torch):
+        Runner(detector.network, CPU).backward(loss, len(objects), layout, Gradients((), complete=False))
+    assert not page or paging.paged_bytes > 0
+    return detector.network
+
+
+SOME_EMPTY, ALL_EMPTY = (2, 0, 5, 1), (0, 0, 0, 0)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("objects", [SOME_EMPTY, ALL_EMPTY])
+def test_paged_micro_batches(family, objects):
+    wanted = reference(family, objects)
+    for micro_batch in (1, 3):
+        assert_same_step(run(family, objects, micro_batch, page=True), wanted)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_whole_and_recomputed(family):
+    wanted = reference(family, SOME_EMPTY)
+    assert_same_step(run(family, SOME_EMPTY, 4), wanted)
+    assert_same_step(run(family, SOME_EMPTY, 4, recompute=True), wanted)
+    assert_same_step(run(family, SOME_EMPTY, 3, recompute=True, page=True), wanted)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("objects", [(0, 3, 1), (0, 0, 0)])
+def test_split(family, objects):
+    wanted = reference(family, objects, frozen_norms=True)
+    assert_same_step(run(family, objects, 1, frozen_norms=True), wanted)
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_random_sizes(seed):
+    chance, family = random.Random(seed), list(FAMILIES)[seed % 3]
+    objects = [chance.randrange(4) for _ in range(chance.randint(2, 7))]
+    group = chance.randint(2, len(objects))
+    shared = {"group": group, "frozen_norms": chance.random() < 0.3}
+    found = run(family, objects, chance.randint(1, group), recompute=seed % 2, page=chance.random() < 0.4, **shared)
+    assert_same_step(found, reference(family, objects, **shared))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_float32(family):
+    wanted = reference(family, SOME_EMPTY, precision="fp32")
+    reversed_order = reference(family, SOME_EMPTY, precision="fp32", order=slice(None, None, -1))
+    noise = relative_error(gradients_of(reversed_order), gradients_of(wanted))
+    found = run(family, SOME_EMPTY, 1, recompute=True, page=True, precision="fp32")
+    assert_same_step(found, wanted, max(1e-3, 10 * noise))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precision(family, precision):
+    exact = gradients_of(reference(family, (2, 1, 3)))
+    plain = relative_error(gradients_of(reference(family, (2, 1, 3), precision=precision)), exact)
+    found = run(family, (2, 1, 3), 2, recompute=True, page=True, precision=precision)
+    assert relative_error(gradients_of(found), exact) <= 2 * plain
+
+
+def test_the_same_plan_gives_the_same_bits():
+    first, second = (run("yolo", SOME_EMPTY, 1, page=True, precision="fp32") for _ in range(2))
+    assert_same_step(first, second, tolerance=0)
+
+
+@pytest.mark.parametrize("family", ["yolo", "ssd"])
+def test_accumulation_would_fail_these_tests(family):
+    accumulated, wanted = reference(family, SOME_EMPTY, group=2), reference(family, SOME_EMPTY)
+    assert relative_error(gradients_of(accumulated), gradients_of(wanted)) > 0.1
+    assert relative_error(statistics_of(accumulated)[1], statistics_of(wanted)[1]) > 1e-6
