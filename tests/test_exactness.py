@@ -55,18 +55,24 @@ FAMILIES = {
 
 
 @functools.cache
-def _built(family, dtype):
-    with computing_at("fp64" if dtype == torch.float64 else "fp32", CPU.torch):
+def _built(family):
+    with computing_at("fp64", CPU.torch):
         torch.manual_seed(0)
         return models.build({"classes": "abc", **FAMILIES[family][0]})
 
 
 def detector_of(family, precision="fp64", frozen_norms=False):
-    detector = copy.deepcopy(_built(family, torch.float64))
+    detector = copy.deepcopy(_built(family))
     detector.network.to(weight_type(precision)).train()
-    for module in detector.network.modules():
-        if frozen_norms and isinstance(module, torch.nn.BatchNorm2d):
-            module.eval()
+    norms = [module for module in detector.network.modules() if isinstance(module, torch.nn.BatchNorm2d)]
+    if frozen_norms and norms:
+        # With fresh statistics the activations would vanish, and the backbone's gradient with them.
+        for norm in norms:
+            norm.momentum = 1.0
+        with torch.no_grad():
+            detector.network(batch_of((0, 0, 0), precision)[0] / 255)
+        for norm in norms:
+            norm.eval()
     return detector
 
 

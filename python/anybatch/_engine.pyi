@@ -86,7 +86,7 @@ class Fitting:
         self,
         placement: Placement,
         device: object,
-        probe: Callable[[PagerSettings], object],
+        probe: Callable[[int, PagerSettings], object],
         batch: int,
         group: int,
         set_aside: int,

@@ -16,6 +16,8 @@ pub struct Probe {
     pub phase: Phase,
     /// What to divide the image's sides by.
     pub shrink: f64,
+    /// How many such images to run at once.
+    pub images: usize,
     pub limits: Limits,
 }
 
@@ -25,7 +27,7 @@ pub trait Workload {
     fn usage(&mut self) -> Result<u64>;
     /// The share of the full image's pixels that a probe with this `shrink` has; 1 if the input cannot be shrunk.
     fn pixel_share(&self, phase: Phase, shrink: f64) -> f64;
-    /// Runs one image under a metering pager, and leaves the model as it was.
+    /// Runs images under a metering pager, and leaves the model as it was. The profile is for one of them.
     fn probe(&mut self, probe: Probe) -> Result<Profile>;
     /// Seconds that a byte takes to the host and back, on a device with memory of its own.
     fn bus_seconds_a_byte(&mut self) -> Result<f64>;
@@ -53,6 +55,8 @@ pub struct Measurements {
 
 /// What probes divide the image's sides by, from the first to the last.
 const LADDER: [f64; 5] = [4.0, 2.0, 1.4, 1.15, 1.0];
+/// Beside operations that take this long, the cost of launching them is not worth another probe.
+const LONG_PROBE_SECONDS: f64 = 0.5;
 
 /// Probes a small image, and then each time the largest that is known to be safe. If the full size never is, the
 /// result is a bound from a smaller one, for the planner to refuse with.
@@ -68,7 +72,7 @@ pub fn measure(workload: &mut dyn Workload, request: &Request) -> Result<Measure
             let share = workload.pixel_share(phase, shrink);
             let surge = bound.map(|bound| bound.train.clone().scaled(share).surge_of(1));
             let limits = Limits { ceiling, reserve: surge.unwrap_or((ceiling - usage) / 4 * 3) };
-            Ok(workload.probe(Probe { phase, shrink, limits })?.scaled(1.0 / share))
+            Ok(workload.probe(Probe { phase, shrink, images: 1, limits })?.scaled(1.0 / share))
         };
         let (train, evaluate) = (profile(Phase::Train)?, profile(Phase::Evaluate)?);
         allocator::trim();
@@ -89,5 +93,27 @@ pub fn measure(workload: &mut dyn Workload, request: &Request) -> Result<Measure
         let Some(next) = safest.or((rung == 0 && bound.fixed > request.ceiling()).then_some(1)) else { break };
         (rung, bound) = (next, probe(next, Some(&bound))?);
     }
+    if !bound.extrapolated {
+        separate_launch_time(workload, request, &mut bound)?;
+    }
     Ok(bound)
+}
+
+/// Small operations cost nearly as much for one image as for several. A second probe tells the two parts apart.
+fn separate_launch_time(workload: &mut dyn Workload, request: &Request, measured: &mut Measurements) -> Result<()> {
+    let train = &mut measured.train;
+    let fits = |images: &usize| measured.fixed + 2 * train.working_of(*images) <= request.ceiling();
+    let images = [4, 2].into_iter().filter(|&images| images <= request.group).find(fits);
+    let Some(images) = images.filter(|_| train.seconds < LONG_PROBE_SECONDS) else { return Ok(()) };
+    let limits = Limits { ceiling: request.ceiling(), reserve: train.surge_of(images) };
+    let mut seconds = f64::INFINITY;
+    // The first run sets up kernels for the new shapes.
+    for _ in 0..2 {
+        seconds = seconds.min(workload.probe(Probe { phase: Phase::Train, shrink: 1.0, images, limits })?.seconds);
+    }
+    let share_of_launch = 1.0 / images as f64;
+    train.launch_seconds = ((train.seconds - seconds) / (1.0 - share_of_launch)).clamp(0.0, train.seconds * 0.99);
+    allocator::trim();
+    measured.fixed = workload.usage()?;
+    Ok(())
 }

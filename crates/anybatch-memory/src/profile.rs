@@ -68,6 +68,8 @@ pub struct Profile {
     pub operations: u64,
     /// Time inside operations.
     pub seconds: f64,
+    /// The part of that which a micro-batch pays once, whatever its size.
+    pub launch_seconds: f64,
     /// Time between them, in Python and the pager. Every micro-batch pays it, whatever its size.
     pub overhead_seconds: f64,
     pub coupling: Coupling,

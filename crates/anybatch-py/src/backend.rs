@@ -106,10 +106,10 @@ impl Backend for PyBackend {
         in_python(|py| self.device.call_method0(py, "bus_seconds_a_byte")?.extract(py))
     }
 
-    fn probe(&mut self, image: Arc<Images>, phase: Phase, limits: Limits) -> Result<Profile> {
+    fn probe(&mut self, images: Arc<Images>, phase: Phase, limits: Limits) -> Result<Profile> {
         let settings = PagerSettings { limits, backing: self.backing.clone(), metered: true };
         in_python(|py| {
-            let arguments = (PyImages(image), phase == Phase::Train, settings);
+            let arguments = (PyImages(images), phase == Phase::Train, settings);
             Ok(self.trainer.bind(py).call_method1("probe", arguments)?.extract::<Findings<'_>>()?.into())
         })
     }

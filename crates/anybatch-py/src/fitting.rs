@@ -70,12 +70,12 @@ impl Workload for UserModel<'_> {
         1.0
     }
 
-    fn probe(&mut self, Probe { phase, limits, .. }: Probe) -> Result<Profile> {
+    fn probe(&mut self, Probe { phase, images, limits, .. }: Probe) -> Result<Profile> {
         if phase == Phase::Evaluate {
             return Ok(Profile::default());
         }
         let settings = PagerSettings { limits, backing: self.backing.clone(), metered: true };
-        in_python(|py| Ok(self.probe.bind(py).call1((settings,))?.extract::<Findings<'_>>()?.into()))
+        in_python(|py| Ok(self.probe.bind(py).call1((images, settings))?.extract::<Findings<'_>>()?.into()))
     }
 
     fn bus_seconds_a_byte(&mut self) -> Result<f64> {
@@ -104,7 +104,7 @@ pub(crate) struct PyFitting {
 
 #[pymethods]
 impl PyFitting {
-    /// `probe` takes a `PagerSettings`, and returns `Findings`.
+    /// `probe` takes a number of images and a `PagerSettings`, and returns `Findings`.
     #[new]
     fn new(
         placement: &PyPlacement,

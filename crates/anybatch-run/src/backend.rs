@@ -60,8 +60,8 @@ pub trait Backend {
     fn free_caches(&mut self) -> Result<()>;
     /// See [`anybatch_memory::Workload::bus_seconds_a_byte`].
     fn bus_seconds_a_byte(&mut self) -> Result<f64>;
-    /// Measures one image and changes nothing.
-    fn probe(&mut self, image: Arc<Images>, phase: Phase, limits: Limits) -> Result<Profile>;
+    /// Measures an image, as the mean of these, and changes nothing.
+    fn probe(&mut self, images: Arc<Images>, phase: Phase, limits: Limits) -> Result<Profile>;
     /// From now on, steps follow this plan.
     fn adopt(&mut self, plan: &Plan) -> Result<()>;
     /// Computes the batch's gradient. The loss is multiplied by `loss_scale` so that fp16 gradients do not vanish.

@@ -39,7 +39,7 @@ impl Hardest {
         self.train_canvas.filter(|_| phase == Phase::Train).unwrap_or(self.eval_canvas)
     }
 
-    fn image(&self, canvas: Size) -> Images {
+    fn images(&self, canvas: Size, count: usize) -> Images {
         let side = (self.coverage / self.objects.max(1) as f32).sqrt().clamp(0.01, 1.0);
         let (width, height) = (canvas.width as f32, canvas.height as f32);
         // Multiples of these two irrational numbers spread points evenly over a square.
@@ -47,10 +47,17 @@ impl Hardest {
             let [left, top] = [0.754_877_7, 0.569_840_3].map(|step: f32| (index as f32 * step).fract() * (1.0 - side));
             [left * width, top * height, (left + side) * width, (top + side) * height]
         });
-        let pixels: Vec<u8> = (0..canvas.pixels() * 3).map(|index| (index % 251) as u8).collect();
-        let (labels, counts) = (vec![0; self.objects], vec![self.objects as u32]);
-        let (sizes, seeds) = (vec![canvas], vec![0]);
-        Images { pixels: Box::new(pixels), canvas, ragged: false, sizes, seeds, boxes: boxes.collect(), labels, counts }
+        let pixels: Vec<u8> = (0..canvas.pixels() * 3 * count as u64).map(|index| (index % 251) as u8).collect();
+        Images {
+            pixels: Box::new(pixels),
+            canvas,
+            ragged: false,
+            sizes: vec![canvas; count],
+            seeds: vec![0; count],
+            boxes: boxes.collect::<Vec<_>>().repeat(count),
+            labels: vec![0; self.objects * count],
+            counts: vec![self.objects as u32; count],
+        }
     }
 }
 
@@ -73,9 +80,9 @@ impl Workload for Probed<'_> {
         self.backend.bus_seconds_a_byte()
     }
 
-    fn probe(&mut self, Probe { phase, shrink, limits }: Probe) -> Result<Profile> {
-        let image = self.hardest.image(shrunk(self.hardest.canvas(phase), shrink));
+    fn probe(&mut self, Probe { phase, shrink, images, limits }: Probe) -> Result<Profile> {
+        let images = self.hardest.images(shrunk(self.hardest.canvas(phase), shrink), images);
         let phase = if self.hardest.train_canvas.is_some() { phase } else { Phase::Evaluate };
-        self.backend.probe(Arc::new(image), phase, limits)
+        self.backend.probe(Arc::new(images), phase, limits)
     }
 }

@@ -90,17 +90,7 @@ pub fn demo(out: Option<PathBuf>) -> Result<Job> {
     })?;
     let mut choices = Choices::default();
     choices.set_augment(AugmentPreset::Flip);
-    for setting in [
-        "model=ssd-mobilenet",
-        "weights=none",
-        "imgsz=128",
-        "batch=32",
-        "epochs=5",
-        "optimizer=adamw",
-        "backbone_lr_factor=1",
-        "warmup=10step",
-        "lr_period=100%",
-    ] {
+    for setting in ["model=ssd-mobilenet", "weights=none", "imgsz=128", "batch=32", "epochs=6"] {
         choices.assign(setting)?;
     }
     let placement = Placement { memory: Budget::Squeezed, ..Placement::default() };

@@ -24,6 +24,9 @@ _CENTRE_VARIANCE, _SIZE_VARIANCE = 0.1, 0.2
 _SIDES_AT_300 = (0.2, 0.35, 0.5, 0.65, 0.8, 0.95, 1.1)
 _STRIDES_AT_300 = (16, 32, 64, 100, 150, 300)
 _SIDES = (0.1, 0.2, 0.37, 0.54, 0.71, 0.88, 1.05)
+# For fresh weights: the extra weight of a depthwise kernel's centre; each norm's bias, which keeps three quarters of
+# its values past the ReLU; and the scale of what the heads read, whose thousands of inputs would make them overshoot.
+_PASS_THROUGH, _RELU_SHIFT, _TAP_GAIN = 0.2, 0.7, 0.2
 # Objects matched at once, which bounds the objects × priors table.
 _MATCH_CHUNK = 128
 
@@ -31,6 +34,14 @@ _MATCH_CHUNK = 128
 def _conv_norm(inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1) -> list[nn.Module]:
     conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
     return [conv, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
+
+
+class _Halving(nn.Conv2d):
+    """Pads by itself. On a CPU in bf16, PyTorch 2.16 leaves part of the weight's gradient uninitialised when a strided
+    convolution pads a map that is one pixel wide."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(F.pad(x, [1] * 4))
 
 
 class Network(nn.Module):
@@ -45,7 +56,7 @@ class Network(nn.Module):
             )
             width = outputs
         self.extras = nn.ModuleList(
-            nn.Sequential(nn.Conv2d(inputs, middle, 1), nn.ReLU(), nn.Conv2d(middle, outputs, 3, 2, 1), nn.ReLU())
+            nn.Sequential(nn.Conv2d(inputs, middle, 1), nn.ReLU(), _Halving(middle, outputs, 3, 2), nn.ReLU())
             for inputs, middle, outputs in _EXTRAS
         )
         widths = [512, 1024, *(outputs for _, _, outputs in _EXTRAS)]
@@ -53,9 +64,22 @@ class Network(nn.Module):
             nn.ModuleList(nn.Conv2d(width, _PRIORS_A_CELL * values, 3, padding=1) for width in widths)
             for values in (classes + 1, 4)
         )
+        self._initialise()
+
+    @torch.no_grad()
+    def _initialise(self) -> None:
+        """pytorch-ssd always starts from trained weights. With PyTorch's usual random ones, 27 normalised layers with
+        no shortcut scramble the gradient, and the model hardly learns. These start it close to a linear map."""
         for layer in self.modules():
             if isinstance(layer, nn.Conv2d):
                 nn.init.xavier_uniform_(layer.weight)
+                if layer.groups > 1:
+                    layer.weight[:, :, 1, 1] += _PASS_THROUGH
+            elif isinstance(layer, nn.BatchNorm2d):
+                layer.bias.fill_(_RELU_SHIFT)
+        for tap in _TAPS:
+            for parameter in self.base_net.get_submodule(f"{tap}.4").parameters():
+                parameter.mul_(_TAP_GAIN)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Class logits and box offsets, each N×priors×values."""

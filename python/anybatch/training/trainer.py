@@ -98,7 +98,7 @@ class Trainer:
         if self._recipe["group"] < self._recipe["batch"] and not has_live_norms(self._network):
             self._stand_ins = self._stand_ins or [torch.ones_like(parameter) for parameter in trained]
         with self._precision(), torch.enable_grad():
-            findings = survey(self._runner, partial(self._loss, images), 1, settings, gradients)
+            findings = survey(self._runner, partial(self._loss, images), len(images.counts), settings, gradients)
         statistics.rewind()
         return findings
 

@@ -58,7 +58,8 @@ impl Request {
         let again: f64 = recomputed.iter().map(|&block| train.blocks[block].seconds).sum();
         let micro_batches = (self.batch.div_ceil(self.group) * self.group.div_ceil(micro_batch)) as f64;
         let overhead = train.overhead_seconds * if paged { 1.0 } else { UNPAGED_OVERHEAD_SHARE };
-        let seconds = self.batch as f64 * (train.seconds + again) + micro_batches * overhead;
+        let inside = self.batch as f64 * (train.seconds - train.launch_seconds) + micro_batches * train.launch_seconds;
+        let seconds = inside * (1.0 + again / train.seconds.max(f64::MIN_POSITIVE)) + micro_batches * overhead;
         if !paged {
             let need = base + with_margin(unpaged_peak - base) + SAFETY;
             return Estimate {

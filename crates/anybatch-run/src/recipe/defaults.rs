@@ -77,6 +77,9 @@ impl Choices {
         let name = self.keys.get("model").cloned().unwrap_or_else(|| "faster-rcnn".into());
         let model: Model = name.clone().try_into().map_err(|error| format!("`model`: {}", check::describe(&error)))?;
         let mut keys = fixed_defaults(model.family(), self.augment, facts);
+        if model.family() == Family::Ssd && self.keys.get("weights").and_then(Value::as_str) == Some("none") {
+            keys.extend(table(include_str!("ssd_from_scratch.toml")));
+        }
         keys.insert("model".into(), name);
         for (key, default) in [("group", "batch"), ("steps", "epochs"), ("warmup_momentum", "momentum")] {
             keys.insert(key.into(), keys.get(key).unwrap_or(&keys[default]).clone());
