@@ -40,8 +40,11 @@ class Finished(NamedTuple):
 
 # A child's peak starts from its parent's, so a small process in between does the measuring.
 _MEASURE = """
-import os, subprocess, sys
-_, status, usage = os.wait4(subprocess.Popen([sys.executable, *sys.argv[2:]]).pid, 0)
+import os, signal, subprocess, sys
+child = subprocess.Popen([sys.executable, *sys.argv[2:]])
+signal.signal(signal.SIGALRM, lambda *_: child.kill())
+signal.alarm(300)
+_, status, usage = os.wait4(child.pid, 0)
 print(usage.ru_maxrss * 1024, file=open(sys.argv[1], "w"))
 sys.exit(os.waitstatus_to_exitcode(status))
 """
@@ -50,7 +53,7 @@ sys.exit(os.waitstatus_to_exitcode(status))
 def python(*arguments):
     with tempfile.NamedTemporaryFile("r") as peak:
         command = [sys.executable, "-c", _MEASURE, peak.name, *map(str, arguments)]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+        done = subprocess.run(command, capture_output=True, text=True)
         return Finished(done.returncode, done.stdout, done.stderr, int(peak.read()))
 
 
@@ -66,7 +69,7 @@ def write_scenes(folder, *, objects=3):
             (folder / kind / split).mkdir(parents=True)
         for index in range(count):
             width, height = [(128, 96), (160, 80), (96, 128)][index % 3]
-            pixels, rows = np.random.default_rng(index).integers(0, 90, (height, width, 3), np.uint8), []
+            pixels, rows = np.random.default_rng([index, count]).integers(0, 90, (height, width, 3), np.uint8), []
             for _ in range(objects if index else 0):
                 label, size = chance.randrange(2), chance.uniform(0.2, 0.5)
                 x, y = chance.uniform(0, 1 - size), chance.uniform(0, 1 - size)

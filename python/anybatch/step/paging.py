@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -149,14 +149,10 @@ class Paging:
         # Bytes that left the device in the last step.
         self.paged_bytes = 0
 
-    def pinning(self) -> AbstractContextManager[object]:
-        """Keeps a tensor on the device once this thread reaches its memory directly."""
-        return _PinExposed(self._pin)
-
     @contextmanager
     def active(self) -> Iterator[None]:
         """Pages what this thread computes. Only one thread may run at a time."""
-        with self.pinning(), private.Intercept(self._run):
+        with _PinExposed(self._pin), private.Intercept(self._run):
             yield
 
     def finish(self) -> None:

@@ -75,6 +75,13 @@ def leaf_of(node: object) -> Tensor | None:
     return node.variable if isinstance(node, torch._C._functions.AccumulateGrad) else None  # type: ignore[attr-defined]
 
 
+def backward_under_modes(roots: list[Tensor]) -> None:
+    """`torch.autograd.backward` leaves the function modes first, so they would miss a custom function's backward."""
+    seeds = tuple(torch.ones_like(root) for root in roots)
+    run = torch.autograd.graph._engine_run_backward
+    run(tuple(roots), seeds, False, False, (), allow_unreachable=True, accumulate_grad=True)
+
+
 def has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 

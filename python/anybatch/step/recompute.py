@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -17,14 +17,14 @@ from .statistics import Statistics
 class _SecondRun:
     """Moves no running statistic. It can be entered again, since a loss may differentiate a block by itself."""
 
-    def __init__(self, block: nn.Module, surroundings: Callable[[], AbstractContextManager[object]]) -> None:
-        self._block, self._surroundings, self._norms = block, surroundings, norms_of_second_run()
+    def __init__(self, block: nn.Module) -> None:
+        self._block, self._norms = block, norms_of_second_run()
 
     @contextmanager
     def _active(self) -> Iterator[None]:
         statistics = Statistics(self._block)
         try:
-            with self._surroundings(), self._norms():
+            with self._norms():
                 yield
         finally:
             statistics.rewind()
@@ -38,13 +38,11 @@ class _SecondRun:
 
 
 @contextmanager
-def recomputing(
-    model: nn.Module, names: Iterable[str], surroundings: Callable[[], AbstractContextManager[object]]
-) -> Iterator[None]:
-    """The model is as it was afterwards. Each second run happens inside `surroundings`."""
+def recomputing(model: nn.Module, names: Iterable[str]) -> Iterator[None]:
+    """The model is as it was afterwards."""
 
     def run(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        contexts = nullcontext(), _SecondRun(block, surroundings)
+        contexts = nullcontext(), _SecondRun(block)
         return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, context_fn=lambda: contexts)
 
     own_forwards = {block: vars(block).get("forward") for block in map(model.get_submodule, names)}

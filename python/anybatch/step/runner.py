@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .._engine import Plan
+from . import private
 from .batch_norm import MeetingNorms
 from .device import Device
 from .gradients import Gradients
@@ -83,8 +84,7 @@ class Runner:
         """
         totals: Values = {}
         statistics, groups = Statistics(self.model), _spans(0, batch, layout.group)
-        pinning = layout.paging.pinning if layout.paging else nullcontext
-        with paged(layout.paging), recomputing(self.model, layout.recomputed, pinning):
+        with paged(layout.paging), recomputing(self.model, layout.recomputed):
             try:
                 for start, stop in groups:
                     share, spans = (stop - start) / batch, _spans(start, stop, layout.micro_batch)
@@ -129,7 +129,7 @@ class _Group:
         threaded = torch.autograd.set_multithreading_enabled(self.paging is None and link is None)
         with threaded, torch.autocast(self.device.torch.type, enabled=False):
             if roots:
-                torch.autograd.backward(roots)
+                (private.backward_under_modes if self.paging else torch.autograd.backward)(roots)
         return {name: share.detach() for name, share in shares.items()}
 
     def uncut(self) -> Values:

@@ -162,7 +162,13 @@ class Step:
         return self._fitted
 
     def _probe(
-        self, batch: Batch, runner: Runner, gradients: Gradients, snapshot: Snapshot, count: int, settings: PagerSettings
+        self,
+        batch: Batch,
+        runner: Runner,
+        gradients: Gradients,
+        snapshot: Snapshot,
+        count: int,
+        settings: PagerSettings,
     ) -> Findings:
         def attempt(images: list[int]) -> Findings:
             try:
@@ -174,7 +180,12 @@ class Step:
         try:
             findings = attempt(order[:count])
         except Exception as error:
-            if batch.size == 1 or count > 1 or isinstance(error, _engine.AnybatchError) or _engine.shortage(error) is not None:
+            if (
+                batch.size == 1
+                or count > 1
+                or isinstance(error, _engine.AnybatchError)
+                or _engine.shortage(error) is not None
+            ):
                 raise
             findings = attempt(order[:2])
             self._obstacle = f"the loss cannot be computed on one image ({error})"

@@ -11,6 +11,9 @@ use crate::ranges::FreeRanges;
 const HUGE_PAGE: u64 = 2 << 20;
 /// Beyond the most that has been in use, the pool may keep this share of it in ranges that fit nothing just now.
 const SLACK: u64 = 10;
+/// Mapped with each range and given back at once. Under a process limit, a tensor is then refused, which can be
+/// recovered from, while there is still room for the small allocations whose failure would abort.
+const HEADROOM: u64 = 64 << 20;
 
 fn page_size() -> u64 {
     rustix::param::page_size() as u64
@@ -31,7 +34,7 @@ fn unmap(start: u64, length: u64) {
 /// Maps memory that starts on a huge page, and makes all of it resident, so that the pool's count is the kernel's.
 #[expect(unsafe_code)]
 fn map(length: u64) -> Option<u64> {
-    let (padded, access) = (length + HUGE_PAGE, ProtFlags::READ | ProtFlags::WRITE);
+    let (padded, access) = (length + HUGE_PAGE + HEADROOM, ProtFlags::READ | ProtFlags::WRITE);
     // SAFETY: a new anonymous mapping overlaps nothing.
     let mapping = unsafe { mm::mmap_anonymous(ptr::null_mut(), padded as usize, access, MapFlags::PRIVATE) }.ok()?;
     let first = mapping.expose_provenance() as u64;

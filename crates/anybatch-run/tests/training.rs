@@ -1,0 +1,173 @@
+//! The loop, over a backend that follows a script.
+
+use std::collections::VecDeque;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+use std::{fs, io};
+
+use anybatch_memory::pager::{Backing, Limits};
+use anybatch_memory::{MIB, Phase, Plan, Profile};
+use anybatch_metrics::Detection;
+use anybatch_run::recipe::{Choices, Recipe};
+use anybatch_run::{
+    Backend, Budget, DeviceInfo, Error, Event, Gradient, Images, Job, Observer, Placement, Rates, Result, Runtime,
+};
+use tempfile::TempDir;
+
+#[derive(Clone, Copy)]
+enum Outcome {
+    Fine,
+    Overflow,
+    NoMemory,
+}
+
+#[derive(Default)]
+struct Log {
+    /// What the coming gradients do. After these, all are fine.
+    script: VecDeque<Outcome>,
+    /// Each attempt's seeds, loss scale and micro-batch.
+    attempts: Vec<(Vec<u64>, f64, usize)>,
+    micro_batch: usize,
+    updates: usize,
+    /// Only the weights after this many updates find anything.
+    best_at: usize,
+    /// A larger evaluation batch runs out of memory.
+    largest_prediction: usize,
+}
+
+#[derive(Clone, Default)]
+struct Fake(Arc<Mutex<Log>>);
+
+impl Observer for Fake {
+    fn on(&self, _: Event<'_>) {}
+}
+
+impl Runtime for Fake {
+    fn check_interrupt(&self) -> Result<()> {
+        Ok(())
+    }
+    fn open_device(&self, _: Option<&str>) -> Result<DeviceInfo> {
+        Ok(DeviceInfo { name: "scripted".into(), software: "1".into(), capacity: Some(1 << 40) })
+    }
+    fn load(&self, _: &Recipe, _: u64, _: Backing) -> Result<Box<dyn Backend>> {
+        Ok(Box::new(self.clone()))
+    }
+}
+
+impl Backend for Fake {
+    fn fresh_tensors(&self) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
+    fn usage(&mut self) -> Result<u64> {
+        Ok(100 * MIB)
+    }
+    fn peak(&mut self) -> Result<u64> {
+        Ok(0)
+    }
+    fn free_caches(&mut self) -> Result<()> {
+        Ok(())
+    }
+    fn bus_seconds_a_byte(&mut self) -> Result<f64> {
+        Ok(1e-9)
+    }
+    fn probe(&mut self, _: Arc<Images>, phase: Phase, _: Limits) -> Result<Profile> {
+        let peak = if phase == Phase::Train { 500 * MIB } else { 10 * MIB };
+        Ok(Profile { peak, working: 20 * MIB, surge: 10 * MIB, seconds: 1.0, ..Profile::default() })
+    }
+    fn adopt(&mut self, plan: &Plan) -> Result<()> {
+        self.0.lock().unwrap().micro_batch = plan.micro_batch;
+        Ok(())
+    }
+    fn differentiate(&mut self, images: Arc<Images>, loss_scale: f64) -> Result<Gradient> {
+        let log = &mut *self.0.lock().unwrap();
+        log.attempts.push((images.seeds.clone(), loss_scale, log.micro_batch));
+        match log.script.pop_front().unwrap_or(Outcome::Fine) {
+            Outcome::NoMemory => Err(Error::OutOfMemory("scripted".into())),
+            outcome => Ok(Gradient { terms: vec![("box_loss".into(), 1.0)], finite: matches!(outcome, Outcome::Fine) }),
+        }
+    }
+    fn update(&mut self, _: Rates) -> Result<()> {
+        self.0.lock().unwrap().updates += 1;
+        Ok(())
+    }
+    fn predict(&mut self, images: Arc<Images>) -> Result<Vec<Vec<Detection>>> {
+        let log = self.0.lock().unwrap();
+        if images.counts.len() > log.largest_prediction {
+            return Err(Error::OutOfMemory("scripted".into()));
+        }
+        let found =
+            (log.updates == log.best_at).then_some(Detection { xyxy: [16.0, 16.0, 48.0, 48.0], score: 1.0, class: 0 });
+        Ok(vec![found.into_iter().collect(); images.counts.len()])
+    }
+    fn save(&mut self, path: &Path) -> Result<()> {
+        fs::write(path, self.0.lock().unwrap().updates.to_string()).map_err(|error| Error::Failed(error.to_string()))
+    }
+}
+
+/// Six images a split, each with one object in its middle.
+fn write_data(root: &Path) -> io::Result<()> {
+    for split in ["train", "val"] {
+        let [images, labels] = ["images", "labels"].map(|kind| root.join(kind).join(split));
+        fs::create_dir_all(&images).and(fs::create_dir_all(&labels))?;
+        for index in 0..6_u8 {
+            let image = image::RgbImage::from_pixel(64, 64, [index, split.len() as u8, 0].into());
+            image.save(images.join(format!("{index}.png"))).map_err(io::Error::other)?;
+            fs::write(labels.join(format!("{index}.txt")), "0 0.5 0.5 0.5 0.5")?;
+        }
+    }
+    fs::write(root.join("data.yaml"), "train: images/train\nval: images/val\nnames: [thing]\n")
+}
+
+/// Three epochs of two steps, in the folder `run`.
+fn train(script: &[Outcome], precision: &str) -> (Result<()>, Log, TempDir) {
+    let folder = TempDir::new().unwrap();
+    write_data(&folder.path().join("data")).unwrap();
+    let mut choices = Choices::default();
+    for setting in ["weights=none", "imgsz=64", "batch=4", "epochs=3", &format!("precision={precision}")] {
+        choices.assign(setting).unwrap();
+    }
+    let (data, out) = (folder.path().join("data"), Some(folder.path().join("run")));
+    let placement = Placement { memory: Budget::Bytes(4096 * MIB), ..Placement::default() };
+    let job = Job { data, choices, placement, out, eval_every: "1ep".parse().unwrap() };
+    let log = Log { script: script.iter().copied().collect(), best_at: 4, largest_prediction: 2, ..Log::default() };
+    let fake = Fake(Arc::new(Mutex::new(log)));
+    let outcome = anybatch_run::train(&job, &fake, &fake).map(drop);
+    (outcome, std::mem::take(&mut fake.0.lock().unwrap()), folder)
+}
+
+#[test]
+fn the_best_weights_are_kept_and_evaluation_shrinks_to_fit() {
+    let (outcome, log, folder) = train(&[], "fp32");
+    outcome.unwrap();
+    assert!(log.attempts.iter().all(|(seeds, ..)| seeds.len() == 4));
+    let read = |name| fs::read_to_string(folder.path().join("run").join(name)).unwrap();
+    assert_eq!((read("best.safetensors"), read("last.safetensors")), ("4".into(), "6".into()));
+    let rows: Vec<serde_json::Value> = read("metrics.jsonl").lines().map(|line| line.parse().unwrap()).collect();
+    let recalls: Vec<_> = rows.iter().filter_map(|row| row["eval"]["box_ar100"].as_f64()).collect();
+    assert_eq!((rows.len(), recalls), (9, vec![0.0, 1.0, 0.0]));
+}
+
+#[test]
+fn a_shortage_repeats_the_batch_and_then_cuts_it() {
+    let (calm, (outcome, log, _)) =
+        (train(&[], "fp32").1, train(&[Outcome::Fine, Outcome::NoMemory, Outcome::NoMemory], "fp32"));
+    outcome.unwrap();
+    let wanted = [(0, 4), (1, 4), (1, 4), (1, 2), (2, 2), (3, 2), (4, 2), (5, 2)];
+    assert_eq!(log.attempts, wanted.map(|(step, micro_batch)| (calm.attempts[step].0.clone(), 1.0, micro_batch)));
+    assert_eq!(log.updates, 6);
+}
+
+#[test]
+fn a_shortage_that_no_plan_cures_ends_the_run() {
+    let (outcome, log, _) = train(&[Outcome::NoMemory; 99], "fp32");
+    assert!(matches!(outcome, Err(Error::Failed(message)) if message.contains("even with the smallest plan")));
+    assert_eq!(log.updates, 0);
+}
+
+#[test]
+fn an_overflow_is_redone_at_a_lower_scale_in_fp16_and_is_an_error_otherwise() {
+    let (outcome, log, _) = train(&[Outcome::Overflow], "fp16");
+    outcome.unwrap();
+    assert_eq!((&log.attempts[1].0, log.attempts[1].1, log.updates), (&log.attempts[0].0, 32_768.0, 6));
+    assert!(train(&[Outcome::Overflow], "fp32").0.unwrap_err().to_string().contains("at step 1"));
+}

@@ -1,0 +1,77 @@
+"""Fails when a PyTorch release changes the private API that `anybatch.step.private` wraps."""
+
+import re
+
+import torch
+from support import ROOT, randn
+from torch import nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from anybatch.step import private
+
+
+def recording(seen):
+    return private.Intercept(lambda operation, args, kwargs: seen.append(operation) or operation(*args, **kwargs))
+
+
+def test_kernels_are_intercepted_in_forward_and_backward():
+    seen, x = [], torch.ones(2, requires_grad=True)
+    with recording(seen):
+        x.tanh().sum().backward()
+    assert {"tanh", "tanh_backward"} <= set(map(private.name_of, seen))
+
+
+def test_unobserved_calls_reach_no_mode():
+    class Refusing(TorchFunctionMode):
+        def __torch_function__(self, *_):
+            raise AssertionError
+
+    seen, x = [], torch.ones(2)
+    with Refusing(), recording(seen), private.unobserved():
+        x.neg()
+    assert seen == []
+
+
+def test_schemas():
+    aten = torch.ops.aten
+    assert private.written_arguments(aten.add_.Tensor) == ((0, "self"),)
+    assert private.written_arguments(aten.add.out) == ((3, "out"),)
+    assert private.written_arguments(aten.add.Tensor) == ()
+    assert private.position_of(aten.native_dropout.default, "p") == 1
+
+
+def test_graph_and_module_state():
+    x = torch.ones(2, requires_grad=True)
+    y = x.neg()
+    assert private.leaf_of(y.grad_fn) is None
+    assert private.leaf_of(y.grad_fn.next_functions[0][0]) is x
+    assert private.version(y) + 1 == private.version(y.add_(1))
+    layer = nn.SyncBatchNorm(1)
+    assert isinstance(layer, private.BatchNorm)
+    assert not private.has_hooks(layer)
+    layer.register_forward_hook(print)
+    assert private.has_hooks(layer)
+
+
+def test_batch_norm_kernels():
+    x, grad = randn(2, 2, 3, 4, 5)
+    mean, variance = private.channel_moments(x, x.dtype)
+    torch.testing.assert_close((variance, mean), torch.var_mean(x, (0, 2, 3), correction=0))
+    weight, bias = (each.requires_grad_() for each in randn(2, 3))
+    F.batch_norm(x, None, None, weight, bias, training=True, eps=0.1).backward(grad)
+    sums = private.channel_gradients(grad, x, weight, mean, (variance + 0.1).rsqrt())
+    torch.testing.assert_close(sums, torch.stack([weight.grad, bias.grad]))
+
+
+def test_operations_on_many_tensors():
+    tensors = [torch.zeros(1)]
+    private.copy_all(tensors, [torch.ones(1)])
+    private.scale_all(tensors, 2)
+    private.lerp_all(tensors, [torch.full((1,), 6.0)], 0.25)
+    assert tensors[0] == 3
+
+
+def test_no_other_module_reaches_into_pytorch():
+    sources = [path for path in (ROOT / "python").rglob("*.py") if path.name != "private.py"]
+    assert [path.name for path in sources if re.search(r"\btorch(\.\w+)*\._[A-Za-z]", path.read_text())] == []
