@@ -2,12 +2,11 @@
 
 import argparse
 
+import anybatch
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.models import resnet18
-
-import anybatch
 
 
 def loss_fn(model: nn.Module, images: Tensor, labels: Tensor) -> anybatch.Mean:

@@ -1,10 +1,9 @@
 """The reference step of each model family: plain PyTorch on a whole group, with no code of anybatch's step."""
 
 import torch
+from anybatch.models import ssd
 from torch.nn import functional as F
 from torchvision.ops import box_convert
-
-from anybatch.models import ssd
 
 
 def yolo_loss(detector, images, targets):

@@ -8,9 +8,9 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support import rust_example
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
+from support import rust_example
 
 
 def random_case(rng):

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import real_data, rust_example
 from PIL import ExifTags, Image, ImageOps
+from support import real_data, rust_example
 
 
 @pytest.fixture(scope="module")

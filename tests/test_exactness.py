@@ -7,8 +7,6 @@ import random
 import pytest
 import references
 import torch
-from support import ROOT, assert_same_step, gradients_of, relative_error, statistics_of
-
 from anybatch import models
 from anybatch._engine import PagerSettings
 from anybatch.models.detector import Target
@@ -17,6 +15,7 @@ from anybatch.step.gradients import Gradients
 from anybatch.step.paging import Paging
 from anybatch.step.precision import computing_at, weight_type
 from anybatch.step.runner import Layout, Runner
+from support import ROOT, assert_same_step, gradients_of, relative_error, statistics_of
 
 CPU = Device(torch.device("cpu"))
 WIDTH, HEIGHT = 96, 64

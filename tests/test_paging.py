@@ -9,15 +9,14 @@ import sys
 import numpy as np
 import pytest
 import torch
-from support import ROOT, assert_same_step, randn
-from torch import nn
-
 from anybatch import Mean, RefusedError
 from anybatch._engine import PagerSettings
 from anybatch.step.device import Device
 from anybatch.step.gradients import Gradients
 from anybatch.step.paging import Paging
 from anybatch.step.runner import Layout, Runner, paged
+from support import ROOT, assert_same_step, randn
+from torch import nn
 
 CPU = Device(torch.device("cpu"))
 FOLDER = ROOT / "target"

@@ -3,12 +3,11 @@
 import re
 
 import torch
+from anybatch.step import private
 from support import ROOT, randn
 from torch import nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
-
-from anybatch.step import private
 
 
 def recording(seen):

@@ -2,12 +2,6 @@
 
 import pytest
 import torch
-from support import randn
-from test_exactness import RCNN
-from torch import nn
-from torchvision.models.detection._utils import BoxCoder, Matcher
-from torchvision.ops import box_iou
-
 from anybatch import RefusedError
 from anybatch.models.rcnn import FasterRcnn, boxes
 from anybatch.models.rcnn.anchors import anchors_of
@@ -15,6 +9,11 @@ from anybatch.models.rcnn.backbone import Bottleneck
 from anybatch.models.rcnn.frozen_norm import NormedConv, freeze_norms
 from anybatch.models.rcnn.rpn import RpnHead
 from anybatch.models.rcnn.sampling import Sampler
+from support import randn
+from test_exactness import RCNN
+from torch import nn
+from torchvision.models.detection._utils import BoxCoder, Matcher
+from torchvision.ops import box_iou
 
 
 def random_boxes(count, seed):

@@ -5,14 +5,13 @@ import itertools
 
 import pytest
 import torch
+from anybatch import RunError, Step
+from anybatch.training.trainer import Trainer
 from safetensors.torch import load_file
 from support import ROOT, assert_same_step, python, relative_error
 from test_step import IMAGES, LABELS, classify, small, value_of
 from test_train import change, train
 from torch import nn
-
-from anybatch import RunError, Step
-from anybatch.training.trainer import Trainer
 
 
 def failing(function, calls):

@@ -7,11 +7,10 @@ import pytest
 import timm
 import torch
 import torchvision
+from anybatch import Mean, RefusedError, Step
 from support import ROOT, assert_same_step, gradients_of, python, randn, relative_error
 from torch import nn
 from torch.nn import functional as F
-
-from anybatch import Mean, RefusedError, Step
 
 pytestmark = pytest.mark.filterwarnings("error:anybatch")
 

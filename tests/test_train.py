@@ -5,14 +5,13 @@ import shutil
 import subprocess
 import sys
 
+import anybatch
 import pytest
 import timm
 import torch
+from anybatch.training.trainer import Trainer
 from safetensors.torch import load_file
 from support import command, real_data, relative_error
-
-import anybatch
-from anybatch.training.trainer import Trainer
 
 SMALL_RCNN = {"rcnn.roi_regions": 8, "rcnn.proposals": 16, "rcnn.rpn_regions": 32, "eval.conf": 0.0}
 RECIPES = {

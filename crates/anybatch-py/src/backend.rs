@@ -39,6 +39,7 @@ pub(crate) struct PyRuntime {
 
 impl Runtime for PyRuntime {
     fn check_interrupt(&self) -> Result<()> {
+        #[expect(clippy::redundant_closure_for_method_calls, reason = "the method is not general over lifetimes")]
         in_python(|py| py.check_signals())
     }
 

@@ -91,7 +91,7 @@ class Network(nn.Module):
 
         def by_prior(heads: nn.ModuleList) -> Tensor:
             maps = [head(level).flatten(2).transpose(1, 2) for head, level in zip(heads, levels, strict=True)]
-            return torch.cat(maps, dim=1).unflatten(2, (_PRIORS_A_CELL, -1)).flatten(1, 2)
+            return torch.unflatten(torch.cat(maps, dim=1), 2, (_PRIORS_A_CELL, -1)).flatten(1, 2)
 
         return by_prior(self.classification_headers), by_prior(self.regression_headers)
 

@@ -151,8 +151,8 @@ class MeetingNorms(TorchFunctionMode):
         if not (torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad or bias.requires_grad)):
             return torch.batch_norm(x, weight, bias, mean, variance, False, 0.0, eps, True)
         constants = mean, variance, count, eps, self._seat, subject
-        normalised: Tensor
-        normalised, self.link = _Normalise.apply(x, weight, bias, self.link, *constants)  # type: ignore[no-untyped-call]
+        outputs: tuple[Tensor, Tensor] = _Normalise.apply(x, weight, bias, self.link, *constants)
+        normalised, self.link = outputs
         return normalised
 
 

@@ -77,7 +77,7 @@ class Cuda(Device):
         free, self._total = torch.cuda.mem_get_info(where)
         self._context = min(self._total - free - torch.cuda.memory_reserved(where), _LARGEST_CUDA_CONTEXT)
         self._marked = 0
-        self._copying = torch.cuda.Stream(where)  # type: ignore[no-untyped-call]
+        self._copying = torch.cuda.Stream(where)
 
     def name(self) -> str:
         return f"{self.torch} ({torch.cuda.get_device_name(self.torch)})"

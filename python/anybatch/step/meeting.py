@@ -63,7 +63,7 @@ class Seat:
         self._table.on_turn()
 
     def run(self, work: Callable[[Seat], Result]) -> Result | None:
-        """Takes part until `work` is done. After a failure the others unwind one at a time, as the turn reaches them."""
+        """Takes part until `work` is done. After a failure the others unwind one at a time, in their turns."""
         try:
             self._await_turn()
             result = work(self)

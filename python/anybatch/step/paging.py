@@ -183,9 +183,10 @@ class Paging:
 
     def _on_freed(self, page: Any) -> None:
         # The collector may call this in the middle of anything, so the pager hears of it only between operations.
-        if self._by_key.get(page.key) is page:
-            del self._by_key[page.key]
-            self._freed.append(page.number)
+        key, number = page.key, page.number
+        if self._by_key.get(key) is page:
+            del self._by_key[key]
+            self._freed.append(number)
 
     def _forget_freed(self) -> None:
         while self._freed:

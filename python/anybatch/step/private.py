@@ -72,7 +72,7 @@ def version(tensor: Tensor) -> int:
 
 def leaf_of(node: object) -> Tensor | None:
     """The tensor whose `.grad` a node of the graph adds to, if it is such a node."""
-    return node.variable if isinstance(node, torch._C._functions.AccumulateGrad) else None  # type: ignore[attr-defined]
+    return node.variable if isinstance(node, torch._C._functions.AccumulateGrad) else None
 
 
 def backward_under_modes(roots: list[Tensor]) -> None:

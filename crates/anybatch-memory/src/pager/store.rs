@@ -58,8 +58,8 @@ impl PageFile {
             match direction {
                 // SAFETY: a transfer's invariant.
                 Direction::Write => file.write_all_at(unsafe { slice::from_raw_parts(start, length) }, offset + from),
-                // SAFETY: a transfer's invariant; and no operation reads a page while it is being restored.
                 Direction::Read => {
+                    // SAFETY: a transfer's invariant; and no operation reads a page while it is being restored.
                     file.read_exact_at(unsafe { slice::from_raw_parts_mut(start, length) }, offset + from)
                 }
             }?;

@@ -94,7 +94,7 @@ impl Machine {
     }
 
     fn check(&self, id: PageId) {
-        assert!(self.memory.lock().device[&id] == [self.expected[&id]; PAGE as usize], "page {id} is wrong");
+        assert!(self.memory.lock().device[&id] == vec![self.expected[&id]; PAGE as usize], "page {id} is wrong");
     }
 
     fn fill(&mut self, id: PageId, value: u8) {

@@ -84,8 +84,10 @@ impl Request {
         let churn = if excess > 0 { (crowding * 2.0 * (held * train.peak) as f64) as u64 } else { 0 };
         let a_step = |bytes: u64| bytes * self.batch as u64 / held;
         let beyond_host = excess.saturating_sub(self.backing.host.unwrap_or(0));
-        let (paged_bytes, filed_bytes) =
-            (a_step(excess + churn), a_step(beyond_host + churn * beyond_host / excess.max(1)));
+        let (paged_bytes, filed_bytes) = (
+            a_step(excess + churn),
+            a_step(beyond_host + (churn as f64 * beyond_host as f64 / excess.max(1) as f64) as u64),
+        );
         let costs = measured.costs;
         let file_cost = if beyond_host <= self.file_cache { costs.cached_file } else { costs.disk };
         // Where there can be no file, any way without one is better, and the folder is refused if there is none.

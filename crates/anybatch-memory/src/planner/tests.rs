@@ -1,4 +1,4 @@
-use proptest::prelude::*;
+use proptest::prelude::{Just, Strategy as _, prop, prop_assert, prop_assert_eq, proptest};
 
 use super::*;
 use crate::{Call, Fitting, PagingCosts, Profile};

@@ -62,11 +62,8 @@ class FasterRcnn:
         roi_positive_share: float,
         roi_positive_iou: float,
     ) -> None:
-        """`backbone` is `resnet50`, for Detectron2's, or a timm name. `pretrained` downloads timm's ImageNet weights."""
-        if backbone == "resnet50":
-            bottom_up = resnet50(freeze_at)
-        else:
-            bottom_up = timm_backbone(backbone, pretrained, freeze_at)
+        """`backbone` is `resnet50`, for Detectron2's, or a timm name. `pretrained` takes timm's ImageNet weights."""
+        bottom_up = resnet50(freeze_at) if backbone == "resnet50" else timm_backbone(backbone, pretrained, freeze_at)
         anchor_sampler = Sampler("anchors", rpn_regions, rpn_positive_share)
         self.network = Network(
             bottom_up,

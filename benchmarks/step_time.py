@@ -1,0 +1,152 @@
+"""Time an image for each strategy, interleaved with plain PyTorch.
+
+    python benchmarks/step_time.py whole split quarter batch32 operation
+
+Each contender is a process of its own with one compute thread. They take turns, a forward and backward pass each, and
+the medians after the first round are compared. CPU time includes the pager's threads and the kernel's copying.
+"""
+
+from __future__ import annotations
+
+import argparse
+import multiprocessing
+import os
+import re
+import statistics
+import time
+from collections.abc import Mapping
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import tomllib
+
+RECIPES = Path(__file__).parents[1] / "crates" / "anybatch-run" / "src" / "recipe"
+OBJECTS = 24
+MIB = 1 << 20
+FULL_HD = (1920, 1088)
+
+
+class Contender(NamedTuple):
+    name: str
+    batch: int
+    # `Step`'s keywords, or `None` for plain PyTorch. A `memory` below 1 is a share of the plain step's peak.
+    options: Mapping[str, Any] | None = None
+    bypasses_cache: bool = False
+
+
+class Case(NamedTuple):
+    model: str
+    size: tuple[int, int]
+    rounds: int
+    # Plain PyTorch comes first.
+    contenders: list[Contender]
+
+
+def paged(name: str, batch: int, memory: float) -> list[Contender]:
+    options = {"memory": memory}
+    return [Contender(name, batch, options), Contender(f"{name}, page cache bypassed", batch, options, True)]
+
+
+CASES = {
+    "whole": Case("yolov8n", (640, 384), 15, [Contender("plain", 8), Contender("whole", 8, {"strategy": "whole"})]),
+    "split": Case("faster-rcnn", (512, 384), 6, [Contender("plain", 4), Contender("split", 4, {"micro_batch": 1})]),
+    "quarter": Case("yolov8n", FULL_HD, 3, [Contender("plain", 8), *paged("a quarter of the peak", 8, 0.25)]),
+    "batch32": Case("yolov8n", FULL_HD, 2, [Contender("plain", 8), *paged("1.5 GiB", 32, 1536 * MIB)]),
+}
+
+
+def peak_bytes() -> int:
+    return int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+
+
+def work(case: Case, contender: Contender, turns: Connection) -> None:
+    os.environ.update(OMP_NUM_THREADS="1", ANYBATCH_PAGE_CACHE="off" if contender.bypasses_cache else "on")
+    import anybatch
+    import torch
+    from anybatch.models import build
+    from anybatch.models.detector import Target
+
+    torch.manual_seed(0)
+    defaults = tomllib.loads((RECIPES / ("rcnn.toml" if case.model == "faster-rcnn" else "yolo.toml")).read_text())
+    detector = build(defaults | {"model": case.model, "classes": "abcd", "backbone": "resnet18", "weights": "none"})
+    images = torch.randint(256, (contender.batch, 3, *case.size[::-1]), dtype=torch.uint8)
+    corners = torch.rand(contender.batch, OBJECTS, 2) * (torch.tensor(case.size) - 60)
+    labels = torch.zeros(OBJECTS, dtype=torch.int64)
+    targets = [Target(torch.cat([each, each + 50], 1), labels, case.size, key) for key, each in enumerate(corners)]
+
+    def loss_fn(_: torch.nn.Module, images: torch.Tensor, targets: list[Target]) -> Any:
+        return detector.loss(images.float(), targets)
+
+    def plain(*batch: Any) -> None:
+        sum(term.total / max(term.count, 1) for term in loss_fn(detector.network, *batch).values()).backward()
+
+    step = plain if contender.options is None else anybatch.Step(detector.network, loss_fn, **contender.options)
+    while turns.recv():
+        detector.network.zero_grad()
+        cpu, wall = time.process_time(), time.perf_counter()
+        step(images, targets)
+        seconds = [(time.process_time() - cpu) / contender.batch, (time.perf_counter() - wall) / contender.batch]
+        turns.send((*seconds, peak_bytes(), str(getattr(step, "plan", ""))))
+
+
+def run(case: Case, rounds: int) -> None:
+    context = multiprocessing.get_context("spawn")
+    pipes: list[Connection] = []
+    results: list[list[Any]] = [[] for _ in case.contenders]
+    for number in range(rounds + 1):
+        for index, contender in enumerate(case.contenders):
+            if number == 0:
+                if contender.options and (share := contender.options.get("memory", 1)) < 1:
+                    contender = contender._replace(options={"memory": int(share * results[0][0][2])})
+                ours, theirs = context.Pipe()
+                context.Process(target=work, args=(case, contender, theirs)).start()
+                pipes.append(ours)
+            pipes[index].send(True)
+            results[index].append(pipes[index].recv())
+    medians = [[statistics.median(row[column] for row in rows[1:]) for column in (0, 1)] for rows in results]
+    print(f"{case.model} at {case.size[0]}x{case.size[1]}")
+    for contender, pipe, rows, (cpu, wall) in zip(case.contenders, pipes, results, medians, strict=True):
+        pipe.send(False)
+        times = f"CPU {cpu:.3f} s ({cpu / medians[0][0]:.2f}x), wall {wall:.3f} s ({wall / medians[0][1]:.2f}x)"
+        print(
+            f"  {contender.name}, batch {contender.batch}: {times}, {rows[-1][2] // MIB} MiB. {rows[-1][3]}", flush=True
+        )
+
+
+def operation() -> None:
+    """What the pager adds to an operation on two pages that makes a third, when nothing needs to move."""
+    import torch
+    from anybatch._engine import PagerSettings
+    from anybatch.step.device import Device
+    from anybatch.step.paging import Paging
+    from anybatch.step.runner import paged
+
+    torch.set_num_threads(1)
+    count, paging = 20_000, Paging(Device(torch.device("cpu")), PagerSettings(1 << 60, 0))
+
+    def microseconds(paging: Paging | None) -> float:
+        with paged(paging):
+            x, y, started = torch.ones(16_384), torch.zeros(16_384), time.perf_counter()
+            for _ in range(count):
+                x = x + y
+            return (time.perf_counter() - started) / count * 1e6
+
+    added = [microseconds(paging) - microseconds(None) for _ in range(9)]
+    print(f"the pager adds {statistics.median(added):.1f} microseconds an operation")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="+", choices=[*CASES, "operation"])
+    parser.add_argument("--rounds", type=int, help="timed turns of each contender")
+    options = parser.parse_args()
+    for name in options.cases:
+        if name == "operation":
+            operation()
+        else:
+            run(CASES[name], options.rounds or CASES[name].rounds)
+
+
+if __name__ == "__main__":
+    main()
