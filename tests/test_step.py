@@ -11,6 +11,7 @@ from anybatch import Mean, RefusedError, Step
 from support import ROOT, assert_same_step, gradients_of, python, randn, relative_error
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 pytestmark = pytest.mark.filterwarnings("error:anybatch")
 
@@ -167,8 +168,15 @@ def padding(model, images, labels):
 
 RAGGED = [image[:, :, :width] for image, width in zip(IMAGES, (32, 32, 32, 32, 20), strict=True)]
 COUPLED = {
-    "InfoNCE": (lambda: small(), info_nce, IMAGES, "changed the term"),
-    "padding": (lambda: small(), padding, RAGGED, "changed the term"),
+    "a mean passed as a total": (small, lambda model, x, y: Mean(F.cross_entropy(model(x), y), 1), IMAGES, "not a sum"),
+    "mixing now and then": (
+        lambda: small(Function(lambda x: x + x.flip(0) if torch.rand(1) < 0.1 else x)),
+        classify,
+        IMAGES,
+        "changed",
+    ),
+    "InfoNCE": (small, info_nce, IMAGES, "changed the term"),
+    "padding": (small, padding, RAGGED, "changed the term"),
     "functional BatchNorm": (
         lambda: small(Function(lambda x: F.batch_norm(x, None, None, training=True))),
         classify,
@@ -194,6 +202,82 @@ def test_other_couplings_are_caught_and_left_uncut(kind):
         assert assert_exact(make(), loss_fn, images, LABELS, micro_batch=1).micro_batch == 5
     with pytest.raises(RefusedError, match="split would not give this step's gradient"):
         Step(make(), loss_fn, strategy="split")(images, LABELS)
+
+
+class TwoDomains(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.norms = small(), nn.ModuleList(nn.BatchNorm1d(3) for _ in "ab")
+
+    def forward(self, images, domains):
+        hidden = self.body(images)
+        return torch.cat([norm(hidden[domains == at]) for at, norm in enumerate(self.norms) if at in domains])
+
+
+def test_different_norms_do_not_meet_as_one():
+    def loss_fn(model, images, domains):
+        return Mean(model(images, domains).exp().sum(), len(images))
+
+    with pytest.warns(UserWarning, match="left uncut, because one micro-batch reached BatchNorm"):
+        assert_exact(TwoDomains(), loss_fn, randn(8, 3, 8, 8), torch.arange(8) // 4, micro_batch=2)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_models_own_checkpointing(reentrant):
+    def loss_fn(model, images, labels):
+        return classify(lambda x: checkpoint(model[1:], model[0](x), use_reentrant=reentrant), images, labels)
+
+    assert assert_exact(small(nn.Tanh()), loss_fn, IMAGES, LABELS, micro_batch=2).micro_batch == 2
+    with pytest.warns(UserWarning, match="left uncut"):
+        assert_exact(small(nn.BatchNorm2d(8)), loss_fn, IMAGES, LABELS, micro_batch=2)
+
+
+def test_a_compiled_model_still_meets():
+    model = small(nn.BatchNorm2d(8))
+    reference = copy.deepcopy(model)
+    value_of(classify(reference, IMAGES, LABELS)).backward()
+    Step(torch.compile(model, backend="eager"), classify, micro_batch=2)(IMAGES, LABELS)
+    assert_same_step(model, reference)
+
+
+def test_rehearsals_leave_no_trace_inside_the_model_or_out():
+    model, critic, teacher = small(), small(nn.BatchNorm2d(8)), torch.zeros(3)
+    model.calls = 0
+
+    def loss_fn(model, images, labels):
+        model.calls += 1
+        teacher.add_(1)
+        return classify(lambda x: model(x) + critic(x), images, labels)
+
+    Step(model, loss_fn)(IMAGES, LABELS)
+    assert (model.calls, teacher[0], critic[1].num_batches_tracked) == (1, 1, 1)
+    with pytest.warns(UserWarning, match="changed a tensor that the loss overwrites"):
+        Step(model, lambda *batch: (teacher.add_(1), classify(*batch))[1], micro_batch=2)(IMAGES, LABELS)
+    assert teacher[0] == 2
+
+
+def test_half_precision_and_bad_batches_raise_no_false_alarm():
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with torch.autocast("cpu", torch.bfloat16):
+            Step(small().float(), classify, micro_batch=2)(IMAGES.bfloat16(), LABELS)
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    step = Step(small().float(), torch.autocast("cpu", torch.bfloat16)(classify), micro_batch=2)
+    assert step(IMAGES.float() * torch.nan, LABELS).isnan()
+    step(IMAGES.float(), LABELS)
+    assert step.plan.micro_batch == 2
+
+
+def test_each_size_is_measured_once():
+    calls = []
+    step = Step(small(), lambda *batch: calls.append(1) or classify(*batch))
+    for _ in range(2):
+        calls.clear()
+        step(IMAGES[:2], LABELS[:2])
+        step(IMAGES[:, :, :8], LABELS)
+    assert len(calls) == 2
 
 
 def test_padding_is_caught_when_it_first_matters():
@@ -309,6 +393,7 @@ def test_a_failure_in_one_micro_batch_changes_nothing(failure):
         (lambda: Step(small(), lambda model, images: model(images))(IMAGES), r"has shape \(1, 3\)"),
         (lambda: Step(small(), classify, memory="lots"), "write it like 3GiB"),
         (lambda: Step(small(), classify, strategy="fast"), "choose from auto"),
+        (lambda: Step(nn.LazyLinear(2), classify), "run one forward pass first"),
         (lambda: Step(small(), classify, group=0), "group is 0"),
         (lambda: Step(small(), classify, memory="1MiB")(IMAGES, LABELS), r"smallest budget that fits is memory \d+MiB"),
         (lambda: torch.no_grad()(Step(small(), classify))(IMAGES, LABELS), "outside torch.no_grad"),

@@ -100,6 +100,8 @@ fn in_keywords(error: Error) -> PyErr {
 pub(crate) struct PyFitting {
     fitting: Fitting,
     gauge: Box<dyn Gauge>,
+    /// A GPU that the user gave a budget for.
+    capped: Option<Py<PyAny>>,
 }
 
 #[pymethods]
@@ -117,9 +119,7 @@ impl PyFitting {
         let (PyPlacement(placement), info) = (placement, describe(device)?);
         let (budget, _) = placement.budget(&info).map_err(to_python)?;
         let gpu = info.capacity.map(|_| device.clone().unbind());
-        if gpu.is_some() && placement.memory != Budget::Free {
-            device.call_method1("cap", (budget,))?;
-        }
+        let capped = gpu.as_ref().filter(|_| placement.memory != Budget::Free).map(|gpu| gpu.clone_ref(device.py()));
         let fit = || {
             let request = Request { set_aside, ..placement.request(&info, budget, batch, group) };
             request.check()?;
@@ -130,7 +130,7 @@ impl PyFitting {
             if fitting.plan().filed_bytes > 0 {
                 check_folder(&fitting.request().backing.folder, fitting.plan().file_bytes)?;
             }
-            Ok(Self { fitting, gauge })
+            Ok(Self { fitting, gauge, capped })
         };
         fit().map_err(in_keywords)
     }
@@ -144,12 +144,14 @@ impl PyFitting {
     fn pager_for(&self, images: usize) -> Option<PagerSettings> {
         let (request, measured) = (self.fitting.request(), self.fitting.measured());
         let limits = Limits { ceiling: request.ceiling(), reserve: measured.train.surge_of(images) };
-        let fits = measured.fixed + measured.train.working_of(images) <= limits.ceiling;
+        let fits = measured.fixed + request.set_aside + measured.train.working_of(images) <= limits.ceiling;
         fits.then(|| PagerSettings { limits, backing: request.backing.clone(), metered: false })
     }
 
-    fn enforce(&self, enforced: bool) {
+    fn enforce(&self, py: Python<'_>, enforced: bool) -> PyResult<()> {
         self.fitting.enforce(enforced);
+        let budget = enforced.then(|| self.fitting.budget());
+        self.capped.iter().try_for_each(|gpu| gpu.call_method1(py, "cap", (budget,)).map(drop))
     }
 
     fn succeeded(&mut self) {

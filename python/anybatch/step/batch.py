@@ -137,8 +137,8 @@ class Batch:
         spreads = {axis: (max(each)[0] + 1) / (min(each)[0] + 1) for axis, each in self._lengths().items()}
         return {axis: spread for axis, spread in spreads.items() if spread > 1}
 
-    def most_varied(self, count: int) -> list[int]:
-        """Images that would show padding, if the model pads: the shortest and longest along its axes."""
+    def most_varied(self, count: int, first: int) -> list[int]:
+        """Images that would show any padding: the shortest and longest along each axis, then from `first`."""
         lengths, spreads = self._lengths(), self.spreads()
         extremes = [pick(lengths[axis])[1] for axis in spreads for pick in (min, max)]
-        return list(dict.fromkeys([*extremes, *range(self.size)]))[:count]
+        return list(dict.fromkeys([*extremes, *((first + at) % self.size for at in range(self.size))]))[:count]

@@ -135,7 +135,9 @@ class MeetingNorms(TorchFunctionMode):
         eps: float,
     ) -> Tensor:
         self._layers += 1
-        subject = f"BatchNorm {self._layers} ({x.shape[1]} channels)"
+        # Two modules of one width, such as those of two domains, must not be taken for the same.
+        owned = [id(each) for each in (running_mean, weight) if each is not None and each.is_leaf]
+        subject = f"BatchNorm {self._layers} ({x.shape[1]} channels, id {owned[0] if owned else 0:x})"
         dtype = torch.promote_types(x.dtype, torch.float32)
         if self._layers > len(self._moments):
             with torch.no_grad():

@@ -5,8 +5,8 @@ from __future__ import annotations
 import gc
 import os
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -14,7 +14,7 @@ from torch import Tensor, UntypedStorage
 from .._engine import RefusedError
 
 # A driver reports one figure for all processes, so ours is taken to be at most this.
-_LARGEST_CUDA_CONTEXT = 768 << 20
+_LARGEST_CUDA_CONTEXT = 1 << 30
 # The share of a CUDA budget that is left to the caching allocator's gaps.
 _CUDA_FRAGMENTATION = 1 / 16
 _BUS_SAMPLE = 32 << 20
@@ -66,6 +66,9 @@ class Device:
     def bus_seconds_a_byte(self) -> float:
         return 0.0
 
+    def note_libraries(self) -> None:
+        """Call after work that may have loaded kernels, or given new threads their handles."""
+
 
 class Cuda(Device):
     """A GPU with memory of its own. Its `usage`, `mark` and `rise` are the engine's gauge."""
@@ -74,8 +77,9 @@ class Cuda(Device):
 
     def __init__(self, where: torch.device) -> None:
         super().__init__(where)
-        free, self._total = torch.cuda.mem_get_info(where)
-        self._context = min(self._total - free - torch.cuda.memory_reserved(where), _LARGEST_CUDA_CONTEXT)
+        self._context = 0
+        self._budget: int | None = None
+        self.note_libraries()
         self._marked = 0
         self._copying = torch.cuda.Stream(where)
 
@@ -83,7 +87,20 @@ class Cuda(Device):
         return f"{self.torch} ({torch.cuda.get_device_name(self.torch)})"
 
     def as_current(self) -> AbstractContextManager[object]:
-        return torch.cuda.stream(torch.cuda.current_stream(self.torch))
+        return self._staying_on(torch.cuda.current_stream(self.torch))
+
+    @contextmanager
+    def _staying_on(self, stream: torch.cuda.Stream) -> Iterator[None]:
+        # Going back to a new thread's device, which is 0, would make a context there.
+        torch.cuda.set_device(self.torch)
+        torch.cuda.set_stream(stream)
+        yield
+
+    def note_libraries(self) -> None:
+        free, self._total = torch.cuda.mem_get_info(self.torch)
+        self._context = min(self._total - free - torch.cuda.memory_reserved(self.torch), _LARGEST_CUDA_CONTEXT)
+        if self._budget is not None:
+            self.cap(self._budget)
 
     def random_state(self) -> list[Tensor]:
         return [torch.get_rng_state(), torch.cuda.get_rng_state(self.torch)]
@@ -127,9 +144,11 @@ class Cuda(Device):
         """The default budget: what this process holds, and what is free."""
         return torch.cuda.mem_get_info(self.torch)[0] + torch.cuda.memory_reserved(self.torch) + self._context
 
-    def cap(self, budget: int) -> None:
-        """Makes the allocator give back its cache, or fail, before it passes the budget."""
-        torch.cuda.set_per_process_memory_fraction(min(max(budget - self._context, 0) / self._total, 1.0), self.torch)
+    def cap(self, budget: int | None) -> None:
+        """Makes the allocator give back its cache, or fail, before it passes the budget. `None` lifts that."""
+        self._budget = budget
+        share = 1.0 if budget is None else max(budget - self._context, 0) / self._total
+        torch.cuda.set_per_process_memory_fraction(min(share, 1.0), self.torch)
 
     def usage(self) -> int:
         return self._context + int(torch.cuda.memory_allocated(self.torch) * (1 + _CUDA_FRAGMENTATION))

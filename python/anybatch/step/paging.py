@@ -138,14 +138,20 @@ Watcher = Callable[[list[UntypedStorage], list[tuple[Page, Tensor]]], None]
 class Paging:
     """One pager, for any number of steps. It learns from each step the order of the next."""
 
-    def __init__(self, device: Device, settings: PagerSettings, watcher: Watcher | None = None) -> None:
-        self._device, self._watcher = device.torch, watcher
+    def __init__(
+        self,
+        device: Device,
+        settings: PagerSettings,
+        watcher: Watcher | None = None,
+        call: private.Interceptor | None = None,
+    ) -> None:
+        """`call`, if given, runs each operation."""
+        self._device, self._watcher, self._call = device.torch, watcher, call
         self._storages = _Storages(device)
         self.pager = Pager(settings, self._storages, None if device.unified else device)
         self._smallest = self.pager.smallest
         self._by_key: dict[int, Page] = {}
         self._freed: list[int] = []
-        self._written_arguments: dict[private.Operation, tuple[private.Argument, ...]] = {}
         # Bytes that left the device in the last step.
         self.paged_bytes = 0
 
@@ -205,9 +211,7 @@ class Paging:
                 self._storages.await_arrival([page.number])
 
     def _written(self, operation: private.Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Page]:
-        if (arguments := self._written_arguments.get(operation)) is None:
-            arguments = self._written_arguments[operation] = private.written_arguments(operation)
-        if not arguments:
+        if not (arguments := private.written_arguments(operation)):
             return []
         tensors = _strided_in(args[at] if at < len(args) else kwargs.get(name) for at, name in arguments)
         return self._pages_of(tensor.untyped_storage() for tensor in tensors)
@@ -226,7 +230,7 @@ class Paging:
         if self._storages.arriving:
             self._storages.await_arrival(numbers)
 
-        result = operation(*args, **kwargs)
+        result = self._call(operation, args, kwargs) if self._call else operation(*args, **kwargs)
 
         known = set(map(id, inputs))
         for page in written:

@@ -17,15 +17,23 @@ def weight_type(precision: str) -> torch.dtype:
 
 @contextmanager
 def tf32(allowed: bool) -> Iterator[None]:
-    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn]
-    before = [backend.allow_tf32 for backend in backends]
-    for backend in backends:
-        backend.allow_tf32 = allowed
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    backends: list[Any]
+    value: str | bool
+    # PyTorch 2.9 brought a second switch, and raises if the first is read once the second has been used.
+    if hasattr(cudnn, "conv"):
+        backends, switch = [matmul, *(getattr(cudnn, kind) for kind in ("conv", "rnn"))], "fp32_precision"
+        value = "tf32" if allowed else "ieee"
+    else:
+        backends, switch, value = [matmul, cudnn], "allow_tf32", allowed
+    before = [getattr(backend, switch) for backend in backends]
     try:
+        for backend in backends:
+            setattr(backend, switch, value)
         yield
     finally:
-        for backend, was_allowed in zip(backends, before, strict=True):
-            backend.allow_tf32 = was_allowed
+        for backend, earlier in zip(backends, before, strict=True):
+            setattr(backend, switch, earlier)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -50,17 +51,27 @@ class Argument(NamedTuple):
     name: str
 
 
+@cache
 def written_arguments(operation: Any) -> tuple[Argument, ...]:
     """The arguments that a kernel changes in place."""
     arguments = enumerate(operation._schema.arguments)
     return tuple(Argument(at, arg.name) for at, arg in arguments if arg.alias_info and arg.alias_info.is_write)
 
 
+@cache
+def running_statistics(operation: Any) -> tuple[Argument, ...]:
+    """BatchNorm's kernels change these in place too, and their schemas do not say so."""
+    arguments = enumerate(operation._schema.arguments)
+    return tuple(Argument(at, arg.name) for at, arg in arguments if arg.name in ("running_mean", "running_var"))
+
+
+@cache
 def name_of(operation: Any) -> str:
     """Without its namespace and overload, such as `add_`."""
     return str(operation._schema.name).rpartition("::")[2]
 
 
+@cache
 def position_of(operation: Any, argument: str) -> int | None:
     return next((at for at, each in enumerate(operation._schema.arguments) if each.name == argument), None)
 

@@ -84,7 +84,13 @@ class Runner:
         """
         totals: Values = {}
         statistics, groups = Statistics(self.model), _spans(0, batch, layout.group)
-        with paged(layout.paging), recomputing(self.model, layout.recomputed):
+        # Compiled code would pass meetings and the pager by.
+        eager = (
+            torch.compiler.set_stance("force_eager")
+            if layout.meets or layout.paging or layout.recomputed
+            else nullcontext()
+        )
+        with eager, paged(layout.paging), recomputing(self.model, layout.recomputed):
             try:
                 for start, stop in groups:
                     share, spans = (stop - start) / batch, _spans(start, stop, layout.micro_batch)
@@ -104,6 +110,8 @@ class Runner:
                 raise
         if len(groups) > 1:
             statistics.adopt_mean()
+        if layout.meets:
+            self.device.note_libraries()
         return totals
 
 
@@ -153,6 +161,8 @@ class _Group:
         with torch.no_grad():
             counts = torch.stack([counts_of(terms) for terms in self._each_terms()]).sum(dim=0)
         self.device.set_random_state(random)
+        # Casts of the weights that were cached just now have no gradient.
+        torch.clear_autocast_cache()
         return counts
 
     def _accumulate(self, counts: Tensor | None) -> tuple[Values | None, Tensor, bool]:
@@ -211,10 +221,11 @@ class _Group:
 
     def _surroundings(self) -> list[Callable[[], AbstractContextManager[object]]]:
         """This thread's state, which a micro-batch's thread does not inherit."""
-        kind, current = self.device.torch.type, self.device.as_current()
+        kind, current, default = self.device.torch.type, self.device.as_current(), torch.get_default_device()
         dtype, enabled = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         return [
             lambda: current,
+            lambda: nullcontext() if default.type == "cpu" else default,
             partial(torch.set_grad_enabled, torch.is_grad_enabled()),
             # A cached cast of a weight would join the micro-batches' graphs.
             partial(torch.autocast, kind, dtype, enabled, cache_enabled=False),

@@ -1,28 +1,70 @@
-"""What a trial run or a failed step may change in a user's model, so that it can be put back."""
+"""What a rehearsal or a failed step may change around a user's model, so that it can be put back."""
 
 from __future__ import annotations
 
 import random
+import weakref
+from collections.abc import Hashable
+from contextlib import AbstractContextManager
+from typing import Any
 
 import numpy as np
-from torch import nn
+import torch
+from torch import Tensor, UntypedStorage, nn
 
+from . import private
+from .batch import tensors_in
 from .device import Device
 
 
+def generator_positions() -> object:
+    """Differs after a draw from Python's or NumPy's global generator."""
+    numpy_state: Any = np.random.get_state()
+    return hash(random.getstate()), numpy_state[1].tobytes(), numpy_state[2]
+
+
 class Snapshot:
-    """Every buffer, and the global random generators."""
+    """The model's buffers and attributes, and the global random generators."""
 
     def __init__(self, model: nn.Module, device: Device) -> None:
         self._device = device
+        self._attributes = [(vars(module), vars(module).copy()) for module in model.modules()]
         self._buffers = [
             (module, name, buffer, buffer.detach().clone())
             for module in model.modules()
             for name, buffer in module.named_buffers(recurse=False)
         ]
         self._random = device.random_state(), random.getstate(), np.random.get_state()
+        self._made: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+        # Each older tensor that was changed while recording, and its first value, by where it lies.
+        self.overwritten: dict[Hashable, tuple[Tensor, Tensor]] = {}
+
+    def recording(self) -> AbstractContextManager[object]:
+        """Also keeps whatever else this thread changes in place, such as a teacher's weights or a critic's norms."""
+        return private.Intercept(self._record)
+
+    def _record(self, operation: private.Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def strided(value: object) -> list[Tensor]:
+            return [tensor for tensor in tensors_in(value) if tensor.layout is torch.strided]
+
+        with private.without_function_modes():
+            written = (*private.written_arguments(operation), *private.running_statistics(operation))
+            for tensor in strided([args[at] if at < len(args) else kwargs.get(name) for at, name in written]):
+                place = id(tensor.untyped_storage()), tensor.storage_offset(), tensor.shape
+                if tensor.untyped_storage() not in self._made and place not in self.overwritten:
+                    self.overwritten[place] = tensor.detach(), tensor.detach().clone()
+            result = operation(*args, **kwargs)
+            given = {tensor.untyped_storage() for tensor in strided((args, kwargs))}
+            self._made |= {tensor.untyped_storage() for tensor in strided(result)} - given
+        return result
 
     def restore(self) -> None:
+        while self.overwritten:
+            _, (tensor, value) = self.overwritten.popitem()
+            tensor.data.copy_(value)
+        for attributes, saved in self._attributes:
+            attributes.clear()
+            attributes.update(saved)
         for module, name, buffer, value in self._buffers:
             setattr(module, name, buffer)
             if buffer.shape != value.shape:

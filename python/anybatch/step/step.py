@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from .. import _engine
-from .._engine import Fitting, PagerSettings, Placement, Plan, RefusedError
+from .._engine import AnybatchError, Fitting, PagerSettings, Placement, Plan, RefusedError, shortage
 from .batch import Axis, Batch
 from .device import device_of
 from .gradients import Gradients
@@ -21,35 +19,38 @@ from .meeting import DivergedError
 from .runner import Layout, Runner, Values
 from .snapshot import Snapshot
 from .survey import Findings, survey
-from .terms import Mean, Terms
+from .terms import Terms
 from .trial import Trial
-
-Term = Mean | Tensor
+from .user_loss import PLAIN_LOSS, LossFunction, UserLoss
 
 # An image or a spread of sizes may grow by this factor before it is measured or tried again.
 _LEEWAY = 1.1
 # Adam keeps two values for each weight, which a first step has yet to allocate.
 _OPTIMIZER_COPIES = 2
 _TRIAL_SIZES = (4, 3, 2)
-_ONLY_TERM = "loss"
-_PLAIN_LOSS = "the loss is a plain tensor, of unknown form (return anybatch.Mean to allow it)"
+# Cutting is tried again, on other images, whenever the number of steps has grown by this factor.
+_TRIAL_SPACING = 8
+
+
+class _Sized(NamedTuple):
+    """A plan, and the most that it was made for."""
+
+    batch: int
+    image_values: int
+    fitting: Fitting
 
 
 @dataclass
-class _Fitted:
-    """A plan, and what it was made for."""
+class _Regime:
+    """What holds for as long as the modules' modes, the trained parameters and autocast stay the same."""
 
-    regime: object
-    batch: int
-    image_values: int
+    key: object
     runner: Runner
-    fitting: Fitting
-    layout: Layout
-    # How ragged the images were that cutting has been tried on. `None` before the first trial.
-    tried: dict[Axis, float] | None = None
-
-    def follow_plan(self) -> None:
-        self.layout = Layout.of(self.fitting.plan, self.runner.device)
+    sizes: list[_Sized] = field(default_factory=list)
+    steps: int = 0
+    next_trial: int = 0
+    # How ragged the images were that cutting has been tried on.
+    spreads: dict[Axis, float] = field(default_factory=dict)
 
 
 class Step:
@@ -66,7 +67,7 @@ class Step:
     def __init__(
         self,
         model: nn.Module,
-        loss_fn: Callable[..., Term | Mapping[str, Term]],
+        loss_fn: LossFunction,
         *,
         memory: str | int | None = None,
         group: int | None = None,
@@ -80,170 +81,167 @@ class Step:
                 raise RefusedError(f"{name} is {images!r}; give a number of images, from 1")
         if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
             raise RefusedError(f"Step runs on one device; pass the model inside the {type(model).__name__}")
-        self._model, self._loss_fn, self._group = model, loss_fn, group
+        if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+            raise RefusedError("the model has lazy modules; run one forward pass first, so that they take their shapes")
+        self._model, self._loss, self._group = model, UserLoss(model, loss_fn), group
         self._placement = Placement(memory, host_memory, strategy, micro_batch, page_dir)
-        self._fitted: _Fitted | None = None
+        self._regime: _Regime | None = None
+        self._following: tuple[Fitting, Layout] | None = None
         self._obstacle: str | None = None
-        self._has_stepped = self._returns_dict = False
+        self._can_meet, self._has_stepped = True, False
         self._said: set[str] = set()
 
     @property
     def plan(self) -> Plan | None:
-        """What was chosen. `None` before the first batch."""
-        return self._fitted.fitting.plan if self._fitted else None
+        """What was chosen for the last batch."""
+        return self._following[0].plan if self._following else None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Returns the batch's loss, detached, in the form that `loss_fn` gives it: a tensor or a dict of them."""
         if not torch.is_grad_enabled():
             raise RefusedError("Step computes a gradient; call it outside torch.no_grad(), or call the model itself")
-        batch = Batch(args, kwargs)
-        fitted = self._fit(batch)
-        while (values := self._attempt(fitted, batch)) is None:
+        batch, regime = Batch(args, kwargs), self._present_regime()
+        sized, notes = self._fit(regime, batch), list[str]()
+        while (values := self._attempt(regime, sized, batch, notes)) is None:
             pass
-        self._has_stepped = True
+        regime.steps, self._has_stepped = regime.steps + 1, True
         batch.pass_gradients_back()
-        for note in fitted.fitting.plan.notes:
-            self._say(note)
-        return values if self._returns_dict else values[_ONLY_TERM]
+        for note in (*notes, *sized.fitting.plan.notes):
+            if note not in self._said:
+                self._said.add(note)
+                warnings.warn(f"anybatch: {note}", stacklevel=2)
+        return self._loss.in_own_form(values)
 
-    def _say(self, note: str) -> None:
-        if note not in self._said:
-            self._said.add(note)
-            warnings.warn(f"anybatch: {note}", stacklevel=3)
+    def _trainable(self) -> list[nn.Parameter]:
+        return [parameter for parameter in self._model.parameters() if parameter.requires_grad]
 
-    def _terms(self, batch: Batch, images: Sequence[int], is_cut: bool = False) -> Terms:
-        args, kwargs = batch.take(images)
-        result = self._loss_fn(self._model, *args, **kwargs)
-        self._returns_dict = isinstance(result, Mapping)
-        terms = {}
-        for name, term in (result if isinstance(result, Mapping) else {_ONLY_TERM: result}).items():
-            total = term.total if isinstance(term, Mean) else term
-            if not isinstance(total, Tensor) or total.numel() != 1:
-                found = f"has shape {tuple(total.shape)}" if isinstance(total, Tensor) else f"is {total!r:.40}"
-                raise RefusedError(f"the term `{name}` {found}; return one number as a tensor, or a Mean of one")
-            if not isinstance(term, Mean):
-                self._obstacle = _PLAIN_LOSS
-                if is_cut:
-                    raise DivergedError(_PLAIN_LOSS)
-            terms[name] = term if isinstance(term, Mean) else Mean(term, 1)
-        if not terms:
-            raise RefusedError("the loss function returned an empty dict; return at least one term")
-        return terms
-
-    def _fit(self, batch: Batch) -> _Fitted:
-        trainable = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
-        if not trainable:
-            raise RefusedError("the model has no parameter that requires a gradient")
-        where = trainable[0].device
-        regime = (
+    def _present_regime(self) -> _Regime:
+        trainable = self._trainable()
+        if len(devices := {parameter.device for parameter in trainable}) != 1:
+            raise RefusedError(
+                f"the model's trainable parameters are on {len(devices)} devices; Step needs them on one"
+            )
+        (where,) = devices
+        key = (
             [module.training for module in self._model.modules()],
-            [(id(parameter), parameter.dtype, parameter.device) for parameter in trainable],
+            [(id(parameter), parameter.dtype) for parameter in trainable],
+            where,
             torch.is_autocast_enabled(where.type) and torch.get_autocast_dtype(where.type),
         )
-        old, largest = self._fitted, max(batch.values)
-        if old and old.regime == regime and batch.size <= old.batch and largest <= old.image_values * _LEEWAY:
-            return old
-        if len({parameter.device for parameter in trainable}) > 1:
-            raise RefusedError("the model's parameters are on several devices; move it to one")
+        if self._regime is None or self._regime.key != key:
+            self._regime = _Regime(key, Runner(self._model, device_of(where)))
+        return self._regime
 
-        device = device_of(where)
-        runner, snapshot = Runner(self._model, device), Snapshot(self._model, device)
+    def _fit(self, regime: _Regime, batch: Batch) -> _Sized:
+        largest = max(batch.values)
+        if roomy := [
+            each for each in regime.sizes if batch.size <= each.batch and largest <= each.image_values * _LEEWAY
+        ]:
+            return min(roomy, key=lambda each: each.batch * each.image_values)
+        trainable, device = self._trainable(), regime.runner.device
         gradients = Gradients(trainable, complete=False)
         try:
             for parameter in trainable:
                 parameter.grad = torch.zeros_like(parameter)
             unallocated = 0 if self._has_stepped else _OPTIMIZER_COPIES * sum(each.nbytes for each in trainable)
-            probe = partial(self._probe, batch, runner, gradients, snapshot)
-            group = min(self._group or batch.size, batch.size)
+            probe, group = (
+                partial(self._probe, regime.runner, batch, gradients),
+                min(self._group or batch.size, batch.size),
+            )
             fitting = Fitting(self._placement, device, probe, batch.size, group, unallocated)
         finally:
             gradients.undo()
-        self._fitted = _Fitted(regime, batch.size, largest, runner, fitting, Layout.of(fitting.plan, device))
-        return self._fitted
+        regime.sizes.append(_Sized(batch.size, largest, fitting))
+        return regime.sizes[-1]
 
     def _probe(
-        self,
-        batch: Batch,
-        runner: Runner,
-        gradients: Gradients,
-        snapshot: Snapshot,
-        count: int,
-        settings: PagerSettings,
+        self, runner: Runner, batch: Batch, gradients: Gradients, count: int, settings: PagerSettings
     ) -> Findings:
-        def attempt(images: list[int]) -> Findings:
-            try:
-                return survey(runner, lambda *_: self._terms(batch, images), len(images), settings, gradients)
-            finally:
-                snapshot.restore()
+        images = batch.largest_first()[: count if self._can_meet else max(count, 2)]
+        snapshot = Snapshot(self._model, runner.device)
 
-        order = batch.largest_first()
+        def loss(*_: int) -> Terms:
+            with snapshot.recording():
+                return self._loss.terms(batch, images)
+
         try:
-            findings = attempt(order[:count])
+            findings = survey(runner, loss, len(images), settings, gradients, meets=self._can_meet)
         except Exception as error:
-            if (
-                batch.size == 1
-                or count > 1
-                or isinstance(error, _engine.AnybatchError)
-                or _engine.shortage(error) is not None
-            ):
+            if not self._can_meet or isinstance(error, AnybatchError) or shortage(error) is not None:
                 raise
-            findings = attempt(order[:2])
-            self._obstacle = f"the loss cannot be computed on one image ({error})"
-        findings.obstacle = self._obstacle or findings.obstacle
-        return findings
+            failure = f"it fails on a micro-batch ({type(error).__name__}: {error!s:.200})"
+        else:
+            findings.obstacle = PLAIN_LOSS if self._loss.has_been_plain else self._obstacle or findings.obstacle
+            return findings
+        finally:
+            snapshot.restore()
+        # Some models need two images, or run BatchNorm twice, as their own checkpointing does. If this fails too,
+        # the fault is not in cutting.
+        self._can_meet, self._obstacle = False, failure
+        try:
+            return self._probe(runner, batch, gradients, count, settings)
+        except BaseException:
+            self._can_meet, self._obstacle = True, None
+            raise
 
-    def _try_cutting(self, fitted: _Fitted, batch: Batch) -> None:
-        """Raises `DivergedError` if cutting would be inexact. It runs again when images first differ more in size."""
-        spreads, tried = batch.spreads(), fitted.tried
-        if tried is not None and all(spread <= tried.get(axis, 0) * _LEEWAY for axis, spread in spreads.items()):
+    def _try_cutting(self, regime: _Regime, fitting: Fitting, batch: Batch, notes: list[str]) -> None:
+        """Raises `DivergedError` if cutting would be inexact."""
+        spreads = batch.spreads()
+        more_ragged = any(spread > regime.spreads.get(axis, 0) * _LEEWAY for axis, spread in spreads.items())
+        if regime.steps < regime.next_trial and not more_ragged:
             return
         for count in _TRIAL_SIZES:
-            if settings := fitted.fitting.pager_for(count):
-                trial = Trial(fitted.runner, partial(self._terms, batch), settings)
-                if mismatch := trial.mismatch(batch.most_varied(count), fitted.layout.meets):
-                    raise DivergedError(mismatch)
+            if settings := fitting.pager_for(count):
+                trial = Trial(regime.runner, partial(self._loss.terms, batch), settings, fitting.plan.meets)
+                if not trial.passes(batch.most_varied(count, first=regime.steps * (count + 1))):
+                    return
                 break
         else:
-            self._say("Cutting could not be checked, since two images uncut exceed the budget; Mean is taken on trust")
-        fitted.tried = (tried or {}) | {axis: max(each, (tried or {}).get(axis, 0)) for axis, each in spreads.items()}
+            notes.append(
+                "Cutting could not be checked, since two images uncut exceed the budget; Mean is taken on trust"
+            )
+        regime.next_trial = (regime.steps + 1) * _TRIAL_SPACING - 1
+        regime.spreads |= {axis: max(spread, regime.spreads.get(axis, 0)) for axis, spread in spreads.items()}
 
-    def _attempt(self, fitted: _Fitted, batch: Batch) -> Values | None:
+    def _attempt(self, regime: _Regime, sized: _Sized, batch: Batch, notes: list[str]) -> Values | None:
         """`None` if it changed nothing but the plan, and must be made again."""
-        fitting, layout = fitted.fitting, fitted.layout
+        fitting, device = sized.fitting, regime.runner.device
+        if self._following is None or self._following[0] is not fitting:
+            self._following = fitting, Layout.of(fitting.plan, device)
+        layout = self._following[1]
         is_cut = layout.micro_batch < min(layout.group, batch.size)
-        snapshot, gradients = Snapshot(self._model, fitted.runner.device), Gradients((), complete=False)
+        snapshot, gradients = Snapshot(self._model, device), Gradients(self._trainable(), complete=False)
 
         def loss(start: int, stop: int) -> Terms:
-            return self._terms(batch, range(start, stop), is_cut)
+            return self._loss.terms(batch, range(start, stop), is_cut)
 
         try:
             if is_cut:
-                self._try_cutting(fitted, batch)
+                self._try_cutting(regime, fitting, batch, notes)
             fitting.enforce(True)
             try:
-                values = fitted.runner.backward(loss, batch.size, layout, gradients)
+                values = regime.runner.backward(loss, batch.size, layout, gradients)
             finally:
                 fitting.enforce(False)
         except BaseException as error:
             gradients.undo()
             snapshot.restore()
-            shortage, obstacle = _engine.shortage(error), str(error) if isinstance(error, DivergedError) else None
-            if shortage is None and obstacle is None:
+            cause, obstacle = shortage(error), str(error) if isinstance(error, DivergedError) else None
+            if cause is None and obstacle is None:
                 raise
         else:
             gradients.keep()
             fitting.succeeded()
             return values
 
-        # If no plan is left, the next call starts afresh.
-        self._fitted = None
-        if shortage is not None:
-            fitted.runner.device.free_caches()
-            fitting.retreat(shortage)
-            self._say(f"Memory ran out, so the batch was done again: {fitting.plan}")
+        # The other plans were made on the same mistake. If none is left, the next call starts afresh.
+        self._following, regime.sizes = None, []
+        if cause is not None:
+            device.free_caches()
+            fitting.retreat(cause)
+            notes.append(f"Memory ran out, so the batch was done again: {fitting.plan}")
         elif obstacle is not None:
             self._obstacle = obstacle
             fitting.forbid_cutting(obstacle)
-        fitted.follow_plan()
-        self._fitted = fitted
+        regime.sizes = [sized]
         return None

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import random
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.overrides import TorchFunctionMode
@@ -22,6 +20,7 @@ from .device import Device
 from .gradients import Gradients
 from .paging import Page, Paging
 from .runner import Layout, Loss, Runner
+from .snapshot import generator_positions
 from .terms import Terms
 
 _CONSTANTS = (bool, int, float, str, type(None))
@@ -60,8 +59,7 @@ def _state_of(module: nn.Module) -> object:
     attributes = [len(value) if isinstance(value, (list, dict)) else id(value) for value in vars(module).values()]
     buffers = () if getattr(module, "track_running_stats", False) else module.buffers(recurse=False)
     versions = [(id(tensor), private.version(tensor)) for tensor in (*buffers, *module.parameters(recurse=False))]
-    numpy_state: Any = np.random.get_state()
-    return attributes, versions, hash(random.getstate()), numpy_state[2]
+    return attributes, versions, generator_positions()
 
 
 @dataclass
@@ -164,14 +162,21 @@ class _Survey(TorchFunctionMode):
         return terms
 
 
-def survey(runner: Runner, loss: Loss, images: int, settings: PagerSettings, gradients: Gradients) -> Findings:
-    """Runs `images` through forward and backward. The caller puts gradients, buffers and generators back."""
+def survey(
+    runner: Runner, loss: Loss, images: int, settings: PagerSettings, gradients: Gradients, meets: bool = True
+) -> Findings:
+    """Runs `images` through forward and backward. The caller puts gradients, buffers and generators back.
+
+    With meetings, the probe costs what a micro-batch does, and one image is enough for BatchNorm.
+    """
     # Its first call imports a good deal, which should be in memory when that is measured.
     checkpoint(torch.neg, torch.zeros(1), use_reentrant=False)
-    watch, before = _Survey(runner.model, runner.device, settings), runner.device.random_state()
-    # With meetings, the probe costs what a micro-batch does, and one image is enough for BatchNorm.
-    layout = Layout(images, images, meets=True, paging=watch.paging)
+    watch, device = _Survey(runner.model, runner.device, settings), runner.device
+    before, positions = device.random_state(), generator_positions()
+    layout = Layout(images, images, meets, paging=watch.paging)
     runner.backward(lambda start, stop: watch.forward(loss, start, stop), images, layout, gradients)
     watch.findings.images = images
-    watch.findings.random = not all(map(torch.equal, before, runner.device.random_state()))
+    watch.findings.random = positions != generator_positions() or not all(
+        map(torch.equal, before, device.random_state())
+    )
     return watch.findings

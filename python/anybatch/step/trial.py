@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from .._engine import PagerSettings
+from .._engine import PagerSettings, shortage
 from . import private
 from .gradients import Gradients
+from .meeting import DivergedError
 from .paging import Paging
 from .precision import tf32
 from .runner import Layout, Runner
@@ -20,89 +20,139 @@ from .terms import Terms
 
 _Key = TypeVar("_Key", bound=Hashable)
 
-# Relative errors that rounding explains, by the weights' type: in a loss or a buffer, and in the gradient.
+# Relative errors that rounding explains, by the weights' type: in a loss, and in the gradient.
 _TOLERANCES = {torch.float64: (1e-9, 1e-8), torch.float32: (1e-4, 1e-3)}
 _HALF_TOLERANCES = (3e-2, 1e-1)
 # An ill-conditioned gradient may be off by this many times what reversing the images does, up to a limit.
 _NOISE_FACTOR, _MOST_NOISE = 10, 5e-2
-
-_CONSTANT_DRAWS = {"bernoulli": 1.0} | dict.fromkeys(["rand", "randn", "uniform", "normal"], 0.5)
-
-
-def _without_chance(operation: private.Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Draws constants, so that dropout neither hides a mismatch nor passes for one."""
-    name = private.name_of(operation).removesuffix("_").removesuffix("_like")
-    rate = "p" if name == "native_dropout" else "dropout_p"
-    if (at := private.position_of(operation, rate)) is not None:
-        args, kwargs = ((*args[:at], 0.0, *args[at + 1 :]), kwargs) if at < len(args) else (args, kwargs | {rate: 0.0})
-    result = operation(*args, **kwargs)
-    if name in _CONSTANT_DRAWS:
-        result.fill_(_CONSTANT_DRAWS[name])
-    elif name == "randperm":
-        # Not the identity, which would hide a loss that mixes images.
-        result.copy_(result.sort(descending=True).values)
-    return result
+# What a random number is replaced by. Between them they take both sides of a branch such as `rand() < p`.
+_HIGH_DRAW, _LOW_DRAW = 0.99, 0.01
 
 
-def _error(found: Mapping[_Key, Tensor], wanted: Mapping[_Key, Tensor]) -> float:
+def _error(found: Mapping[_Key, Tensor], wanted: Mapping[_Key, Tensor], floor: float = 0.0) -> float:
     """Relative L2 error over all tensors. One that is missing counts as zeros."""
-    difference = size = 0.0
+    difference, size = 0.0, floor**2
     for key in found.keys() | wanted.keys():
         one, other = (each.get(key, torch.zeros(())).to_dense() for each in (found, wanted))
+        if key in found and key in wanted and one.shape != other.shape:
+            return 1.0
         dtype = torch.promote_types(torch.result_type(one, other), torch.float32)
-        difference += float(torch.linalg.vector_norm(one.to(dtype) - other.to(dtype))) ** 2
+        # Equal infinities, as in a mask, are no difference.
+        same = one.to(dtype) == other.to(dtype)
+        difference += float(torch.linalg.vector_norm((one.to(dtype) - other.to(dtype)).masked_fill(same, 0))) ** 2
         size += float(torch.linalg.vector_norm(other.to(dtype))) ** 2
     return 0.0 if difference == 0 else float((difference / (size or difference)) ** 0.5)
 
 
 class _Result(NamedTuple):
     terms: dict[str, Tensor]
-    buffers: dict[str, Tensor]
+    # What the run left in the model, and in older tensors elsewhere, with how a message calls each.
+    state: dict[Hashable, tuple[str, Tensor]]
     gradients: dict[Tensor, Tensor]
 
 
-@dataclass(frozen=True)
 class Trial:
-    runner: Runner
-    terms_of: Callable[[Sequence[int]], Terms]
-    settings: PagerSettings
+    def __init__(
+        self, runner: Runner, terms_of: Callable[[Sequence[int]], Terms], settings: PagerSettings, meets: bool
+    ) -> None:
+        self._runner, self._terms_of, self._settings, self._meets = runner, terms_of, settings, meets
+        self._draw, self._has_drawn = _HIGH_DRAW, False
+        self._keeps_autocast = self._has_halves = False
 
-    def _run(self, images: Sequence[int], micro_batch: int, meets: bool) -> _Result:
-        def loss(start: int, stop: int) -> Terms:
-            with private.Intercept(_without_chance):
-                return self.terms_of(images[start:stop])
-
-        snapshot, gradients = Snapshot(self.runner.model, self.runner.device), Gradients((), complete=False)
-        layout = Layout(len(images), micro_batch, meets, paging=Paging(self.runner.device, self.settings))
-        try:
-            with tf32(False), torch.autocast(self.runner.device.torch.type, enabled=False):
-                terms = self.runner.backward(loss, len(images), layout, gradients)
-            return _Result(
-                terms, {name: each.clone() for name, each in self.runner.model.named_buffers()}, gradients.take()
+    def _without_chance(self, operation: private.Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Draws constants, so that dropout neither hides a mismatch nor passes for one."""
+        name = private.name_of(operation).removesuffix("_").removesuffix("_like")
+        rate = "p" if name == "native_dropout" else "dropout_p"
+        if (at := private.position_of(operation, rate)) is not None:
+            args, kwargs = (
+                ((*args[:at], 0.0, *args[at + 1 :]), kwargs) if at < len(args) else (args, kwargs | {rate: 0.0})
             )
+        result = operation(*args, **kwargs)
+        if name == "bernoulli":
+            result.fill_(1)
+        elif name in ("rand", "randn", "uniform", "normal"):
+            self._has_drawn = True
+            result.fill_(self._draw)
+        elif name == "randperm":
+            # Not the identity, which would hide a loss that mixes images.
+            result.copy_(result.sort(descending=True).values)
+        self._has_halves |= isinstance(result, Tensor) and result.dtype in (torch.float16, torch.bfloat16)
+        return result
+
+    def _state(self, snapshot: Snapshot) -> dict[Hashable, tuple[str, Tensor]]:
+        model = self._runner.model
+        state: dict[Hashable, tuple[str, Tensor]] = {
+            name: (f"the buffer `{name}`", buffer.clone()) for name, buffer in model.named_buffers()
+        }
+        for prefix, module in model.named_modules():
+            numbers = {name: value for name, value in vars(module).items() if isinstance(value, (int, float))}
+            state |= {
+                (prefix, name): (f"the attribute `{name}`", torch.tensor(float(value)))
+                for name, value in numbers.items()
+            }
+        return state | {
+            place: ("a tensor that the loss overwrites", tensor.clone())
+            for place, (tensor, _) in snapshot.overwritten.items()
+        }
+
+    def _run(self, images: Sequence[int], micro_batch: int) -> _Result:
+        model, device = self._runner.model, self._runner.device
+        snapshot, gradients = Snapshot(model, device), Gradients(model.parameters(), complete=False)
+
+        def loss(start: int, stop: int) -> Terms:
+            with snapshot.recording():
+                return self._terms_of(images[start:stop])
+
+        paging = Paging(device, self._settings, call=self._without_chance)
+        layout = Layout(len(images), micro_batch, self._meets and micro_batch < len(images), paging=paging)
+        try:
+            with tf32(False), torch.autocast(device.torch.type, enabled=self._keeps_autocast):
+                terms = self._runner.backward(loss, len(images), layout, gradients)
+            return _Result(terms, self._state(snapshot), gradients.take())
         finally:
             gradients.undo()
             snapshot.restore()
 
-    def mismatch(self, images: Sequence[int], meets: bool) -> str | None:
-        """What differs when `images` are cut into single ones. The model is left as it was."""
-        close, near = _TOLERANCES.get(next(self.runner.model.parameters()).dtype, _HALF_TOLERANCES)
-        uncut, cut = self._run(images, len(images), False), self._run(images, 1, meets)
+    def _uncut(self, images: Sequence[int]) -> _Result:
+        """Without autocast, which would blur a mismatch, unless the inputs need it."""
+        try:
+            return self._run(images, len(images))
+        except RuntimeError as error:
+            if shortage(error) is not None or not torch.is_autocast_enabled(self._runner.device.torch.type):
+                raise
+        self._keeps_autocast = True
+        return self._run(images, len(images))
 
-        def report(what: str, error: float) -> str:
-            return f"cutting {len(images)} images changed {what} by {error:.1e}, so they interact in some other way"
+    def _compare(self, images: Sequence[int], uncut: _Result, micro_batch: int) -> None:
+        cut, weight_type = self._run(images, micro_batch), next(self._runner.model.parameters()).dtype
+        close, near = _HALF_TOLERANCES if self._has_halves else _TOLERANCES.get(weight_type, _HALF_TOLERANCES)
 
-        for name in uncut.terms:
-            if not (error := _error({name: cut.terms.get(name, torch.zeros(()))}, {name: uncut.terms[name]})) <= close:
-                return report(f"the term `{name}`", error)
-        for name, buffer in uncut.buffers.items():
+        def require(what: str, error: float, tolerance: float) -> None:
+            if not error <= tolerance:
+                raise DivergedError(
+                    f"cutting {len(images)} images into {micro_batch}s changed {what} by {error:.1e}, so they "
+                    "interact in some other way, or a Mean's total is not a sum"
+                )
+
+        for name, term in uncut.terms.items():
+            require(f"the term `{name}`", _error({name: cut.terms.get(name, torch.zeros(()))}, {name: term}), close)
+        for key, (what, value) in uncut.state.items():
             # A running mean can be all rounding, as it is after another norm.
-            wanted = {name: buffer, "floor": torch.tensor(1e-2)}
-            if not (error := _error(wanted | {name: cut.buffers.get(name, buffer)}, wanted)) <= 10 * close:
-                return report(f"the buffer `{name}`", error)
+            require(what, _error({key: cut.state.get(key, (what, value))[1]}, {key: value}, floor=1e-2), 10 * close)
         if not (error := _error(cut.gradients, uncut.gradients)) <= near:
             del cut
-            noise = _error(self._run(images[::-1], len(images), False).gradients, uncut.gradients)
-            if not error <= min(_NOISE_FACTOR * noise, _MOST_NOISE):
-                return report("the gradient", error)
-        return None
+            noise = _error(self._run(images[::-1], len(images)).gradients, uncut.gradients)
+            require("the gradient", error, min(_NOISE_FACTOR * noise, _MOST_NOISE))
+
+    def passes(self, images: Sequence[int]) -> bool:
+        """Raises `DivergedError` on a mismatch. False if a loss that is not finite leaves nothing to compare."""
+        for self._draw in (_HIGH_DRAW, _LOW_DRAW):
+            uncut = self._uncut(images)
+            if not all(each.to_dense().isfinite().all() for each in (*uncut.terms.values(), *uncut.gradients.values())):
+                return False
+            # Single images show any padding. Only an uneven cut shows a total that is really a mean.
+            for micro_batch in sorted({1, len(images) - 1}):
+                self._compare(images, uncut, micro_batch)
+            if not self._has_drawn:
+                break
+        return True

@@ -6,6 +6,8 @@ use crate::{Coupling, MIB, Measurements};
 
 /// A waiting micro-batch's stack, its autograd graph and its thread's kernel caches.
 const MICRO_BATCH_OVERHEAD: u64 = 4 * MIB;
+/// On a GPU, its thread's library handles and their workspace. An allowance, not a measurement.
+const MICRO_BATCH_OVERHEAD_ON_GPU: u64 = 16 * MIB;
 /// If one operation takes more than this share of the room, tensors are evicted just before they are used.
 const OPERATION_SHARE: f64 = 0.4;
 /// The share of the time between operations that is the model's own, and so remains without a pager.
@@ -51,7 +53,8 @@ impl Request {
         // The images whose activations are alive together.
         let held = if self.meets(measured, micro_batch) { self.group } else { micro_batch } as u64;
         let alive = held.div_ceil(micro_batch as u64);
-        let base = self.base(measured) + (alive - 1) * MICRO_BATCH_OVERHEAD;
+        let each = if self.backing.host.is_some() { MICRO_BATCH_OVERHEAD_ON_GPU } else { MICRO_BATCH_OVERHEAD };
+        let base = self.base(measured) + (alive - 1) * each;
         let activations = held * train.peak_recomputing(recomputed) + alive * train.weights_held + train.weights_surge;
         let unpaged_peak = base + activations.max(evaluate.peak_alone());
 

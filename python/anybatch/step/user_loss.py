@@ -1,0 +1,47 @@
+"""A user's loss function, whatever form it returns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+from torch import Tensor, nn
+
+from .._engine import RefusedError
+from .batch import Batch
+from .meeting import DivergedError
+from .terms import Mean, Terms
+
+Term = Mean | Tensor
+LossFunction = Callable[..., Term | Mapping[str, Term]]
+
+PLAIN_LOSS = "the loss is a plain tensor, of unknown form (return anybatch.Mean to allow it)"
+_ONLY_TERM = "loss"
+
+
+class UserLoss:
+    def __init__(self, model: nn.Module, function: LossFunction) -> None:
+        self._model, self._function = model, function
+        self._returns_dict = False
+        self.has_been_plain = False
+
+    def terms(self, batch: Batch, images: Sequence[int], is_cut: bool = False) -> Terms:
+        args, kwargs = batch.take(images)
+        result = self._function(self._model, *args, **kwargs)
+        self._returns_dict = isinstance(result, Mapping)
+        terms = {}
+        for name, term in (result if isinstance(result, Mapping) else {_ONLY_TERM: result}).items():
+            total = term.total if isinstance(term, Mean) else term
+            if not isinstance(total, Tensor) or total.numel() != 1:
+                found = f"has shape {tuple(total.shape)}" if isinstance(total, Tensor) else f"is {total!r:.40}"
+                raise RefusedError(f"the term `{name}` {found}; return one number as a tensor, or a Mean of one")
+            if not isinstance(term, Mean):
+                self.has_been_plain = True
+                if is_cut:
+                    raise DivergedError(PLAIN_LOSS)
+            terms[name] = term if isinstance(term, Mean) else Mean(term, 1)
+        if not terms:
+            raise RefusedError("the loss function returned an empty dict; return at least one term")
+        return terms
+
+    def in_own_form(self, values: dict[str, Tensor]) -> Tensor | dict[str, Tensor]:
+        return values if self._returns_dict else values[_ONLY_TERM]
