@@ -127,10 +127,10 @@ def operation() -> None:
 
     def microseconds(paging: Paging | None) -> float:
         with paged(paging):
-            x, y, started = torch.ones(16_384), torch.zeros(16_384), time.perf_counter()
+            x, y, started = torch.ones(16_384), torch.zeros(16_384), time.process_time()
             for _ in range(count):
                 x = x + y
-            return (time.perf_counter() - started) / count * 1e6
+            return (time.process_time() - started) / count * 1e6
 
     added = [microseconds(paging) - microseconds(None) for _ in range(9)]
     print(f"the pager adds {statistics.median(added):.1f} microseconds an operation")

@@ -131,8 +131,8 @@ class _PinExposed(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-# Hears of each operation's input storages, and of the pages that it made, each with a tensor that views it.
-Watcher = Callable[[list[UntypedStorage], list[tuple[Page, Tensor]]], None]
+# Hears the `id` of each of an operation's input storages, and the pages that it made, each with a tensor on it.
+Watcher = Callable[[list[int], list[tuple[Page, Tensor]]], None]
 
 
 class Paging:
@@ -200,9 +200,6 @@ class Paging:
             self.pager.forget(number)
             self._storages.forget(number)
 
-    def _pages_of(self, storages: Iterable[UntypedStorage]) -> list[Page]:
-        return [page for storage in storages if (page := self._by_key.get(id(storage))) is not None]
-
     def _pin(self, tensor: Tensor) -> None:
         if page := self.page_of(tensor):
             with private.unobserved():
@@ -214,42 +211,50 @@ class Paging:
         if not (arguments := private.written_arguments(operation)):
             return []
         tensors = _strided_in(args[at] if at < len(args) else kwargs.get(name) for at, name in arguments)
-        return self._pages_of(tensor.untyped_storage() for tensor in tensors)
+        return [page for tensor in tensors if (page := self._by_key.get(id(tensor.untyped_storage()))) is not None]
 
-    def _run(self, operation: private.Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with private.without_function_modes():
-            return self._run_unobserved(operation, args, kwargs)
-
-    def _run_unobserved(self, operation: private.Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        inputs = [tensor.untyped_storage() for tensor in _strided_in((*args, *kwargs.values()) if kwargs else args)]
-        numbers = [page.number for page in self._pages_of(inputs)]
-        written = self._written(operation, args, kwargs) if numbers else []
-        if self._freed:
-            self._forget_freed()
-        self.pager.before(numbers, [page.number for page in written])
-        if self._storages.arriving:
-            self._storages.await_arrival(numbers)
-
-        result = self._call(operation, args, kwargs) if self._call else operation(*args, **kwargs)
-
-        known = set(map(id, inputs))
+    def _note_writes(self, written: list[Page], input_keys: list[int]) -> list[int]:
+        """Returns the keys without those of resized storages, which start over as new pages."""
         for page in written:
             page.writes += 1
             if (storage := page()) is not None and storage.nbytes() != page.size:
-                # It was resized, so it starts over as a new page.
                 self._on_freed(page)
-                known.discard(page.key)
-        made = []
-        for tensor in _strided_in([result]):
-            key = id(storage := tensor.untyped_storage())
-            fresh = key not in known and key not in self._by_key
-            if fresh and storage.nbytes() >= self._smallest and storage.device == self._device:
-                page = self._by_key[key] = Page(storage, self._on_freed)
-                page.key, page.size, page.writes = key, storage.nbytes(), 0
-                made.append((page, tensor))
-        if self._watcher:
-            self._watcher(inputs, made)
-        for number, (page, _) in enumerate(made, self.pager.after([page.size for page, _ in made])):
-            page.number = number
-            self._storages.pages[number] = page
-        return result
+                input_keys = [key for key in input_keys if key != page.key]
+        return input_keys
+
+    def _run(self, operation: private.Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # Every operation of a paged step passes through here, so it is written for speed: plain loops and few calls.
+        with private.without_function_modes():
+            by_key, input_keys, numbers = self._by_key, [], []
+            for tensor in _strided_in((*args, *kwargs.values()) if kwargs else args):
+                input_keys.append(key := id(tensor.untyped_storage()))
+                if key in by_key:
+                    numbers.append(by_key[key].number)
+            written = self._written(operation, args, kwargs) if numbers else None
+            if self._freed:
+                self._forget_freed()
+            self.pager.before(numbers, [page.number for page in written] if written else ())
+            if self._storages.arriving:
+                self._storages.await_arrival(numbers)
+
+            result = self._call(operation, args, kwargs) if self._call else operation(*args, **kwargs)
+
+            if written:
+                input_keys = self._note_writes(written, input_keys)
+            made, sizes = [], []
+            for tensor in _strided_in((result,)):
+                key = id(storage := tensor.untyped_storage())
+                if key not in by_key and key not in input_keys:
+                    size = storage.nbytes()
+                    if size >= self._smallest and tensor.device == self._device:
+                        page = by_key[key] = Page(storage, self._on_freed)
+                        page.key, page.size, page.writes = key, size, 0
+                        made.append((page, tensor))
+                        sizes.append(size)
+            if self._watcher:
+                self._watcher(input_keys, made)
+            number = self.pager.after(sizes)
+            for page, _ in made:
+                page.number, self._storages.pages[number] = number, page
+                number += 1
+            return result

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage, nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
@@ -88,9 +88,9 @@ class _Survey(TorchFunctionMode):
         weights = [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.layout is torch.strided]
         self._from_weights = {id(tensor.untyped_storage()) for tensor in weights}
 
-    def _on_operation(self, inputs: list[UntypedStorage], made: list[tuple[Page, Tensor]]) -> None:
+    def _on_operation(self, inputs: list[int], made: list[tuple[Page, Tensor]]) -> None:
         keys = {page.key for page, _ in made}
-        from_weights = bool(inputs) and all(id(storage) in self._from_weights for storage in inputs)
+        from_weights = bool(inputs) and self._from_weights.issuperset(inputs)
         if from_weights:
             self._from_weights |= keys
         else:
