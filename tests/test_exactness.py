@@ -16,6 +16,7 @@ from anybatch.step.paging import Paging
 from anybatch.step.precision import computing_at, weight_type
 from anybatch.step.runner import Layout, Runner
 from support import ROOT, assert_same_step, gradients_of, relative_error, statistics_of
+from torch.nn import functional as F
 
 CPU = Device(torch.device("cpu"))
 WIDTH, HEIGHT = 96, 64
@@ -160,7 +161,11 @@ def test_random_sizes(seed):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_float32(family):
+def test_float32(family, monkeypatch):
+    # One activation that rounds to the other side of a ReLU's zero moves SSD's gradient by 6e-3, in the plain step too,
+    # and whether one does depends on the processor. A smooth function leaves only the arithmetic to be judged.
+    monkeypatch.setattr(F, "relu", F.silu)
+    monkeypatch.setattr(torch.Tensor, "relu_", functools.partialmethod(F.silu, inplace=True))
     wanted = reference(family, SOME_EMPTY, precision="fp32")
     reversed_order = reference(family, SOME_EMPTY, precision="fp32", order=slice(None, None, -1))
     noise = relative_error(gradients_of(reversed_order), gradients_of(wanted))
