@@ -1,6 +1,6 @@
 """Time an image for each strategy, interleaved with plain PyTorch.
 
-    python benchmarks/step_time.py whole split quarter batch32 operation
+    python benchmarks/step_time.py whole split quarter batch32 batch32-bypassed operation
 
 Each contender is a process of its own with one compute thread. They take turns, a forward and backward pass each, and
 the medians after the first round are compared. CPU time includes the pager's threads and the kernel's copying.
@@ -52,7 +52,11 @@ CASES = {
     "whole": Case("yolov8n", (640, 384), 15, [Contender("plain", 8), Contender("whole", 8, {"strategy": "whole"})]),
     "split": Case("faster-rcnn", (512, 384), 6, [Contender("plain", 4), Contender("split", 4, {"micro_batch": 1})]),
     "quarter": Case("yolov8n", FULL_HD, 3, [Contender("plain", 8), *paged("a quarter of the peak", 8, 0.25)]),
-    "batch32": Case("yolov8n", FULL_HD, 2, [Contender("plain", 8), *paged("1.5 GiB", 32, 1536 * MIB)]),
+    # Apart, since each takes 38 GiB of disk.
+    **{
+        name: Case("yolov8n", FULL_HD, 2, [Contender("plain", 8), contender])
+        for name, contender in zip(["batch32", "batch32-bypassed"], paged("1.5 GiB", 32, 1536 * MIB), strict=True)
+    },
 }
 
 
@@ -100,7 +104,8 @@ def run(case: Case, rounds: int) -> None:
                 if contender.options and (share := contender.options.get("memory", 1)) < 1:
                     contender = contender._replace(options={"memory": int(share * results[0][0][2])})
                 ours, theirs = context.Pipe()
-                context.Process(target=work, args=(case, contender, theirs)).start()
+                context.Process(target=work, args=(case, contender, theirs), daemon=True).start()
+                theirs.close()
                 pipes.append(ours)
             pipes[index].send(True)
             results[index].append(pipes[index].recv())
