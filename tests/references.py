@@ -54,4 +54,4 @@ def ssd_loss(detector, images, targets):
 
 def rcnn_loss(detector, images, targets):
     """The model's own loss. `test_rcnn.py` checks its parts against torchvision."""
-    return sum(term.total / term.count for term in detector.loss(images.clone(), targets).values())
+    return sum(term.total / max(term.count, 1) for term in detector.loss(images.clone(), targets).values())

@@ -61,7 +61,7 @@ def command(*arguments):
     return python("-m", "anybatch", *arguments)
 
 
-def write_scenes(folder, *, objects=3):
+def write_scenes(folder, *, objects=3, polygons=False):
     """A YOLO dataset of rectangles, in images of several shapes. The first of each split has no objects."""
     chance = random.Random(0)
     for split, count in (("train", 9), ("val", 3)):
@@ -76,7 +76,9 @@ def write_scenes(folder, *, objects=3):
                 pixels[int(y * height) : int((y + size) * height), int(x * width) : int((x + size) * width), label] += (
                     150
                 )
-                rows.append(f"{label} {x + size / 2} {y + size / 2} {size} {size}\n")
+                outline = [x, y, x + size, y, x + size, y + size, x, y + size]
+                row = outline if polygons else [x + size / 2, y + size / 2, size, size]
+                rows.append(" ".join(map(str, [label, *row])) + "\n")
             Image.fromarray(pixels).save(folder / "images" / split / f"{index}.png")
             (folder / "labels" / split / f"{index}.txt").write_text("".join(rows))
     (folder / "data.yaml").write_text("train: images/train\nval: images/val\nnames: [red, green]\n")

@@ -7,7 +7,7 @@ import random
 import pytest
 import references
 import torch
-from anybatch import models
+from anybatch import Masks, _engine, models
 from anybatch._engine import PagerSettings
 from anybatch.models.detector import Target
 from anybatch.step.device import Device
@@ -51,6 +51,11 @@ FAMILIES = {
         references.rcnn_loss,
         ["backbone.bottom_up.layer1", "backbone.bottom_up.layer3.0", "roi_heads.box_head"],
     ),
+    "mask-rcnn": (
+        {"model": "mask-rcnn", "backbone": "resnet10t", "weights": "none", "rcnn": RCNN},
+        references.rcnn_loss,
+        ["backbone.bottom_up.layer1", "roi_heads.mask_head"],
+    ),
 }
 
 
@@ -83,7 +88,10 @@ def batch_of(objects, precision="fp64"):
     for key, count in enumerate(objects):
         corner, size = torch.rand(2, count, 2, generator=generator, dtype=torch.float32).to(dtype)
         boxes = torch.cat([corner * 25, corner * 25 + 14 + size * 24], dim=1)
-        targets.append(Target(boxes, torch.randint(3, (count,), generator=generator), (WIDTH - 3 * key, HEIGHT), key))
+        # Each image's second object has no mask.
+        rings = [[box[[0, 1, 2, 1, 0, 3]].tolist()] if at != 1 else [] for at, box in enumerate(boxes)]
+        labels, masks = torch.randint(3, (count,), generator=generator), Masks(_engine.Masks(rings, WIDTH, HEIGHT))
+        targets.append(Target(boxes, labels, (WIDTH - 3 * key, HEIGHT), key, masks))
     return images, targets
 
 
@@ -112,7 +120,7 @@ def run(family, objects, micro_batch, *, group=None, recompute=False, page=False
     group = group or len(objects)
     # With no room at all, every page leaves after every operation.
     paging = Paging(CPU, PagerSettings(0, 0, folder=ROOT / "target")) if page else None
-    meets = family != "rcnn" and not frozen_norms and micro_batch < group
+    meets = "rcnn" not in family and not frozen_norms and micro_batch < group
     layout = Layout(group, micro_batch, meets, FAMILIES[family][2] if recompute else (), paging)
 
     def loss(start, stop):
@@ -150,13 +158,15 @@ def test_split(family, objects):
     assert_same_step(run(family, objects, 1, frozen_norms=True), wanted)
 
 
-@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.parametrize("seed", range(16))
 def test_random_sizes(seed):
-    chance, family = random.Random(seed), list(FAMILIES)[seed % 3]
+    chance, family = random.Random(seed), list(FAMILIES)[seed % 4]
     objects = [chance.randrange(4) for _ in range(chance.randint(2, 7))]
     group = chance.randint(2, len(objects))
     shared = {"group": group, "frozen_norms": chance.random() < 0.3}
-    found = run(family, objects, chance.randint(1, group), recompute=seed % 2, page=chance.random() < 0.4, **shared)
+    found = run(
+        family, objects, chance.randint(1, group), recompute=seed // 4 % 2, page=chance.random() < 0.4, **shared
+    )
     assert_same_step(found, reference(family, objects, **shared))
 
 

@@ -8,20 +8,44 @@ from typing import TYPE_CHECKING
 
 from . import _environment
 from ._engine import VERSION as __version__  # noqa: N811
-from ._engine import AnybatchError, Plan, RefusedError, RunError
+from ._engine import AnybatchError, LoaderReport, Plan, RefusedError, RunError
 from .run import Run, train
 
 _environment.prepare()
 
+_NEEDING_TORCH = {
+    "Batch": ".loader",
+    "Loader": ".loader",
+    "Masks": ".masks",
+    "Mean": ".step.terms",
+    "Step": ".step.step",
+}
+
 if TYPE_CHECKING:
+    from .loader import Batch, Loader
+    from .masks import Masks
     from .step.step import Step
     from .step.terms import Mean
 else:
 
     def __getattr__(name: str) -> object:
-        if module := {"Step": ".step.step", "Mean": ".step.terms"}.get(name):
+        if module := _NEEDING_TORCH.get(name):
             return getattr(import_module(module, __name__), name)
         raise AttributeError(f"module 'anybatch' has no attribute {name!r}")
 
 
-__all__ = ["AnybatchError", "Mean", "Plan", "RefusedError", "Run", "RunError", "Step", "__version__", "train"]
+__all__ = [
+    "AnybatchError",
+    "Batch",
+    "Loader",
+    "LoaderReport",
+    "Masks",
+    "Mean",
+    "Plan",
+    "RefusedError",
+    "Run",
+    "RunError",
+    "Step",
+    "__version__",
+    "train",
+]

@@ -32,7 +32,7 @@ class Run:
 
     @property
     def best(self) -> Path:
-        """The weights with the highest box AP, or the newest if the run never evaluated."""
+        """The weights with the highest AP, of masks if it has them, or the newest if the run never evaluated."""
         best = self.path / "best.safetensors"
         return best if best.exists() else self.last
 

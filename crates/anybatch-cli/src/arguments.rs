@@ -32,7 +32,7 @@ pub(crate) enum Command {
     Plan(Box<PlanArgs>),
     /// Train a detector, and print its run folder
     Train(Box<TrainArgs>),
-    /// Score a run, or a COCO results file, with COCO's box statistics
+    /// Score a run, or a COCO results file, with COCO's statistics
     Eval(Box<EvalArgs>),
 }
 
@@ -44,10 +44,11 @@ pub(crate) enum Command {
 Examples:
   anybatch train data.yaml --model yolov8n --weights none --imgsz 1920x1080 --batch 16 --memory 2GiB
   anybatch train coco --model faster-rcnn --backbone resnet50.a1_in1k --batch 28 --memory 3GiB
+  anybatch train train.record@10 --model mask-rcnn --backbone resnet18.a1_in1k
   anybatch train VOC2007 --model ssd-mobilenet --weights none --batch 64 --group 8 --set augment.crop=0.5"
 )]
 pub(crate) struct TrainArgs {
-    /// A YOLO, Pascal VOC or COCO dataset: a folder, a data.yaml or a COCO JSON
+    /// A YOLO, Pascal VOC, COCO or TFRecord dataset: a folder, a data.yaml, a COCO JSON, a shard or a shard pattern
     data: PathBuf,
     /// The run folder [default: runs/DATA-MODEL]
     #[arg(long, value_name = "RUN")]
@@ -80,10 +81,10 @@ pub(crate) struct PlanArgs {
 #[derive(Args)]
 #[command(next_help_heading = "Recipe (decides the result; defaults follow the model's source tool)")]
 struct RecipeArgs {
-    /// faster-rcnn (the default), ssd-mobilenet, yolov8n, yolov8s, yolov8m, yolov8l or yolov8x
+    /// faster-rcnn, mask-rcnn, ssd-mobilenet, or yolov8n to yolov8x [default: mask-rcnn if the data has masks, else faster-rcnn]
     #[arg(long)]
     model: Option<String>,
-    /// For faster-rcnn: resnet50, which is Detectron2's, or a timm name such as resnet18.a1_in1k
+    /// For R-CNN: resnet50, which is Detectron2's, or a timm name such as resnet18.a1_in1k
     #[arg(long, value_name = "NAME")]
     backbone: Option<String>,
     /// none, to start from scratch; a .safetensors file; or imagenet, the default for a timm backbone
@@ -132,8 +133,8 @@ struct RecipeArgs {
     #[arg(long, value_name = "N")]
     seed: Option<i64>,
     /// The source tool's augmentation, only its flip, or none
-    #[arg(long, value_name = "PRESET", value_parser = ["default", "flip", "none"])]
-    augment: Option<String>,
+    #[arg(long, value_name = "default|flip|none")]
+    augment: Option<AugmentPreset>,
     /// fp32, tf32, bf16, fp16 or fp64
     #[arg(long, value_name = "NAME")]
     precision: Option<String>,
@@ -156,7 +157,7 @@ pub(crate) struct MachineArgs {
     /// The most to use, such as 3GiB: a GPU's memory, or on a CPU the whole process's [default: what is free]
     #[arg(long, value_name = "SIZE")]
     memory: Option<Bytes>,
-    /// Loader threads; 0 means as few as possible
+    /// The most loader threads; 0 means as few as possible [default: as many as keep up with training]
     #[arg(long, value_name = "N")]
     workers: Option<u16>,
 }
@@ -176,6 +177,9 @@ struct StepArgs {
     /// Where pages go once memory is full [default: the user's cache folder]
     #[arg(long, value_name = "DIR")]
     page_dir: Option<PathBuf>,
+    /// Keep no decoded images between epochs
+    #[arg(long)]
+    no_cache: bool,
 }
 
 #[derive(Args)]
@@ -198,6 +202,9 @@ pub(crate) struct EvalArgs {
     /// COCO results to score against --truth
     #[arg(long, value_name = "FILE", requires = "truth")]
     pub(crate) results: Option<PathBuf>,
+    /// Score the results' masks as well as their boxes
+    #[arg(long, requires = "truth")]
+    pub(crate) masks: bool,
     /// Print JSON
     #[arg(long)]
     pub(crate) json: bool,
@@ -217,12 +224,7 @@ impl RecipeArgs {
         }
         flags_named_as_their_keys!(model, weights, batch, group, imgsz, epochs, steps, seed, precision, freeze);
         flags_named_as_their_keys!(lr, lr_schedule, warmup, optimizer, weight_decay, backbone, min_size, max_size);
-        match self.augment.as_deref() {
-            Some("none") => choices.set_augment(AugmentPreset::None),
-            Some("flip") => choices.set_augment(AugmentPreset::Flip),
-            Some(_) => choices.set_augment(AugmentPreset::Default),
-            None => {}
-        }
+        self.augment.into_iter().for_each(|preset| choices.set_augment(preset));
         self.set.iter().try_for_each(|assignment| choices.assign(assignment))?;
         Ok(choices)
     }
@@ -247,6 +249,7 @@ impl TrainArgs {
             strategy: step.strategy.parse::<Strategy>().ok(),
             micro_batch: step.micro_batch.map(NonZero::get),
             page_dir: step.page_dir,
+            no_cache: step.no_cache,
             ..machine.placement()?
         };
         Ok(Job { data, choices: recipe.choices()?, placement, out, eval_every })

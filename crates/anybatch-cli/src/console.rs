@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use anybatch_memory::Bytes;
-use anybatch_run::{Event, Observer, StepRow, duration};
+use anybatch_run::{Event, Observer, Scores, StepRow, duration};
 use indicatif::{ProgressBar, ProgressStyle};
 
 /// In a log, a step is reported at most this often, apart from the first and the last.
@@ -30,6 +30,12 @@ struct Run {
 
 pub(crate) fn score(value: Option<f64>) -> String {
     value.map_or("  n/a".into(), |value| format!("{value:.3}"))
+}
+
+fn headline(scores: &Scores) -> String {
+    let pair = |stats: [Option<f64>; 12]| format!("AP {}  AP50 {}", score(stats[0]), score(stats[1]));
+    let masks = scores.masks.as_ref().map(|masks| format!("  mask {}", pair(masks.stats)));
+    pair(scores.boxes.stats) + &masks.unwrap_or_default()
 }
 
 impl Run {
@@ -99,12 +105,11 @@ impl Observer for Console {
             }
             (Event::Stepped(row), Some(run)) => self.stepped(run, row),
             (Event::Evaluated { row, is_best }, Some(run)) => self.line(&format!(
-                "epoch {}/{}  loss {:.3}  AP {}  AP50 {}{}",
+                "epoch {}/{}  loss {:.3}  {}{}",
                 row.epoch,
                 run.epochs,
                 run.recent.map_or(f64::NAN, |(_, loss)| loss),
-                score(row.eval.ap()),
-                score(row.eval.ap50()),
+                headline(&row.eval),
                 if is_best { "  best" } else { "" }
             )),
             (Event::Stepped(_) | Event::Evaluated { .. }, None) => {}

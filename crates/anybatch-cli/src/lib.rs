@@ -73,9 +73,12 @@ fn evaluate(eval: &EvalArgs, runtime: &dyn Runtime) -> Result<String> {
             anybatch_run::evaluate_run(run, eval.data.as_deref(), &eval.split, &placement, runtime, &Console::new())?
         }
         (None, Some(truth), Some(results)) => {
-            let scored = anybatch_metrics::score_files(truth, results);
-            let (classes, boxes) = scored.map_err(|refusal| Error::Refused(refusal.to_string()))?;
-            Scores { classes, boxes }
+            let score = |masks| {
+                anybatch_metrics::score_files(truth, results, masks)
+                    .map_err(|refusal| Error::Refused(refusal.to_string()))
+            };
+            let (classes, boxes) = score(false)?;
+            Scores { classes, boxes, masks: eval.masks.then(|| score(true)).transpose()?.map(|(_, masks)| masks) }
         }
         _ => unreachable!("clap requires a run, or both files"),
     };
@@ -87,9 +90,11 @@ fn table(scores: &Scores) -> String {
     for (name, value) in scores.statistics() {
         writeln!(text, "{}  {name}", console::score(value)).ok();
     }
-    text.push_str("\nbox_ap by class");
-    for (name, value) in scores.per_class() {
-        write!(text, "\n{}  {name}", console::score(value)).ok();
+    for (kind, statistics) in scores.kinds() {
+        writeln!(text, "\n{kind}_ap by class").ok();
+        for (name, &value) in scores.classes.iter().zip(&statistics.per_class) {
+            writeln!(text, "{}  {name}", console::score(value)).ok();
+        }
     }
-    text
+    text.trim_end().to_owned()
 }

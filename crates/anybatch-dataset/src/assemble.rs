@@ -22,27 +22,42 @@ pub(crate) fn assemble(data: &Path, reading: Reading, findings: &mut Vec<Finding
     }
 
     let checked = parallel::map(&drafts, findings, |draft, findings| {
-        let header = header::read(&draft.image).map_err(|error| findings.push(error)).ok()?;
+        let header = draft.record.as_ref().map_or_else(|| header::read(&draft.image), |record| Ok(record.1));
+        let header = header.map_err(|error| findings.push(error)).ok()?;
         let (size, orientation) = labelled_frame(draft, header, findings)?;
         Some((size, orientation, header.fingerprint, boxes::repair(draft, format, size, findings)))
     });
     let mut splits: [Split; 3] = Default::default();
     let mut images = Vec::with_capacity(drafts.len());
     for (draft, checked) in drafts.iter().zip(checked) {
-        let Some((size, orientation, fingerprint, objects)) = checked else { continue };
-        splits[draft.split as usize].push(Sample { path: &draft.image, size, orientation, objects: &objects });
-        images.push(overlap::Image { split: draft.split, path: &draft.image, fingerprint });
+        let Some((size, orientation, fingerprint, (objects, masks))) = checked else { continue };
+        let (path, record) = (&draft.image, draft.record.as_ref().map(|record| &record.0));
+        splits[draft.split as usize].push(Sample { path, record, size, orientation, objects: &objects, masks: &masks });
+        images.push(overlap::Image { split: draft.split, path, record, fingerprint });
     }
     overlap::report(&images, findings);
+    report_missing_masks(&drafts, findings);
 
     let [train, val, test] = splits;
     Ok(Dataset { format, classes, train, val, test, folders: folders(data, &drafts), warnings: Vec::new() })
 }
 
+fn report_missing_masks(drafts: &[Draft], findings: &mut Vec<Finding>) {
+    let labels = || drafts.iter().flat_map(|draft| draft.labels.iter().map(move |label| (draft, label)));
+    let missing = labels().filter(|(_, label)| label.mask.is_none());
+    if let Some((draft, label)) = missing.clone().next().filter(|_| labels().any(|(_, label)| label.mask.is_some())) {
+        let (count, total) = (missing.count(), labels().count());
+        let message = format!("{count} of {total} objects have no mask, this one first; only their boxes are used");
+        findings.push(Finding::warning("mask-missing", &draft.source, message, "draw their masks").at(label.line));
+    }
+}
+
 /// The size and orientation that the labels were drawn on: upright, unless the declared size shows otherwise.
 fn labelled_frame(draft: &Draft, header: Header, findings: &mut Vec<Finding>) -> Option<(Size, u8)> {
     let upright = header.upright();
-    let Some((declared, line)) = draft.declared.filter(|(declared, _)| *declared != upright) else {
+    // A half turn or a mirror does not show in the size. TensorFlow would not apply it to a record.
+    let is_as_stored = draft.record.is_some() && header.orientation != 1 && upright == header.stored;
+    let Some((declared, line)) = draft.declared.filter(|(declared, _)| *declared != upright || is_as_stored) else {
         return Some((upright, header.orientation));
     };
     let image = draft.image.display();

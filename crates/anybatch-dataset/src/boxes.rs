@@ -1,20 +1,27 @@
 //! From labels as written to boxes that are ordered, inside the image and have area.
 
-use crate::draft::{Draft, Label};
+use crate::draft::{Draft, Label, WrittenMask};
+use crate::mask::Shape;
 use crate::{Finding, Format, Object, Size};
 
 /// The fraction of the image by which a box may leave it unremarked: rounded labels overshoot an edge a little.
 const ROUNDING: f64 = 0.001;
 
-pub(crate) fn repair(draft: &Draft, format: Format, size: Size, findings: &mut Vec<Finding>) -> Vec<Object> {
+/// The objects, and their masks if any has one.
+pub(crate) fn repair(
+    draft: &Draft,
+    format: Format,
+    size: Size,
+    findings: &mut Vec<Finding>,
+) -> (Vec<Object>, Vec<Option<Shape>>) {
     let (width, height) = (f64::from(size.width), f64::from(size.height));
     let limits = [width, height, width, height];
-    if format != Format::Yolo && are_fractions(&draft.labels, size) {
-        let first = draft.labels[0];
+    if matches!(format, Format::Voc | Format::Coco) && are_fractions(&draft.labels, size) {
+        let first = &draft.labels[0];
         let message = format!("{} is in fractions of the image, but {format} boxes are in pixels", shown(first.xyxy));
         let remedy = "multiply x by the image's width and y by its height";
         findings.push(Finding::error("wrong-units", &draft.source, message, remedy).at(first.line));
-        return Vec::new();
+        return Default::default();
     }
 
     let repair_one = |label: &Label| {
@@ -39,10 +46,35 @@ pub(crate) fn repair(draft: &Draft, format: Format, size: Size, findings: &mut V
         if moved {
             warn("box-clipped", format!("leaves the {size} image and is clipped"), "keep boxes inside the image");
         }
+        let mask = mask_of(draft, label, clipped, size, findings);
         let area = label.area.unwrap_or((right - left) * (bottom - top));
-        Some(Object { xyxy, class: label.class, area, role: label.role })
+        Some((Object { xyxy, class: label.class, area, role: label.role }, mask))
     };
-    draft.labels.iter().filter_map(repair_one).collect()
+    let (objects, masks): (_, Vec<_>) = draft.labels.iter().filter_map(repair_one).unzip();
+    (objects, if masks.iter().any(Option::is_some) { masks } else { Vec::new() })
+}
+
+fn mask_of(draft: &Draft, label: &Label, xyxy: [f64; 4], size: Size, findings: &mut Vec<Finding>) -> Option<Shape> {
+    let shape = match label.mask.as_ref()? {
+        WrittenMask::Fractions(ring) => {
+            let sides = [size.width, size.height].map(f64::from).into_iter().cycle();
+            Shape::of_polygons(&[ring.iter().zip(sides).map(|(fraction, side)| fraction * side).collect::<Vec<_>>()])?
+        }
+        WrittenMask::Pixels(_, Some(stated)) if *stated != size => {
+            let message = format!("a mask is for a {stated} image, but {} is {size}", draft.image.display());
+            let remedy = "encode it at the image's size; an RLE's `size` is height, then width";
+            findings.push(Finding::error("size-mismatch", &draft.source, message, remedy).at(label.line));
+            return None;
+        }
+        WrittenMask::Pixels(shape, _) => shape.clone(),
+    };
+    let overlaps = |bounds: [f64; 4]| (0..2).all(|axis| bounds[axis] < xyxy[axis + 2] && xyxy[axis] < bounds[axis + 2]);
+    if !shape.bounds().is_some_and(overlaps) {
+        let message = format!("{} holds none of its mask", shown(xyxy));
+        let remedy = "redraw the mask, in pixels, or delete the object";
+        findings.push(Finding::warning("mask-outside-box", &draft.source, message, remedy).at(label.line));
+    }
+    Some(shape)
 }
 
 /// Whether every box of an image lies in about its first pixel, which no one draws on purpose.
@@ -56,9 +88,8 @@ fn shown(xyxy: [f64; 4]) -> String {
     format!("the box from ({x1}, {y1}) to ({x2}, {y2})")
 }
 
-/// The box around points given as `x y x y ...`.
-pub(crate) fn around(points: &[f64]) -> [f64; 4] {
+pub(crate) fn around(points: impl Iterator<Item = [f64; 2]>) -> [f64; 4] {
     let nothing = [f64::INFINITY, f64::INFINITY, f64::NEG_INFINITY, f64::NEG_INFINITY];
-    let grow = |[x1, y1, x2, y2]: [f64; 4], &[x, y]: &[f64; 2]| [x1.min(x), y1.min(y), x2.max(x), y2.max(y)];
-    points.as_chunks().0.iter().fold(nothing, grow)
+    let grow = |[x1, y1, x2, y2]: [f64; 4], [x, y]: [f64; 2]| [x1.min(x), y1.min(y), x2.max(x), y2.max(y)];
+    points.fold(nothing, grow)
 }

@@ -4,28 +4,31 @@ use std::path::{Path, PathBuf};
 
 use crate::draft::Reading;
 use crate::files::{self, Listing, has_extension, lower_name};
-use crate::{Finding, coco, text, voc, yolo};
+use crate::{Finding, Options, coco, text, tfrecord, voc, yolo};
 
-const WHAT_IS_READ: &str = "give a YOLO, Pascal VOC or COCO folder, a data.yaml or a COCO JSON file";
+const WHAT_IS_READ: &str =
+    "give a YOLO, Pascal VOC, COCO or TFRecord folder, a data.yaml, a COCO JSON file or TFRecord shards";
 
-pub(crate) fn read(data: &Path, findings: &mut Vec<Finding>) -> Result<Reading, Finding> {
+pub(crate) fn read(data: &Path, options: &Options<'_>, findings: &mut Vec<Finding>) -> Result<Reading, Finding> {
     if data.is_dir() {
-        read_folder(data, findings)
+        read_folder(data, options, findings)
     } else if has_extension(data, &["json"]) {
-        Ok(coco::read_file(data, findings))
+        Ok(coco::read_file(data, options.masks, findings))
+    } else if tfrecord::is_shard(data) {
+        tfrecord::read(&[data.to_owned()], options, findings)
     } else if has_extension(data, &["yaml", "yml", "data"]) || yolo::is_config(data) {
-        yolo::read_config(data, findings)
+        yolo::read_config(data, options.masks, findings)
     } else if coco::is_annotations(data) {
-        Ok(coco::read_file(data, findings))
+        Ok(coco::read_file(data, options.masks, findings))
     } else {
         Err(Finding::error("unknown-format", data, "this file does not describe a dataset", WHAT_IS_READ))
     }
 }
 
-fn read_folder(root: &Path, findings: &mut Vec<Finding>) -> Result<Reading, Finding> {
+fn read_folder(root: &Path, options: &Options<'_>, findings: &mut Vec<Finding>) -> Result<Reading, Finding> {
     // A configuration at the top says where everything is, so the rest need not be searched.
     if let Some(config) = only_config(root, &Listing::of(root).files)? {
-        return yolo::read_config(&config, findings);
+        return yolo::read_config(&config, options.masks, findings);
     }
 
     let files = files::walk(root, findings);
@@ -34,17 +37,21 @@ fn read_folder(root: &Path, findings: &mut Vec<Finding>) -> Result<Reading, Find
     let xml = with_extension("xml").find(|file| voc::is_annotation(&text::peek(file)));
     let config = only_config(root, &files)?;
     let rows = config.clone().or_else(|| yolo::any_label_file(&files));
+    let shards: Vec<_> = files.iter().filter(|file| tfrecord::is_shard(file)).cloned().collect();
 
     // Converters leave their output beside the original, whose layout is the one that the folder has.
     let has_voc_layout = xml.is_some() && root.join("ImageSets").is_dir();
     let (reading, others) = if !jsons.is_empty() && !has_voc_layout {
-        (coco::read_folder(root, &jsons, findings), [xml, rows.as_ref()])
+        (coco::read_folder(root, &jsons, options.masks, findings), [xml, rows.as_ref(), shards.first()])
     } else if xml.is_some() {
-        (voc::read(root, &files, findings), [jsons.first(), rows.as_ref()])
+        (voc::read(root, &files, findings), [jsons.first(), rows.as_ref(), shards.first()])
     } else if let Some(config) = config {
-        return yolo::read_config(&config, findings);
+        return yolo::read_config(&config, options.masks, findings);
     } else if rows.is_some() {
-        return yolo::read_folder(root, &files, findings);
+        return yolo::read_folder(root, &files, options.masks, findings);
+    } else if !shards.is_empty() {
+        tfrecord::report_gaps(&shards, findings);
+        return tfrecord::read(&shards, options, findings);
     } else {
         let images = files.iter().filter(|file| files::is_image(file)).count();
         let message = format!("no labels in a known format were found (files: {}, images: {images})", files.len());

@@ -2,7 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::{Format, Role, Size};
+use crate::header::Header;
+use crate::mask::Shape;
+use crate::{Format, Record, Role, Size};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum SplitName {
@@ -39,7 +41,15 @@ impl SplitName {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
+pub(crate) enum WrittenMask {
+    /// A polygon as `x y x y ...`, in fractions of the image.
+    Fractions(Box<[f64]>),
+    /// With the size of the image that it is for, where it states one.
+    Pixels(Shape, Option<Size>),
+}
+
+#[derive(Clone, Debug)]
 pub(crate) struct Label {
     /// Finite, but perhaps swapped or outside the image. Fractions of the image for YOLO, pixels otherwise.
     pub(crate) xyxy: [f64; 4],
@@ -47,6 +57,7 @@ pub(crate) struct Label {
     pub(crate) area: Option<f32>,
     pub(crate) role: Role,
     pub(crate) line: u32,
+    pub(crate) mask: Option<WrittenMask>,
 }
 
 /// One image and its labels.
@@ -59,11 +70,13 @@ pub(crate) struct Draft {
     /// The image size that `source` states, and on which line.
     pub(crate) declared: Option<(Size, u32)>,
     pub(crate) labels: Vec<Label>,
+    /// For an image inside a shard, which is then `image`.
+    pub(crate) record: Option<Box<(Record, Header)>>,
 }
 
 impl Draft {
     pub(crate) fn background(split: SplitName, image: PathBuf) -> Self {
-        Self { split, source: image.clone(), image, declared: None, labels: Vec::new() }
+        Self { split, source: image.clone(), image, declared: None, labels: Vec::new(), record: None }
     }
 }
 

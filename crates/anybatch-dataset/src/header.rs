@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
+use std::io::{self, BufRead, BufReader, Cursor, Read, Seek, SeekFrom};
 use std::path::Path;
 
 use image::metadata::Orientation;
@@ -56,7 +56,16 @@ impl From<ImageError> for Fault {
 }
 
 pub(crate) fn read(path: &Path) -> Result<Header, Finding> {
-    probe(path).map_err(|fault| match fault {
+    File::open(path).map_err(Fault::from).and_then(probe).map_err(|fault| finding(fault, path))
+}
+
+/// Of an image that is stored in `holder`.
+pub(crate) fn of_bytes(image: &[u8], holder: &Path) -> Result<Header, Finding> {
+    probe(Cursor::new(image)).map_err(|fault| finding(fault, holder))
+}
+
+fn finding(fault: Fault, path: &Path) -> Finding {
+    match fault {
         Fault::Missing => {
             Finding::error("missing-image", path, "the image does not exist", "restore it, or remove the link to it")
         }
@@ -72,12 +81,11 @@ pub(crate) fn read(path: &Path) -> Result<Header, Finding> {
             format!("the image cannot be read: {why}"),
             "replace it with a JPEG, PNG, WebP or BMP file, or remove it",
         ),
-    })
+    }
 }
 
-fn probe(path: &Path) -> Result<Header, Fault> {
-    let mut file = File::open(path)?;
-    let length = file.metadata()?.len();
+fn probe(mut file: impl Read + Seek) -> Result<Header, Fault> {
+    let length = file.seek(SeekFrom::End(0))?;
     let mut tail = vec![0; length.min(TAIL_BYTES) as usize];
     file.seek(SeekFrom::Start(length - tail.len() as u64))?;
     file.read_exact(&mut tail)?;
@@ -119,7 +127,7 @@ fn reaches(reader: &mut impl Read, tail: &[u8], marker: &[u8]) -> io::Result<boo
     Ok(rest.windows(marker.len()).any(|window| window == marker))
 }
 
-fn other(reader: &mut BufReader<File>, format: ImageFormat) -> Result<(Size, Orientation), Fault> {
+fn other(reader: &mut BufReader<impl Read + Seek>, format: ImageFormat) -> Result<(Size, Orientation), Fault> {
     let mut decoder = ImageReader::with_format(&mut *reader, format).into_decoder()?;
     let (width, height) = decoder.dimensions();
     // Some writers keep JPEG's prefix in other containers, where `ImageDecoder::orientation` does not expect it.
@@ -131,7 +139,7 @@ fn other(reader: &mut BufReader<File>, format: ImageFormat) -> Result<(Size, Ori
 }
 
 /// Walks the segments and stops at the first scan, past any thumbnail. `image` would read the whole file first.
-fn jpeg(reader: &mut BufReader<File>) -> Result<(Size, Orientation), Fault> {
+fn jpeg(reader: &mut BufReader<impl Read + Seek>) -> Result<(Size, Orientation), Fault> {
     const APP1: u8 = 0xe1;
     const START_OF_SCAN: u8 = 0xda;
     let (mut size, mut orientation) = (None, None);

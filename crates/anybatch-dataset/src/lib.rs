@@ -1,7 +1,7 @@
 //! Readers for detection datasets, and the one form that they produce.
 //!
 //! [`open`] detects the format. That format's reader turns the label files into drafts, one an image, and `assemble`
-//! checks each draft against its image's header and repairs its boxes. Nothing here writes a file.
+//! checks each draft against its image's header and repairs its boxes. Nothing here writes into a dataset.
 
 mod assemble;
 mod boxes;
@@ -12,17 +12,22 @@ mod files;
 mod finding;
 mod header;
 mod locate;
+pub mod mask;
 mod overlap;
 mod parallel;
+mod record;
 mod split;
 mod text;
+mod tfrecord;
 mod voc;
 mod yolo;
 
 use std::fmt;
+use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 pub use finding::{Finding, Refusal, Severity, summarise};
+pub use record::Record;
 pub use split::{Object, Role, Sample, Size, Split};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,6 +35,7 @@ pub enum Format {
     Yolo,
     Voc,
     Coco,
+    Tfrecord,
 }
 
 impl fmt::Display for Format {
@@ -38,6 +44,7 @@ impl fmt::Display for Format {
             Self::Yolo => "yolo",
             Self::Voc => "voc",
             Self::Coco => "coco",
+            Self::Tfrecord => "tfrecord",
         })
     }
 }
@@ -56,14 +63,30 @@ pub struct Dataset {
     pub warnings: Vec<Finding>,
 }
 
-/// Reads a folder, a `data.yaml` or a COCO JSON. A refusal holds every error found, not only the first.
-pub fn open(path: &Path) -> Result<Dataset, Refusal> {
-    let path = files::anchor(path)?;
+/// How to read a dataset. The default reads boxes, and keeps nothing.
+#[derive(Clone, Copy, Default)]
+pub struct Options<'a> {
+    /// Without this, masks take no memory and their faults are not found.
+    pub masks: bool,
+    /// A folder for what is slow to make from TFRecords. It is not used if it lies beside them.
+    pub cache: Option<&'a Path>,
+    /// Hears, on the calling thread, the bytes of TFRecords that are done and their total. It may stop the reading.
+    pub progress: Option<&'a dyn Fn(u64, u64) -> ControlFlow<()>>,
+}
+
+/// Reads a folder, a `data.yaml`, a COCO JSON, or TFRecord shards by name or pattern. A refusal holds every error
+/// found, not only the first.
+pub fn open(path: &Path, options: &Options<'_>) -> Result<Dataset, Refusal> {
     let mut findings = Vec::new();
-    let outcome = match detect::read(&path, &mut findings) {
-        Ok(reading) => assemble::assemble(&path, reading, &mut findings),
-        Err(fatal) => Err(fatal),
+    let pattern = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
+    let (path, reading) = if let Some(shards) = tfrecord::of_pattern(&pattern, &mut findings) {
+        (pattern, tfrecord::read(&shards?, options, &mut findings))
+    } else {
+        let path = files::anchor(path)?;
+        let reading = detect::read(&path, options, &mut findings);
+        (path, reading)
     };
+    let outcome = reading.and_then(|reading| assemble::assemble(&path, reading, &mut findings));
     match outcome {
         Ok(dataset) if findings.iter().all(|finding| finding.severity == Severity::Warning) => {
             return Ok(Dataset { warnings: findings, ..dataset });

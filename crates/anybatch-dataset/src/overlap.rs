@@ -6,11 +6,12 @@ use std::path::Path;
 
 use crate::draft::SplitName;
 use crate::finding::counted;
-use crate::{Finding, parallel};
+use crate::{Finding, Record, parallel};
 
 pub(crate) struct Image<'a> {
     pub(crate) split: SplitName,
     pub(crate) path: &'a Path,
+    pub(crate) record: Option<&'a Record>,
     pub(crate) fingerprint: u64,
 }
 
@@ -23,7 +24,7 @@ pub(crate) fn report(images: &[Image<'_>], findings: &mut Vec<Finding>) {
     // Only files whose fingerprint is on both sides are read in full.
     let shared = &fingerprints(true) & &fingerprints(false);
     let suspects: Vec<_> = images.iter().filter(|image| shared.contains(&image.fingerprint)).collect();
-    let contents = parallel::map(&suspects, findings, |image, _| content_hash(image.path));
+    let contents = parallel::map(&suspects, findings, |image, _| content_hash(image));
     let hashed = |split| {
         let of_split = suspects.iter().zip(&contents).filter(move |(image, _)| image.split == split);
         of_split.filter_map(|(image, content)| Some(((*content)?, image.path)))
@@ -42,7 +43,10 @@ pub(crate) fn report(images: &[Image<'_>], findings: &mut Vec<Finding>) {
     }
 }
 
-fn content_hash(path: &Path) -> Option<u64> {
+fn content_hash(&Image { path, record, fingerprint, .. }: &Image<'_>) -> Option<u64> {
+    if let Some(record) = record {
+        return Some(fingerprint ^ u64::from(record.checksum));
+    }
     let mut hasher = DefaultHasher::new();
     hasher.write(&std::fs::read(path).ok()?);
     Some(hasher.finish())

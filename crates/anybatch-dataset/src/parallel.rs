@@ -13,6 +13,16 @@ pub(crate) fn map<T: Sync, U: Send>(
     findings: &mut Vec<Finding>,
     work: impl Fn(&T, &mut Vec<Finding>) -> U + Sync,
 ) -> Vec<U> {
+    map_in_shares(items, LEAST_SHARE, findings, work)
+}
+
+/// As [`map`], with a thread for as few as `least_share` items.
+pub(crate) fn map_in_shares<T: Sync, U: Send>(
+    items: &[T],
+    least_share: usize,
+    findings: &mut Vec<Finding>,
+    work: impl Fn(&T, &mut Vec<Finding>) -> U + Sync,
+) -> Vec<U> {
     // The threads mostly wait for the disk, so there are more of them than cores.
     let threads = thread::available_parallelism().map_or(4, |cores| (2 * cores.get()).min(16));
     let work_through = |share: &[T]| {
@@ -22,7 +32,7 @@ pub(crate) fn map<T: Sync, U: Send>(
     };
     thread::scope(|scope| {
         let started: Vec<_> = items
-            .chunks(items.len().div_ceil(threads).max(LEAST_SHARE))
+            .chunks(items.len().div_ceil(threads).max(least_share))
             .map(|share| (share, thread::Builder::new().spawn_scoped(scope, || work_through(share))))
             .collect();
         let mut results = Vec::with_capacity(items.len());

@@ -2,8 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
+use crate::Record;
+use crate::mask::Shape;
+
 /// Width and height in pixels.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Size {
     pub width: u32,
     pub height: u32,
@@ -49,20 +52,45 @@ pub struct Object {
 /// One image and its objects, borrowed from a [`Split`].
 #[derive(Clone, Copy, Debug)]
 pub struct Sample<'a> {
+    /// The image's file, or the shard that has its `record`.
     pub path: &'a Path,
+    pub record: Option<&'a Record>,
     /// The size that the objects' coordinates refer to, after `orientation` is applied.
     pub size: Size,
     /// The EXIF orientation (1 to 8) to apply to the stored pixels; 1 leaves them as they are.
     pub orientation: u8,
     pub objects: &'a [Object],
+    /// One for each object, or none at all.
+    pub masks: &'a [Option<Shape>],
+}
+
+impl<'a> Sample<'a> {
+    /// An upright image in a file of its own, with boxes only.
+    pub fn new(path: &'a Path, size: Size, objects: &'a [Object]) -> Self {
+        Self { path, record: None, size, orientation: 1, objects, masks: &[] }
+    }
+
+    pub fn mask(&self, object: usize) -> Option<&'a Shape> {
+        self.masks.get(object)?.as_ref()
+    }
+}
+
+/// Where the image is, for a message.
+impl std::fmt::Display for Sample<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}", self.path.display())?;
+        self.record.map_or(Ok(()), |record| write!(f, ", record {}", record.number))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
 struct Image {
     path: PathBuf,
+    record: Option<Box<Record>>,
     size: Size,
     orientation: u8,
     objects_end: usize,
+    masks_end: usize,
 }
 
 /// Images in a fixed order, with all their objects in one array.
@@ -70,13 +98,21 @@ struct Image {
 pub struct Split {
     images: Vec<Image>,
     objects: Vec<Object>,
+    masks: Vec<Option<Shape>>,
 }
 
 impl Split {
     pub fn push(&mut self, sample: Sample<'_>) {
         self.objects.extend_from_slice(sample.objects);
-        let Sample { path, size, orientation, .. } = sample;
-        self.images.push(Image { path: path.to_owned(), size, orientation, objects_end: self.objects.len() });
+        self.masks.extend_from_slice(sample.masks);
+        let Sample { path, record, size, orientation, .. } = sample;
+        let (record, objects_end, masks_end) = (record.cloned().map(Box::new), self.objects.len(), self.masks.len());
+        self.images.push(Image { path: path.to_owned(), record, size, orientation, objects_end, masks_end });
+    }
+
+    /// The number of objects that have a mask.
+    pub fn masks(&self) -> usize {
+        self.masks.iter().flatten().count()
     }
 
     pub fn len(&self) -> usize {
@@ -92,9 +128,11 @@ impl Split {
     }
 
     pub fn sample(&self, index: usize) -> Sample<'_> {
-        let Image { path, size, orientation, objects_end } = &self.images[index];
-        let start = index.checked_sub(1).map_or(0, |previous| self.images[previous].objects_end);
-        Sample { path, size: *size, orientation: *orientation, objects: &self.objects[start..*objects_end] }
+        let Image { ref path, ref record, size, orientation, objects_end, masks_end } = self.images[index];
+        let previous = index.checked_sub(1).map(|previous| &self.images[previous]);
+        let objects = &self.objects[previous.map_or(0, |image| image.objects_end)..objects_end];
+        let masks = &self.masks[previous.map_or(0, |image| image.masks_end)..masks_end];
+        Sample { path, record: record.as_deref(), size, orientation, objects, masks }
     }
 
     pub fn samples(&self) -> impl ExactSizeIterator<Item = Sample<'_>> {

@@ -7,7 +7,7 @@ use std::io::Write;
 use std::sync::Arc;
 
 use anybatch_dataset::{Sample, Size};
-use anybatch_loader::{Config, Fit, Loader};
+use anybatch_loader::{Config, Loader};
 
 fn main() -> Result<(), Box<dyn Error>> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
@@ -15,8 +15,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         return Err("usage: decode IMAGE WIDTH HEIGHT ORIENTATION".into());
     };
     let size = Size::new(width.parse()?, height.parse()?);
-    let sample = Sample { path: path.as_ref(), size, orientation: orientation.parse()?, objects: &[] };
-    let config = Config { canvas: size, fit: Fit::Native, ragged: None, fill: 0, batch: 1, threads: 1, prefetch: 0 };
+    let sample = Sample { orientation: orientation.parse()?, ..Sample::new(path.as_ref(), size, &[]) };
+    let config = Config::new(size, 1);
     for batch in Loader::evaluation(Arc::new([sample].into_iter().collect()), config) {
         std::io::stdout().write_all(&batch?.pixels)?;
     }

@@ -3,11 +3,12 @@
 use anybatch_dataset::Size;
 
 use crate::geometry::{Affine, Rect};
+use crate::masks::Mask;
 use crate::pool::Pixels;
 
 #[derive(Debug)]
 pub struct Batch {
-    /// N×H×W×3, RGB. In a ragged batch, each image is the first `h×w×3` bytes of its share.
+    /// N×H×W×3, RGB. In a ragged batch that is not padded, each image is the first `h×w×3` bytes of its share.
     pub pixels: Pixels,
     pub canvas: Size,
     /// Each image's size: the canvas, unless the batch is ragged.
@@ -20,6 +21,8 @@ pub struct Batch {
     pub boxes: Vec<[f32; 4]>,
     /// The class of each box.
     pub labels: Vec<u32>,
+    /// The mask of each box, where the split has one.
+    pub masks: Vec<Option<Mask>>,
     /// The number of boxes in each image.
     pub counts: Vec<u32>,
     pub frames: Vec<Frame>,

@@ -1,7 +1,10 @@
 //! The shape of batches, and the resources that make them.
 
+use std::ops::Range;
+
 use anybatch_dataset::Size;
 
+use crate::augment::Augment;
 use crate::ragged::Ragged;
 
 /// How an image is scaled for the canvas. It is centred there, and never overflows it.
@@ -40,30 +43,79 @@ impl Fit {
     }
 }
 
+/// One process's part of every batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Share {
+    /// Below `ranks`.
+    pub rank: usize,
+    pub ranks: usize,
+}
+
+impl Share {
+    pub const ALL: Self = Self { rank: 0, ranks: 1 };
+
+    /// Consecutive images. The first ranks have one more if they do not divide evenly, and the last may have none.
+    pub(crate) fn of(self, images: usize) -> Range<usize> {
+        let start = |rank: usize| rank * (images / self.ranks) + rank.min(images % self.ranks);
+        start(self.rank)..start(self.rank + 1)
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Config {
-    /// The size of every image in a batch; at least 1x1. With `ragged`, any size with the pixels of the largest.
+    /// The size of every image in a batch; at least 1x1. With `ragged`, any size with the pixels of the largest
+    /// image, or if that pads, of the largest padded one.
     pub canvas: Size,
     pub fit: Fit,
     pub ragged: Option<Ragged>,
     /// The grey level of canvas that no image covers.
     pub fill: u8,
-    /// Images a batch; at least 1.
+    /// Images a batch, over all ranks; at least 1.
     pub batch: usize,
-    /// Worker threads; 0 means 1.
+    pub share: Share,
+    /// The most worker threads; 0 means 1.
     pub threads: usize,
-    /// Batches made ahead of the one that the consumer holds. With 0 there is one pixel buffer in all.
+    /// The most batches made ahead of the one that the consumer holds. With 0 there is one pixel buffer in all.
     pub prefetch: usize,
 }
 
 impl Config {
+    /// Images that fit inside `canvas` on black, from one thread and with nothing made ahead.
+    pub fn new(canvas: Size, batch: usize) -> Self {
+        Self {
+            canvas,
+            fit: Fit::Inside(canvas),
+            ragged: None,
+            fill: 0,
+            batch,
+            share: Share::ALL,
+            threads: 1,
+            prefetch: 0,
+        }
+    }
+
+    /// The prefetch at which `threads` never run out of work while the consumer holds a batch of `images`.
+    pub fn prefetch_for(threads: usize, images: usize) -> usize {
+        (2 * threads).div_ceil(images.max(1)).max(2)
+    }
+
+    pub(crate) fn own_images(&self) -> usize {
+        self.share.of(self.batch).len()
+    }
+
+    /// Whether an image is used whole, and at one size, every time.
+    pub(crate) fn scales_alike(&self, augment: &Augment) -> bool {
+        let is_steady = |ragged: &Ragged| ragged.short_sides.len() <= 1 && !augment.makes_mosaics();
+        !augment.reframes() && self.ragged.as_ref().is_none_or(is_steady)
+    }
+
     pub(crate) fn batches_in_flight(&self) -> usize {
         self.prefetch + 1
     }
 
     /// Threads beyond one for each image in flight would hold buffers and do nothing.
     pub(crate) fn useful_threads(&self) -> usize {
-        self.threads.min(self.batch * self.batches_in_flight()).max(1)
+        self.threads.min(self.own_images() * self.batches_in_flight()).max(1)
     }
 }
 

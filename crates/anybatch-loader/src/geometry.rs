@@ -103,6 +103,18 @@ impl Affine {
         Self::translation(-x_offset, -y_offset).then(Self(linear))
     }
 
+    /// Whether it takes each pixel onto a pixel: a mirror at most, and a shift by whole ones.
+    #[expect(clippy::float_cmp, reason = "anything short of exact resamples")]
+    pub(crate) fn keeps_pixels(self) -> bool {
+        let [[xx, xy, x_offset], [yx, yy, y_offset]] = self.0;
+        [xx.abs(), yy.abs()] == [1.0; 2] && [xy, yx, x_offset.fract(), y_offset.fract()] == [0.0; 4]
+    }
+
+    /// Whether it takes a box onto a box.
+    pub(crate) fn keeps_axes(self) -> bool {
+        self.0[0][1] == 0.0 && self.0[1][0] == 0.0
+    }
+
     pub(crate) fn point(self, x: f64, y: f64) -> [f64; 2] {
         self.0.map(|row| row[0] * x + row[1] * y + row[2])
     }

@@ -1,22 +1,26 @@
 //! Decoding, augmentation and batching on threads.
 //!
 //! An image goes through three stages. `augment` draws a `Scene`, which says where source images go and how their
-//! colours change, without touching a pixel. The scene then maps the boxes, and `render` paints it straight into the
+//! colours change, without touching a pixel. The scene then maps the boxes and masks, and `render` paints it straight into the
 //! batch from what `decode` reads. `loader` spreads that work over threads.
 
 mod augment;
 mod batch;
+mod cache;
 mod config;
 mod decode;
 mod error;
 mod geometry;
 mod loader;
+mod masks;
 mod memory;
 mod order;
+mod picture;
 mod pool;
 mod ragged;
 mod random;
 mod render;
+mod report;
 mod scene;
 mod verify;
 mod workers;
@@ -24,9 +28,14 @@ mod workers;
 pub use anybatch_dataset::Size;
 pub use augment::{Augment, most_objects};
 pub use batch::{Batch, Frame};
-pub use config::{Config, Fit};
+pub use cache::{Cache, Reuse};
+pub use config::{Config, Fit, Share};
 pub use error::LoadError;
 pub use loader::Loader;
+pub use masks::Mask;
+pub use memory::Appetite;
+pub use order::Stream;
 pub use pool::Pixels;
-pub use ragged::{Ragged, is_wide};
+pub use ragged::{Ragged, holding, is_wide};
+pub use report::{Report, Stage};
 pub use verify::verify;

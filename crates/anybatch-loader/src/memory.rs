@@ -1,44 +1,92 @@
 //! What a loader allocates, known before it starts.
 
-use anybatch_dataset::Split;
+use anybatch_dataset::{Size, Split};
 
 use crate::augment::{Augment, most_objects};
+use crate::cache::{ENTRY_BYTES, Reuse};
 use crate::config::{Config, rgb_bytes};
 use crate::decode::Footprint;
-use crate::render::resize_bytes;
+use crate::render::scaler_bytes;
+use crate::scene::Placed;
 
 /// The used part of a thread's stack, its scene and its share of the channels.
 const THREAD_BYTES: usize = 128 << 10;
 /// A batch's channel, which allocates room for dozens of replies at a time.
 const BATCH_BYTES: usize = 8 << 10;
 /// An image's job, reply and frame.
-const IMAGE_BYTES: usize = 512;
-/// A box and its label, in a vector that may have doubled.
-const OBJECT_BYTES: usize = 2 * size_of::<([f32; 4], u32)>();
+const IMAGE_BYTES: usize = 640;
+/// In a vector that may have doubled.
+const OBJECT_BYTES: usize = 2 * size_of::<Placed>();
 
-pub(crate) fn upper_bound(split: &Split, config: &Config, augment: &Augment) -> u64 {
-    let annotations = config.batch * (IMAGE_BYTES + OBJECT_BYTES * most_objects(split, augment));
-    let batch = BATCH_BYTES + config.batch * rgb_bytes(config.canvas) + annotations;
-    let decoding = split.samples().map(Footprint::of).fold(Footprint::default(), Footprint::max).total();
-    let thread = THREAD_BYTES + decoding + rendering_bytes(split, config, augment);
-    let shuffle = split.len() * size_of::<usize>();
-    // Annotations are there twice while a batch is put together.
-    (config.batches_in_flight() * batch + annotations + config.useful_threads() * thread + shuffle) as u64
+/// The memory that loading a split takes, whatever the threads, the queue and the cache.
+#[derive(Clone, Copy, Debug)]
+pub struct Appetite {
+    thread: usize,
+    image: usize,
+    annotations: usize,
+    shuffles: usize,
+    /// As the cache would hold them: the largest image, and all of them.
+    largest_held: usize,
+    all_held: u64,
+    mosaic_reach: usize,
 }
 
-/// An image that is scaled needs the resizer's buffers, and somewhere to wait if it is then warped.
-fn rendering_bytes(split: &Split, config: &Config, augment: &Augment) -> usize {
-    let (mut resizing, mut staging) = (0, 0);
-    for image in split.samples().map(|sample| sample.size) {
-        let fitted = match config.ragged {
-            Some(_) => config.largest_size(image),
-            None if augment.reframes() => config.fit.limit(config.canvas),
-            None => config.fit.fitted(image, config.canvas),
-        };
-        if augment.reframes() || config.ragged.is_some() || fitted != image {
-            resizing = resizing.max(resize_bytes(image, fitted));
-            staging = staging.max(rgb_bytes(fitted));
+impl Appetite {
+    /// It reads every image's header, since what decoding takes depends on the encoding.
+    pub fn of(split: &Split, config: &Config, augment: &Augment) -> Self {
+        let (mut decoding, mut scaling, mut staging) = (Footprint::default(), 0, 0);
+        let (mut largest_held, mut all_held) = (0, 0);
+        for sample in split.samples() {
+            let (footprint, fitted) = (Footprint::of(sample), largest_tile(sample.size, config, augment));
+            decoding = decoding.max(footprint);
+            scaling = scaling.max(scaler_bytes(sample.size, fitted));
+            // An image waits between scaling and warping.
+            staging = staging.max(if augment.warps() { rgb_bytes(fitted) } else { 0 });
+            let held = ENTRY_BYTES + if config.scales_alike(augment) { rgb_bytes(fitted) } else { footprint.picture() };
+            (largest_held, all_held) = (largest_held.max(held), all_held + held as u64);
+        }
+        Self {
+            thread: THREAD_BYTES + decoding.total() + scaling + staging,
+            image: rgb_bytes(config.canvas),
+            annotations: IMAGE_BYTES + OBJECT_BYTES * most_objects(split, augment),
+            shuffles: 2 * split.len() * size_of::<usize>(),
+            largest_held,
+            all_held,
+            mosaic_reach: augment.mosaic_reach(split.len(), config.batch),
         }
     }
-    resizing + if augment.warps() { staging } else { 0 }
+
+    /// An upper bound on what a loader and its cache allocate, if each batch is dropped before the next is asked for.
+    pub fn bytes(&self, config: &Config, reuse: Reuse) -> u64 {
+        let (annotations, threads) = (config.own_images() * self.annotations, config.useful_threads());
+        let batch = BATCH_BYTES + config.own_images() * self.image + annotations;
+        // A thread may be painting or making an image that is not on the shelf.
+        let recent = if reuse.recent_images > 0 { (reuse.recent_images + threads) * self.largest_held } else { 0 };
+        // Annotations are there twice while a batch is put together.
+        let own = config.batches_in_flight() * batch + annotations + threads * self.thread + self.shuffles;
+        (own + recent) as u64 + reuse.lasting_bytes
+    }
+
+    /// The best use of `room` bytes for a cache. Unless images are to be kept `between_epochs`, only mosaics have any.
+    pub fn reuse_within(&self, room: u64, config: &Config, between_epochs: bool) -> Reuse {
+        if between_epochs && self.all_held <= room {
+            return Reuse { recent_images: 0, lasting_bytes: self.all_held };
+        }
+        let (threads, images) = (config.useful_threads(), (room / self.largest_held.max(1) as u64) as usize);
+        // Threads run ahead of the oldest mosaic in hand by one image each.
+        let wanted = if self.mosaic_reach > 0 { self.mosaic_reach + threads - 1 } else { 0 };
+        let recent = Reuse { recent_images: wanted.min(images.saturating_sub(threads)), lasting_bytes: 0 };
+        let rest = room - (self.bytes(config, recent) - self.bytes(config, Reuse::default()));
+        Reuse { lasting_bytes: if between_epochs { rest } else { 0 }, ..recent }
+    }
+}
+
+/// The most room that an image can take on the plane.
+fn largest_tile(image: Size, config: &Config, augment: &Augment) -> Size {
+    match config.ragged {
+        Some(_) if augment.makes_mosaics() => config.canvas,
+        Some(_) => config.largest_size(image),
+        None if augment.reframes() => config.fit.limit(config.canvas),
+        None => config.fit.fitted(image, config.canvas),
+    }
 }

@@ -4,44 +4,93 @@ use std::ops::Range;
 
 use anybatch_dataset::Split;
 
+use crate::augment::Augment;
+use crate::config::Config;
 use crate::ragged::is_wide;
-use crate::random::Shuffles;
+use crate::random::{Key, Purpose, Shuffles};
 
-pub(crate) enum Order {
-    AsListed,
-    Shuffled(Shuffles),
-    /// Shuffled samples queue by shape, and a queue that fills is a batch. A rare shape waits, and is never dropped.
-    ByAspect {
-        shuffles: Shuffles,
-        drawn: u64,
-        queues: [Vec<usize>; 2],
-    },
+/// Which batches a loader makes. An epoch is `ceil(images / batch)` steps.
+#[derive(Clone, Debug)]
+pub struct Stream {
+    pub seed: u64,
+    /// If so, step `s` holds positions `s * batch..` of an endless sequence of shuffles, and is always full. If not,
+    /// each epoch has every sample once and in order, and its last batch may be short.
+    pub shuffled: bool,
+    pub steps: Range<u64>,
+}
+
+/// Shuffled samples queue by shape, and a queue that fills is a batch. A rare shape waits, and is never dropped.
+#[derive(Default)]
+struct AspectQueues {
+    drawn: u64,
+    queues: [Vec<usize>; 2],
+}
+
+impl AspectQueues {
+    fn next_batch(&mut self, shuffles: &mut Shuffles, split: &Split, batch: usize) -> Vec<usize> {
+        loop {
+            let sample = shuffles.sample_at(self.drawn);
+            self.drawn += 1;
+            let queue = &mut self.queues[usize::from(is_wide(split.sample(sample).size))];
+            queue.push(sample);
+            if queue.len() == batch {
+                return std::mem::take(queue);
+            }
+        }
+    }
+}
+
+pub(crate) struct Order {
+    seed: u64,
+    batch: usize,
+    /// `None` if samples come as they are listed.
+    shuffles: Option<Shuffles>,
+    by_aspect: Option<AspectQueues>,
+    /// How many of the latest positions a mosaic's other images are drawn from.
+    mosaic_reach: u64,
 }
 
 impl Order {
-    /// An order whose next batch is that of `first_step`.
-    pub(crate) fn by_aspect(shuffles: Shuffles, split: &Split, batch: usize, first_step: u64) -> Self {
-        let mut order = Self::ByAspect { shuffles, drawn: 0, queues: Default::default() };
-        for _ in 0..first_step {
-            order.next_batch(split, 0..batch as u64);
-        }
-        order
+    pub(crate) fn new(stream: &Stream, split: &Split, config: &Config, augment: &Augment) -> Self {
+        let mut shuffles = stream.shuffled.then(|| Shuffles::new(stream.seed, split.len()));
+        let wants_groups = !stream.steps.is_empty() && config.ragged.as_ref().is_some_and(|ragged| ragged.by_aspect);
+        let by_aspect = shuffles.as_mut().filter(|_| wants_groups).map(|shuffles| {
+            let mut queues = AspectQueues::default();
+            (0..stream.steps.start).for_each(|_| drop(queues.next_batch(shuffles, split, config.batch)));
+            queues
+        });
+        let mosaic_reach = augment.mosaic_reach(split.len(), config.batch) as u64;
+        Self { seed: stream.seed, batch: config.batch, shuffles, by_aspect, mosaic_reach }
     }
 
-    /// The samples at `positions` of the stream, which must follow those of the last call.
-    pub(crate) fn next_batch(&mut self, split: &Split, positions: Range<u64>) -> Vec<usize> {
-        match self {
-            Self::AsListed => positions.map(|position| position as usize).collect(),
-            Self::Shuffled(shuffles) => positions.map(|position| shuffles.sample_at(position)).collect(),
-            Self::ByAspect { shuffles, drawn, queues } => loop {
-                let sample = shuffles.sample_at(*drawn);
-                *drawn += 1;
-                let queue = &mut queues[usize::from(is_wide(split.sample(sample).size))];
-                queue.push(sample);
-                if queue.len() as u64 == positions.end - positions.start {
-                    return std::mem::take(queue);
-                }
-            },
-        }
+    /// The images of `step`, which must follow that of the last call.
+    pub(crate) fn keys(&mut self, split: &Split, step: u64) -> Vec<Key> {
+        let (first, batch) = (step.saturating_mul(self.batch as u64), self.batch);
+        let samples = match (&mut self.shuffles, &mut self.by_aspect) {
+            (Some(shuffles), Some(queues)) => queues.next_batch(shuffles, split, batch),
+            (Some(shuffles), None) => (first..).take(batch).map(|position| shuffles.sample_at(position)).collect(),
+            (None, _) => (self.listed_at(split, first)..split.len()).take(batch).collect(),
+        };
+        let key = |(position, sample)| {
+            let key = Key { seed: self.seed, position, sample, companions: [sample; 3] };
+            if self.mosaic_reach == 0 { key } else { Key { companions: self.companions(split, key), ..key } }
+        };
+        (first..).zip(samples).map(key).collect()
+    }
+
+    /// A short last batch leaves positions past the split's end.
+    fn listed_at(&self, split: &Split, position: u64) -> usize {
+        (position % split.len().next_multiple_of(self.batch) as u64) as usize
+    }
+
+    fn companions(&mut self, split: &Split, key: Key) -> [usize; 3] {
+        let mut dice = key.dice(Purpose::Companions);
+        [(); 3].map(|()| {
+            let position = key.position - dice.index(self.mosaic_reach.min(key.position + 1) as usize) as u64;
+            match &mut self.shuffles {
+                Some(shuffles) => shuffles.sample_at(position),
+                None => self.listed_at(split, position) % split.len(),
+            }
+        })
     }
 }

@@ -109,6 +109,10 @@ impl Part {
 pub(crate) struct Scratch(Vec<u8>);
 
 impl Scratch {
+    pub(crate) fn bytes(&self) -> &[u8] {
+        &self.0
+    }
+
     /// `len` bytes that may hold an earlier image.
     pub(crate) fn take(&mut self, len: usize) -> &mut [u8] {
         if self.0.len() < len {

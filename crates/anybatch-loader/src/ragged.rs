@@ -17,6 +17,8 @@ pub struct Ragged {
     pub longest: u32,
     /// Whether a training batch holds only wide images or only tall ones, which saves padding.
     pub by_aspect: bool,
+    /// If set, images are padded on the right and below to their batch's largest, rounded up to a multiple of this.
+    pub pad_to: Option<u32>,
 }
 
 impl Ragged {
@@ -26,6 +28,13 @@ impl Ragged {
         let side = |side: u32| ((f64::from(side) * scale).round() as u32).max(1);
         Size::new(side(image.width), side(image.height))
     }
+}
+
+/// The smallest size that holds each of `sizes`, with sides that are multiples of `stride`.
+pub fn holding(sizes: impl Iterator<Item = Size>, stride: u32) -> Size {
+    let most =
+        sizes.fold(Size::new(1, 1), |most, size| Size::new(most.width.max(size.width), most.height.max(size.height)));
+    Size::new(most.width.next_multiple_of(stride), most.height.next_multiple_of(stride))
 }
 
 pub fn is_wide(image: Size) -> bool {
@@ -40,6 +49,13 @@ impl Config {
         // The canvas may be turned the other way from the image, so it sets no limit.
         let fitted = || self.fit.fitted(image, if self.fit == Fit::Stretch { self.canvas } else { UNBOUNDED });
         short_side.map_or_else(fitted, |&side| ragged.scaled(image, side))
+    }
+
+    /// The size that a batch of these images is padded to, if it is.
+    pub(crate) fn extent(&self, images: impl Iterator<Item = (Size, Key)>) -> Option<Size> {
+        let stride = self.ragged.as_ref()?.pad_to?;
+        let sizes = images.map(|(image, key)| self.narrowed(image, key, false).canvas);
+        Some(holding(sizes, stride))
     }
 
     /// This configuration with the canvas of one image.

@@ -17,6 +17,7 @@ pub(crate) enum Purpose {
     Flip = 6,
     Scale = 7,
     Model = 8,
+    Companions = 9,
 }
 
 /// Names one image of a run.
@@ -27,6 +28,8 @@ pub(crate) struct Key {
     pub position: u64,
     /// The index into the split.
     pub sample: usize,
+    /// The other three samples, should it become a mosaic.
+    pub companions: [usize; 3],
 }
 
 impl Key {
@@ -70,23 +73,24 @@ impl Dice {
 /// The endless sequence of shuffles, which can be entered anywhere.
 pub(crate) struct Shuffles {
     seed: u64,
-    /// Which shuffle `order` holds.
-    pass: Option<u64>,
-    order: Vec<usize>,
+    samples: usize,
+    /// The latest even and odd shuffle with their numbers, since a mosaic looks back into the one before.
+    passes: [(Option<u64>, Vec<usize>); 2],
 }
 
 impl Shuffles {
     pub(crate) fn new(seed: u64, samples: usize) -> Self {
-        Self { seed, pass: None, order: vec![0; samples] }
+        Self { seed, samples, passes: Default::default() }
     }
 
     pub(crate) fn sample_at(&mut self, position: u64) -> usize {
-        let samples = self.order.len() as u64;
-        let pass = position / samples;
-        if self.pass.replace(pass) != Some(pass) {
-            self.order.iter_mut().enumerate().for_each(|(index, sample)| *sample = index);
-            self.order.shuffle(&mut generator([self.seed, pass, 0, Purpose::Shuffle as u64]));
+        let pass = position / self.samples as u64;
+        let (number, order) = &mut self.passes[pass as usize % 2];
+        if number.replace(pass) != Some(pass) {
+            order.clear();
+            order.extend(0..self.samples);
+            order.shuffle(&mut generator([self.seed, pass, 0, Purpose::Shuffle as u64]));
         }
-        self.order[(position % samples) as usize]
+        order[(position % self.samples as u64) as usize]
     }
 }

@@ -7,6 +7,7 @@ use anybatch_dataset::{Object, Role, Sample, Size, Split};
 
 use crate::batch::Frame;
 use crate::geometry::{Affine, Rect, Xyxy, sides};
+use crate::masks::Mask;
 use crate::render::Recolour;
 
 /// One source image on the plane.
@@ -42,30 +43,61 @@ pub(crate) struct Scene {
     pub recolour: Option<Recolour>,
 }
 
+/// An object that shows on the canvas.
+pub(crate) struct Placed {
+    pub xyxy: [f32; 4],
+    pub class: u32,
+    pub mask: Option<Mask>,
+}
+
 impl Scene {
-    /// Each object that shows, as its box in canvas pixels and its class.
-    pub(crate) fn objects(&self, split: &Split) -> Vec<([f32; 4], u32)> {
+    /// Whether the canvas is reversed across and down, if it is the plane and no more than that is done to it.
+    pub(crate) fn mirroring(&self) -> Option<[bool; 2]> {
+        let is_plain = self.plane_to_canvas.keeps_pixels() && self.sliver_zoom.is_none();
+        is_plain.then(|| [0, 1].map(|axis| self.plane_to_canvas.0[axis][axis] < 0.0))
+    }
+
+    /// The pixels that a rectangle of the plane touches.
+    pub(crate) fn on_canvas(&self, on_plane: Rect) -> Rect {
+        Rect::around(self.plane_to_canvas.bounds(on_plane.xyxy()), 0.0)
+    }
+
+    pub(crate) fn objects(&self, split: &Split) -> Vec<Placed> {
         let mut objects = Vec::new();
         for tile in &self.tiles {
-            let to_plane = tile.source_to_plane();
-            for object in ordinary_objects(split.sample(tile.sample)) {
+            let (sample, to_plane) = (split.sample(tile.sample), tile.source_to_plane());
+            let (window, to_canvas) =
+                (tile.crop.clip(to_plane.inverse().bounds(self.plane.xyxy())), to_plane.then(self.plane_to_canvas));
+            for (index, object) in sample.objects.iter().enumerate().filter(|(_, object)| object.role == Role::Ordinary)
+            {
                 let source = object.xyxy.map(f64::from);
-                if tile.crop.holds_centre_of(source) {
-                    let on_plane = self.plane.clip(to_plane.bounds(tile.crop.clip(source)));
-                    objects.extend(self.box_on_canvas(on_plane).map(|xyxy| (xyxy, object.class)));
+                if !tile.crop.holds_centre_of(source) {
+                    continue;
                 }
+                let (shape, canvas) = (sample.mask(index).cloned(), self.canvas);
+                let mask = shape.map(|shape| Mask { shape, source: sample.size, window, to_canvas, canvas });
+                let on_plane = self.plane.clip(to_plane.bounds(tile.crop.clip(source)));
+                let xyxy = self.box_on_canvas(on_plane, to_canvas.bounds(source), mask.as_ref());
+                objects.extend(xyxy.map(|xyxy| Placed { xyxy, class: object.class, mask }));
             }
         }
         objects
     }
 
-    fn box_on_canvas(&self, on_plane: Xyxy) -> Option<[f32; 4]> {
+    /// `uncut` is where the whole box would be.
+    fn box_on_canvas(&self, on_plane: Xyxy, uncut: Xyxy, mask: Option<&Mask>) -> Option<[f32; 4]> {
         let (width, height) = sides(on_plane);
-        let on_canvas = Rect::of(self.canvas).clip(self.plane_to_canvas.bounds(on_plane));
-        let sliver = self.sliver_zoom.is_some_and(|zoom| is_sliver(on_canvas, width * height * zoom * zoom));
-        let xyxy = on_canvas.map(|edge| edge as f32);
+        let mut on_canvas = Rect::of(self.canvas).clip(self.plane_to_canvas.bounds(on_plane));
+        let has_area = |[left, top, right, bottom]: Xyxy| (left as f32) < right as f32 && (top as f32) < bottom as f32;
         // A rotation gives area to a box that the plane's edge had flattened, so both are checked.
-        (width * height > 0.0 && xyxy[0] < xyxy[2] && xyxy[1] < xyxy[3] && !sliver).then_some(xyxy)
+        (width * height > 0.0 && has_area(on_canvas)).then_some(())?;
+        // A box that is turned or cut is looser than its object, which a mask knows.
+        let is_cut = on_canvas.iter().zip(uncut).any(|(edge, uncut)| (edge - uncut).abs() > 1e-3);
+        if let Some(mask) = mask.filter(|_| is_cut || !self.plane_to_canvas.keeps_axes()) {
+            on_canvas = mask.bounds().filter(|&bounds| has_area(bounds))?;
+        }
+        let sliver = self.sliver_zoom.is_some_and(|zoom| is_sliver(on_canvas, width * height * zoom * zoom));
+        (!sliver).then(|| on_canvas.map(|edge| edge as f32))
     }
 
     pub(crate) fn frame(&self, split: &Split) -> Frame {

@@ -8,6 +8,7 @@ use anybatch_dataset::Split;
 
 use crate::decode::Decoder;
 use crate::error::{LoadError, blame};
+use crate::report::Clocks;
 
 /// Decodes every image in full, and returns the failures in the split's order.
 ///
@@ -21,11 +22,11 @@ pub fn verify(split: &Split, threads: usize, progress: &(dyn Fn(usize) -> Contro
         for _ in 0..threads.max(1).min(split.len()) {
             let sender = sender.clone();
             scope.spawn(move || {
-                let mut decoder = Decoder::default();
+                let (mut decoder, clocks) = (Decoder::default(), Clocks::default());
                 let indices = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
                 for index in indices.take_while(|&index| index < split.len()) {
                     let sample = split.sample(index);
-                    let failure = blame(sample.path, || decoder.decode(sample).map(|_| ())).err();
+                    let failure = blame(sample, || decoder.decode(sample, &mut clocks.start()).map(|_| ())).err();
                     if sender.send((index, failure)).is_err() {
                         break;
                     }

@@ -9,21 +9,34 @@ use anybatch_dataset::{Size, Split};
 
 use crate::augment::Augment;
 use crate::batch::Frame;
+use crate::cache::Cache;
 use crate::config::{Config, rgb_bytes};
 use crate::error::{LoadError, blame};
+use crate::geometry::Rect;
 use crate::pool::Part;
 use crate::random::Key;
-use crate::render::Renderer;
+use crate::render::{Renderer, View};
+use crate::report::{Clocks, Stage};
+use crate::scene::{Placed, Tile};
 
-/// With a [`Key`], this decides an image.
+/// With a [`Key`], the first three decide an image.
 pub(crate) struct Source {
     pub split: Arc<Split>,
     pub config: Config,
     pub augment: Augment,
+    pub cache: Cache,
+    pub clocks: Clocks,
+}
+
+impl Source {
+    /// The size at which a tile's image is worth keeping, if it has that size every time.
+    pub(crate) fn lasting_size(&self, tile: &Tile) -> Option<Size> {
+        self.config.scales_alike(&self.augment).then(|| tile.place.size())
+    }
 }
 
 pub(crate) struct Annotations {
-    pub objects: Vec<([f32; 4], u32)>,
+    pub objects: Vec<Placed>,
     pub frame: Frame,
     pub size: Size,
 }
@@ -34,6 +47,8 @@ pub(crate) type Reply = (u64, Result<Annotations, LoadError>);
 pub(crate) struct Job {
     pub key: Key,
     pub canvas: Part,
+    /// The size of the image that `canvas` holds, unless each keeps its own.
+    pub extent: Option<Size>,
     pub reply: Sender<Reply>,
 }
 
@@ -51,6 +66,7 @@ impl Queue {
 
 /// Dropping this waits for the images in hand, and skips the rest.
 pub(crate) struct Workers {
+    source: Arc<Source>,
     /// `None` only while dropping: closing the channel wakes idle threads.
     jobs: Option<Sender<Job>>,
     queue: Arc<Queue>,
@@ -61,14 +77,25 @@ impl Workers {
     pub(crate) fn start(source: &Arc<Source>) -> Self {
         let (sender, receiver) = channel();
         let queue = Arc::new(Queue { jobs: Mutex::new(receiver), abandoned: AtomicBool::new(false) });
+        let mut workers = Self { source: Arc::clone(source), jobs: Some(sender), queue, threads: Vec::new() };
+        workers.double();
+        assert!(!workers.threads.is_empty(), "the system refused to start a loader thread");
+        workers
+    }
+
+    pub(crate) fn count(&self) -> usize {
+        self.threads.len()
+    }
+
+    /// To at least two, and at most what the configuration allows.
+    pub(crate) fn double(&mut self) {
+        let wanted = (2 * self.count()).max(2).min(self.source.config.useful_threads());
         let spawn = |number| {
-            let (source, queue) = (Arc::clone(source), Arc::clone(&queue));
+            let (source, queue) = (Arc::clone(&self.source), Arc::clone(&self.queue));
             std::thread::Builder::new().name(format!("loader-{number}")).spawn(move || work(&source, &queue)).ok()
         };
         // Under a limit on threads, fewer of them give the same batches.
-        let threads: Vec<_> = (0..source.config.useful_threads()).map_while(spawn).collect();
-        assert!(!threads.is_empty(), "the system refused to start a loader thread");
-        Self { jobs: Some(sender), queue, threads }
+        self.threads.extend((self.threads.len()..wanted).map_while(spawn));
     }
 
     pub(crate) fn submit(&self, job: Job) {
@@ -89,8 +116,8 @@ impl Drop for Workers {
 
 fn work(source: &Source, queue: &Queue) {
     let mut renderer = Renderer::default();
-    while let Some(Job { key, mut canvas, reply }) = queue.next() {
-        let outcome = make_image(source, key, &mut renderer, canvas.bytes());
+    while let Some(Job { key, mut canvas, extent, reply }) = queue.next() {
+        let outcome = make_image(source, key, &mut renderer, canvas.bytes(), extent);
         // The last reply lets the loader reclaim the batch's pixels.
         drop(canvas);
         // Nobody listens once the loader is being dropped.
@@ -98,13 +125,24 @@ fn work(source: &Source, queue: &Queue) {
     }
 }
 
-fn make_image(source: &Source, key: Key, renderer: &mut Renderer, canvas: &mut [u8]) -> Result<Annotations, LoadError> {
-    let Source { split, config, augment } = source;
-    blame(split.sample(key.sample).path, || {
+fn make_image(
+    source: &Source,
+    key: Key,
+    renderer: &mut Renderer,
+    canvas: &mut [u8],
+    extent: Option<Size>,
+) -> Result<Annotations, LoadError> {
+    let Source { split, config, augment, clocks, .. } = source;
+    blame(split.sample(key.sample), || {
+        let mut watch = clocks.start();
         let config = config.narrowed(split.sample(key.sample).size, key, augment.makes_mosaics());
         let (scene, size) = (augment.draw(split, &config, key), config.canvas);
+        let annotations = Annotations { objects: scene.objects(split), frame: scene.frame(split), size };
+        watch.lap(Stage::Labels);
+        let extent = extent.unwrap_or(size);
+        let mut padded = View::whole(&mut canvas[..rgb_bytes(extent)], extent);
+        padded.fill_around(Some(Rect::of(size)), config.fill);
         // An error from rendering already names its file, which in a mosaic may be another sample's.
-        let outcome = renderer.render(&scene, split, config.fill, &mut canvas[..rgb_bytes(size)]);
-        Ok(outcome.map(|()| Annotations { objects: scene.objects(split), frame: scene.frame(split), size }))
+        Ok(renderer.render(&scene, source, &mut padded.part(Rect::of(size)), &mut watch).map(|()| annotations))
     })?
 }

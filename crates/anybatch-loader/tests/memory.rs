@@ -1,4 +1,4 @@
-//! `Loader::memory_bytes` against what is really allocated. The allocator counts the whole process, so this binary
+//! `Appetite::bytes` against what is really allocated. The allocator counts the whole process, so this binary
 //! has one test.
 
 #[allow(dead_code, reason = "shared with the other test binary")]
@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use anybatch_dataset::{Sample, Split};
-use anybatch_loader::{Augment, Config, Fit, Loader};
+use anybatch_loader::{Appetite, Augment, Cache, Config, Fit, Loader, Stream};
 use fixtures::{config, everything, real_data, unlabelled};
 use image::{ColorType, DynamicImage, Rgb, RgbImage};
 use jpeg_encoder::{Encoder, SamplingFactor};
@@ -48,12 +48,32 @@ unsafe impl GlobalAlloc for Counting {
 
 /// Checks the bound, and that it overstates the peak by `slack` at most. Returns the number of large allocations.
 fn check(sample: Sample<'_>, config: &Config, augment: &Augment, steps: u64, slack: f64) -> usize {
-    let split: Arc<Split> = Arc::new([sample].into_iter().collect());
-    let bound = Loader::memory_bytes(&split, config, augment) as f64;
+    check_with_cache(sample, config, augment, steps, slack, (0, false))
+}
+
+/// `cache` is its room, and whether it keeps images between epochs.
+fn check_with_cache(
+    sample: Sample<'_>,
+    config: &Config,
+    augment: &Augment,
+    steps: u64,
+    slack: f64,
+    cache: (u64, bool),
+) -> usize {
+    let split: Arc<Split> = Arc::new([sample; 20].into_iter().collect());
+    let appetite = Appetite::of(&split, config, augment);
+    let reuse = appetite.reuse_within(cache.0, config, cache.1);
+    let bound = appetite.bytes(config, reuse) as f64;
     let before = LIVE.load(Relaxed);
     PEAK.store(before, Relaxed);
     LARGE_ALLOCATIONS.store(0, Relaxed);
-    for batch in Loader::training(split, config.clone(), augment.clone(), 0, 0..steps) {
+    for batch in Loader::new(
+        split,
+        config.clone(),
+        augment.clone(),
+        &Stream { seed: 0, shuffled: true, steps: 0..steps },
+        Cache::new(reuse),
+    ) {
         batch.unwrap();
     }
     let peak = (PEAK.load(Relaxed) - before) as f64;
@@ -85,8 +105,13 @@ fn the_bound_holds_and_is_tight_and_buffers_are_reused() {
 
     let path = folder.path().join("full-hd.jpg");
     let full_hd = save(&path, 1920, 1080, ColorType::Rgb8);
-    assert_eq!(check(full_hd, &frugal(1920, 1088), &mosaic, 4, 1.1), 2, "one batch and one decoded image");
-    assert_eq!(check(full_hd, &config(1920, 1088, 2), &mosaic, 8, 1.1), 4, "two batches and two decoded images");
+    assert_eq!(check(full_hd, &frugal(1920, 1088), &none, 4, 1.1), 2, "one batch and one decoded image");
+    assert_eq!(check(full_hd, &config(1920, 1088, 2), &none, 8, 1.1), 4, "two batches and two decoded images");
+    check(full_hd, &frugal(1920, 1088), &mosaic, 4, 1.1);
+    let recycled = check_with_cache(full_hd, &frugal(1280, 720), &mosaic, 60, 1.3, (1 << 30, false));
+    assert!(recycled <= 11, "{recycled} buffers for a batch, a decoded image, staging and seven recent images");
+    check_with_cache(full_hd, &frugal(1280, 720), &mosaic, 60, 1.3, (40 << 20, true));
+    check_with_cache(full_hd, &frugal(640, 640), &everything(), 40, 1.2, (1 << 30, true));
     check(full_hd, &frugal(1333, 750), &none, 2, 1.2);
     check(full_hd, &frugal(1333, 750), &everything(), 12, 1.2);
     check(full_hd, &Config { fit: Fit::Stretch, ..frugal(300, 300) }, &everything(), 12, 1.2);

@@ -1,15 +1,16 @@
-//! Box AP over a stream of images.
+//! AP over a stream of images.
 
-use anybatch_dataset::Object;
+use anybatch_dataset::mask::Runs;
+use anybatch_dataset::{Object, Role, Sample};
 
 use crate::curve::Curve;
 use crate::ledger::{Ledger, Record};
-use crate::matching::{Candidate, Matcher, Target, Verdict};
+use crate::matching::{Candidate, Matcher, Region, Target, Verdict};
 use crate::protocol::{ALL_AREAS, AREAS, MOST_DETECTIONS, RECALL_LIMITS, THRESHOLDS};
-use crate::{BoxScores, Detection};
+use crate::{Detection, Statistics};
 
 /// Working room for one image's objects: enough for about 10,000.
-const OBJECT_SCRATCH_BYTES: u64 = 2 << 20;
+const OBJECT_SCRATCH_BYTES: u64 = 3 << 20;
 
 /// What has been seen of one class.
 #[derive(Clone, Default)]
@@ -21,11 +22,11 @@ struct Tally {
 }
 
 /// Detections with equal scores rank in the order added.
-pub struct BoxEvaluator {
+pub struct Evaluator {
     tallies: Vec<Tally>,
 }
 
-impl BoxEvaluator {
+impl Evaluator {
     pub fn new(classes: usize) -> Self {
         Self { tallies: vec![Tally::default(); classes] }
     }
@@ -50,9 +51,21 @@ impl BoxEvaluator {
     ///
     /// If a class is not below the number given to [`Self::new`].
     pub fn add(&mut self, truth: &[Object], detections: &[Detection]) {
-        let target = |&Object { xyxy, class, area, role }| Target { xywh: xywh(xyxy), area: area.into(), class, role };
-        let candidate = |&Detection { xyxy, score, class }| Candidate { xywh: xywh(xyxy), rank: rank(score), class };
-        self.add_image(truth.iter().map(target).collect(), detections.iter().map(candidate).collect());
+        let target =
+            |&Object { xyxy, class, area, role }| Target { region: boxed(xyxy), area: area.into(), class, role };
+        let candidates = detections.iter().map(|detection| candidate(detection, boxed(detection.xyxy)));
+        self.add_image(truth.iter().map(target).collect(), candidates.collect());
+    }
+
+    /// As [`Self::add`], by masks. Neither finding nor missing an object that has none is scored.
+    pub fn add_masks(&mut self, truth: Sample<'_>, detections: impl Iterator<Item = (Detection, Runs)>) {
+        let target = |(index, &Object { xyxy, class, area, role })| {
+            let mask = truth.mask(index).map(|shape| Region::of_runs(shape.runs(truth.size)));
+            let role = if mask.is_none() && role == Role::Ordinary { Role::Difficult } else { role };
+            Target { region: mask.unwrap_or_else(|| boxed(xyxy)), area: area.into(), class, role }
+        };
+        let candidates = detections.map(|(detection, runs)| candidate(&detection, Region::of_runs(runs)));
+        self.add_image(truth.objects.iter().enumerate().map(target).collect(), candidates.collect());
     }
 
     pub(crate) fn add_image(&mut self, mut targets: Vec<Target>, mut candidates: Vec<Candidate>) {
@@ -81,9 +94,9 @@ impl BoxEvaluator {
         }
     }
 
-    pub fn finish(self) -> BoxScores {
+    pub fn finish(self) -> Statistics {
         let by_class: Vec<_> = self.tallies.iter().map(Tally::stats).collect();
-        BoxScores {
+        Statistics {
             stats: std::array::from_fn(|stat| mean(by_class.iter().map(|stats| stats[stat]))),
             per_class: by_class.iter().map(|stats| stats[0]).collect(),
         }
@@ -91,7 +104,7 @@ impl BoxEvaluator {
 }
 
 impl Tally {
-    /// [`BoxScores::stats`] for this class alone.
+    /// [`Statistics::stats`] for this class alone.
     fn stats(&self) -> [Option<f64>; 12] {
         let mut curves = self.objects.map(|objects| std::array::from_fn::<_, THRESHOLDS, _>(|_| Curve::new(objects)));
         for record in self.ledger.ranked() {
@@ -118,9 +131,13 @@ fn mean(values: impl Iterator<Item = Option<f64>>) -> Option<f64> {
 }
 
 /// A box that is not finite or is inside out becomes one with no area, which matches nothing.
-fn xywh(xyxy: [f32; 4]) -> [f64; 4] {
+fn boxed(xyxy: [f32; 4]) -> Region {
     let [x1, y1, x2, y2] = if xyxy.iter().all(|side| side.is_finite()) { xyxy.map(f64::from) } else { [0.0; 4] };
-    [x1, y1, (x2 - x1).max(0.0), (y2 - y1).max(0.0)]
+    Region::Box([x1, y1, (x2 - x1).max(0.0), (y2 - y1).max(0.0)])
+}
+
+fn candidate(detection: &Detection, region: Region) -> Candidate {
+    Candidate { area: region.area(), region, rank: rank(detection.score), class: detection.class }
 }
 
 /// An integer that falls as the score rises.

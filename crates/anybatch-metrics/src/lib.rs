@@ -1,4 +1,4 @@
-//! COCO average precision for boxes, equal to pycocotools' and computed as the images arrive.
+//! COCO average precision for boxes and masks, equal to pycocotools' and computed as the images arrive.
 //!
 //! Each image is matched when it is added, and only twelve bytes a detection are kept. Evaluation has to be planned
 //! inside a run's memory budget, which is why this is not hotcoco: that keeps about twenty, and a record for each image
@@ -9,10 +9,12 @@ mod evaluator;
 mod files;
 mod ledger;
 mod matching;
+mod paste;
 mod protocol;
 
-pub use evaluator::BoxEvaluator;
+pub use evaluator::Evaluator;
 pub use files::score_files;
+pub use paste::SoftMask;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Detection {
@@ -23,7 +25,7 @@ pub struct Detection {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct BoxScores {
+pub struct Statistics {
     /// In pycocotools' order: AP, AP at 0.5 and 0.75, AP of small, medium and large objects; recall with 1, 10 and 100
     /// detections, recall of small, medium and large objects. `None` where there is no object to find.
     pub stats: [Option<f64>; 12],

@@ -1,13 +1,45 @@
 //! Matching one image's detections of one class to its objects.
 
 use anybatch_dataset::Role;
+use anybatch_dataset::mask::Runs;
 
 use crate::protocol::{AREA_RANGES, AREAS, THRESHOLDS, iou_threshold};
 
-/// A ground-truth object. Boxes are left, top, width and height, as pycocotools computes with them.
-#[derive(Clone, Copy)]
+/// What is compared. Boxes are left, top, width and height, as pycocotools computes with them.
+pub(crate) enum Region {
+    Box([f64; 4]),
+    Mask { xywh: [f64; 4], area: f64, runs: Runs },
+}
+
+impl Region {
+    pub(crate) fn of_runs(runs: Runs) -> Self {
+        let [left, top, right, bottom] = runs.bounds().unwrap_or_default().map(f64::from);
+        Self::Mask { xywh: [left, top, right - left, bottom - top], area: runs.area() as f64, runs }
+    }
+
+    pub(crate) fn area(&self) -> f64 {
+        match *self {
+            Self::Box([_, _, width, height]) => width * height,
+            Self::Mask { area, .. } => area,
+        }
+    }
+
+    fn shared_area(&self, other: &Self) -> f64 {
+        let [[x, y, width, height], [other_x, other_y, other_width, other_height]] =
+            [self, other].map(|(Self::Box(xywh) | Self::Mask { xywh, .. })| *xywh);
+        let across = (x + width).min(other_x + other_width) - x.max(other_x);
+        let down = (y + height).min(other_y + other_height) - y.max(other_y);
+        match (self, other) {
+            _ if across <= 0.0 || down <= 0.0 => 0.0,
+            (Self::Mask { runs, .. }, Self::Mask { runs: other, .. }) => runs.shared_area(other) as f64,
+            _ => across * down,
+        }
+    }
+}
+
+/// A ground-truth object.
 pub(crate) struct Target {
-    pub(crate) xywh: [f64; 4],
+    pub(crate) region: Region,
     pub(crate) area: f64,
     pub(crate) class: u32,
     pub(crate) role: Role,
@@ -20,9 +52,9 @@ impl Target {
     }
 }
 
-#[derive(Clone, Copy)]
 pub(crate) struct Candidate {
-    pub(crate) xywh: [f64; 4],
+    pub(crate) region: Region,
+    pub(crate) area: f64,
     /// Lower for a higher score and equal for an equal one. Only the order of scores matters.
     pub(crate) rank: u32,
     pub(crate) class: u32,
@@ -69,14 +101,13 @@ impl<'a> Matcher<'a> {
 
     /// Candidates must come best first.
     pub(crate) fn judge(&mut self, candidate: &Candidate) -> [Verdicts; AREAS] {
-        let overlaps = self.targets.iter().map(|target| overlap(candidate.xywh, target)).enumerate();
+        let overlaps = self.targets.iter().map(|target| overlap(&candidate.region, target)).enumerate();
         self.near.clear();
         self.near.extend(overlaps.filter(|(_, overlap)| *overlap >= iou_threshold(0)));
 
-        let [_, _, width, height] = candidate.xywh;
         std::array::from_fn(|area| {
             let is_other_size =
-                width * height < *AREA_RANGES[area].start() || width * height > *AREA_RANGES[area].end();
+                candidate.area < *AREA_RANGES[area].start() || candidate.area > *AREA_RANGES[area].end();
             let unmatched = if is_other_size { Verdict::Ignored } else { Verdict::Wrong };
             Verdicts::pack(std::array::from_fn(|threshold| self.take(area, threshold).unwrap_or(unmatched)))
         })
@@ -97,13 +128,10 @@ impl<'a> Matcher<'a> {
 }
 
 /// Intersection over union; for a crowd, over the detection alone.
-fn overlap([x, y, width, height]: [f64; 4], target: &Target) -> f64 {
-    let [target_x, target_y, target_width, target_height] = target.xywh;
-    let across = (x + width).min(target_x + target_width) - x.max(target_x);
-    let down = (y + height).min(target_y + target_height) - y.max(target_y);
-    if across <= 0.0 || down <= 0.0 {
-        return 0.0;
+fn overlap(found: &Region, target: &Target) -> f64 {
+    match (found.shared_area(&target.region), target.role) {
+        (0.0, _) => 0.0,
+        (shared, Role::Crowd) => shared / found.area(),
+        (shared, _) => shared / (found.area() + target.region.area() - shared),
     }
-    let (shared, own) = (across * down, width * height);
-    shared / if target.role == Role::Crowd { own } else { own + target_width * target_height - shared }
 }

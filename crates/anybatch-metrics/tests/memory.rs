@@ -2,7 +2,7 @@
 #![cfg(target_os = "linux")]
 
 use anybatch_dataset::{Object, Role};
-use anybatch_metrics::{BoxEvaluator, Detection};
+use anybatch_metrics::{Detection, Evaluator};
 
 fn status_bytes(field: &str) -> u64 {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
@@ -22,7 +22,7 @@ fn peak_memory_is_within_the_bound_and_near_it() {
     let detections: Vec<_> = (1..=300).map(detection).collect();
 
     let before = status_bytes("VmRSS:");
-    let mut evaluator = BoxEvaluator::new(classes);
+    let mut evaluator = Evaluator::new(classes);
     for _ in 1..images {
         evaluator.add(&truth, &detections);
     }
@@ -30,6 +30,6 @@ fn peak_memory_is_within_the_bound_and_near_it() {
     assert!(evaluator.finish().stats[0].is_some());
     let used = status_bytes("VmHWM:") - before;
 
-    let bound = BoxEvaluator::memory_bytes(images, detections.len(), classes);
+    let bound = Evaluator::memory_bytes(images, detections.len(), classes);
     assert!(bound * 3 / 4 < used && used <= bound, "{used} bytes were used, and the bound is {bound}");
 }

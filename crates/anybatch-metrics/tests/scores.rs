@@ -5,7 +5,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anybatch_dataset::{Object, Refusal, Role};
-use anybatch_metrics::{BoxEvaluator, BoxScores, Detection, score_files};
+use anybatch_metrics::{Detection, Evaluator, Statistics, score_files};
 use serde_json::{Value, json};
 
 const HERE: [f32; 4] = [0.0, 0.0, 100.0, 100.0];
@@ -15,19 +15,19 @@ fn object(xyxy: [f32; 4], role: Role) -> Object {
     Object { xyxy, class: 0, area: (xyxy[2] - xyxy[0]) * (xyxy[3] - xyxy[1]), role }
 }
 
-fn score(truth: &[Object], detections: &[([f32; 4], f32)]) -> BoxScores {
+fn score(truth: &[Object], detections: &[([f32; 4], f32)]) -> Statistics {
     let detections: Vec<_> = detections.iter().map(|&(xyxy, score)| Detection { xyxy, score, class: 0 }).collect();
-    let mut evaluator = BoxEvaluator::new(2);
+    let mut evaluator = Evaluator::new(2);
     evaluator.add(truth, &detections);
     evaluator.finish()
 }
 
-fn score_json(truth: &Value, results: &Value) -> Result<(Vec<String>, BoxScores), Refusal> {
+fn score_json(truth: &Value, results: &Value) -> Result<(Vec<String>, Statistics), Refusal> {
     let folder = tempfile::tempdir().unwrap();
     let paths = ["truth.json", "results.json"].map(|name| folder.path().join(name));
     fs::write(&paths[0], truth.to_string()).unwrap();
     fs::write(&paths[1], results.to_string()).unwrap();
-    score_files(&paths[0], &paths[1])
+    score_files(&paths[0], &paths[1], false)
 }
 
 #[track_caller]

@@ -7,8 +7,8 @@ use anybatch_memory::pager::{Backing, Limits};
 use anybatch_memory::{Gauge, Phase, Plan, Profile, host};
 use anybatch_metrics::Detection;
 use anybatch_run::recipe::Recipe;
-use anybatch_run::{Backend, DeviceInfo, Gradient, Images, Rates, Result, Runtime};
-use numpy::{PyReadonlyArray1, PyReadonlyArray2};
+use anybatch_run::{Backend, DeviceInfo, Gradient, Images, Prediction, Rates, Result, Runtime};
+use numpy::{PyReadonlyArray1, PyReadonlyArray2, PyReadonlyArray3};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
@@ -83,6 +83,13 @@ fn detections((boxes, scores, classes): &Candidates<'_>) -> Vec<Detection> {
     (0..scores.len()).map(detection).collect()
 }
 
+/// The indices of the candidates, which come best first, that non-maximum suppression keeps.
+#[pyfunction(name = "suppress")]
+#[expect(clippy::needless_pass_by_value, reason = "PyO3 extracts arguments by value")]
+pub(crate) fn py_suppress(candidates: Candidates<'_>, iou: f32, most: usize) -> Vec<usize> {
+    anybatch_run::suppress(&detections(&candidates), iou, most)
+}
+
 impl Backend for PyBackend {
     fn fresh_tensors(&self) -> Result<Vec<String>> {
         in_python(|py| self.trainer.getattr(py, "fresh_tensors")?.extract(py))
@@ -134,11 +141,19 @@ impl Backend for PyBackend {
         })
     }
 
-    fn predict(&mut self, images: Arc<Images>) -> Result<Vec<Vec<Detection>>> {
+    fn predict(&mut self, images: Arc<Images>) -> Result<Vec<Prediction>> {
         in_python(|py| {
-            let found: Vec<Candidates<'_>> =
+            let found: Vec<(Candidates<'_>, PyReadonlyArray3<'_, f32>)> =
                 self.trainer.bind(py).call_method1("predict", (PyImages(images),))?.extract()?;
-            Ok(found.iter().map(detections).collect())
+            let predictions = found.iter().map(|(kept, masks)| {
+                let masks = masks.as_array();
+                Prediction {
+                    detections: detections(kept),
+                    masks: masks.iter().copied().collect(),
+                    mask_side: masks.dim().2,
+                }
+            });
+            Ok(predictions.collect())
         })
     }
 

@@ -7,6 +7,8 @@ use numpy::ndarray::ArrayView4;
 use numpy::{PyArray1, PyArray2, PyArray4, PyArrayMethods};
 use pyo3::prelude::*;
 
+use crate::masks::PyMasks;
+
 #[pyclass(name = "Images", module = "anybatch._engine", frozen)]
 pub(crate) struct PyImages(pub(crate) Arc<Images>);
 
@@ -31,6 +33,12 @@ impl PyImages {
     #[getter]
     fn labels<'py>(&self, py: Python<'py>) -> Bound<'py, PyArray1<i64>> {
         PyArray1::from_iter(py, self.0.labels.iter().map(|&label| i64::from(label)))
+    }
+
+    fn masks(&self, start: usize, stop: usize) -> Vec<PyMasks> {
+        let Images { masks, counts, canvas, .. } = &*self.0;
+        let first: u32 = counts[..start].iter().sum();
+        PyMasks::by_image(&masks[first as usize..], &counts[start..stop], *canvas)
     }
 
     /// Each image's width and height.

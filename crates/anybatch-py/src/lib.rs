@@ -2,8 +2,10 @@
 
 mod backend;
 mod errors;
+mod feed;
 mod fitting;
 mod images;
+mod masks;
 mod pager;
 mod plan;
 
@@ -14,16 +16,20 @@ mod _engine {
 
     use pyo3::prelude::*;
 
-    #[pymodule_export]
-    use crate::backend::PyRates;
     use crate::backend::PyRuntime;
+    #[pymodule_export]
+    use crate::backend::{PyRates, py_suppress};
     use crate::errors::to_python;
     #[pymodule_export]
     use crate::errors::{AnybatchError, RefusedError, RunError};
     #[pymodule_export]
+    use crate::feed::{PyFeed, PyReport, PyStream};
+    #[pymodule_export]
     use crate::fitting::{PyFitting, PyPlacement, py_shortage};
     #[pymodule_export]
     use crate::images::PyImages;
+    #[pymodule_export]
+    use crate::masks::PyMasks;
     #[pymodule_export]
     use crate::pager::{PagerSettings, PyPager};
     #[pymodule_export]

@@ -5,10 +5,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anybatch_dataset::Size;
-use anybatch_loader::Batch;
+use anybatch_loader::{Batch, Mask};
 use anybatch_memory::pager::{Backing, Limits};
 use anybatch_memory::{Phase, Plan, Profile};
-use anybatch_metrics::Detection;
+use anybatch_metrics::{Detection, SoftMask};
 
 use crate::framing::padded;
 use crate::recipe::Recipe;
@@ -26,18 +26,34 @@ pub struct Images {
     /// Left, top, right, bottom in pixels, image after image.
     pub boxes: Vec<[f32; 4]>,
     pub labels: Vec<u32>,
+    pub masks: Vec<Option<Mask>>,
     /// Objects in each image.
     pub counts: Vec<u32>,
 }
 
 impl Images {
-    pub(crate) fn new(Batch { pixels, canvas, sizes, seeds, boxes, labels, counts, .. }: Batch, ragged: bool) -> Self {
-        Self { pixels: Box::new(pixels), canvas, ragged, sizes, seeds, boxes, labels, counts }
+    pub fn new(Batch { pixels, canvas, sizes, seeds, boxes, labels, masks, counts, .. }: Batch, ragged: bool) -> Self {
+        Self { pixels: Box::new(pixels), canvas, ragged, sizes, seeds, boxes, labels, masks, counts }
     }
 
     /// The size of the tensor that holds these images together.
     pub fn extent(&self, images: Range<usize>) -> Size {
         if self.ragged { padded(self.sizes[images].iter().copied()) } else { self.canvas }
+    }
+}
+
+/// One image's detections in its own pixels, best first, after suppression.
+#[derive(Clone, Debug, Default)]
+pub struct Prediction {
+    pub detections: Vec<Detection>,
+    /// From a model that predicts masks: detections × `mask_side` × `mask_side` probabilities.
+    pub masks: Vec<f32>,
+    pub mask_side: usize,
+}
+
+impl Prediction {
+    pub(crate) fn masks(&self) -> impl Iterator<Item = SoftMask<'_>> {
+        self.masks.chunks(self.mask_side.pow(2).max(1)).map(|rows| SoftMask { rows, side: self.mask_side })
     }
 }
 
@@ -68,8 +84,7 @@ pub trait Backend {
     fn differentiate(&mut self, images: Arc<Images>, loss_scale: f64) -> Result<Gradient>;
     /// Applies the last gradient.
     fn update(&mut self, rates: Rates) -> Result<()>;
-    /// Each image's candidates in its own pixels, best first, before suppression.
-    fn predict(&mut self, images: Arc<Images>) -> Result<Vec<Vec<Detection>>>;
+    fn predict(&mut self, images: Arc<Images>) -> Result<Vec<Prediction>>;
     /// Writes the weights that `predict` uses.
     fn save(&mut self, path: &Path) -> Result<()>;
 }

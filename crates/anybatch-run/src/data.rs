@@ -4,7 +4,8 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
-use anybatch_dataset::{Dataset, Finding, Object, Refusal, Role, Sample, Split, summarise};
+use anybatch_dataset::{Dataset, Finding, Object, Options, Refusal, Role, Sample, Split, summarise};
+use anybatch_memory::pager::cache_folder;
 use rand::rngs::ChaCha8Rng;
 use rand::{Rng, SeedableRng};
 
@@ -24,15 +25,41 @@ pub(crate) struct Data {
 }
 
 impl Data {
-    pub(crate) fn open(path: &Path, observer: &dyn Observer) -> Result<Self> {
+    pub(crate) fn open(path: &Path, masks: bool, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<Self> {
+        let (watch, cache) = (Watch::new("reading MiB", runtime, observer), cache_folder());
+        let progress = |done: u64, total: u64| watch.progress((done >> 20) as usize, (total >> 20) as usize);
+        let opened = anybatch_dataset::open(path, &Options { masks, cache: Some(&cache), progress: Some(&progress) });
+        watch.finish()?;
         let Dataset { format, classes, train, val, test, folders, warnings } =
-            anybatch_dataset::open(path).map_err(|refusal| Error::Refused(refusal.to_string()))?;
+            opened.map_err(|refusal| Error::Refused(refusal.to_string()))?;
         for warning in summarise(&warnings) {
             observer.on(Event::Warning(&warning));
         }
-        let path = path.canonicalize().unwrap_or_else(|_| path.to_owned());
+        let path = path.canonicalize().or_else(|_| std::path::absolute(path)).unwrap_or_else(|_| path.to_owned());
         let (train, val, test) = (train.into(), val.into(), test.into());
         Ok(Self { path, classes, train, val, test, folders, format: format.to_string() })
+    }
+
+    /// The split with this name. If data that comes in one piece is `meant_whole`, that piece stands for `val`.
+    pub(crate) fn split(&self, name: &str, meant_whole: bool) -> Result<(&'static str, &Arc<Split>)> {
+        let mut splits = [("train", &self.train), ("val", &self.val), ("test", &self.test)].to_vec();
+        splits.retain(|(_, images)| !images.is_empty());
+        let chosen = splits.iter().find(|(own, _)| *own == name || (meant_whole && name == "val" && splits.len() == 1));
+        chosen.copied().ok_or_else(|| {
+            let names: Vec<_> = splits.iter().map(|(name, _)| *name).collect();
+            Error::Refused(format!("{} has no {name} split; choose {}", self.path.display(), names.join(" or ")))
+        })
+    }
+
+    /// `instead` is what to do without masks.
+    pub(crate) fn require_masks(&self, split: &Split, instead: &str) -> Result<()> {
+        if split.masks() == 0 && !split.objects().is_empty() {
+            let (path, count) = (self.path.display(), split.objects().len());
+            return Err(Error::Refused(format!(
+                "none of the {count} objects in {path} has a mask; add masks, or {instead}"
+            )));
+        }
+        Ok(())
     }
 
     /// Without a validation split, moves a tenth of the training images into one. Returns how many.
@@ -60,7 +87,13 @@ impl Data {
             (objects, 0) => format!("{objects} objects"),
             (objects, _) => format!("{objects} objects; {set_aside} more are crowds or difficult, and not trained on"),
         };
-        format!("{format}, {} classes; train {} images ({objects}), val {}", classes.len(), train.len(), val.len())
+        let masks = if train.masks() > 0 { " with masks" } else { "" };
+        format!(
+            "{format}{masks}, {} classes; train {} images ({objects}), val {}",
+            classes.len(),
+            train.len(),
+            val.len()
+        )
     }
 
     /// `split` with its classes numbered as in `classes`.
@@ -72,8 +105,7 @@ impl Data {
                 _ if self.classes == classes => Ok(*object),
                 Some(class) => Ok(Object { class: class as u32, ..*object }),
                 None => Err(Error::Refused(format!(
-                    "{} shows a `{}`, and the run knows only {}; evaluate on data with the run's classes",
-                    sample.path.display(),
+                    "{sample} shows a `{}`, and the run knows only {}; evaluate on data with the run's classes",
                     self.classes[object.class as usize],
                     classes.join(", ")
                 ))),
@@ -84,19 +116,41 @@ impl Data {
     }
 }
 
+/// Shows a pass's progress, and stops it on Ctrl-C.
+struct Watch<'a> {
+    task: &'a str,
+    runtime: &'a dyn Runtime,
+    observer: &'a dyn Observer,
+    interrupt: Mutex<Result<()>>,
+}
+
+impl<'a> Watch<'a> {
+    fn new(task: &'a str, runtime: &'a dyn Runtime, observer: &'a dyn Observer) -> Self {
+        Self { task, runtime, observer, interrupt: Mutex::new(Ok(())) }
+    }
+
+    fn progress(&self, done: usize, total: usize) -> ControlFlow<()> {
+        self.observer.on(Event::Progress { task: self.task, done, total });
+        let mut interrupt = self.interrupt.lock().expect("only this thread locks it");
+        if interrupt.is_ok() {
+            *interrupt = self.runtime.check_interrupt();
+        }
+        if interrupt.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+    }
+
+    fn finish(self) -> Result<()> {
+        self.interrupt.into_inner().expect("only this thread locked it")
+    }
+}
+
 /// Decodes every image, so that a damaged one is found now and not hours in.
 pub(crate) fn verify(splits: &[&Split], threads: usize, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<()> {
     let total = splits.iter().map(|split| split.len()).sum();
     let (mut earlier, mut findings) = (0, Vec::new());
     for split in splits {
-        let interrupt = Mutex::new(Ok(()));
-        let errors = anybatch_loader::verify(split, threads, &|done| {
-            observer.on(Event::Progress { task: "checking", done: earlier + done, total });
-            let mut interrupt = interrupt.lock().expect("only this thread locks it");
-            *interrupt = runtime.check_interrupt();
-            if interrupt.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-        });
-        interrupt.into_inner().expect("only this thread locked it")?;
+        let watch = Watch::new("checking", runtime, observer);
+        let errors = anybatch_loader::verify(split, threads, &|done| watch.progress(earlier + done, total));
+        watch.finish()?;
         let remedy = "replace the image, or remove it and its labels";
         findings.extend(errors.into_iter().map(|error| Finding::error("bad-image", error.path, error.reason, remedy)));
         earlier += split.len();

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use anybatch_dataset::{Size, Split};
-use anybatch_loader::{Config, Fit, Ragged, is_wide};
+use anybatch_loader::{Config, Fit, Ragged, holding, is_wide};
 
 use crate::recipe::{Family, ImageSize, Recipe};
 
@@ -21,9 +21,7 @@ pub(crate) struct Framing {
 
 /// The smallest tensor that holds each of `sizes` and that a model can take.
 pub(crate) fn padded(sizes: impl Iterator<Item = Size>) -> Size {
-    let least = Size::new(2 * STRIDE, 2 * STRIDE);
-    let most = sizes.fold(least, |most, size| Size::new(most.width.max(size.width), most.height.max(size.height)));
-    Size::new(most.width.next_multiple_of(STRIDE), most.height.next_multiple_of(STRIDE))
+    holding(sizes.chain([Size::new(2 * STRIDE, 2 * STRIDE)]), STRIDE)
 }
 
 impl Framing {
@@ -53,7 +51,7 @@ impl Framing {
                 fill: 127,
             };
         }
-        let ragged = Ragged { short_sides, longest: recipe.max_size.unwrap_or(u32::MAX), by_aspect };
+        let ragged = Ragged { short_sides, longest: recipe.max_size.unwrap_or(u32::MAX), by_aspect, pad_to: None };
         let own = Self {
             canvas: padded(sizes()),
             fit: limit.map_or(Fit::Native, Fit::Inside),
@@ -83,7 +81,7 @@ impl Framing {
 
     pub(crate) fn loader(&self, batch: usize, threads: usize, prefetch: usize) -> Config {
         let Self { canvas, fit, ragged, fill } = self.clone();
-        Config { canvas, fit, ragged, fill, batch, threads, prefetch }
+        Config { fit, ragged, fill, threads, prefetch, ..Config::new(canvas, batch) }
     }
 }
 

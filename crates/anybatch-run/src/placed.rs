@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use anybatch_loader::Cache;
 use anybatch_memory::Fitting;
 
 use crate::evaluate::Evaluation;
@@ -12,6 +13,7 @@ pub(crate) struct Placed {
     pub(crate) backend: Box<dyn Backend>,
     pub(crate) fitting: Fitting,
     pub(crate) feeding: Feeding,
+    pub(crate) cache: Cache,
 }
 
 impl Placed {
@@ -30,6 +32,7 @@ impl Placed {
                 self.fitting.succeeded();
                 return outcome;
             };
+            self.cache.close();
             self.backend.free_caches()?;
             let next = retreat(self, &cause)?;
             observer.on(Event::Warning(&format!("memory ran out; {next}")));
@@ -56,7 +59,7 @@ impl Placed {
     pub(crate) fn evaluate(&mut self, evaluation: &Evaluation<'_>, observer: &dyn Observer) -> Result<Scores> {
         self.persist(
             observer,
-            |Self { backend, fitting, feeding }| {
+            |Self { backend, fitting, feeding, .. }| {
                 evaluation.run(backend.as_mut(), fitting.plan().eval_batch, feeding.threads, observer)
             },
             |Self { fitting, .. }, cause| {

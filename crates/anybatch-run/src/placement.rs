@@ -4,6 +4,7 @@ use std::num::NonZero;
 use std::path::PathBuf;
 use std::thread;
 
+use anybatch_loader::Config;
 use anybatch_memory::pager::{self, Backing};
 use anybatch_memory::{Bytes, Gauge, HostGauge, Measurements, Plan, Request, Strategy, host};
 
@@ -11,7 +12,7 @@ use crate::{DeviceInfo, Error, Result};
 
 /// A run that would write more than this wears a disk, so the user must name the disk.
 const MOST_WRITTEN_UNASKED: u64 = 5_000_000_000_000;
-const MOST_DEFAULT_THREADS: usize = 16;
+const MOST_DEFAULT_THREADS: usize = 32;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Budget {
@@ -33,9 +34,16 @@ pub struct Placement {
     pub strategy: Option<Strategy>,
     pub micro_batch: Option<usize>,
     pub page_dir: Option<PathBuf>,
+    /// Keeps no decoded images between epochs.
+    pub no_cache: bool,
 }
 
-/// The loader's threads, and how many batches it makes ahead.
+/// The loader starts only as many as it turns out to need.
+pub(crate) fn default_threads() -> usize {
+    thread::available_parallelism().map_or(1, NonZero::get).min(MOST_DEFAULT_THREADS)
+}
+
+/// The most threads that the loader may start, and the most batches that it may make ahead.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Feeding {
     pub(crate) threads: usize,
@@ -77,11 +85,11 @@ impl Placement {
     }
 
     /// From the most generous to the leanest.
-    pub(crate) fn feedings(&self) -> [Feeding; 4] {
-        let cores = thread::available_parallelism().map_or(1, NonZero::get);
-        let threads = self.workers.unwrap_or(cores.min(MOST_DEFAULT_THREADS)).max(1);
-        let fewest = self.workers.unwrap_or(1).max(1);
-        [(threads, 2), (threads, 1), (threads, 0), (fewest, 0)].map(|(threads, prefetch)| Feeding { threads, prefetch })
+    pub(crate) fn feedings(&self, batch: usize) -> [Feeding; 5] {
+        let (threads, fewest) = (self.workers.unwrap_or_else(default_threads).max(1), self.workers.unwrap_or(1).max(1));
+        let few = threads.min(fewest.max(4));
+        [(threads, Config::prefetch_for(threads, batch)), (threads, 1), (few, 1), (few, 0), (fewest, 0)]
+            .map(|(threads, prefetch)| Feeding { threads, prefetch })
     }
 
     /// Gives the loader spare memory, as long as that hardly slows the step. `request` has the leanest loader.
@@ -93,7 +101,7 @@ impl Placement {
     ) -> Result<(Request, Feeding)> {
         let lean = anybatch_memory::plan(request, measured)?;
         let spare = request.budget.saturating_sub(measured.fixed + request.set_aside) / 8;
-        let [generous @ .., leanest] = self.feedings();
+        let [generous @ .., leanest] = self.feedings(request.batch);
         let affordable = generous.into_iter().find_map(|feeding| {
             let richer = Request { set_aside: set_aside(feeding), ..request.clone() };
             let plan = anybatch_memory::plan(&richer, measured).ok()?;
@@ -101,6 +109,20 @@ impl Placement {
             (harmless && richer.set_aside <= request.set_aside + spare).then_some((richer, feeding))
         });
         Ok(affordable.unwrap_or((request.clone(), leanest)))
+    }
+
+    /// What decoded images may take: half of the memory that the step leaves idle, and none if that would slow it.
+    pub(crate) fn room_for_images(request: &Request, measured: &Measurements) -> Result<u64> {
+        let plan = anybatch_memory::plan(request, measured)?;
+        if let Some(host) = request.backing.host {
+            return Ok(host.saturating_sub(plan.paged_bytes) / 2);
+        }
+        let room = request.budget.saturating_sub(plan.peak_bytes) / 2;
+        let crowded =
+            anybatch_memory::plan(&Request { set_aside: request.set_aside + room, ..request.clone() }, measured);
+        let is_harmless =
+            |crowded: Plan| crowded.strategy == plan.strategy && crowded.step_seconds <= plan.step_seconds;
+        Ok(if crowded.is_ok_and(is_harmless) { room } else { 0 })
     }
 
     /// Refuses a plan whose pages have nowhere to go, or would wear a disk that the user did not name.

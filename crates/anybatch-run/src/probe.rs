@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
+use anybatch_dataset::mask::Shape;
 use anybatch_dataset::{Sample, Size, Split};
+use anybatch_loader::Mask;
 use anybatch_memory::{Phase, Probe, Profile, Workload};
 
 use crate::framing::STRIDE;
@@ -48,13 +50,19 @@ impl Hardest {
             [left * width, top * height, (left + side) * width, (top + side) * height]
         });
         let pixels: Vec<u8> = (0..canvas.pixels() * 3 * count as u64).map(|index| (index % 251) as u8).collect();
+        let boxes = boxes.collect::<Vec<_>>().repeat(count);
+        let mask = |xyxy: &[f32; 4]| {
+            let [left, top, right, bottom] = xyxy.map(f64::from);
+            Some(Mask::new(Shape::of_polygons(&[[left, top, right, top, left, bottom]])?, canvas))
+        };
         Images {
+            masks: boxes.iter().map(mask).collect(),
             pixels: Box::new(pixels),
             canvas,
             ragged: false,
             sizes: vec![canvas; count],
             seeds: vec![0; count],
-            boxes: boxes.collect::<Vec<_>>().repeat(count),
+            boxes,
             labels: vec![0; self.objects * count],
             counts: vec![self.objects as u32; count],
         }

@@ -1,47 +1,46 @@
-//! COCO's box statistics under their names.
+//! COCO's statistics under their names.
 
-use anybatch_metrics::BoxScores;
+use anybatch_metrics::Statistics;
 use serde::ser::{Serialize, SerializeMap, Serializer};
 use serde_json::{Map, Value};
 
 /// In pycocotools' order.
 const NAMES: [&str; 12] = [
-    "box_ap",
-    "box_ap50",
-    "box_ap75",
-    "box_ap_small",
-    "box_ap_medium",
-    "box_ap_large",
-    "box_ar1",
-    "box_ar10",
-    "box_ar100",
-    "box_ar_small",
-    "box_ar_medium",
-    "box_ar_large",
+    "ap",
+    "ap50",
+    "ap75",
+    "ap_small",
+    "ap_medium",
+    "ap_large",
+    "ar1",
+    "ar10",
+    "ar100",
+    "ar_small",
+    "ar_medium",
+    "ar_large",
 ];
 
 /// A score is `None`, and `null` in JSON, where there was no object to find.
 #[derive(Clone, Debug)]
 pub struct Scores {
     pub classes: Vec<String>,
-    pub boxes: BoxScores,
+    pub boxes: Statistics,
+    pub masks: Option<Statistics>,
 }
 
 impl Scores {
+    /// `box`, and `mask` if masks were scored.
+    pub fn kinds(&self) -> impl Iterator<Item = (&str, &Statistics)> {
+        [("box", &self.boxes)].into_iter().chain(self.masks.as_ref().map(|masks| ("mask", masks)))
+    }
+
+    /// What the best weights are chosen by: mask AP if there is one, and else box AP.
     pub fn ap(&self) -> Option<f64> {
-        self.boxes.stats[0]
+        self.masks.as_ref().unwrap_or(&self.boxes).stats[0]
     }
 
-    pub fn ap50(&self) -> Option<f64> {
-        self.boxes.stats[1]
-    }
-
-    pub fn statistics(&self) -> impl Iterator<Item = (&str, Option<f64>)> {
-        NAMES.into_iter().zip(self.boxes.stats)
-    }
-
-    pub fn per_class(&self) -> impl Iterator<Item = (&str, Option<f64>)> {
-        self.classes.iter().map(String::as_str).zip(self.boxes.per_class.iter().copied())
+    pub fn statistics(&self) -> impl Iterator<Item = (String, Option<f64>)> {
+        self.kinds().flat_map(|(kind, scores)| NAMES.map(|name| format!("{kind}_{name}")).into_iter().zip(scores.stats))
     }
 }
 
@@ -49,10 +48,12 @@ impl Serialize for Scores {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let mut map = serializer.serialize_map(None)?;
         for (name, value) in self.statistics() {
-            map.serialize_entry(name, &value)?;
+            map.serialize_entry(&name, &value)?;
         }
-        let per_class: Map<_, _> = self.per_class().map(|(name, ap)| (name.to_owned(), Value::from(ap))).collect();
-        map.serialize_entry("per_class", &per_class)?;
+        for (key, (_, scores)) in ["per_class", "mask_per_class"].into_iter().zip(self.kinds()) {
+            let values = scores.per_class.iter().map(|&ap| Value::from(ap));
+            map.serialize_entry(key, &self.classes.iter().cloned().zip(values).collect::<Map<_, _>>())?;
+        }
         map.end()
     }
 }

@@ -1,5 +1,6 @@
 //! Puts a model on its device, and plans how it will run there.
 
+use anybatch_loader::{Cache, Reuse};
 use anybatch_memory::pager::cache_folder;
 use anybatch_memory::{Fitting, measure_once};
 
@@ -29,12 +30,13 @@ impl<'a> Site<'a> {
         Ok(Self { placement, device: runtime.open_device(placement.device.as_deref())?, runtime, observer })
     }
 
-    /// `host_bytes` is what the data takes beside the model.
+    /// `host_bytes` is what the data takes beside the model, and `reuse_within` how it would use room for a cache.
     pub(crate) fn place(
         &self,
         recipe: &Recipe,
         hardest: Hardest,
-        host_bytes: impl Fn(Feeding) -> u64,
+        host_bytes: impl Fn(Feeding, Reuse) -> u64,
+        reuse_within: impl Fn(Feeding, u64) -> Reuse,
     ) -> Result<Placed> {
         let Self { placement, device, observer, .. } = self;
         let (budget, warning) = placement.budget(device)?;
@@ -48,9 +50,9 @@ impl<'a> Site<'a> {
                 format!("{} has nothing that fits these, which start afresh: {}", recipe.weights, fresh.join(", "));
             observer.on(Event::Warning(&message));
         }
-        let set_aside = |feeding| if device.capacity.is_some() { 0 } else { host_bytes(feeding) };
-        let [.., leanest] = placement.feedings();
-        request.set_aside = set_aside(leanest);
+        let set_aside = |feeding, reuse| if device.capacity.is_some() { 0 } else { host_bytes(feeding, reuse) };
+        let [.., leanest] = placement.feedings(recipe.batch);
+        request.set_aside = set_aside(leanest, Reuse::default());
 
         let lease = request.lease();
         let (mut probed, cache) = (Probed { backend: backend.as_mut(), hardest }, cache_folder().join("measurements"));
@@ -59,9 +61,12 @@ impl<'a> Site<'a> {
             let whole = anybatch_memory::plan(&request, &measured)?.whole_peak_bytes;
             request.budget = budget.min(whole.midpoint(request.smallest_budget(&measured)));
         }
-        let (request, feeding) = placement.share_out(&request, &measured, set_aside)?;
+        let (mut request, feeding) =
+            placement.share_out(&request, &measured, |feeding| set_aside(feeding, Reuse::default()))?;
+        let reuse = reuse_within(feeding, Placement::room_for_images(&request, &measured)?);
+        request.set_aside = set_aside(feeding, reuse);
         let fitting = Fitting::new(request, measured, lease)?;
         backend.adopt(fitting.plan())?;
-        Ok(Placed { backend, fitting, feeding })
+        Ok(Placed { backend, fitting, feeding, cache: Cache::new(reuse) })
     }
 }

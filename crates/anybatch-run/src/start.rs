@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anybatch_loader::{Augment, Loader};
+use anybatch_loader::{Appetite, Augment, Loader, Reuse, Stream};
 
 use crate::data::{Data, verify};
 use crate::evaluate::Evaluation;
@@ -50,7 +50,13 @@ fn check_weights(recipe: &mut Recipe) -> Result<()> {
 }
 
 fn resolve(job: &Job, data: &Data, on_gpu: bool) -> Result<Recipe> {
-    let facts = Facts { data: &data.path, classes: &data.classes, train_images: data.train.len(), on_gpu };
+    let facts = Facts {
+        data: &data.path,
+        classes: &data.classes,
+        train_images: data.train.len(),
+        masks: data.train.masks() > 0,
+        on_gpu,
+    };
     let mut recipe = job.choices.resolve(&facts)?;
     check_weights(&mut recipe)?;
     Ok(recipe)
@@ -66,14 +72,17 @@ fn describe_recipe(recipe: &Recipe, framing: &Framing, length: Length) -> String
 }
 
 /// A job with its data read, and with nothing that can be refused before PyTorch loads.
-fn open(job: &Job, observer: &dyn Observer) -> Result<(Data, Recipe)> {
-    let mut data = Data::open(&job.data, observer)?;
+fn open(job: &Job, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<(Data, Recipe)> {
+    let mut data = Data::open(&job.data, job.choices.may_want_masks(), runtime, observer)?;
     if data.train.is_empty() || data.classes.is_empty() {
         let lack =
             if data.train.is_empty() { "training images; name a train split" } else { "classes; label some objects" };
         return Err(Error::Refused(format!("{} has no {lack}", job.data.display())));
     }
     let draft = resolve(job, &data, false)?;
+    if draft.model.predicts_masks() {
+        data.require_masks(&data.train, "train --model faster-rcnn")?;
+    }
     folder::keep_out_of_dataset(&job.placement.page_folder(), "--page-dir", &data.folders)?;
     match data.hold_out(draft.seed) {
         0 if data.val.is_empty() => observer.on(Event::Warning("with one image, there is none to evaluate on")),
@@ -108,19 +117,24 @@ fn prepare(job: &Job, data: &Data, runtime: &dyn Runtime, observer: &dyn Observe
     let hardest = Hardest {
         train_canvas: Some(framing.canvas),
         eval_canvas: evaluation.framing.canvas,
-        objects: anybatch_loader::most_objects(&data.train, &augment),
+        objects: anybatch_loader::most_objects(&data.train, &augment).max(recipe.most_masks()),
         coverage: most_coverage(&data.train),
     };
-    let placed = site.place(&recipe, hardest, |Feeding { threads, prefetch }| {
-        let config = framing.loader(recipe.batch, threads, prefetch);
-        Loader::memory_bytes(&data.train, &config, &augment) + evaluation.memory_bytes(threads)
-    })?;
+    let config = |Feeding { threads, prefetch }| framing.loader(recipe.batch, threads, prefetch);
+    let appetite = Appetite::of(&data.train, &framing.loader(recipe.batch, 1, 0), &augment);
+    let between_epochs = !job.placement.no_cache && length.steps > length.steps_an_epoch;
+    let placed = site.place(
+        &recipe,
+        hardest,
+        |feeding, reuse| appetite.bytes(&config(feeding), reuse) + evaluation.memory_bytes(feeding.threads),
+        |feeding, room| appetite.reuse_within(room, &config(feeding), between_epochs),
+    )?;
     Ok(Prepared { recipe, framing, length, augment, placed })
 }
 
 /// How [`train`] would run the job.
 pub fn plan(job: &Job, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<Forecast> {
-    let Prepared { recipe, length, placed, .. } = prepare(job, &open(job, observer)?.0, runtime, observer)?;
+    let Prepared { recipe, length, placed, .. } = prepare(job, &open(job, runtime, observer)?.0, runtime, observer)?;
     if let Err(refusal) = job.placement.check_paging(placed.fitting.plan(), length.steps) {
         observer.on(Event::Warning(&format!("train would refuse this: {refusal}")));
     }
@@ -129,9 +143,9 @@ pub fn plan(job: &Job, runtime: &dyn Runtime, observer: &dyn Observer) -> Result
 
 /// Trains, and returns the run folder.
 pub fn train(job: &Job, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<PathBuf> {
-    let (data, draft) = open(job, observer)?;
+    let (data, draft) = open(job, runtime, observer)?;
     let out = folder::choose(job.out.as_deref(), &draft, &data.folders)?;
-    verify(&[&data.train, &data.val], job.placement.feedings()[0].threads, runtime, observer)?;
+    verify(&[&data.train, &data.val], job.placement.feedings(draft.batch)[0].threads, runtime, observer)?;
     let Prepared { recipe, framing, length, augment, placed } = prepare(job, &data, runtime, observer)?;
     for (heading, text) in Forecast::new(&recipe, &placed.fitting, length.steps).lines() {
         observer.on(Event::Fact(heading, &text));
@@ -142,7 +156,8 @@ pub fn train(job: &Job, runtime: &dyn Runtime, observer: &dyn Observer) -> Resul
     observer.on(Event::Fact("run", &out.display().to_string()));
     observer.on(Event::Started { steps: length.steps, epochs: length.epochs(), budget: placed.fitting.budget() });
     let config = framing.loader(recipe.batch, placed.feeding.threads, placed.feeding.prefetch);
-    let loader = Loader::training(Arc::clone(&data.train), config, augment, recipe.seed, 0..length.steps);
+    let stream = Stream { seed: recipe.seed, shuffled: true, steps: 0..length.steps };
+    let loader = Loader::new(Arc::clone(&data.train), config, augment, &stream, placed.cache.clone());
     let patience = Duration::try_from_secs_f64(placed.fitting.plan().step_seconds * STALL_STEPS).unwrap_or_default();
     stall::watch(patience.max(STALL_TIME), observer, |observer| {
         let training = Training {
@@ -175,23 +190,17 @@ pub fn evaluate_run(
     observer.on(Event::Fact("weights", &weights.display().to_string()));
     let recipe = Recipe { weights: weights.to_string_lossy().into_owned(), ema_decay: 0.0, ..stored };
 
-    let mut data = Data::open(data.unwrap_or(&recipe.data), observer)?;
+    let mut data = Data::open(data.unwrap_or(&recipe.data), recipe.model.predicts_masks(), runtime, observer)?;
     if data.path == recipe.data {
         data.hold_out(recipe.seed);
     }
-    let mut splits = [("train", &data.train), ("val", &data.val), ("test", &data.test)].to_vec();
-    splits.retain(|(_, images)| !images.is_empty());
-    // Other data that comes in one piece is meant whole.
-    let chosen = splits.iter().find(|(name, _)| *name == split || (split == "val" && splits.len() == 1));
-    let (name, images) = chosen.ok_or_else(|| {
-        let names: Vec<_> = splits.iter().map(|(name, _)| *name).collect();
-        Error::Refused(format!("{} has no {split} split; pass --split {}", data.path.display(), names.join(" or ")))
-    })?;
+    let (name, images) = data.split(split, true)?;
     observer.on(Event::Fact("data", &format!("{} images of {name}", images.len())));
     let evaluation = Evaluation::new(&recipe, Arc::new(data.renumbered(images, &recipe.classes)?));
 
     let hardest = Hardest { train_canvas: None, eval_canvas: evaluation.framing.canvas, objects: 0, coverage: 0.0 };
     let site = Site::open(placement, runtime, observer)?;
-    let mut placed = site.place(&recipe, hardest, |feeding| evaluation.memory_bytes(feeding.threads))?;
+    let host_bytes = |feeding: Feeding, _| evaluation.memory_bytes(feeding.threads);
+    let mut placed = site.place(&recipe, hardest, host_bytes, |_, _| Reuse::default())?;
     placed.evaluate(&evaluation, observer)
 }

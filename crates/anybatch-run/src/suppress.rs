@@ -11,15 +11,19 @@ fn overlap(a: [f32; 4], b: [f32; 4]) -> f32 {
     shared / (area(a) + area(b) - shared)
 }
 
-/// Keeps each of `candidates`, which come best first, unless a better one of its class overlaps it by more than `iou`.
-pub(crate) fn suppress(candidates: &[Detection], iou: f32, most: usize) -> Vec<Detection> {
-    let mut kept: Vec<Detection> = Vec::new();
-    for candidate in candidates {
+/// The indices to keep: each of `candidates`, which come best first, unless a better one of its class overlaps it by more than `iou`.
+pub fn suppress(candidates: &[Detection], iou: f32, most: usize) -> Vec<usize> {
+    let mut kept: Vec<usize> = Vec::new();
+    for (index, candidate) in candidates.iter().enumerate() {
         if kept.len() == most {
             break;
         }
-        if !kept.iter().any(|better| better.class == candidate.class && overlap(better.xyxy, candidate.xyxy) > iou) {
-            kept.push(*candidate);
+        if !kept
+            .iter()
+            .map(|&index| &candidates[index])
+            .any(|better| better.class == candidate.class && overlap(better.xyxy, candidate.xyxy) > iou)
+        {
+            kept.push(index);
         }
     }
     kept
@@ -34,7 +38,7 @@ mod tests {
         let at = |left: f32, class| Detection { xyxy: [left, 0.0, left + 10.0, 10.0], score: 1.0, class };
         // Neighbours overlap by 0.54, and the first and third by 0.25.
         let candidates = [at(0.0, 0), at(3.0, 0), at(6.0, 0), at(3.0, 1)];
-        assert_eq!(suppress(&candidates, 0.5, 9), [candidates[0], candidates[2], candidates[3]]);
-        assert_eq!(suppress(&candidates, 0.6, 2), candidates[..2]);
+        assert_eq!(suppress(&candidates, 0.5, 9), [0, 2, 3]);
+        assert_eq!(suppress(&candidates, 0.6, 2), [0, 1]);
     }
 }

@@ -19,6 +19,8 @@ const FIRST_LOSS_SCALE: f64 = 65_536.0;
 const STEPS_TO_DOUBLE: u64 = 2000;
 const SMALLEST_LOSS_SCALE: f64 = 1.0 / 1024.0;
 const MOST_SKIPPED_IN_A_ROW: u32 = 5;
+/// A wait for data is warned of once it has lasted this long, by when the loader has all the threads that it can use.
+const PATIENCE_WITH_DATA: Duration = Duration::from_secs(10);
 
 /// How often something happens during a run.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -73,10 +75,16 @@ impl Training<'_> {
         if self.length.steps == 0 {
             return self.folder.save_weights(LAST, self.placed.backend.as_mut());
         }
+        let mut has_warned = false;
         for step in 1..=self.length.steps {
             let row = self.step(step, &mut loader, &mut progress)?;
             self.folder.record(&row)?;
             self.observer.on(Event::Stepped(&row));
+            let report = loader.report();
+            if !has_warned && report.waited >= PATIENCE_WITH_DATA && report.culprit().is_some() {
+                self.observer.on(Event::Warning(&report.to_string()));
+                has_warned = true;
+            }
             let evaluates = self.evaluation_is_due(step, progress.last_evaluated);
             if evaluates || step == self.length.steps || step.is_multiple_of(self.length.steps_an_epoch) {
                 self.folder.save_weights(LAST, self.placed.backend.as_mut())?;
@@ -85,6 +93,7 @@ impl Training<'_> {
                 self.evaluate(&row, &mut progress)?;
             }
         }
+        self.observer.on(Event::Fact("loader", &loader.report().to_string()));
         Ok(())
     }
 
@@ -147,7 +156,7 @@ impl Training<'_> {
     fn divergence(&self, step: u64, terms: &[(String, f64)], samples: &[usize]) -> Error {
         let culprit = terms.iter().find(|(_, value)| !value.is_finite());
         let what = culprit.map_or("the gradient is not finite".into(), |(name, value)| format!("{name} is {value}"));
-        let images: Vec<_> = samples.iter().map(|&index| self.split.sample(index).path.display().to_string()).collect();
+        let images: Vec<_> = samples.iter().map(|&index| self.split.sample(index).to_string()).collect();
         Error::Failed(format!(
             "at step {step}, {what}; lower --lr, lengthen --warmup or raise --precision. The step's images:\n  {}",
             images.join("\n  ")

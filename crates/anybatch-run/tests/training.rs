@@ -10,7 +10,8 @@ use anybatch_memory::{MIB, Phase, Plan, Profile};
 use anybatch_metrics::Detection;
 use anybatch_run::recipe::{Choices, Recipe};
 use anybatch_run::{
-    Backend, Budget, DeviceInfo, Error, Event, Gradient, Images, Job, Observer, Placement, Rates, Result, Runtime,
+    Backend, Budget, DeviceInfo, Error, Event, Gradient, Images, Job, Observer, Placement, Prediction, Rates, Result,
+    Runtime,
 };
 use tempfile::TempDir;
 
@@ -90,14 +91,14 @@ impl Backend for Fake {
         self.0.lock().unwrap().updates += 1;
         Ok(())
     }
-    fn predict(&mut self, images: Arc<Images>) -> Result<Vec<Vec<Detection>>> {
+    fn predict(&mut self, images: Arc<Images>) -> Result<Vec<Prediction>> {
         let log = self.0.lock().unwrap();
         if images.counts.len() > log.largest_prediction {
             return Err(Error::OutOfMemory("scripted".into()));
         }
         let found =
             (log.updates == log.best_at).then_some(Detection { xyxy: [16.0, 16.0, 48.0, 48.0], score: 1.0, class: 0 });
-        Ok(vec![found.into_iter().collect(); images.counts.len()])
+        Ok(vec![Prediction { detections: found.into_iter().collect(), ..Prediction::default() }; images.counts.len()])
     }
     fn save(&mut self, path: &Path) -> Result<()> {
         fs::write(path, self.0.lock().unwrap().updates.to_string()).map_err(|error| Error::Failed(error.to_string()))

@@ -15,10 +15,11 @@ def build(recipe: Mapping[str, Any]) -> Detector:
         from .ssd import Ssd
 
         return Ssd(classes, **recipe["loss"])
-    if name == "faster-rcnn":
+    if name in ("faster-rcnn", "mask-rcnn"):
         from .rcnn import FasterRcnn
 
-        return FasterRcnn(classes, recipe["backbone"], recipe["weights"] == "imagenet", **recipe["rcnn"])
+        pretrained = recipe["weights"] == "imagenet"
+        return FasterRcnn(classes, recipe["backbone"], pretrained, masks=name == "mask-rcnn", **recipe["rcnn"])
     from .yolo import Yolo
 
     return Yolo(name, classes, **recipe["loss"])

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from torch import Tensor, nn
 
+from ..masks import Masks
 from ..step.terms import Terms
 
 
@@ -17,6 +18,16 @@ class Target(NamedTuple):
     labels: Tensor  # int64, from 0, with no background class
     size: tuple[int, int]  # width and height at the top left of the tensor; the rest is padding
     key: int  # seeds whatever is drawn at random for this image
+    masks: Masks | None = None
+
+
+class Candidates(NamedTuple):
+    """What a detector finds, before suppression."""
+
+    boxes: Tensor  # as in `Target`: N×candidates×4, or N×candidates×classes×4
+    scores: Tensor  # N×candidates×classes
+    # From an image's index and some boxes and their classes, to a square grid of probabilities inside each box.
+    segment: Callable[[int, Tensor, Tensor], Tensor] | None = None
 
 
 class Detector(Protocol):
@@ -40,8 +51,5 @@ class Detector(Protocol):
 
     def loss(self, images: Tensor, targets: Sequence[Target]) -> Terms: ...
 
-    def predict(self, network: nn.Module, images: Tensor, sizes: Sequence[tuple[int, int]]) -> tuple[Tensor, Tensor]:
-        """Boxes and scores, by `network` or its weight average.
-
-        Scores are N×candidates×classes. Boxes are as in `Target`: N×candidates×4, or N×candidates×classes×4.
-        """
+    def predict(self, network: nn.Module, images: Tensor, sizes: Sequence[tuple[int, int]]) -> Candidates:
+        """By `network`, which may be the weight average."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..step.terms import Mean, Terms
-from .detector import Target
+from .detector import Candidates, Target
 
 # Output channels and stride of each depthwise-separable block.
 _BLOCKS = [(64, 1), (128, 2), (128, 1), (256, 2), (256, 1), (512, 2), *[(512, 1)] * 5, (1024, 2), (1024, 1)]
@@ -191,8 +191,8 @@ class Ssd:
             "cls_loss": Mean(class_gain * (errors * (positive | mined)).sum(), count),
         }
 
-    def predict(self, network: nn.Module, images: Tensor, sizes: Sequence[tuple[int, int]]) -> tuple[Tensor, Tensor]:
+    def predict(self, network: nn.Module, images: Tensor, sizes: Sequence[tuple[int, int]]) -> Candidates:
         logits, offsets, centred, extent = self._run(network, images)
         centre = offsets[..., :2] * _CENTRE_VARIANCE * centred[:, 2:] + centred[:, :2]
         size = (offsets[..., 2:] * _SIZE_VARIANCE).exp() * centred[:, 2:]
-        return _corners(torch.cat([centre, size], dim=2)) * extent, logits.softmax(dim=2)[..., 1:]
+        return Candidates(_corners(torch.cat([centre, size], dim=2)) * extent, logits.softmax(dim=2)[..., 1:])

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..step.terms import Mean, Terms
-from .detector import Target
+from .detector import Candidates, Target
 from .ultralytics_import import ultralytics
 
 _TERMS = ("box_loss", "cls_loss", "dfl_loss")
@@ -57,7 +57,7 @@ class Yolo:
         totals = self._criterion(outputs, batch)[0] * (self._score_sum.clamp(min=1) / len(images))
         return {name: Mean(total, self._score_sum, min_count=1) for name, total in zip(_TERMS, totals, strict=True)}
 
-    def predict(self, network: nn.Module, images: Tensor, sizes: Sequence[tuple[int, int]]) -> tuple[Tensor, Tensor]:
+    def predict(self, network: nn.Module, images: Tensor, sizes: Sequence[tuple[int, int]]) -> Candidates:
         decoded = network(images.div_(255))[0].transpose(1, 2)
         centre, size = decoded[..., :2], decoded[..., 2:4]
-        return torch.cat([centre - size / 2, centre + size / 2], dim=2), decoded[..., 4:]
+        return Candidates(torch.cat([centre - size / 2, centre + size / 2], dim=2), decoded[..., 4:])

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._engine import Images
+from ..masks import Masks
 from ..models.detector import Target
 
 # Ultralytics' grey. R-CNN clears its padding itself.
@@ -31,4 +32,5 @@ def targets_of(images: Images, start: int, stop: int, like: Tensor) -> list[Targ
     objects = slice(first, first + sum(counts))
     boxes = torch.from_numpy(images.boxes[objects]).to(like).split(counts)
     labels = torch.from_numpy(images.labels[objects]).to(like.device).split(counts)
-    return list(map(Target, boxes, labels, images.sizes[start:stop], images.seeds[start:stop]))
+    masks = map(Masks, images.masks(start, stop))
+    return list(map(Target, boxes, labels, images.sizes[start:stop], images.seeds[start:stop], masks))

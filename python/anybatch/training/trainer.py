@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from .. import models
@@ -25,12 +23,8 @@ from ..step.statistics import Statistics
 from ..step.survey import Findings, has_live_norms, survey
 from ..step.terms import Terms
 from . import update, weights
+from .detections import Detections, detections_of
 from .inputs import pixels_of, targets_of
-
-# The most boxes of one image that go on to suppression, as in Ultralytics.
-_CANDIDATES = 30_000
-
-Candidates = tuple[NDArray[np.float32], NDArray[np.float32], NDArray[np.int64]]
 
 
 def _freeze(detector: Detector, patterns: Sequence[str]) -> list[nn.Module]:
@@ -88,7 +82,8 @@ class Trainer:
     def probe(self, images: Images, training: bool, settings: PagerSettings) -> Findings:
         if not training:
             with paged(paging := Paging(self._device, settings)):
-                list(self._candidates(images))
+                # An untrained model is sure of nothing, but a trained one may fill every place.
+                self.predict(images, conf=-1.0)
             return Findings(paging.pager)
         statistics, gradients = self._start_step()
         trained = [parameter for parameter in self._network.parameters() if parameter.requires_grad]
@@ -127,8 +122,8 @@ class Trainer:
     def _final_network(self) -> nn.Module:
         return self._average.network if self._average else self._network
 
-    def _candidates(self, images: Images) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        network = self._final_network().eval()
+    def predict(self, images: Images, **overrides: float) -> list[Detections]:
+        network, found = self._final_network().eval(), list[Detections]()
         # No image is padded for another's sake, so the scores do not depend on how many are predicted at once.
         for extent, run in groupby(range(len(images.counts)), lambda image: images.extent(image, image + 1)):
             alike = list(run)
@@ -136,19 +131,10 @@ class Trainer:
             # Boxes decoded in half precision would be pixels out, so evaluation never uses autocast.
             with self._precision(), torch.autocast(self._device.torch.type, enabled=False), torch.no_grad():
                 pixels = pixels_of(images, start, stop, extent, self._like)
-                boxes, scores = self._detector.predict(network, pixels, images.sizes[start:stop])
-            yield from map(self._best, boxes, scores)
-
-    def _best(self, boxes: Tensor, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        best, places = scores.flatten().topk(min(_CANDIDATES, scores.numel()))
-        kept = best > self._recipe["eval"]["conf"]
-        candidates, classes = places[kept] // scores.shape[1], places[kept] % scores.shape[1]
-        chosen = boxes[candidates] if boxes.dim() == 2 else boxes[candidates, classes]
-        return chosen.float().cpu(), best[kept].float().cpu(), classes.cpu()
-
-    def predict(self, images: Images) -> list[Candidates]:
-        """Each image's boxes, scores and classes, best first, before suppression."""
-        return [(boxes.numpy(), scores.numpy(), classes.numpy()) for boxes, scores, classes in self._candidates(images)]
+                candidates = self._detector.predict(network, pixels, images.sizes[start:stop])
+                found += detections_of(candidates, **self._recipe["eval"] | overrides)
+            del pixels, candidates
+        return found
 
     def save(self, path: str) -> None:
         weights.save(self._final_network(), path)

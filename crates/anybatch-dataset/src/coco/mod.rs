@@ -1,14 +1,16 @@
 //! COCO: one JSON file for each split. [`Truth`] is such a file alone, for scoring without its images.
 
 mod json;
+mod segmentation;
 mod truth;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
+pub use segmentation::Segmentation;
 pub use truth::{Annotation, Image, Truth};
 
-use crate::draft::{Draft, Label, Reading, SplitName};
+use crate::draft::{Draft, Label, Reading, SplitName, WrittenMask};
 use crate::files::{Listing, folder_of, lower_name};
 use crate::finding::counted;
 use crate::{Finding, Format, Role, locate, parallel, text};
@@ -29,11 +31,11 @@ pub(crate) fn is_annotations(file: &Path) -> bool {
 }
 
 /// A file on its own has no splits, whatever it is called.
-pub(crate) fn read_file(file: &Path, findings: &mut Vec<Finding>) -> Reading {
-    read(&[(SplitName::Train, file)], findings)
+pub(crate) fn read_file(file: &Path, masks: bool, findings: &mut Vec<Finding>) -> Reading {
+    read(&[(SplitName::Train, file)], masks, findings)
 }
 
-pub(crate) fn read_folder(root: &Path, jsons: &[PathBuf], findings: &mut Vec<Finding>) -> Reading {
+pub(crate) fn read_folder(root: &Path, jsons: &[PathBuf], masks: bool, findings: &mut Vec<Finding>) -> Reading {
     let split_of = |json: &Path| json.strip_prefix(root).ok().and_then(SplitName::of_path);
     let has_train = jsons.iter().any(|json| split_of(json) == Some(SplitName::Train));
     let mut files = Vec::new();
@@ -49,16 +51,18 @@ pub(crate) fn read_folder(root: &Path, jsons: &[PathBuf], findings: &mut Vec<Fin
         }
     }
     files.sort_by_key(|(split, _)| *split as usize);
-    read(&files, findings)
+    read(&files, masks, findings)
 }
 
-fn read(files: &[(SplitName, &Path)], findings: &mut Vec<Finding>) -> Reading {
+fn read(files: &[(SplitName, &Path)], masks: bool, findings: &mut Vec<Finding>) -> Reading {
     let (mut classes, mut drafts) = (Vec::new(), Vec::<Draft>::new());
     // Files number their categories independently, so classes are matched by name.
     let mut class_named = HashMap::new();
     let mut draft_of = HashMap::new();
     for &(split, file) in files {
-        let Ok(truth) = Truth::read_what_can_be(file, findings).map_err(|fatal| findings.push(fatal)) else { continue };
+        let Ok(truth) = Truth::read_what_can_be(file, masks, findings).map_err(|fatal| findings.push(fatal)) else {
+            continue;
+        };
         let class_of = truth.classes.iter().map(|name| {
             *class_named.entry(name.clone()).or_insert_with(|| {
                 classes.push(name.clone());
@@ -74,7 +78,7 @@ fn read(files: &[(SplitName, &Path)], findings: &mut Vec<Finding>) -> Reading {
             places.push(path.map(|path| {
                 *draft_of.entry((split, path.clone())).or_insert_with(|| {
                     let declared = image.size.map(|size| (size, image.line));
-                    drafts.push(Draft { split, image: path, source: file.to_owned(), declared, labels: Vec::new() });
+                    drafts.push(Draft { source: file.to_owned(), declared, ..Draft::background(split, path) });
                     drafts.len() - 1
                 })
             }));
@@ -103,6 +107,7 @@ fn label(annotation: &Annotation, class: u32) -> Label {
         area: annotation.area.map(|area| area as f32).filter(|area| area.is_normal() && *area > 0.0),
         role: if annotation.is_crowd { Role::Crowd } else { Role::Ordinary },
         line: annotation.line,
+        mask: annotation.mask.clone().map(|Segmentation { shape, size }| WrittenMask::Pixels(shape, size)),
     }
 }
 

@@ -5,9 +5,10 @@ use std::collections::hash_map::Entry;
 use std::path::Path;
 
 use super::json::{self, Id, Number, Source};
+use super::segmentation::{self, Segmentation};
 use crate::draft::declared_size;
 use crate::text::quoted;
-use crate::{Finding, Refusal, Size, boxes};
+use crate::{Finding, Refusal, Size};
 
 #[derive(Clone, Debug)]
 pub struct Image {
@@ -18,7 +19,7 @@ pub struct Image {
 }
 
 /// An object or a detection.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Annotation {
     /// Index into [`Truth::images`].
     pub image: u32,
@@ -26,6 +27,9 @@ pub struct Annotation {
     pub class: u32,
     /// Left, top, width and height in pixels, unrepaired.
     pub xywh: [f64; 4],
+    /// If not, `xywh` is the box around the mask.
+    pub states_box: bool,
+    pub mask: Option<Segmentation>,
     pub area: Option<f64>,
     pub score: Option<f64>,
     pub is_crowd: bool,
@@ -43,12 +47,14 @@ pub struct Truth {
     class_of: HashMap<String, u32>,
     /// `None` for an id that several images have.
     image_of: HashMap<String, Option<u32>>,
+    reads_masks: bool,
 }
 
 impl Truth {
-    pub fn read(path: &Path) -> Result<Self, Refusal> {
+    /// `masks` says whether they are read, here and from results.
+    pub fn read(path: &Path, masks: bool) -> Result<Self, Refusal> {
         let mut errors = Vec::new();
-        let truth = Self::read_what_can_be(path, &mut errors)?;
+        let truth = Self::read_what_can_be(path, masks, &mut errors)?;
         if errors.is_empty() { Ok(truth) } else { Err(Refusal { findings: errors }) }
     }
 
@@ -63,12 +69,12 @@ impl Truth {
         if errors.is_empty() { Ok(results) } else { Err(Refusal { findings: errors }) }
     }
 
-    pub(super) fn read_what_can_be(path: &Path, errors: &mut Vec<Finding>) -> Result<Self, Finding> {
+    pub(super) fn read_what_can_be(path: &Path, reads_masks: bool, errors: &mut Vec<Finding>) -> Result<Self, Finding> {
         let source = Source::read(path)?;
         let json::Instances { images, annotations, categories } = source.parse("a COCO instances file")?;
         let (classes, class_of) = index_categories(&source, categories, errors);
         let (images, image_of) = index_images(&source, images);
-        let truth = Self { classes, images, annotations: Vec::new(), class_of, image_of };
+        let truth = Self { classes, images, annotations: Vec::new(), class_of, image_of, reads_masks };
         Ok(Self { annotations: truth.resolve_all(&source, annotations.unwrap_or_default(), errors), ..truth })
     }
 
@@ -101,14 +107,21 @@ impl Truth {
             let message = format!("category_id {} is not among the known ids: {}", category_id.key(), self.known_ids());
             error("class-out-of-range", category_id, message, "add it to `categories`, or correct the id")
         })?;
-        let xywh = bbox(annotation).map_err(|what| {
+        let states_box = annotation.bbox.as_ref().is_some_and(|bbox| !bbox.is_empty());
+        let written = annotation.segmentation.filter(|_| self.reads_masks || !states_box);
+        let mask = written.map_or(Ok(None), segmentation::parse).map_err(|what| {
+            let message = format!("the `segmentation` of an object of image {}: {what}", quoted(&image_id.key()));
+            error("bad-mask", image_id, message, "give it lists of x and y, or RLE with `size` and `counts`")
+        })?;
+        let xywh = bbox(annotation, mask.as_ref()).map_err(|what| {
             let message = format!("an annotation of image {} has {what}", quoted(&image_id.key()));
             error("bad-object", image_id, message, "give it `bbox`: [left, top, width, height] in pixels")
         })?;
         let value = |number: Option<Number>| number.map(|number| number.0);
         let is_crowd = value(annotation.iscrowd).is_some_and(|flag| flag != 0.0);
         let (area, score) = (value(annotation.area), value(annotation.score));
-        Ok(Annotation { image, class, xywh, area, score, is_crowd, line: source.line(image_id) })
+        let mask = mask.filter(|_| self.reads_masks);
+        Ok(Annotation { image, class, xywh, states_box, mask, area, score, is_crowd, line: source.line(image_id) })
     }
 
     fn known_ids(&self) -> String {
@@ -121,17 +134,13 @@ impl Truth {
     }
 }
 
-/// The stated box, or else the one around the polygons.
-fn bbox(annotation: &json::Annotation<'_>) -> Result<[f64; 4], String> {
+/// The stated box, or else the one around the mask.
+fn bbox(annotation: &json::Annotation<'_>, mask: Option<&Segmentation>) -> Result<[f64; 4], String> {
     match annotation.bbox.as_deref().unwrap_or_default() {
         [x, y, width, height] => Ok([x.0, y.0, width.0, height.0]),
         [] => {
-            let polygons =
-                annotation.segmentation.and_then(|raw| serde_json::from_str::<Vec<Vec<f64>>>(raw.get()).ok());
-            let polygons = polygons.filter(|polygons| polygons.iter().all(|points| points.len() % 2 == 0));
-            let points = polygons.unwrap_or_default().concat();
-            let [x1, y1, x2, y2] = boxes::around(&points);
-            if points.is_empty() { Err("no `bbox` and no polygon".into()) } else { Ok([x1, y1, x2 - x1, y2 - y1]) }
+            let [x1, y1, x2, y2] = mask.ok_or("no `bbox` and no mask")?.shape.bounds().unwrap_or_default();
+            Ok([x1, y1, x2 - x1, y2 - y1])
         }
         other => Err(format!("a `bbox` of {} numbers", other.len())),
     }

@@ -73,7 +73,7 @@ fn object<'a, 'x>(node: Node<'a, 'x>, line: u32) -> Result<(String, Label), (Nod
         Some(false) => Role::Ordinary,
         None => return Err((node, format!("<difficult> is {}, not 0 or 1", quoted(&difficult)))),
     };
-    Ok((name, Label { xyxy, class: 0, area: None, role, line }))
+    Ok((name, Label { xyxy, class: 0, area: None, role, line, mask: None }))
 }
 
 fn is_named(node: Node<'_, '_>, name: &str) -> bool {

@@ -48,8 +48,8 @@ pub(crate) fn read(root: &Path, files: &[PathBuf], findings: &mut Vec<Finding>) 
             findings.push(Finding::error("missing-image", xml, message, "restore the image, or remove its annotation"));
             continue;
         };
-        let labels = objects.iter().map(|(name, label)| Label { class: class_of[name], ..*label }).collect();
-        drafts.push(Draft { split, image, source: xml.to_owned(), declared, labels });
+        let labels = objects.iter().map(|(name, label)| Label { class: class_of[name], ..label.clone() }).collect();
+        drafts.push(Draft { split, image, source: xml.to_owned(), declared, labels, record: None });
     }
     if !has_lists && is_complete {
         backgrounds = unannotated(root, files, &drafts, findings);

@@ -16,15 +16,20 @@ use crate::files::{Listing, folder_of, has_extension, is_image, lower_name};
 use crate::finding::counted;
 use crate::{Finding, Format, Severity, parallel, text};
 
-pub(crate) fn read_config(file: &Path, findings: &mut Vec<Finding>) -> Result<Reading, Finding> {
+pub(crate) fn read_config(file: &Path, masks: bool, findings: &mut Vec<Finding>) -> Result<Reading, Finding> {
     let config = config::read(file)?;
     let entries = sources::of_config(file, &config, findings);
-    let schema = Schema { classes: config.classes.len(), has_keypoints: config.has_keypoints };
+    let schema = Schema { classes: config.classes.len(), has_keypoints: config.has_keypoints, masks };
     Ok(Reading { format: Format::Yolo, classes: config.classes, drafts: read_labels(&entries, schema, findings) })
 }
 
 /// A folder with no configuration. Lists at its top give the splits, or else the names of its folders do.
-pub(crate) fn read_folder(root: &Path, files: &[PathBuf], findings: &mut Vec<Finding>) -> Result<Reading, Finding> {
+pub(crate) fn read_folder(
+    root: &Path,
+    files: &[PathBuf],
+    masks: bool,
+    findings: &mut Vec<Finding>,
+) -> Result<Reading, Finding> {
     let mut entries = Vec::new();
     for file in files.iter().filter(|file| folder_of(file) == root && !file.ends_with("trainval.txt")) {
         if let Some(split) = lower_name(file).strip_suffix(".txt").and_then(SplitName::of_word)
@@ -40,7 +45,7 @@ pub(crate) fn read_folder(root: &Path, files: &[PathBuf], findings: &mut Vec<Fin
 
     let names_file = files.iter().filter(|file| is_names_file(file)).min_by_key(|file| file.components().count());
     let names = names_file.map(|file| config::read_names(file)).transpose()?.or_else(|| names_above(root));
-    let schema = Schema { classes: names.as_ref().map_or(config::MOST_CLASSES, Vec::len), has_keypoints: false };
+    let schema = Schema { classes: names.as_ref().map_or(config::MOST_CLASSES, Vec::len), has_keypoints: false, masks };
     let drafts = read_labels(&entries, schema, findings);
     let classes = names.unwrap_or_else(|| {
         let remedy = "add a data.yaml, or a classes.txt with one name a line";

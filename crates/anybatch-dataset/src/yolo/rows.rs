@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::path::Path;
 
-use crate::draft::Label;
+use crate::draft::{Label, WrittenMask};
 use crate::text::{self, quoted};
 use crate::{Finding, Role};
 
@@ -17,6 +17,8 @@ pub(super) struct Schema {
     pub(super) classes: usize,
     /// Keypoints follow each box; without being told, such a row looks like a polygon.
     pub(super) has_keypoints: bool,
+    /// Whether a polygon is kept beside its box.
+    pub(super) masks: bool,
 }
 
 pub(super) fn parse(file: &Path, contents: &str, schema: Schema, findings: &mut Vec<Finding>) -> Vec<Label> {
@@ -24,8 +26,11 @@ pub(super) fn parse(file: &Path, contents: &str, schema: Schema, findings: &mut 
     let mut seen = HashSet::new();
     for (line, row) in rows(contents) {
         match parse_row(file, row, schema) {
-            Ok((class, xyxy)) if seen.insert((class, xyxy.map(f64::to_bits))) => {
-                labels.push(Label { xyxy, class, area: None, role: Role::Ordinary, line });
+            Ok((class, xyxy, values))
+                if seen.insert(values.iter().map(|value| value.to_bits()).collect::<Vec<_>>()) =>
+            {
+                let mask = (schema.masks && values.len() > 5).then(|| WrittenMask::Fractions(values[1..].into()));
+                labels.push(Label { xyxy, class, area: None, role: Role::Ordinary, line, mask });
             }
             Ok(_) => {
                 let message = format!("{} repeats an earlier row and is read once", quoted(row));
@@ -59,7 +64,8 @@ fn fields(row: &str) -> Vec<&str> {
     words.iter().flat_map(|word| word.split(',')).map(|field| field.trim_matches('"')).collect()
 }
 
-fn parse_row(file: &Path, row: &str, schema: Schema) -> Result<(u32, [f64; 4]), Finding> {
+/// The class, the box and all the numbers.
+fn parse_row(file: &Path, row: &str, schema: Schema) -> Result<(u32, [f64; 4], Vec<f64>), Finding> {
     let bad_row = |what: String| Finding::error("bad-row", file, format!("{what} in {}", quoted(row)), ROW_FORM);
     let fields = fields(row);
     let number =
@@ -71,7 +77,9 @@ fn parse_row(file: &Path, row: &str, schema: Schema) -> Result<(u32, [f64; 4]), 
 
     let xyxy = match values[..] {
         [_, x, y, width, height] => [x - width / 2.0, y - height / 2.0, x + width / 2.0, y + height / 2.0],
-        [_, ref points @ ..] if points.len() >= 6 && points.len() % 2 == 0 => crate::boxes::around(points),
+        [_, ref points @ ..] if points.len() >= 6 && points.len() % 2 == 0 => {
+            crate::boxes::around(points.as_chunks().0.iter().copied())
+        }
         _ => return Err(bad_row(format!("there are {} fields", values.len()))),
     };
     let class = values[0];
@@ -88,5 +96,5 @@ fn parse_row(file: &Path, row: &str, schema: Schema) -> Result<(u32, [f64; 4]), 
             format!("{} seems to be in pixels, but YOLO boxes are fractions of the image, 0 to 1", quoted(row));
         return Err(Finding::error("wrong-units", file, message, "divide x by the image's width and y by its height"));
     }
-    Ok((class as u32, xyxy))
+    Ok((class as u32, xyxy, values))
 }

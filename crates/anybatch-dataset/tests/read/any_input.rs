@@ -1,12 +1,12 @@
 //! Whatever is done to a file, opening either refuses with an error or keeps the compact form's invariants.
 
-use anybatch_dataset::{Severity, open};
+use anybatch_dataset::Severity;
 use image::ImageFormat;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
-use crate::scratch::{Scratch, encoded};
-use crate::{coco, images, voc, yolo};
+use crate::scratch::{Scratch, encoded, open};
+use crate::{coco, images, masks, tfrecord, voc, yolo};
 
 /// A valid dataset, and the file to damage.
 fn subject(kind: usize) -> (Scratch, &'static str) {
@@ -21,6 +21,8 @@ fn subject(kind: usize) -> (Scratch, &'static str) {
             return (set, "a.xml");
         }
         4 => images::turned_jpeg(),
+        8 => return (masks::with_every_form(), "labels.json"),
+        9 => return (tfrecord::with_shard(&[tfrecord::record(0)]), "label_map.pbtxt"),
         _ => encoded([ImageFormat::Png, ImageFormat::WebP, ImageFormat::Bmp][kind - 5], "a"),
     };
     set.write("train/images/a.png", image);
@@ -35,14 +37,14 @@ fn damage() -> impl Strategy<Value = Vec<u8>> {
 proptest! {
     #[test]
     fn damage_never_breaks_the_invariants(
-        kind in 0..8_usize,
+        kind in 0..10_usize,
         edits in prop::collection::vec((any::<Index>(), 0..3_usize, damage()), 1..3),
     ) {
         let (set, file) = subject(kind);
         let mut bytes = std::fs::read(set.path(file)).unwrap();
         for (place, removed, inserted) in edits {
             // An image's header is all that is parsed.
-            let start = place.index(bytes.len().min(if kind < 4 { usize::MAX } else { 80 }) - removed);
+            let start = place.index(bytes.len().min(if (4..8).contains(&kind) { 80 } else { usize::MAX }) - removed);
             bytes.splice(start..start + removed, inserted);
         }
         match open(&set.write(file, bytes).path("")) {

@@ -3,7 +3,9 @@
 mod any_input;
 mod coco;
 mod images;
+mod masks;
 mod real_data;
 mod scratch;
+mod tfrecord;
 mod voc;
 mod yolo;

@@ -3,9 +3,9 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use anybatch_dataset::{Dataset, Format, Role, Size, open};
+use anybatch_dataset::{Dataset, Format, Role, Size};
 
-use crate::scratch::{Scratch, warnings};
+use crate::scratch::{Scratch, open, warnings};
 
 fn shared_data() -> Option<PathBuf> {
     let data = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/data");
@@ -79,6 +79,18 @@ fn one_set_is_the_same_in_every_format() {
         assert_eq!(objects(name), original, "{name}");
     }
     assert_eq!(open(&data.join("multi-format")).unwrap_err().findings[0].code, "several-datasets");
+}
+
+#[test]
+fn tfrecord_masks() {
+    let Some(data) = shared_data() else { return };
+    let dataset = open(&data.join("tfrecord-masks")).unwrap();
+    assert_eq!((dataset.format, &dataset.classes[..]), (Format::Tfrecord, &["speaker076".into(), "cup026".into()][..]));
+    let speakers = dataset.train.objects().iter().filter(|object| object.class == 0).count();
+    assert_eq!((dataset.train.len(), dataset.train.masks(), speakers), (32, 49, 24));
+    assert_eq!(warnings(&dataset), ["class-renamed"; 2]);
+    let refusal = open(&data.join("multi-format/tfrecord_format")).unwrap_err();
+    assert_eq!((refusal.findings.len(), refusal.findings[5].code), (6, "missing-image"));
 }
 
 #[test]

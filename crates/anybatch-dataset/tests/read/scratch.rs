@@ -2,10 +2,15 @@
 
 use std::fs;
 use std::io::Cursor;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anybatch_dataset::{Dataset, Finding, Severity, Split, open};
+use anybatch_dataset::{Dataset, Finding, Options, Refusal, Severity, Split};
 use image::{ImageFormat, Rgb, RgbImage};
+
+/// With masks, and without a cache.
+pub(crate) fn open(path: &Path) -> Result<Dataset, Refusal> {
+    anybatch_dataset::open(path, &Options { masks: true, ..Options::default() })
+}
 
 pub(crate) struct Scratch {
     folder: tempfile::TempDir,

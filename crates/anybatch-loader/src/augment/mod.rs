@@ -62,9 +62,14 @@ impl Augment {
         [self.degrees, self.translate, self.scale, self.shear].iter().any(|&limit| limit != 0.0)
     }
 
-    /// Whether some scene maps its plane to the canvas by other than the identity.
+    /// How many of the latest images, its own among them, a mosaic draws the others from: as many as Ultralytics does.
+    pub(crate) fn mosaic_reach(&self, images: usize, batch: usize) -> usize {
+        if self.makes_mosaics() { images.min((8 * batch).min(1000) - 1) } else { 0 }
+    }
+
+    /// Whether some scene maps its plane to the canvas by more than a mirror.
     pub(crate) fn warps(&self) -> bool {
-        self.makes_mosaics() || self.jitters() || self.flip > 0.0 || self.flip_vertical > 0.0
+        self.makes_mosaics() || self.jitters()
     }
 
     /// Whether some scene scales an image otherwise than its own size would have it scaled.
@@ -78,7 +83,7 @@ impl Augment {
         let mut mosaic_dice = key.dice(Purpose::Mosaic);
         let mosaic = step < self.mosaic_until_step && mosaic_dice.chance(self.mosaic);
         let (plane, anchors) = if mosaic { layout::mosaic(canvas, &mut mosaic_dice) } else { layout::single(canvas) };
-        let samples = std::iter::once(key.sample).chain(std::iter::repeat_with(|| mosaic_dice.index(split.len())));
+        let samples = std::iter::once(key.sample).chain(key.companions);
 
         let (mut window_dice, mut photometric_dice) = (key.dice(Purpose::Window), key.dice(Purpose::Photometric));
         let tiles = anchors.iter().zip(samples).map(|(anchor, index)| {

@@ -1,4 +1,4 @@
-//! From a file to upright 8-bit RGB, in buffers that are reused.
+//! From a file to an upright picture, in buffers that are reused.
 
 mod jpeg;
 mod raster;
@@ -11,7 +11,9 @@ use anybatch_dataset::{Sample, Size};
 use image::ColorType;
 
 use crate::config::rgb_bytes;
+use crate::picture::{Layout, Picture};
 use crate::pool::Scratch;
+use crate::report::{Stage, Stopwatch};
 
 #[derive(Default)]
 pub(crate) struct Decoder {
@@ -21,31 +23,47 @@ pub(crate) struct Decoder {
 }
 
 impl Decoder {
-    /// The sample's pixels, in rows of `sample.size.width`; or the reason that there are none.
-    pub(crate) fn decode(&mut self, sample: Sample<'_>) -> Result<&mut [u8], String> {
+    /// The sample's pixels, or the reason that there are none.
+    pub(crate) fn decode(&mut self, sample: Sample<'_>, watch: &mut Stopwatch<'_>) -> Result<Picture<'_>, String> {
         let file = read(sample, &mut self.file).map_err(|error| error.to_string())?;
+        watch.lap(Stage::Read);
         if file.is_empty() {
             return Err("the file is empty".to_owned());
         }
-        let (stored, colour) = if jpeg::is_jpeg(file) {
-            (jpeg::decode(file, sample, &mut self.stored)?, ColorType::Rgb8)
+        let (layout, (mut bytes, colour)) = if jpeg::is_jpeg(file) {
+            let layout = jpeg::decode(file, sample, &mut self.stored)?;
+            (layout, (self.stored.take(layout.bytes(sample.size)), ColorType::Rgb8))
         } else {
-            raster::decode(Cursor::new(file), sample, &mut self.stored)?
+            (Layout::Rgb, raster::decode(Cursor::new(file), sample, &mut self.stored)?)
         };
-        if is_ready(colour, sample) {
-            return Ok(stored);
+        if !is_ready(colour, sample) {
+            let upright = self.upright.take(rgb_bytes(sample.size));
+            upright::convert(bytes, colour, sample, upright)?;
+            bytes = upright;
         }
-        let upright = self.upright.take(rgb_bytes(sample.size));
-        upright::convert(stored, colour, sample, upright)?;
-        Ok(upright)
+        watch.lap(Stage::Decode);
+        Ok(Picture { bytes, layout, size: sample.size })
     }
 }
 
+/// The file from the image's first byte on, and the image's length.
+fn open(sample: Sample<'_>) -> io::Result<(File, usize)> {
+    if let Some(record) = sample.record {
+        return Ok((record.open()?, record.length));
+    }
+    let file = File::open(sample.path)?;
+    let length = file.metadata()?.len() as usize;
+    Ok((file, length))
+}
+
 fn read<'a>(sample: Sample<'_>, buffer: &'a mut Scratch) -> io::Result<&'a [u8]> {
-    let mut file = File::open(sample.path)?;
-    let bytes = buffer.take(file.metadata()?.len() as usize);
-    file.read_exact(bytes)?;
-    Ok(bytes)
+    if let Some(record) = sample.record {
+        let bytes = buffer.take(record.length);
+        return record.read(bytes).map(|()| &*bytes);
+    }
+    let (mut file, length) = open(sample)?;
+    let bytes = buffer.take(length);
+    file.read_exact(bytes).map(|()| &*bytes)
 }
 
 fn is_ready(colour: ColorType, sample: Sample<'_>) -> bool {
@@ -75,21 +93,29 @@ pub(crate) struct Footprint {
 impl Footprint {
     pub(crate) fn of(sample: Sample<'_>) -> Self {
         // A file that cannot be opened, or has a bad header, fails as early when it is decoded.
-        let Ok(file) = File::open(sample.path) else { return Self::default() };
-        let file_bytes = file.metadata().map_or(0, |metadata| metadata.len() as usize);
+        let Ok((file, length)) = open(sample) else { return Self::default() };
         let mut reader = BufReader::new(file);
         let header = if reader.fill_buf().is_ok_and(jpeg::is_jpeg) {
-            jpeg::codec_bytes(reader).map(|bytes| (ColorType::Rgb8, bytes))
+            let header = jpeg::layout_and_codec_bytes(reader, sample);
+            header.map(|(layout, codec)| (layout.bytes(sample.size), ColorType::Rgb8, codec))
         } else {
-            raster::colour_and_codec_bytes(reader, file_bytes)
+            let header = match sample.record {
+                // These codecs seek from the start of the file.
+                Some(_) => read(sample, &mut Scratch::default())
+                    .ok()
+                    .and_then(|image| raster::colour_and_codec_bytes(Cursor::new(image), length)),
+                None => raster::colour_and_codec_bytes(reader, length),
+            };
+            let bytes = |colour: ColorType| sample.size.pixels() as usize * usize::from(colour.bytes_per_pixel());
+            header.map(|(colour, codec)| (bytes(colour), colour, codec))
         };
-        let Some((colour, codec)) = header else { return Self { file: file_bytes, ..Self::default() } };
-        Self {
-            file: file_bytes,
-            stored: sample.size.pixels() as usize * usize::from(colour.bytes_per_pixel()),
-            upright: if is_ready(colour, sample) { 0 } else { rgb_bytes(sample.size) },
-            codec,
-        }
+        let Some((stored, colour, codec)) = header else { return Self { file: length, ..Self::default() } };
+        Self { file: length, stored, upright: if is_ready(colour, sample) { 0 } else { rgb_bytes(sample.size) }, codec }
+    }
+
+    /// The bytes of one image's picture.
+    pub(crate) fn picture(self) -> usize {
+        if self.upright > 0 { self.upright } else { self.stored }
     }
 
     pub(crate) fn max(self, other: Self) -> Self {

@@ -31,9 +31,6 @@ impl Line {
 
 /// Fills `output` from an RGB image, which must hold all four pixels around every point.
 pub(super) fn sample(image: &[u8], stride: usize, line: Line, output: &mut [[u8; 3]]) {
-    if line.step[0].abs() == ONE && line.step[1] == 0 && line.start.map(|start| weight(start as u32)) == [0, 0] {
-        return copy(image, stride, line, output);
-    }
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx2") {
         #[expect(unsafe_code, reason = "run-time dispatch")]
@@ -41,18 +38,6 @@ pub(super) fn sample(image: &[u8], stride: usize, line: Line, output: &mut [[u8;
         return unsafe { avx2::sample(image, stride, line, output) };
     }
     sample_portably(image, stride, line, output);
-}
-
-/// The points are the centres of neighbouring pixels in a row, as they are under a flip alone.
-fn copy(image: &[u8], stride: usize, line: Line, output: &mut [[u8; 3]]) {
-    let Some(last) = output.len().checked_sub(1) else { return };
-    let [left, y] = line.at(if line.step[0] > 0 { 0 } else { last }).map(|coordinate| (coordinate >> 16) as usize);
-    let pixels = image[y * stride + left * 3..][..output.len() * 3].as_chunks::<3>().0;
-    if line.step[0] > 0 {
-        output.copy_from_slice(pixels);
-    } else {
-        output.iter_mut().zip(pixels.iter().rev()).for_each(|(target, pixel)| *target = *pixel);
-    }
 }
 
 /// The two pixels above a point in the low six bytes of a word, and the two below it in the high six of another.

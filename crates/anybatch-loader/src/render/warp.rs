@@ -6,11 +6,11 @@
 use std::ops::Range;
 
 use super::bilinear::{self, Line, ONE, ROUNDING, WEIGHT_BITS};
-use super::view::View;
+use super::view::{Patch, View};
 use crate::geometry::{Affine, Rect};
 
 /// Adds `tile`, which covers `place` on the plane, to a canvas that began as `fill`.
-pub(super) fn add_tile(tile: &View<'_>, place: Rect, plane_to_canvas: Affine, fill: u8, canvas: &mut View<'_>) {
+pub(super) fn add_tile(tile: Patch<'_>, place: Rect, plane_to_canvas: Affine, fill: u8, canvas: &mut View<'_>) {
     let to_plane = plane_to_canvas.inverse();
     let fixed = |coordinate: f64| (coordinate * ONE as f64).round() as i64;
     let step = to_plane.0.map(|row| fixed(row[0]));
@@ -26,7 +26,7 @@ pub(super) fn add_tile(tile: &View<'_>, place: Rect, plane_to_canvas: Affine, fi
         for x in (touching.start..inside.start).chain(inside.end..touching.end) {
             add_edge_pixel(tile, line.at(x), fill, &mut row[x]);
         }
-        bilinear::sample(tile.bytes(), tile.stride, line.from(inside.start), &mut row[inside]);
+        bilinear::sample(tile.bytes, tile.stride, line.from(inside.start), &mut row[inside]);
     }
 }
 
@@ -47,7 +47,7 @@ fn columns_within(line: Line, limits: [Range<i64>; 2], columns: Range<usize>) ->
     if first < end { first as usize..end as usize } else { columns.start..columns.start }
 }
 
-fn add_edge_pixel(tile: &View<'_>, point: [i64; 2], fill: u8, pixel: &mut [u8; 3]) {
+fn add_edge_pixel(tile: Patch<'_>, point: [i64; 2], fill: u8, pixel: &mut [u8; 3]) {
     let [columns, rows] = point.map(|coordinate| {
         let (index, weight) = (coordinate.div_euclid(ONE), bilinear::weight(coordinate as u32) as i32);
         [(index, (1 << WEIGHT_BITS) - weight), (index + 1, weight)]
@@ -56,7 +56,7 @@ fn add_edge_pixel(tile: &View<'_>, point: [i64; 2], fill: u8, pixel: &mut [u8; 3
     let mut sums = [1 << (2 * WEIGHT_BITS - 1); 3];
     for (y, y_weight) in rows.into_iter().filter(within(tile.size.height)) {
         for (x, x_weight) in columns.into_iter().filter(within(tile.size.width)) {
-            let source = &tile.bytes()[y as usize * tile.stride + x as usize * 3..];
+            let source = &tile.bytes[y as usize * tile.stride + x as usize * 3..];
             for (sum, &level) in sums.iter_mut().zip(source) {
                 *sum += x_weight * y_weight * (i32::from(level) - i32::from(fill));
             }
@@ -92,7 +92,7 @@ mod tests {
     proptest! {
         #[test]
         fn four_tiles_warp_as_the_whole_plane_does(
-            mut plane in prop::collection::vec(any::<u8>(), 24 * 16 * 3),
+            plane in prop::collection::vec(any::<u8>(), 24 * 16 * 3),
             (seam_x, seam_y) in (1..24_i64, 1..16_i64),
             degrees in prop_oneof![Just(0.0), Just(90.0), -180.0..180.0],
             (zoom, mirror) in (prop_oneof![Just(1.0), 0.3..3.0], prop_oneof![Just(1.0), Just(-1.0)]),
@@ -106,8 +106,8 @@ mod tests {
             for (left, right) in [(0, seam_x), (seam_x, 24)] {
                 for (top, bottom) in [(0, seam_y), (seam_y, 16)] {
                     let place = Rect { left, top, right, bottom };
-                    let tile = View::whole(&mut plane, PLANE).part(place);
-                    add_tile(&tile, place, warp, FILL, &mut View::whole(&mut canvas, CANVAS));
+                    let tile = Patch::of(&plane, PLANE, place);
+                    add_tile(tile, place, warp, FILL, &mut View::whole(&mut canvas, CANVAS));
                 }
             }
             for (index, &level) in canvas.iter().enumerate() {

@@ -9,14 +9,14 @@ use crate::fixtures::{LIT, config, covers, one_batch, scenes};
 /// The last fits on some canvases unscaled, and so is warped straight from the decoder's buffer.
 const SIZES: [(u32, u32); 4] = [(400, 300), (260, 420), (333, 333), (120, 100)];
 
-const FITS: &[Fit] = &[Fit::Inside(Size { width: 110, height: 110 }), Fit::Native, Fit::Stretch];
+pub(crate) const FITS: &[Fit] = &[Fit::Inside(Size { width: 110, height: 110 }), Fit::Native, Fit::Stretch];
 
 fn sometimes(limit: f64) -> impl Strategy<Value = f64> {
     prop_oneof![Just(0.0), 0.0..limit]
 }
 
 prop_compose! {
-    fn augments()(
+    pub(crate) fn augments()(
         [mosaic, flip, flip_vertical, expand, crop] in [(); 5].map(|()| prop_oneof![Just(0.0), Just(1.0)]),
         (degrees, shear) in prop_oneof![2 => Just((0.0, 0.0)), 1 => (sometimes(180.0), sometimes(15.0))],
         (translate, scale) in (sometimes(0.3), sometimes(0.5)),

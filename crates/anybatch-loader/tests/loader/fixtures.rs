@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anybatch_dataset::{Object, Role, Sample, Size, Split};
-use anybatch_loader::{Augment, Batch, Config, Fit, Loader};
+use anybatch_loader::{Augment, Batch, Config, Loader};
 use image::{Rgb, RgbImage};
 use tempfile::TempDir;
 
@@ -33,7 +33,7 @@ pub(crate) fn scenes(sizes: &[(u32, u32)]) -> Scenes {
         });
         let path = folder.path().join(format!("{index}.bmp"));
         image.save(&path).unwrap();
-        split.push(Sample { path: &path, size: Size::new(width, height), orientation: 1, objects: &objects });
+        split.push(Sample::new(&path, Size::new(width, height), &objects));
     }
     Scenes { split: Arc::new(split), _folder: folder }
 }
@@ -45,12 +45,11 @@ pub(crate) fn covers([left, top, right, bottom]: [f32; 4], x: u32, y: u32, margi
 }
 
 pub(crate) fn unlabelled(path: &Path, width: u32, height: u32) -> Sample<'_> {
-    Sample { path, size: Size::new(width, height), orientation: 1, objects: &[] }
+    Sample::new(path, Size::new(width, height), &[])
 }
 
 pub(crate) fn config(width: u32, height: u32, batch: usize) -> Config {
-    let canvas = Size::new(width, height);
-    Config { canvas, fit: Fit::Inside(canvas), ragged: None, fill: 0, batch, threads: 2, prefetch: 1 }
+    Config { threads: 2, prefetch: 1, ..Config::new(Size::new(width, height), batch) }
 }
 
 pub(crate) fn everything() -> Augment {

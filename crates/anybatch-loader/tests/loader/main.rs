@@ -4,5 +4,6 @@ mod alignment;
 mod augmentation;
 mod files;
 mod fixtures;
+mod masks;
 mod ragged;
 mod stream;

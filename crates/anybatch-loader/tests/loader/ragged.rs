@@ -9,7 +9,7 @@ use anybatch_loader::{Augment, Batch, Config, Loader, Ragged, is_wide};
 use crate::fixtures::{LIT, config, scenes};
 
 fn batches(sizes: &[(u32, u32)], batch: usize, steps: std::ops::Range<u64>) -> Vec<Batch> {
-    let ragged = Ragged { short_sides: vec![40, 50, 60], longest: 100, by_aspect: true };
+    let ragged = Ragged { short_sides: vec![40, 50, 60], longest: 100, by_aspect: true, pad_to: None };
     let (config, scenes) = (Config { ragged: Some(ragged), ..config(100, 60, batch) }, scenes(sizes));
     let augment = Augment { flip: 0.5, ..Augment::default() };
     Loader::training(Arc::clone(&scenes.split), config, augment, 7, steps).map(Result::unwrap).collect()

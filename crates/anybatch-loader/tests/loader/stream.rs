@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anybatch_dataset::{Object, Role, Sample, Split};
-use anybatch_loader::{Augment, Batch, Config, Fit, Loader, Pixels, most_objects};
+use anybatch_loader::{Augment, Batch, Cache, Config, Fit, Loader, Pixels, Reuse, Share, Stage, Stream, most_objects};
 
 use crate::fixtures::{config, everything, scenes};
 
@@ -30,6 +30,78 @@ fn batches_depend_on_the_seed_and_step_alone() {
     }
     assert!(run(3, 1, 7, 13..20) == reference[13..]);
     assert!(run(1, 0, 8, 0..20).iter().zip(&reference).all(|(other, batch)| other != batch));
+}
+
+#[test]
+fn no_cache_changes_a_batch() {
+    let data = scenes(&SIZES);
+    let flip = Augment { flip: 0.5, ..Augment::default() };
+    for augment in [everything(), Augment { expand: 0.0, crop: 0.0, ..everything() }, flip] {
+        let run = |recent_images, lasting_bytes| -> Vec<_> {
+            let (stream, cache) =
+                (Stream { seed: 3, shuffled: true, steps: 0..20 }, Reuse { recent_images, lasting_bytes });
+            let loader =
+                Loader::new(data.split.clone(), config(75, 41, 3), augment.clone(), &stream, Cache::new(cache));
+            loader.map(|batch| contents(&batch.unwrap())).collect()
+        };
+        for (recent_images, lasting_bytes) in [(1, 0), (4, 0), (2, 15_000), (0, 1 << 30)] {
+            assert!(run(recent_images, lasting_bytes) == run(0, 0), "{recent_images} recent, {lasting_bytes} bytes");
+        }
+    }
+}
+
+#[test]
+fn a_cached_image_is_decoded_once_unless_its_file_changes() {
+    let (data, cache) = (scenes(&[(40, 40), (40, 40)]), Cache::new(Reuse { recent_images: 0, lasting_bytes: 1 << 20 }));
+    let epoch = || {
+        let stream = Stream { seed: 0, shuffled: false, steps: 0..1 };
+        let mut loader = Loader::new(data.split.clone(), config(40, 40, 2), Augment::default(), &stream, cache.clone());
+        (loader.next().unwrap().unwrap().pixels.to_vec(), !loader.report().stages[Stage::Decode as usize].is_zero())
+    };
+    let (first, decoded) = epoch();
+    assert!(decoded && epoch() == (first.clone(), false));
+
+    // The same length and the same modification time.
+    let [changed, other] = [0, 1].map(|index| data.split.sample(index).path);
+    let modified = changed.metadata().unwrap().modified().unwrap();
+    std::thread::sleep(Duration::from_millis(20));
+    std::fs::copy(other, changed).unwrap();
+    std::fs::File::open(changed).unwrap().set_modified(modified).unwrap();
+    assert!(epoch() == (first[4800..].repeat(2), true));
+}
+
+#[test]
+fn the_ranks_shares_make_up_the_batch() {
+    let data = scenes(&SIZES);
+    let run = |share| -> Vec<Batch> {
+        let loader = Loader::training(data.split.clone(), Config { share, ..config(30, 20, 4) }, everything(), 2, 0..5);
+        loader.map(Result::unwrap).collect()
+    };
+    for ranks in [2, 3, 6] {
+        let shares: Vec<_> = (0..ranks).map(|rank| run(Share { rank, ranks })).collect();
+        for (step, whole) in run(Share::ALL).iter().enumerate() {
+            assert!(shares.iter().flat_map(|share| share[step].pixels.iter()).eq(whole.pixels.iter()));
+            assert!(shares.iter().flat_map(|share| &share[step].boxes).eq(&whole.boxes));
+        }
+    }
+}
+
+#[test]
+fn threads_are_added_only_while_the_consumer_waits() {
+    let threads_after = |size, pause| {
+        let (data, config) = (scenes(&[size]), Config { threads: 8, prefetch: 8, ..config(size.0, size.1, 2) });
+        let mut loader = Loader::training(data.split.clone(), config, everything(), 0, 0..100);
+        for _ in 0..12 {
+            drop(loader.next());
+            // Until the next batch is surely there, however busy the machine is.
+            std::thread::sleep(pause);
+        }
+        loader.report()
+    };
+    let (starved, idle) =
+        (threads_after((1000, 800), Duration::ZERO), threads_after((20, 20), Duration::from_millis(150)));
+    assert_eq!((starved.threads, idle.threads), (8, 2));
+    assert!(starved.culprit().is_some() && idle.culprit().is_none(), "{starved}\n{idle}");
 }
 
 #[test]

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 
 use toml::{Table, Value};
 
-use super::FORMAT_VERSION;
+use super::{FORMAT_VERSION, Model};
 use crate::{Error, Result};
 
 /// Values by dotted key.
@@ -17,6 +18,19 @@ pub enum AugmentPreset {
     Default,
     Flip,
     None,
+}
+
+impl FromStr for AugmentPreset {
+    type Err = String;
+
+    fn from_str(text: &str) -> std::result::Result<Self, String> {
+        match text {
+            "default" => Ok(Self::Default),
+            "flip" => Ok(Self::Flip),
+            "none" => Ok(Self::None),
+            _ => Err(format!("`{text}` is not an augmentation; choose default, flip or none")),
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -97,6 +111,11 @@ impl Choices {
         };
         self.set(key.trim(), text.trim().parse::<Value>().unwrap_or_else(|_| text.trim().into()));
         Ok(())
+    }
+
+    /// Whether masks must be read: for the model chosen, or for choosing one.
+    pub(crate) fn may_want_masks(&self) -> bool {
+        self.keys.get("model").is_none_or(|name| name.clone().try_into().is_ok_and(Model::predicts_masks))
     }
 
     /// Replaces every augmentation chosen so far.

@@ -15,6 +15,7 @@ pub struct Facts<'a> {
     pub data: &'a Path,
     pub classes: &'a [String],
     pub train_images: usize,
+    pub masks: bool,
     pub on_gpu: bool,
 }
 
@@ -74,7 +75,11 @@ impl Choices {
     }
 
     fn complete(&self, facts: &Facts<'_>) -> std::result::Result<Recipe, String> {
-        let name = self.keys.get("model").cloned().unwrap_or_else(|| "faster-rcnn".into());
+        let name = self
+            .keys
+            .get("model")
+            .cloned()
+            .unwrap_or_else(|| if facts.masks { "mask-rcnn" } else { "faster-rcnn" }.into());
         let model: Model = name.clone().try_into().map_err(|error| format!("`model`: {}", check::describe(&error)))?;
         let mut keys = fixed_defaults(model.family(), self.augment, facts);
         if model.family() == Family::Ssd && self.keys.get("weights").and_then(Value::as_str) == Some("none") {

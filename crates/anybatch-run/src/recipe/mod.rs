@@ -128,6 +128,12 @@ impl Recipe {
         toml::to_string(self).map_err(|error| Error::Refused(format!("the recipe cannot be written down: {error}")))
     }
 
+    /// The most regions of an image that the mask head trains on. Few objects can attract that many proposals.
+    pub(crate) fn most_masks(&self) -> usize {
+        let rcnn = self.rcnn.as_ref().filter(|_| self.model.predicts_masks());
+        rcnn.map_or(0, |rcnn| (f64::from(rcnn.roi_regions) * rcnn.roi_positive_share) as usize)
+    }
+
     pub(crate) fn loader_augment(&self, mosaic_until_step: u64) -> anybatch_loader::Augment {
         let Augment { mosaic, degrees, translate, scale, shear, hue, saturation, value, .. } = self.augment;
         let Augment { flip, flip_vertical, photometric, expand, expand_max, crop, .. } = self.augment;

@@ -5,7 +5,13 @@ use crate::schedule::{Length, rates};
 fn resolve(mut choices: Choices, settings: &str) -> Result<Recipe> {
     settings.split_whitespace().try_for_each(|setting| choices.assign(setting))?;
     let classes = ["a", "b", "c"].map(String::from);
-    choices.resolve(&Facts { data: Path::new("data"), classes: &classes, train_images: 1000, on_gpu: false })
+    choices.resolve(&Facts {
+        data: Path::new("data"),
+        classes: &classes,
+        train_images: 1000,
+        masks: false,
+        on_gpu: false,
+    })
 }
 
 fn recipe(settings: &str) -> Recipe {

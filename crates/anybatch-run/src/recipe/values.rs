@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 pub enum Model {
     SsdMobilenet,
     FasterRcnn,
+    MaskRcnn,
     Yolov8n,
     Yolov8s,
     Yolov8m,
@@ -26,10 +27,14 @@ pub enum Family {
 }
 
 impl Model {
+    pub fn predicts_masks(self) -> bool {
+        self == Self::MaskRcnn
+    }
+
     pub fn family(self) -> Family {
         match self {
             Self::SsdMobilenet => Family::Ssd,
-            Self::FasterRcnn => Family::Rcnn,
+            Self::FasterRcnn | Self::MaskRcnn => Family::Rcnn,
             Self::Yolov8n | Self::Yolov8s | Self::Yolov8m | Self::Yolov8l | Self::Yolov8x => Family::Yolo,
         }
     }

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from torch import Tensor, nn
 
 from ...step.terms import Terms
-from ..detector import Target
+from ..detector import Candidates, Target
 from .anchors import anchors_of
 from .backbone import Backbone, resnet50
 from .fpn import Pyramid
@@ -39,6 +40,8 @@ class Network(nn.Module):
 
 
 class FasterRcnn:
+    """With `masks`, Mask R-CNN."""
+
     backbone = ("backbone.bottom_up",)
     scales_with_batch = False
     freezes_statistics = False
@@ -49,6 +52,7 @@ class FasterRcnn:
         backbone: str,
         pretrained: bool,
         *,
+        masks: bool = False,
         anchor_scale: float,
         freeze_at: int,
         rpn_regions: int,
@@ -68,7 +72,7 @@ class FasterRcnn:
         self.network = Network(
             bottom_up,
             Rpn(RpnSettings(anchor_sampler, rpn_negative_iou, rpn_positive_iou, rpn_nms_iou, proposals)),
-            RoiHeads(classes, Sampler("regions", roi_regions, roi_positive_share), roi_positive_iou),
+            RoiHeads(classes, Sampler("regions", roi_regions, roi_positive_share), roi_positive_iou, masks),
         )
         self._anchor_scale, self._candidates = anchor_scale, rpn_candidates
 
@@ -82,10 +86,12 @@ class FasterRcnn:
         samples = [heads.sample(each, target) for each, target in zip(proposals, targets, strict=True)]
         return {**rpn_terms, **heads.loss(maps, samples, targets)}
 
-    def predict(self, network: nn.Module, images: Tensor, sizes: Sequence[tuple[int, int]]) -> tuple[Tensor, Tensor]:
+    def predict(self, network: nn.Module, images: Tensor, sizes: Sequence[tuple[int, int]]) -> Candidates:
         """Boxes, N×regions×classes×4, and scores, N×regions×classes, which are 0 past an image's last region."""
         assert isinstance(network, Network)
         maps = network(images, sizes)
         anchors = anchors_of(maps, self._anchor_scale, images.dtype)
         proposals = network.proposal_generator.propose(maps, anchors, sizes, max(self._candidates // 2, 1))
-        return network.roi_heads.predict(maps, proposals, sizes)
+        heads = network.roi_heads
+        segment = partial(heads.mask_head.predict, maps) if heads.mask_head else None
+        return Candidates(*heads.predict(maps, proposals, sizes), segment)

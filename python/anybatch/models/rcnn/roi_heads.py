@@ -14,6 +14,7 @@ from ...step.terms import Mean, Terms
 from ..detector import Target
 from .boxes import Coder, clipped, match, widened
 from .fpn import WIDTH, with_spread, with_unit_gain
+from .mask_head import MaskHead
 from .pooling import pool
 from .rpn import Proposals
 from .sampling import Sampler
@@ -56,10 +57,11 @@ class BoxPredictor(nn.Module):
 
 
 class RoiHeads(nn.Module):
-    def __init__(self, classes: int, sampler: Sampler, positive_iou: float) -> None:
+    def __init__(self, classes: int, sampler: Sampler, positive_iou: float, masks: bool) -> None:
         super().__init__()
         self.box_head = BoxHead()
         self.box_predictor = BoxPredictor(classes)
+        self.mask_head = MaskHead(classes) if masks else None
         self._background, self._sampler, self._positive_iou = classes, sampler, positive_iou
 
     def sample(self, proposals: Proposals, target: Target) -> Regions:
@@ -81,10 +83,14 @@ class RoiHeads(nn.Module):
         labels = torch.cat(classes)
         foreground = (labels != self._background).nonzero()[:, 0]
         distance = (deltas[foreground, labels[foreground]] - torch.cat(wanted)).abs().sum()
-        return {
+        terms = {
             "cls_loss": Mean(F.cross_entropy(logits, labels, reduction="sum"), len(labels)),
             "box_loss": Mean(distance, len(labels)),
         }
+        if self.mask_head:
+            boxes, owners = [each.foreground for each in samples], [each.owners for each in samples]
+            terms["mask_loss"] = self.mask_head.loss(maps, boxes, owners, targets)
+        return terms
 
     def predict(
         self, maps: Sequence[Tensor], proposals: Sequence[Proposals], sizes: Sequence[tuple[int, int]]

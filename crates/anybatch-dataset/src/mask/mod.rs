@@ -1,0 +1,88 @@
+//! Instance masks, in forms whose size follows an object's outline and not its image.
+//!
+//! A [`Shape`] is what a dataset keeps. [`Runs`] are its pixels, made when they are needed.
+
+mod raster;
+pub mod rle;
+mod runs;
+mod scan;
+
+use std::sync::Arc;
+
+pub use raster::rasterise;
+pub use runs::{Runs, Span};
+pub(crate) use scan::RowScanner;
+
+use crate::Size;
+
+/// Ends each ring of a shape's points.
+const END_OF_RING: [f32; 2] = [f32::NAN; 2];
+
+/// One object's mask, in the pixels of its image. Clones share their contents.
+#[derive(Clone, Debug)]
+pub struct Shape(Form);
+
+#[derive(Clone, Debug)]
+enum Form {
+    Polygons(Arc<[[f32; 2]]>),
+    Packed(Arc<[u8]>),
+}
+
+impl Shape {
+    /// The union of `rings`, each given as `x y x y ...`. Those of under three points enclose nothing, and if all are
+    /// so there is no shape.
+    pub fn of_polygons(rings: &[impl AsRef<[f64]>]) -> Option<Self> {
+        let mut points = Vec::new();
+        for ring in rings.iter().map(|ring| ring.as_ref().as_chunks::<2>().0).filter(|ring| ring.len() >= 3) {
+            points.extend(ring.iter().map(|point| point.map(raster::narrow)));
+            points.push(END_OF_RING);
+        }
+        points.pop().map(|_| Self(Form::Polygons(points.into())))
+    }
+
+    pub fn of_runs(runs: &Runs) -> Self {
+        Self::of_packed(&runs.pack())
+    }
+
+    pub(crate) fn of_packed(packed: &[u8]) -> Self {
+        Self(Form::Packed(packed.into()))
+    }
+
+    pub(crate) fn packed(&self) -> Option<&[u8]> {
+        if let Form::Packed(packed) = &self.0 { Some(packed) } else { None }
+    }
+
+    /// `None` for a mask that was given as pixels.
+    pub fn rings(&self) -> Option<impl Iterator<Item = &[[f32; 2]]>> {
+        match &self.0 {
+            Form::Polygons(points) => Some(points.split(|point| point[0].is_nan())),
+            Form::Packed(_) => None,
+        }
+    }
+
+    /// The pixels that pycocotools gives it in an image of this size.
+    pub fn runs(&self, image: Size) -> Runs {
+        match &self.0 {
+            Form::Packed(packed) => Runs::unpack(packed),
+            Form::Polygons(_) => rasterise(self.rings().into_iter().flatten(), |point| point.map(f64::from), image),
+        }
+    }
+
+    /// Left, top, right and bottom; `None` if it is empty.
+    pub fn bounds(&self) -> Option<[f64; 4]> {
+        match &self.0 {
+            Form::Packed(packed) => Runs::unpack(packed).bounds().map(|bounds| bounds.map(f64::from)),
+            // `min` and `max` pass over the ends of rings.
+            Form::Polygons(points) => Some(crate::boxes::around(points.iter().map(|point| point.map(f64::from)))),
+        }
+    }
+}
+
+impl PartialEq for Shape {
+    fn eq(&self, other: &Self) -> bool {
+        match (&self.0, &other.0) {
+            (Form::Packed(own), Form::Packed(other)) => own == other,
+            _ => self.rings().zip(other.rings()).is_some_and(|(own, other)| own.eq(other)),
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! Label maps, in protobuf's text or binary form.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use super::wire::{self, Value};
+use crate::Finding;
+use crate::files::{Listing, folder_of, has_extension};
+use crate::text::{self, quoted};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) struct Item {
+    pub(super) name: String,
+    display_name: Option<String>,
+}
+
+impl Item {
+    pub(super) fn named(name: String) -> Self {
+        Self { name, display_name: None }
+    }
+
+    /// COCO's and Open Images' maps have machine ids, such as `/m/01g317`, for names.
+    pub(super) fn class_name(&self) -> &str {
+        self.display_name.as_ref().filter(|_| self.name.is_empty() || self.name.starts_with('/')).unwrap_or(&self.name)
+    }
+
+    pub(super) fn is_called(&self, text: &str) -> bool {
+        self.name == text || self.display_name.as_deref() == Some(text)
+    }
+}
+
+/// By id. Of items with one id, the first counts, as in TensorFlow.
+pub(super) type LabelMap = BTreeMap<i64, Item>;
+
+/// The map in the shards' folder, or else in the one above.
+pub(super) fn near(folder: &Path, findings: &mut Vec<Finding>) -> Result<Option<LabelMap>, Finding> {
+    for folder in [folder, folder_of(folder)] {
+        let mut files: Vec<PathBuf> = Listing::of(folder).files;
+        // Graphs and pipeline configurations have this extension too.
+        let is_other = |file: &Path| ["node {", "model {"].iter().any(|block| text::peek(file).contains(block));
+        files.retain(|file| has_extension(file, &["pbtxt"]) && !is_other(file));
+        let mut maps = files.iter().map(|file| read(file)).collect::<Result<Vec<_>, _>>()?;
+        maps.dedup();
+        if maps.len() > 1 {
+            let message = format!("there are {} label maps that differ, so the records name the classes", maps.len());
+            findings.push(Finding::warning("labels-unused", folder, message, "keep only the shards' own beside them"));
+            return Ok(None);
+        } else if let Some(map) = maps.pop() {
+            return Ok(Some(map));
+        }
+    }
+    Ok(None)
+}
+
+fn read(file: &Path) -> Result<LabelMap, Finding> {
+    let remedy = "write each class as item { id: 1 name: 'cat' }";
+    let from_text = text::read(file).and_then(|text| {
+        parse_text(&text).map_err(|(line, message)| Finding::error("bad-config", file, message, remedy).at(line))
+    });
+    let items =
+        from_text.or_else(|error| std::fs::read(file).ok().and_then(|bytes| parse_binary(&bytes)).ok_or(error))?;
+    let mut map = LabelMap::new();
+    for (id, item) in items.into_iter().filter(|(id, item)| *id != 0 || !item.is_called("background")) {
+        map.entry(id).or_insert(if item.class_name().is_empty() { Item::named(id.to_string()) } else { item });
+    }
+    Ok(map)
+}
+
+fn parse_binary(bytes: &[u8]) -> Option<Vec<(i64, Item)>> {
+    let item = |message| {
+        let (mut id, mut item) = (None, Item::default());
+        for field in wire::fields(message)? {
+            match field {
+                (1, Value::Bytes(name)) => item.name = String::from_utf8(name.to_vec()).ok()?,
+                (2, Value::Integer(number)) => id = Some(number.cast_signed()),
+                (3, Value::Bytes(name)) => item.display_name = String::from_utf8(name.to_vec()).ok(),
+                _ => {}
+            }
+        }
+        Some((id?, item))
+    };
+    wire::repeated(bytes, 1).filter(|items| !items.is_empty())?.into_iter().map(item).collect()
+}
+
+#[derive(Debug, PartialEq)]
+enum Token {
+    Open,
+    Close,
+    Word(String),
+}
+
+type Failure = (u32, String);
+
+fn tokens(text: &str) -> Result<Vec<(u32, Token)>, Failure> {
+    let mut tokens = Vec::new();
+    for (line, mut rest) in text::lines(text) {
+        let is_gap = |c: char| c.is_whitespace() || ":,;".contains(c);
+        while let Some(first) = rest.chars().next().filter(|&first| first != '#') {
+            let mut length = first.len_utf8();
+            match first {
+                '{' | '<' => tokens.push((line, Token::Open)),
+                '}' | '>' => tokens.push((line, Token::Close)),
+                '"' | '\'' => {
+                    let unclosed = || (line, format!("the quote in {} is not closed", quoted(rest)));
+                    let (word, inside) = unquoted(&rest.as_bytes()[1..], first as u8).ok_or_else(unclosed)?;
+                    tokens.push((line, Token::Word(word)));
+                    length = inside + 2;
+                }
+                _ if is_gap(first) => {}
+                _ => {
+                    length = rest.find(|c: char| is_gap(c) || "{}<>#\"'".contains(c)).unwrap_or(rest.len());
+                    tokens.push((line, Token::Word(rest[..length].to_owned())));
+                }
+            }
+            rest = &rest[length..];
+        }
+    }
+    Ok(tokens)
+}
+
+/// The string up to `quote`, and the bytes that it took. Protobuf writes what is not ASCII as octal escapes.
+fn unquoted(text: &[u8], quote: u8) -> Option<(String, usize)> {
+    let (mut bytes, mut rest) = (Vec::new(), text);
+    loop {
+        let (byte, length) = match *rest {
+            [byte, ..] if byte == quote => {
+                return Some((String::from_utf8_lossy(&bytes).into(), text.len() - rest.len()));
+            }
+            [b'\\', high @ b'0'..=b'3', middle @ b'0'..=b'7', low @ b'0'..=b'7', ..] => {
+                ((high & 7) << 6 | (middle & 7) << 3 | low & 7, 4)
+            }
+            [b'\\', byte, ..] => (byte, 2),
+            [byte, ..] => (byte, 1),
+            [] => return None,
+        };
+        bytes.push(byte);
+        rest = &rest[length..];
+    }
+}
+
+fn parse_text(text: &str) -> Result<Vec<(i64, Item)>, Failure> {
+    let tokens = tokens(text)?;
+    let (mut items, mut rest, mut depth) = (Vec::new(), &tokens[..], 0);
+    let (mut id, mut item) = (None, Item::default());
+    while let [(line, _), ..] = *rest {
+        rest = match rest {
+            [(_, Token::Word(block)), (_, Token::Open), rest @ ..] if depth > 0 || block == "item" => {
+                depth += 1;
+                rest
+            }
+            [(_, Token::Close), rest @ ..] if depth > 0 => {
+                depth -= 1;
+                if depth == 0 {
+                    items.push((id.take().ok_or((line, "an item has no `id`".to_owned()))?, std::mem::take(&mut item)));
+                }
+                rest
+            }
+            // Deeper blocks, such as keypoints, have ids of their own.
+            [(_, Token::Word(key)), (_, Token::Word(value)), rest @ ..] if depth > 0 => {
+                match (depth, key.as_str()) {
+                    (1, "id") => id = Some(value.parse().map_err(|_| (line, format!("the id is {}", quoted(value))))?),
+                    (1, "name") => item.name.clone_from(value),
+                    (1, "display_name") => item.display_name = Some(value.clone()),
+                    _ => {}
+                }
+                rest
+            }
+            _ => {
+                let found = text.lines().nth(line as usize - 1).unwrap_or_default();
+                return Err((line, format!("{} is not part of a label map", quoted(found.trim()))));
+            }
+        };
+    }
+    match tokens.last() {
+        Some(&(line, _)) if depth > 0 => Err((line, "the last item is not closed".into())),
+        None => Err((1, "the label map is empty".into())),
+        _ => Ok(items),
+    }
+}

@@ -1,0 +1,156 @@
+//! TFRecords of the TF Object Detection API, without TensorFlow.
+//!
+//! Every shard is read once, to check it and to take its labels. After that an image is read by its offset, so samples
+//! shuffle across shards as freely as files do, and no mask is touched again.
+
+mod cache;
+mod classes;
+mod example;
+mod frames;
+mod label_map;
+mod masks;
+mod record;
+mod shards;
+mod wire;
+
+use std::collections::BTreeMap;
+use std::num::NonZero;
+use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::{fs, io, thread};
+
+use cache::MaskCache;
+use classes::Resolver;
+use frames::Frames;
+use record::Entry;
+pub(crate) use shards::{is_shard, of_pattern, report_gaps};
+
+use crate::draft::{Draft, Label, Reading};
+use crate::files::{folder_of, unreadable};
+use crate::{Finding, Format, Options, parallel};
+
+/// Records are read until they are this many bytes, or a few for each core, and then parsed side by side.
+const MOST_BYTES_IN_HAND: usize = 64 << 20;
+const RECORDS_A_CORE: usize = 8;
+
+pub(crate) fn read(shards: &[PathBuf], options: &Options<'_>, findings: &mut Vec<Finding>) -> Result<Reading, Finding> {
+    let is_outside = |cache: &&Path| !shards.iter().any(|shard| cache.starts_with(folder_of(shard)));
+    let sizes: Vec<u64> = shards.iter().map(|shard| fs::metadata(shard).map_or(0, |file| file.len())).collect();
+    let (mut entries, mut done, total) = (Vec::new(), 0, sizes.iter().sum());
+    for (shard, size) in shards.iter().zip(sizes) {
+        let progress = |share: f64| {
+            let flow = options.progress.map(|report| report(done + (share * size as f64) as u64, total));
+            flow.unwrap_or(ControlFlow::Continue(()))
+        };
+        let cache = options.cache.filter(is_outside).map(|cache| cache::folder_for(cache, shard));
+        entries.push(Shard { path: shard, cache, masks: options.masks, progress: &progress }.read(findings)?);
+        done += size;
+    }
+
+    let mut maps = BTreeMap::new();
+    for folder in shards.iter().map(|shard| folder_of(shard)) {
+        if !maps.contains_key(folder) {
+            maps.insert(folder, label_map::near(folder, findings)?);
+        }
+    }
+    let unmapped = shards.iter().zip(&entries).filter(|(shard, _)| maps[folder_of(shard)].is_none());
+    let labels = unmapped.flat_map(|(_, entries)| entries).flat_map(|entry| &entry.labels);
+    let implied = classes::implied_map(labels.map(|(naming, _)| naming));
+    let (mut classes, mut resolvers, mut drafts) = (Vec::new(), BTreeMap::new(), Vec::new());
+    let mut by_split: Vec<_> = shards::splits(shards).into_iter().zip(shards.iter().zip(entries)).collect();
+    by_split.sort_by_key(|(split, _)| *split as usize);
+    for (split, (shard, entries)) in by_split {
+        let map = || maps[folder_of(shard)].as_ref().unwrap_or(&implied).clone();
+        let resolver = resolvers.entry(folder_of(shard)).or_insert_with(|| Resolver::new(map(), &mut classes));
+        for Entry { record, header, size, labels } in entries {
+            let number = record.number;
+            let classed =
+                |(naming, label)| Some(Label { class: resolver.class(&naming, shard, number, findings)?, ..label });
+            let labels = labels.into_iter().filter_map(classed).collect();
+            let (declared, record) = (Some((size, number)), Some(Box::new((record, header))));
+            drafts.push(Draft { declared, labels, record, ..Draft::background(split, shard.clone()) });
+        }
+    }
+    Ok(Reading { format: Format::Tfrecord, classes, drafts })
+}
+
+struct Shard<'a> {
+    path: &'a Path,
+    /// Its own folder in the cache.
+    cache: Option<PathBuf>,
+    masks: bool,
+    /// Takes the share of the shard that has been read.
+    progress: &'a dyn Fn(f64) -> ControlFlow<()>,
+}
+
+impl Shard<'_> {
+    fn read(&self, findings: &mut Vec<Finding>) -> Result<Vec<Entry>, Finding> {
+        let Some(mut inflated) = frames::inflated(self.path).map_err(|error| unreadable(self.path, &error))? else {
+            return self.read_records(self.path, findings);
+        };
+        let no_room = |why: String| {
+            let message = format!("a compressed shard is inflated into the cache to be shuffled, but {why}");
+            Finding::error(
+                "no-cache",
+                self.path,
+                message,
+                "set XDG_CACHE_HOME to a folder with room, outside the dataset",
+            )
+        };
+        let folder = self.cache.as_ref().ok_or_else(|| no_room("there is none outside the dataset".into()))?;
+        let copy = cache::inflated_path(folder, self.path).map_err(|error| unreadable(self.path, &error))?;
+        if copy.exists() {
+            // A fault may be the copy's own, so only one that a fresh copy has is reported.
+            let mut found = Vec::new();
+            if let (Ok(entries), true) = (self.read_records(&copy, &mut found), found.is_empty()) {
+                return Ok(entries);
+            }
+        }
+        cache::store_inflated(&copy, &mut inflated).map_err(|error| match error.kind() {
+            io::ErrorKind::InvalidInput | io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof => record::damaged(
+                self.path,
+                frames::whole_records(self.path) + 1,
+                &format!("it cannot be inflated ({error})"),
+            ),
+            _ => no_room(format!("{} cannot be written ({error})", folder.display())),
+        })?;
+        self.read_records(&copy, findings)
+    }
+
+    /// `file` holds the shard's uncompressed bytes.
+    fn read_records(&self, file: &Path, findings: &mut Vec<Finding>) -> Result<Vec<Entry>, Finding> {
+        let mut frames = Frames::open(file).map_err(|error| unreadable(file, &error))?;
+        let masks = self.masks.then(|| self.cache.as_deref().map(MaskCache::load).unwrap_or_default());
+        let (file, shard) = (Arc::from(file), self.path);
+        let most_records = RECORDS_A_CORE * thread::available_parallelism().map_or(1, NonZero::get);
+        let (mut entries, mut end) = (Vec::new(), None);
+        while end.is_none() {
+            let (mut in_hand, mut bytes) = (Vec::new(), 0);
+            while end.is_none() && in_hand.len() < most_records && bytes < MOST_BYTES_IN_HAND {
+                match frames.next_frame() {
+                    Ok(Some(frame)) => {
+                        bytes += frame.payload.len();
+                        in_hand.push(frame);
+                    }
+                    other => end = Some(other.err()),
+                }
+            }
+            let read = parallel::map_in_shares(&in_hand, 1, findings, |frame, findings| {
+                record::read(frame, shard, &file, masks.as_ref()).map_err(|error| findings.push(error)).ok()
+            });
+            entries.extend(read.into_iter().flatten());
+            if (self.progress)(frames.offset as f64 / frames.length.max(1) as f64).is_break() {
+                return Err(Finding::error("interrupted", shard, "reading was stopped", "open the dataset again"));
+            }
+        }
+        findings.extend(end.flatten().map(|what| record::damaged(shard, frames.number, &what)));
+        if let Some((masks, folder)) = masks.zip(self.cache.as_ref())
+            && let Err(error) = masks.store(folder)
+        {
+            let message = format!("{} cannot be written ({error}), so masks are decoded every run", folder.display());
+            findings.push(Finding::warning("no-cache", shard, message, "set XDG_CACHE_HOME to a folder with room"));
+        }
+        Ok(entries)
+    }
+}

@@ -1,0 +1,123 @@
+//! One record of the TF Object Detection API.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use super::cache::MaskCache;
+use super::classes::Naming;
+use super::example::Example;
+use super::frames::Frame;
+use super::masks;
+use crate::draft::{Label, WrittenMask, declared_size};
+use crate::header::{self, Header};
+use crate::{Finding, Record, Role, Size};
+
+/// Beyond this a value is not a fraction that overshoots the image, but another unit.
+const LARGEST_FRACTION: f32 = 2.0;
+const WRITE_AGAIN: &str = "write the records again";
+
+/// A record whose labels have no classes yet.
+pub(super) struct Entry {
+    pub(super) record: Record,
+    pub(super) header: Header,
+    /// The size that the labels are for.
+    pub(super) size: Size,
+    pub(super) labels: Vec<(Naming, Label)>,
+}
+
+pub(super) fn damaged(shard: &Path, number: u32, what: &str) -> Finding {
+    let remedy = "copy the shard again, or write the records again";
+    Finding::error("bad-record", shard, format!("record {number}: {what}"), remedy).at(number)
+}
+
+/// `file` holds the shard's uncompressed bytes. Masks are read if there is a `cache`.
+pub(super) fn read(frame: &Frame, shard: &Path, file: &Arc<Path>, cache: Option<&MaskCache>) -> Result<Entry, Finding> {
+    let number = frame.number;
+    let error = |code, what: String, remedy: &str| {
+        Finding::error(code, shard, format!("record {number}: {what}"), remedy).at(number)
+    };
+    let malformed = |what| error("bad-object", what, WRITE_AGAIN);
+    if !frame.is_intact() {
+        return Err(damaged(shard, number, "it has a bad checksum"));
+    }
+    let example =
+        Example::parse(&frame.payload).ok_or_else(|| damaged(shard, number, "it is not a tf.train.Example"))?;
+    let Some(image @ [_, ..]) = example.bytes("image/encoded").map_err(malformed)?.pop() else {
+        return Err(error(
+            "missing-image",
+            "it has no `image/encoded`".into(),
+            "write the records again, with their images",
+        ));
+    };
+    let header = header::of_bytes(image, shard).map_err(|finding| error(finding.code, finding.message, WRITE_AGAIN))?;
+
+    // TensorFlow ignores EXIF, so the labels are for the stored pixels unless a stated size shows otherwise.
+    let side = |name| example.integers(name).ok()?.first().map(|&side| side as f64);
+    let stated = masks::stated_size(&example).or_else(|| declared_size(side("image/width"), side("image/height")));
+    let is_turned = stated == Some(header.upright()) && header.upright() != header.stored;
+    let size = if is_turned { header.upright() } else { header.stored };
+
+    let mut labels = labels(&example, size, number).map_err(|(code, what, remedy)| error(code, what, remedy))?;
+    if let Some(cache) = cache {
+        let shapes =
+            masks::read(&example, labels.len(), size, cache).map_err(|what| error("bad-mask", what, WRITE_AGAIN))?;
+        labels
+            .iter_mut()
+            .zip(shapes)
+            .for_each(|((_, label), shape)| label.mask = Some(WrittenMask::Pixels(shape, None)));
+    }
+    let offset = frame.offset + (image.as_ptr().addr() - frame.payload.as_ptr().addr()) as u64;
+    let record =
+        Record { number, file: Arc::clone(file), offset, length: image.len(), checksum: crc32c::crc32c(image) };
+    Ok(Entry { record, header, size, labels })
+}
+
+type Failure = (&'static str, String, &'static str);
+
+fn labels(example: &Example<'_>, size: Size, line: u32) -> Result<Vec<(Naming, Label)>, Failure> {
+    let malformed = |what| ("bad-object", what, WRITE_AGAIN);
+    let count = example.floats("image/object/bbox/xmin").map_err(malformed)?.len();
+    let column = |name: &str| format!("image/object/{name}");
+    let fits = |name: &str, found: usize, is_optional: bool| {
+        let what = || malformed(format!("it has {count} of `bbox/xmin` and {found} of `{name}`"));
+        (found == count || is_optional && found == 0).then_some(()).ok_or_else(what)
+    };
+    let floats = |name, is_optional| {
+        let values = example.floats(&column(name)).map_err(malformed)?;
+        fits(name, values.len(), is_optional).map(|()| values)
+    };
+    let integers = |name| {
+        let values = example.integers(&column(name)).map_err(malformed)?;
+        fits(name, values.len(), true).map(|()| values)
+    };
+    let sides = [
+        floats("bbox/xmin", false)?,
+        floats("bbox/ymin", false)?,
+        floats("bbox/xmax", false)?,
+        floats("bbox/ymax", false)?,
+    ];
+    let (ids, crowds, groups) = (integers("class/label")?, integers("is_crowd")?, integers("group_of")?);
+    let (difficult, areas) = (integers("difficult")?, floats("area", true)?);
+    let texts = example.bytes(&column("class/text")).map_err(malformed)?;
+    fits("class/text", texts.len(), true)?;
+    if let Some(side) = sides.iter().flatten().find(|side| side.is_nan() || side.abs() > LARGEST_FRACTION) {
+        let what = format!("a box has the side {side}, but boxes are fractions of the image, 0 to 1");
+        return Err(("wrong-units", what, "divide x by the image's width and y by its height"));
+    }
+
+    let label = |index: usize| {
+        let is_set = |flags: &[i64]| flags.get(index).is_some_and(|&flag| flag != 0);
+        let role = match (is_set(&crowds) || is_set(&groups), is_set(&difficult)) {
+            (true, _) => Role::Crowd,
+            (_, true) => Role::Difficult,
+            _ => Role::Ordinary,
+        };
+        let xyxy =
+            [0, 1, 2, 3].map(|side| f64::from(sides[side][index]) * f64::from([size.width, size.height][side % 2]));
+        // Some writers give the area as a fraction of the image, which no object's pixels could be mistaken for.
+        let area = areas.get(index).copied().filter(|area| area.is_finite() && *area > 1.0);
+        let text = texts.get(index).filter(|text| !text.is_empty()).map(|text| String::from_utf8_lossy(text).into());
+        (Naming { id: ids.get(index).copied(), text }, Label { xyxy, class: 0, area, role, line, mask: None })
+    };
+    Ok((0..count).map(label).collect())
+}

@@ -1,0 +1,80 @@
+//! Which files are shards, and which split each is of.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use super::frames;
+use crate::Finding;
+use crate::draft::SplitName;
+use crate::files::{self, Listing, folder_of, has_extension, is_image, lower_name};
+
+/// A name without its `-00003-of-00010`, and that total.
+fn numbering(file: &Path) -> Option<(PathBuf, usize)> {
+    let (before, after) = file.file_name()?.to_str()?.rsplit_once("-of-")?;
+    let (base, index) = before.rsplit_once('-')?;
+    let total = after.split('.').next()?.parse().ok()?;
+    index.parse::<usize>().ok().map(|_| (file.with_file_name(base), total))
+}
+
+/// By content, or by name: a damaged shard must be reported, not passed over.
+pub(crate) fn is_shard(file: &Path) -> bool {
+    let name = lower_name(file);
+    // TensorBoard's events have the same framing, and checkpoints the same numbering.
+    let is_other = is_image(file) || has_extension(file, &["txt", "xml", "json", "py", "index", "idx"]);
+    if is_other || name.contains("tfevents") || name.contains(".data-") {
+        return false;
+    }
+    let is_marked = |part: &str| ["record", "records", "tfrecord", "tfrecords", "tfrec"].contains(&part);
+    name.split(['.', '-']).skip(1).any(is_marked) || numbering(file).is_some() || frames::begins_with_a_record(file)
+}
+
+/// The shards of `train.record@10`, of a glob, or of a name that lacks its numbering. `None` for any other path.
+pub(crate) fn of_pattern(pattern: &Path, findings: &mut Vec<Finding>) -> Option<Result<Vec<PathBuf>, Finding>> {
+    let text = pattern.to_str().filter(|_| !pattern.exists())?;
+    let counted = text.rsplit_once('@').and_then(|(base, total)| Some((base, total.parse::<usize>().ok()?)));
+    let base = Path::new(counted.map_or(text, |(base, _)| base));
+    let mut shards = Listing::of(folder_of(base)).files;
+    shards.retain(|file| {
+        numbering(file).is_some_and(|(own, total)| own == base && counted.is_none_or(|(_, asked)| asked == total))
+    });
+    if shards.is_empty() && counted.is_none() {
+        text.contains(['*', '?', '[']).then_some(())?;
+        shards = glob::glob(text).into_iter().flatten().flatten().filter(|file| is_shard(file)).collect();
+    }
+    let missing =
+        |message| Finding::error("missing-path", pattern, message, "correct the pattern, or restore the shards");
+    Some(match counted {
+        _ if shards.is_empty() => Err(missing("no TFRecord shard matches this pattern".to_owned())),
+        Some((_, total)) if shards.len() < total => {
+            Err(missing(format!("only {} of the {total} shards exist", shards.len())))
+        }
+        _ => {
+            report_gaps(&shards, findings);
+            shards.iter().map(|shard| files::anchor(shard)).collect()
+        }
+    })
+}
+
+pub(crate) fn report_gaps(shards: &[PathBuf], findings: &mut Vec<Finding>) {
+    let mut found = BTreeMap::<_, usize>::new();
+    for set in shards.iter().filter_map(|shard| numbering(shard)) {
+        *found.entry(set).or_default() += 1;
+    }
+    for ((base, total), count) in found.into_iter().filter(|((_, total), count)| count < total) {
+        let message = format!("only {count} of the {total} shards with this name are read");
+        findings.push(Finding::warning("shards-missing", base, message, "restore the others, if they are wanted"));
+    }
+}
+
+/// By the words of each path below what all share. Shards that name one split between them have none: they are `train`.
+pub(super) fn splits(shards: &[PathBuf]) -> Vec<SplitName> {
+    let holds_all = |folder: &&Path| shards.iter().all(|shard| shard.starts_with(folder));
+    let root = shards.first().and_then(|first| folder_of(first).ancestors().find(holds_all));
+    let named = |shard: &PathBuf| {
+        let words = root.and_then(|root| shard.strip_prefix(root).ok()).unwrap_or(shard).to_string_lossy();
+        let split_of = |word: &str| SplitName::of_word(word).or((word == "eval").then_some(SplitName::Val));
+        words.rsplit(|c: char| !c.is_alphabetic()).find_map(split_of).unwrap_or(SplitName::Train)
+    };
+    let splits: Vec<_> = shards.iter().map(named).collect();
+    if splits.iter().all(|split| *split == splits[0]) { vec![SplitName::Train; shards.len()] } else { splits }
+}

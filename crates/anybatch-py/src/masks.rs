@@ -1,0 +1,108 @@
+//! One image's masks, which become arrays only on request.
+
+use anybatch_loader::{Mask, Size};
+use numpy::ndarray::Array2;
+use numpy::{AllowTypeChange, IntoPyArray, PyArray1, PyArray2, PyArray3, PyArrayLike1, PyArrayLike2, PyArrayMethods};
+use pyo3::exceptions::{PyIndexError, PyValueError};
+use pyo3::prelude::*;
+
+#[pyclass(name = "Masks", module = "anybatch._engine", frozen)]
+pub(crate) struct PyMasks {
+    masks: Vec<Option<Mask>>,
+    /// The tensor's width and height.
+    size: Size,
+}
+
+impl PyMasks {
+    /// One for each of `counts`.
+    pub(crate) fn by_image(mut masks: &[Option<Mask>], counts: &[u32], size: Size) -> Vec<Self> {
+        let own = |&count: &u32| Self { masks: masks.split_off(..count as usize).unwrap_or_default().to_vec(), size };
+        counts.iter().map(own).collect()
+    }
+
+    fn mask(&self, index: i64) -> PyResult<Option<&Mask>> {
+        let found = usize::try_from(index).ok().and_then(|index| self.masks.get(index));
+        let missing = || PyIndexError::new_err(format!("there is no object {index} among {}", self.masks.len()));
+        found.map(Option::as_ref).ok_or_else(missing)
+    }
+
+    /// Objects × height × width, with `draw` given each object that has a mask, and its place among `indices`.
+    fn stacked<'py>(
+        &self,
+        py: Python<'py>,
+        indices: &[i64],
+        size: Size,
+        draw: impl Fn(&Mask, usize, &mut [u8]) + Sync,
+    ) -> PyResult<Bound<'py, PyArray3<u8>>> {
+        let masks = indices.iter().map(|&index| self.mask(index)).collect::<PyResult<Vec<_>>>()?;
+        // NumPy raises `MemoryError` where Rust would abort.
+        let shape = (masks.len(), size.height, size.width);
+        let array: Bound<'py, PyArray3<u8>> =
+            py.import("numpy")?.call_method1("zeros", (shape, "uint8"))?.cast_into()?;
+        let mut writable = array.readwrite();
+        let images = writable.as_slice_mut()?.chunks_mut((size.pixels() as usize).max(1));
+        py.detach(|| {
+            for (place, (mask, rows)) in masks.into_iter().zip(images).enumerate() {
+                if let Some(mask) = mask {
+                    draw(mask, place, rows);
+                }
+            }
+        });
+        Ok(array)
+    }
+}
+
+#[pymethods]
+impl PyMasks {
+    /// Untransformed polygons, each object's as rings of `x y x y ...`.
+    #[new]
+    fn new(objects: Vec<Vec<Vec<f64>>>, width: u32, height: u32) -> Self {
+        let size = Size::new(width, height);
+        let mask = |rings: Vec<Vec<f64>>| Some(Mask::new(anybatch_dataset::mask::Shape::of_polygons(&rings)?, size));
+        Self { masks: objects.into_iter().map(mask).collect(), size }
+    }
+
+    fn __len__(&self) -> usize {
+        self.masks.len()
+    }
+
+    #[getter]
+    fn present<'py>(&self, py: Python<'py>) -> Bound<'py, PyArray1<bool>> {
+        PyArray1::from_iter(py, self.masks.iter().map(Option::is_some))
+    }
+
+    #[expect(clippy::needless_pass_by_value, reason = "PyO3 extracts arguments by value")]
+    fn dense<'py>(
+        &self,
+        py: Python<'py>,
+        indices: PyArrayLike1<'py, i64, AllowTypeChange>,
+    ) -> PyResult<Bound<'py, PyArray3<u8>>> {
+        self.stacked(py, &indices.as_array().to_vec(), self.size, |mask, _, rows| mask.paint(rows, self.size))
+    }
+
+    #[expect(clippy::needless_pass_by_value, reason = "PyO3 extracts arguments by value")]
+    fn cut<'py>(
+        &self,
+        py: Python<'py>,
+        indices: PyArrayLike1<'py, i64, AllowTypeChange>,
+        boxes: PyArrayLike2<'py, f64, AllowTypeChange>,
+        side: u32,
+    ) -> PyResult<Bound<'py, PyArray3<u8>>> {
+        let (indices, boxes, size) = (indices.as_array().to_vec(), boxes.as_array(), Size::new(side, side));
+        if boxes.dim() != (indices.len(), 4) {
+            return Err(PyValueError::new_err(format!(
+                "boxes is {:?}, and must be ({}, 4)",
+                boxes.dim(),
+                indices.len()
+            )));
+        }
+        self.stacked(py, &indices, size, |mask, place, rows| {
+            mask.cut([0, 1, 2, 3].map(|side| boxes[[place, side]]), size, rows);
+        })
+    }
+
+    fn polygons<'py>(&self, py: Python<'py>, index: i64) -> PyResult<Option<Vec<Bound<'py, PyArray2<f64>>>>> {
+        let rings = self.mask(index)?.and_then(Mask::polygons);
+        Ok(rings.map(|rings| rings.into_iter().map(|ring| Array2::from(ring).into_pyarray(py)).collect()))
+    }
+}

@@ -1,0 +1,185 @@
+"""The loader by itself, for your own training loop."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from itertools import accumulate, pairwise
+
+import torch
+from torch import Tensor
+
+from ._engine import Feed, LoaderReport, RefusedError, Stream
+from .masks import Masks
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """This rank's images. Each list has an entry for each image."""
+
+    images: Tensor  # uint8 RGB, N×3×H×W, in the channels-last layout
+    boxes: list[Tensor]  # float32, objects × 4: left, top, right, bottom in pixels
+    labels: list[Tensor]  # int64, indices into `Loader.classes`
+    masks: list[Masks] | None
+    sizes: list[tuple[int, int]]  # width and height at the top left of the tensor; the rest is padding
+    indices: list[int]  # into the split; for a mosaic, that of its top left image
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+
+def _rank_and_world_size() -> tuple[int, int]:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+
+
+class Loader:
+    """Batches from a dataset, made on Rust threads. Each `for` loop over it is one epoch.
+
+    Args:
+        data: what `anybatch train` takes: a folder, a `data.yaml`, a COCO JSON, or TFRecord shards.
+        batch: images a step, over all ranks.
+        imgsz: `"WxH"` or `(width, height)` fits each image inside that canvas, centred. A long side or `"native"` pads
+            each batch to its largest image.
+        masks: whether to read masks, for `Batch.masks`.
+        augment: `"none"`, `"flip"`, or `"default"`, which is Ultralytics'. A mapping sets the recipe's `augment` keys.
+        shuffle: by default, only `train` is. Shuffled batches are always full; others have each image once an epoch.
+        stride: the tensor's sides are rounded up to multiples of this.
+        workers: the most threads. By default there are as many as it takes to keep up.
+        cache: whether to keep decoded images between epochs, or how much memory they may take, such as `"4GiB"`.
+        rank, world_size: by default those of `torch.distributed` or `torchrun`.
+        pin_memory: by default, where CUDA is available.
+    """
+
+    def __init__(
+        self,
+        data: str | os.PathLike[str],
+        *,
+        split: str = "train",
+        batch: int = 16,
+        imgsz: str | int | tuple[int, int] = "native",
+        masks: bool = False,
+        augment: str | Mapping[str, float] = "none",
+        shuffle: bool | None = None,
+        seed: int = 0,
+        stride: int = 1,
+        workers: int | None = None,
+        cache: bool | str | int = True,
+        rank: int | None = None,
+        world_size: int | None = None,
+        pin_memory: bool | None = None,
+    ) -> None:
+        shuffle = split == "train" if shuffle is None else shuffle
+        size = "x".join(map(str, imgsz)) if isinstance(imgsz, (tuple, list)) else str(imgsz)
+        keys = {} if isinstance(augment, str) else {f"augment.{key}": value for key, value in augment.items()}
+        own_rank, ranks = _rank_and_world_size()
+        counts = {"rank": own_rank if rank is None else rank, "world_size": ranks if world_size is None else world_size}
+        counts |= {"stride": stride, "workers": workers or 0}
+        if negative := [name for name, count in counts.items() if count < 0]:
+            raise RefusedError(f"{negative[0]} is {counts[negative[0]]}, and cannot be negative")
+        settings = {
+            **counts,
+            "workers": workers,
+            "split": split,
+            "augment": augment if isinstance(augment, str) else "none",
+            "keys": [
+                f"{key}={json.dumps(value)}" for key, value in dict(keys, batch=batch, imgsz=size, seed=seed).items()
+            ],
+            "masks": masks,
+            "shuffle": shuffle,
+            "between_epochs": bool(cache),
+            "cache": None if cache is True or not cache else cache if isinstance(cache, str) else f"{cache}B",
+        }
+        self._feed = Feed(data, settings)
+        for warning in self._feed.warnings:
+            warnings.warn(warning, stacklevel=2)
+        self._has_masks = masks
+        self._pins = torch.cuda.is_available() if pin_memory is None else pin_memory and torch.cuda.is_available()
+        # What a position means. The ranks are not part of it, so a run can resume on any number of them.
+        self._order = {"images": self._feed.images, "batch": batch, "seed": seed, "shuffle": shuffle}
+        self._step, self._resumes, self._loop = 0, False, object()
+        self._stream: Stream | None = None
+        self._report = LoaderReport()
+
+    @property
+    def classes(self) -> list[str]:
+        return self._feed.classes
+
+    @property
+    def epoch(self) -> int:
+        """That of the next batch, from 0."""
+        return self._step // len(self)
+
+    def __len__(self) -> int:
+        """Batches an epoch, the same on every rank."""
+        return self._feed.steps_an_epoch
+
+    def source(self, index: int) -> str:
+        """The file, or the shard and record, of one of `Batch.indices`."""
+        return self._feed.source(range(self._feed.images)[index])
+
+    def __iter__(self) -> Iterator[Batch]:
+        """The next epoch; after `load_state_dict`, the rest of the one that was under way. It ends any earlier loop."""
+        if self._step % len(self) and not self._resumes:
+            self.set_epoch(self.epoch + 1)
+        self._resumes, self._loop = False, object()
+        return self._batches(self._loop, len(self) - self._step % len(self))
+
+    def _batches(self, loop: object, count: int) -> Iterator[Batch]:
+        try:
+            while count and self._loop is loop:
+                batch, count = self._next(), count - 1
+                # Held by nothing here, its buffer goes back to the loader as soon as the caller is done with it.
+                yield batch.pop()
+        finally:
+            # After a whole epoch the threads stay, with the next one's first batches ready.
+            if count and self._loop is loop:
+                self.close()
+
+    def _next(self) -> list[Batch]:
+        if self._stream is None or not self._stream.is_running:
+            self._stream = self._feed.stream(self._step)
+        images, indices = self._stream.next()
+        pixels = torch.from_numpy(images.pixels)
+        # A copy, since PyTorch's pinned allocator knows when a transfer has finished with a buffer, and ours cannot.
+        pixels = pixels.pin_memory() if self._pins else pixels
+        ranges = [slice(*ends) for ends in pairwise(accumulate(images.counts, initial=0))]
+        boxes, labels = ([torch.from_numpy(array[each]) for each in ranges] for array in (images.boxes, images.labels))
+        masks = list(map(Masks, images.masks(0, len(indices)))) if self._has_masks else None
+        self._step += 1
+        return [Batch(pixels.permute(0, 3, 1, 2), boxes, labels, masks, images.sizes, indices)]
+
+    def set_epoch(self, epoch: int) -> None:
+        """Makes the next loop that epoch. Without it, loops count up by themselves."""
+        if epoch < 0:
+            raise RefusedError(f"the epoch is {epoch}; epochs count from 0")
+        if not (self._resumes and epoch == self.epoch):
+            self._seek(epoch * len(self))
+            self._resumes = False
+
+    def state_dict(self) -> dict[str, int]:
+        """The position after the last batch that was handed over."""
+        return {**self._order, "step": self._step}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        if changed := [f"{key} was {state[key]} and is {own}" for key, own in self._order.items() if state[key] != own]:
+            raise RefusedError(f"the position is of another sequence: {', '.join(changed)}; make the loader as it was")
+        self._seek(state["step"])
+        self._resumes = True
+
+    def _seek(self, step: int) -> None:
+        if step != self._step:
+            self.close()
+        self._step, self._loop = step, object()
+
+    def report(self) -> LoaderReport:
+        """The share of time spent waiting for batches since the threads started, and the stage to blame if it matters."""
+        return self._stream.report() if self._stream and self._stream.is_running else self._report
+
+    def close(self) -> None:
+        """Stops the threads, as leaving a loop early does. Another loop starts them again."""
+        self._report, self._stream = self.report(), None
