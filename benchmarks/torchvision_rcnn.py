@@ -1,14 +1,16 @@
-"""The baseline for `faster-rcnn`: torchvision's Faster R-CNN in plain PyTorch, on Detectron2's schedule.
+"""The baseline for `faster-rcnn` and `mask-rcnn`: torchvision's models in plain PyTorch, on Detectron2's schedule.
 
     python benchmarks/torchvision_rcnn.py bccd-voc --size 320 --batch 4 --steps 600 --milestones 400 530
 
-It trains on a VOC folder's `train` list, from timm's ImageNet ResNet-18, and scores the `val` list with pycocotools.
+It trains from timm's ImageNet ResNet-18, and scores with pycocotools. The data is a VOC folder's `train` and `val`
+lists, or for masks the folder that `records.py` writes.
 """
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import io
 import itertools
 import statistics
 import sys
@@ -18,14 +20,17 @@ from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
 
+import numpy as np
+import records
 import timm
 import torch
 from PIL import Image
+from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from torch import Tensor
 from torchvision.models import resnet18
-from torchvision.models.detection import FasterRCNN
+from torchvision.models.detection import FasterRCNN, MaskRCNN
 from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.ops import FrozenBatchNorm2d
 from torchvision.transforms.functional import to_tensor
@@ -35,16 +40,17 @@ STEPS_A_REPORT = 20
 
 
 class Sample(NamedTuple):
-    path: Path
+    image: bytes
     boxes: list[list[float]]  # left, top, right, bottom, as the file has them
     names: list[str]
+    masks: Tensor | None = None  # objects × height × width
 
 
 def read_list(folder: Path, split: str) -> list[Sample]:
     """Boxes with no area, which torchvision refuses, are left out. `difficult` is not read."""
     samples = []
     for stem in (folder / "ImageSets" / "Main" / f"{split}.txt").read_text().split():
-        sample = Sample(folder / "JPEGImages" / f"{stem}.jpg", [], [])
+        sample = Sample((folder / "JPEGImages" / f"{stem}.jpg").read_bytes(), [], [])
         for node in ElementTree.parse(folder / "Annotations" / f"{stem}.xml").findall("object"):
             box = [float(node.findtext(f"bndbox/{tag}", "")) for tag in ("xmin", "ymin", "xmax", "ymax")]
             if box[2] > box[0] and box[3] > box[1]:
@@ -54,12 +60,27 @@ def read_list(folder: Path, split: str) -> list[Sample]:
     return samples
 
 
-def load_image(path: Path, long_side: int) -> tuple[Tensor, Tensor]:
+def read_records(folder: Path, split: str) -> list[Sample]:
+    samples = []
+    for example in map(records.features, records.frames(folder / f"{split}.record")):
+        masks = np.stack([np.asarray(Image.open(io.BytesIO(png))) > 0 for png in example["image/object/mask"]])
+        sides = [example[f"image/object/bbox/{side}"][0] for side in ("xmin", "ymin", "xmax", "ymax")]
+        boxes = np.stack([np.frombuffer(side, "<f4") for side in sides], 1) * (masks.shape[:0:-1] * 2)
+        names = [text.decode() for text in example["image/object/class/text"]]
+        samples.append(Sample(example["image/encoded"][0], boxes.tolist(), names, torch.from_numpy(masks).byte()))
+    return samples
+
+
+def load_image(file: bytes, long_side: int) -> tuple[Tensor, Tensor]:
     """Pixels from 0 to 1, and what multiplies a box to match them."""
-    with Image.open(path) as image:
+    with Image.open(io.BytesIO(file)) as image:
         width, height = (round(side * long_side / max(image.size)) for side in image.size)
-        resized = image.convert("RGB").resize((width, height), Image.Resampling.BILINEAR)
-        return to_tensor(resized), torch.tensor([width / image.width, height / image.height] * 2)
+        scaled = image.convert("RGB").resize((width, height), Image.Resampling.BILINEAR)
+        return to_tensor(scaled), torch.tensor([width / image.width, height / image.height] * 2)
+
+
+def resized(masks: Tensor, size: Sequence[int]) -> Tensor:
+    return torch.nn.functional.interpolate(masks[:, None].float(), tuple(size), mode="bilinear")[:, 0]
 
 
 def examples(
@@ -70,16 +91,18 @@ def examples(
     while True:
         for index in torch.randperm(len(samples), generator=generator).tolist():
             sample = samples[index]
-            pixels, scale = load_image(sample.path, long_side)
+            pixels, scale = load_image(sample.image, long_side)
             boxes = torch.tensor(sample.boxes).view(-1, 4) * scale
+            masks = {} if sample.masks is None else {"masks": resized(sample.masks, pixels.shape[1:]) >= 0.5}
             if torch.rand((), generator=generator) < 0.5:
+                masks = {key: each.flip(2) for key, each in masks.items()}
                 pixels = pixels.flip(2)
                 boxes[:, [0, 2]] = pixels.shape[2] - boxes[:, [2, 0]]
             classes = torch.tensor([labels[name] for name in sample.names], dtype=torch.int64)
-            yield pixels, {"boxes": boxes, "labels": classes}
+            yield pixels, {"boxes": boxes, "labels": classes} | {key: each.byte() for key, each in masks.items()}
 
 
-def build(classes: int, long_side: int, regions: int) -> FasterRCNN:
+def build(classes: int, long_side: int, regions: int, kind: type[FasterRCNN]) -> FasterRCNN:
     # timm's ResNet-18 has torchvision's layers, names, mean and standard deviation.
     body = resnet18(norm_layer=FrozenBatchNorm2d)
     body.load_state_dict(timm.create_model("resnet18.a1_in1k", pretrained=True).state_dict())
@@ -87,7 +110,7 @@ def build(classes: int, long_side: int, regions: int) -> FasterRCNN:
     body.layer1.requires_grad_(False)
     pyramid = BackboneWithFPN(body, {f"layer{stage + 1}": str(stage) for stage in range(4)}, [64, 128, 256, 512], 256)
     # Equal limits leave an image whose long side is already `long_side` as it is.
-    return FasterRCNN(pyramid, classes + 1, min_size=long_side, max_size=long_side, box_batch_size_per_image=regions)
+    return kind(pyramid, classes + 1, min_size=long_side, max_size=long_side, box_batch_size_per_image=regions)
 
 
 def rate_at(step: int, options: argparse.Namespace) -> float:
@@ -122,38 +145,52 @@ def _coco_object(image: int, label: int, box: Sequence[float]) -> dict[str, obje
     return {"image_id": image, "category_id": label, "bbox": [*box[:2], width, height], "area": width * height}
 
 
+def _add_masks(objects: list[dict[str, object]], masks: Tensor) -> None:
+    for each, mask in zip(objects, masks, strict=True):
+        each["segmentation"] = coco_mask.encode(np.asfortranarray(mask.byte().numpy()))
+
+
 @torch.no_grad()
-def evaluate(model: FasterRCNN, samples: Sequence[Sample], labels: dict[str, int], long_side: int) -> list[float]:
-    """AP and AP50, in the original images' pixels."""
+def evaluate(model: FasterRCNN, samples: Sequence[Sample], labels: dict[str, int], long_side: int) -> None:
+    """Prints AP and AP50, in the original images' pixels."""
     model.eval()
-    objects, detections = [], []
+    objects, detections, images = [], [], []
     for image, sample in enumerate(samples):
-        objects += [_coco_object(image, labels[n], box) for box, n in zip(sample.boxes, sample.names, strict=True)]
-        pixels, scale = load_image(sample.path, long_side)
+        pixels, scale = load_image(sample.image, long_side)
         (found,) = model([pixels])
-        for box, label, score in zip(found["boxes"] / scale, found["labels"], found["scores"], strict=True):
-            detections.append(_coco_object(image, int(label), box.tolist()) | {"score": float(score)})
+        truths = [_coco_object(image, labels[n], box) for box, n in zip(sample.boxes, sample.names, strict=True)]
+        guesses = [
+            _coco_object(image, int(label), box.tolist()) | {"score": float(score)}
+            for box, label, score in zip(found["boxes"] / scale, found["labels"], found["scores"], strict=True)
+        ]
+        width, height = Image.open(io.BytesIO(sample.image)).size
+        if sample.masks is not None:
+            _add_masks(truths, sample.masks)
+            _add_masks(guesses, resized(found["masks"][:, 0], (height, width)) >= 0.5)
+        objects, detections = objects + truths, detections + guesses
+        images.append({"id": image, "width": width, "height": height})
     if not detections:
-        return [0.0, 0.0]
-    with contextlib.redirect_stdout(sys.stderr):
-        truth = COCO()
-        truth.dataset = {
-            "info": {},
-            "images": [{"id": image} for image in range(len(samples))],
-            "categories": [{"id": label} for label in labels.values()],
-            "annotations": [each | {"id": number, "iscrowd": 0} for number, each in enumerate(objects, 1)],
-        }
-        truth.createIndex()
-        scorer = COCOeval(truth, truth.loadRes(detections), "bbox")
-        scorer.evaluate()
-        scorer.accumulate()
-        scorer.summarize()
-    return list(scorer.stats[:2])
+        sys.exit("nothing was detected")
+    for kind in ["bbox", "segm"] if isinstance(model, MaskRCNN) else ["bbox"]:
+        with contextlib.redirect_stdout(sys.stderr):
+            truth = COCO()
+            truth.dataset = {
+                "info": {},
+                "images": images,
+                "categories": [{"id": label} for label in labels.values()],
+                "annotations": [each | {"id": number, "iscrowd": 0} for number, each in enumerate(objects, 1)],
+            }
+            truth.createIndex()
+            scorer = COCOeval(truth, truth.loadRes(detections), kind)
+            scorer.evaluate()
+            scorer.accumulate()
+            scorer.summarize()
+        print(f"{kind}  AP {scorer.stats[0]:.4f}  AP50 {scorer.stats[1]:.4f}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", type=Path, help="holds Annotations, JPEGImages and ImageSets/Main")
+    parser.add_argument("folder", type=Path)
     parser.add_argument("--size", type=int, default=320, help="the long side, in pixels")
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--steps", type=int, default=600)
@@ -165,14 +202,14 @@ def main() -> None:
     parser.add_argument("--val-images", type=int, help="score only this many, for a trial run")
     options = parser.parse_args()
 
-    training, validation = read_list(options.folder, "train"), read_list(options.folder, "val")
+    read, kind = (read_records, MaskRCNN) if (options.folder / "val.record").exists() else (read_list, FasterRCNN)
+    training, validation = read(options.folder, "train"), read(options.folder, "val")
     names = sorted({name for sample in training + validation for name in sample.names})
     labels = {name: label for label, name in enumerate(names, 1)}
     torch.manual_seed(options.seed)
-    model = build(len(labels), options.size, options.regions)
+    model = build(len(labels), options.size, options.regions, kind)
     train(model, examples(training, labels, options.size, options.seed), options)
-    ap, ap50 = evaluate(model, validation[: options.val_images], labels, options.size)
-    print(f"AP {ap:.4f}  AP50 {ap50:.4f}")
+    evaluate(model, validation[: options.val_images], labels, options.size)
 
 
 if __name__ == "__main__":

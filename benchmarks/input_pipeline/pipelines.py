@@ -29,7 +29,7 @@ class Pipeline(NamedTuple):
 
 
 def ours(data: Path, source: str, *, opens: str = "once", **options: Any) -> Pipeline:
-    """`opens` is `once`; or `cold` or `warm`, for a turn that also opens the dataset, without or with the mask cache."""
+    """`opens` is `once`; or `cold` or `warm`, for a turn that also opens the data, without or with the mask cache."""
     import anybatch
 
     options = {"batch": BATCH, "imgsz": (WIDTH, HEIGHT), "augment": "flip", "workers": 2} | options

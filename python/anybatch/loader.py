@@ -177,7 +177,7 @@ class Loader:
         self._step, self._loop = step, object()
 
     def report(self) -> LoaderReport:
-        """The share of time spent waiting for batches since the threads started, and the stage to blame if it matters."""
+        """The share of time spent waiting since the threads started, and the stage to blame if it matters."""
         return self._stream.report() if self._stream and self._stream.is_running else self._report
 
     def close(self) -> None:
