@@ -72,7 +72,8 @@ def test_both_forms_of_rle(tmp_path):
 
 
 RINGS = [[5.0, 4, 50, 9, 30, 20, 44, 40, 8, 33], [52, 30, 58, 30, 58, 44]]
-REGIONS = torch.tensor([[5.0, 4, 58, 44], [10.3, 7.7, 33.1, 41.9], [25.5, 15.2, 36.0, 24.4]], dtype=torch.float64)
+# No corner lands on a tie of the rasteriser, where the last bit of a product would decide.
+REGIONS = torch.tensor([[4.9, 4.1, 58.3, 44.2], [10.3, 7.7, 33.1, 41.9], [25.5, 15.2, 36.0, 24.4]], dtype=torch.float64)
 
 
 def test_polygon_targets_are_rasterised_in_their_regions(tmp_path):

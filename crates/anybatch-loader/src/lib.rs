@@ -16,6 +16,7 @@ mod masks;
 mod memory;
 mod order;
 mod picture;
+mod polygon;
 mod pool;
 mod ragged;
 mod random;

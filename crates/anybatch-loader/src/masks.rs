@@ -4,6 +4,10 @@ use anybatch_dataset::Size;
 use anybatch_dataset::mask::{Runs, Shape, Span, rasterise};
 
 use crate::geometry::{Affine, Rect, Xyxy};
+use crate::polygon::{clip, clip_edge, corners, edges, encloses, is_inside};
+
+/// A mask that comes no further into view than this many pixels only touches the border.
+const GRAZE: f64 = 1e-6;
 
 /// An object's mask, as its dataset has it, and the way from there to the canvas.
 #[derive(Clone, Debug, PartialEq)]
@@ -51,25 +55,33 @@ impl Mask {
         let mut bounds = [f64::MAX, f64::MAX, f64::MIN, f64::MIN];
         let mut grow =
             |[x, y]: [f64; 2]| bounds = [bounds[0].min(x), bounds[1].min(y), bounds[2].max(x), bounds[3].max(y)];
-        if let Some(rings) = self.polygons() {
-            // Clipping a concave ring leaves edges along the border that enclose nothing, but only between real points.
-            rings.into_iter().flatten().for_each(grow);
+        let inset = |[left, top, right, bottom]: Xyxy| [left + GRAZE, top + GRAZE, right - GRAZE, bottom - GRAZE];
+        let (window, canvas) = (inset(self.window), inset(Rect::of(self.canvas).xyxy()));
+        let moved = |[x, y]: [f64; 2]| self.to_canvas.point(x, y);
+        if let Some(rings) = self.shape.rings() {
+            // What shows of a ring ends in its edges, or in those corners of the view that it covers.
+            let (view, to_source) = (clip(corners(window).map(moved).into(), canvas), self.to_canvas.inverse());
+            for ring in rings {
+                let shown = edges(ring).filter_map(|edge| clip_edge(clip_edge(edge, window)?.map(moved), canvas));
+                let covered = view.iter().filter(|[x, y]| encloses(ring, to_source.point(*x, *y)));
+                shown.flatten().chain(covered.copied()).for_each(&mut grow);
+            }
         } else {
-            let [left, top, right, bottom] = self.window;
-            let canvas = Rect::of(self.canvas).xyxy();
+            let [left, top, right, bottom] = window;
             for span in self.shape.runs(self.source).spans() {
                 let (x0, x1) = (f64::from(span.x).max(left), f64::from(span.x + 1).min(right));
                 let (y0, y1) = (f64::from(span.top).max(top), f64::from(span.bottom).min(bottom));
-                let corners = [(x0, y0), (x1, y0), (x1, y1), (x0, y1)].map(|(x, y)| self.to_canvas.point(x, y));
-                match corners {
+                match corners([x0, y0, x1, y1]).map(moved) {
                     _ if x0 >= x1 || y0 >= y1 => {}
-                    _ if corners.iter().all(|&corner| is_inside(corner, canvas)) => {
+                    corners if corners.iter().all(|&corner| is_inside(corner, canvas)) => {
                         corners.into_iter().for_each(&mut grow);
                     }
-                    _ => clip(corners.into(), canvas).into_iter().for_each(&mut grow),
+                    corners => clip(corners.into(), canvas).into_iter().for_each(&mut grow),
                 }
             }
         }
+        // Rounding takes the inset out again.
+        let bounds = bounds.map(|side| (side * 4096.0).round() / 4096.0);
         (bounds[0] < bounds[2] && bounds[1] < bounds[3]).then_some(bounds)
     }
 
@@ -101,33 +113,6 @@ impl Mask {
             (reach.left..reach.right).for_each(|x| set_if(x as u32, y as u32, &|point| columns.covers(point)));
         }
     }
-}
-
-fn is_inside([x, y]: [f64; 2], [left, top, right, bottom]: Xyxy) -> bool {
-    left <= x && x <= right && top <= y && y <= bottom
-}
-
-/// Sutherland and Hodgman's clipping of a ring to a rectangle.
-fn clip(mut ring: Vec<[f64; 2]>, window: Xyxy) -> Vec<[f64; 2]> {
-    for (side, limit) in window.into_iter().enumerate() {
-        let (axis, sign) = (side % 2, if side < 2 { 1.0 } else { -1.0 });
-        let depth = |point: &[f64; 2]| (point[axis] - limit) * sign;
-        if ring.iter().all(|point| depth(point) >= 0.0) {
-            continue;
-        }
-        let mut kept = Vec::with_capacity(ring.len() + 2);
-        for (from, to) in ring.last().into_iter().chain(&ring).zip(&ring) {
-            if (depth(from) < 0.0) != (depth(to) < 0.0) {
-                let along = depth(from) / (depth(from) - depth(to));
-                kept.push(
-                    [0, 1].map(|each| if each == axis { limit } else { from[each] + along * (to[each] - from[each]) }),
-                );
-            }
-            kept.extend((depth(to) >= 0.0).then_some(*to));
-        }
-        ring = kept;
-    }
-    ring
 }
 
 /// Runs that can be looked up by point.
@@ -164,5 +149,23 @@ impl Columns {
             self.column(x).iter().map(covered).sum()
         };
         level(left) * (1.0 - across) + level(left + 1) * across >= 0.5
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// An L whose arms hug the right and bottom of the canvas from outside, with one tooth reaching in.
+    #[test]
+    fn a_box_has_only_what_shows_of_a_concave_mask() {
+        let ring = [12, 2, 6, 2, 6, 4, 10, 4, 10, 12, 1, 12, 1, 14, 12, 14].map(f64::from);
+        let (polygon, source) = (Shape::of_polygons(&[ring]).unwrap(), Size::new(20, 20));
+        for shape in [Shape::of_runs(&polygon.runs(source)), polygon] {
+            let mask = Mask { canvas: Size::new(10, 10), ..Mask::new(shape, source) };
+            assert_eq!(mask.bounds(), Some([6.0, 2.0, 10.0, 4.0]));
+            let covered = Mask { canvas: Size::new(1, 1), to_canvas: Affine::translation(-7.0, -2.5), ..mask };
+            assert_eq!(covered.bounds(), Some([0.0, 0.0, 1.0, 1.0]));
+        }
     }
 }
