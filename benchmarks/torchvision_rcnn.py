@@ -208,6 +208,9 @@ def main() -> None:
     labels = {name: label for label, name in enumerate(names, 1)}
     torch.manual_seed(options.seed)
     model = build(len(labels), options.size, options.regions, kind)
+    if kind is MaskRCNN:
+        # Detectron2's start for this layer. With torchvision's own, the loss diverges at this rate.
+        torch.nn.init.normal_(model.roi_heads.mask_predictor.mask_fcn_logits.weight, std=0.001)
     train(model, examples(training, labels, options.size, options.seed), options)
     evaluate(model, validation[: options.val_images], labels, options.size)
 

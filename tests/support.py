@@ -85,6 +85,17 @@ def write_scenes(folder, *, objects=3, polygons=False):
     return folder
 
 
+def write_clips(folder, *, small_frames=False):
+    """Three clips of noise in TDAN's layout, whose names do not sort as text and whose sides 4 does not divide."""
+    generator = np.random.default_rng(0)
+    for split, name in (("train", "a"), ("train", "b"), ("val", "c")):
+        for kind, shape in [("HR", (33, 42, 3)), ("LR_bicubic", (8, 10, 3))][: 1 + small_frames]:
+            (clip := folder / split / kind / name).mkdir(parents=True)
+            for number in range(5, 12):
+                Image.fromarray(generator.integers(0, 256, shape, np.uint8)).save(clip / f"frame{number}.png")
+    return folder
+
+
 def relative_error(found, wanted):
     """L2, over two dicts of tensors with the same keys. If `wanted` is all zeros, the error is absolute."""
     assert found.keys() == wanted.keys()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import operator
 import os
 import warnings
 from collections.abc import Iterator, Mapping
@@ -12,8 +13,9 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from ._engine import Feed, LoaderReport, RefusedError, Stream
+from ._engine import Feed, LoaderReport, RefusedError, RunError, Stream
 from .masks import Masks
+from .ranks.peers import rank_and_count
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,12 +33,6 @@ class Batch:
         return len(self.indices)
 
 
-def _rank_and_world_size() -> tuple[int, int]:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_rank(), torch.distributed.get_world_size()
-    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-
-
 class Loader:
     """Batches from a dataset, made on Rust threads. Each `for` loop over it is one epoch.
 
@@ -47,7 +43,7 @@ class Loader:
             each batch to its largest image.
         masks: whether to read masks, for `Batch.masks`.
         augment: `"none"`, `"flip"`, or `"default"`, which is Ultralytics'. A mapping sets the recipe's `augment` keys.
-        shuffle: by default, only `train` is. Shuffled batches are always full; others have each image once an epoch.
+        shuffle: by default, only `train` is. Shuffled batches are always full, and so reach into the next shuffle.
         stride: the tensor's sides are rounded up to multiples of this.
         workers: the most threads. By default there are as many as it takes to keep up.
         cache: whether to keep decoded images between epochs, or how much memory they may take, such as `"4GiB"`.
@@ -73,10 +69,13 @@ class Loader:
         world_size: int | None = None,
         pin_memory: bool | None = None,
     ) -> None:
-        shuffle = split == "train" if shuffle is None else shuffle
+        shuffle = split == "train" if shuffle is None else bool(shuffle)
+        if not isinstance(augment, (str, Mapping)):
+            raise RefusedError(f"augment is {augment!r}; give 'none', 'flip', 'default', or a mapping of recipe keys")
         size = "x".join(map(str, imgsz)) if isinstance(imgsz, (tuple, list)) else str(imgsz)
         keys = {} if isinstance(augment, str) else {f"augment.{key}": value for key, value in augment.items()}
-        own_rank, ranks = _rank_and_world_size()
+        batch, seed = operator.index(batch), operator.index(seed)
+        own_rank, ranks = rank_and_count()
         counts = {"rank": own_rank if rank is None else rank, "world_size": ranks if world_size is None else world_size}
         counts |= {"stride": stride, "workers": workers or 0}
         if negative := [name for name, count in counts.items() if count < 0]:
@@ -87,9 +86,10 @@ class Loader:
             "split": split,
             "augment": augment if isinstance(augment, str) else "none",
             "keys": [
-                f"{key}={json.dumps(value)}" for key, value in dict(keys, batch=batch, imgsz=size, seed=seed).items()
+                f"{key}={json.dumps(value, default=float)}"
+                for key, value in dict(keys, batch=batch, imgsz=size, seed=seed).items()
             ],
-            "masks": masks,
+            "masks": bool(masks),
             "shuffle": shuffle,
             "between_epochs": bool(cache),
             "cache": None if cache is True or not cache else cache if isinstance(cache, str) else f"{cache}B",
@@ -102,6 +102,8 @@ class Loader:
         # What a position means. The ranks are not part of it, so a run can resume on any number of them.
         self._order = {"images": self._feed.images, "batch": batch, "seed": seed, "shuffle": shuffle}
         self._step, self._resumes, self._loop = 0, False, object()
+        # Whether the epoch that was asked for is the one that a resumed position has just finished.
+        self._is_spent = False
         self._stream: Stream | None = None
         self._report = LoaderReport()
 
@@ -123,15 +125,18 @@ class Loader:
         return self._feed.source(range(self._feed.images)[index])
 
     def __iter__(self) -> Iterator[Batch]:
-        """The next epoch; after `load_state_dict`, the rest of the one that was under way. It ends any earlier loop."""
+        """The next epoch; after `load_state_dict`, the rest of the one that was under way."""
         if self._step % len(self) and not self._resumes:
             self.set_epoch(self.epoch + 1)
-        self._resumes, self._loop = False, object()
-        return self._batches(self._loop, len(self) - self._step % len(self))
+        count = 0 if self._is_spent else len(self) - self._step % len(self)
+        self._resumes, self._is_spent, self._loop = False, False, object()
+        return self._batches(self._loop, count)
 
     def _batches(self, loop: object, count: int) -> Iterator[Batch]:
         try:
-            while count and self._loop is loop:
+            while count:
+                if self._loop is not loop:
+                    raise RunError("the loader was moved, or looped over again, inside a loop; use a second Loader")
                 batch, count = self._next(), count - 1
                 # Held by nothing here, its buffer goes back to the loader as soon as the caller is done with it.
                 yield batch.pop()
@@ -139,6 +144,8 @@ class Loader:
             # After a whole epoch the threads stay, with the next one's first batches ready.
             if count and self._loop is loop:
                 self.close()
+            elif self._stream and self._stream.is_running:
+                self._stream.pause()
 
     def _next(self) -> list[Batch]:
         if self._stream is None or not self._stream.is_running:
@@ -157,7 +164,9 @@ class Loader:
         """Makes the next loop that epoch. Without it, loops count up by themselves."""
         if epoch < 0:
             raise RefusedError(f"the epoch is {epoch}; epochs count from 0")
-        if not (self._resumes and epoch == self.epoch):
+        if self._resumes and epoch * len(self) <= self._step <= (epoch + 1) * len(self):
+            self._is_spent = self._step == (epoch + 1) * len(self)
+        else:
             self._seek(epoch * len(self))
             self._resumes = False
 
@@ -174,7 +183,7 @@ class Loader:
     def _seek(self, step: int) -> None:
         if step != self._step:
             self.close()
-        self._step, self._loop = step, object()
+        self._step, self._is_spent, self._loop = step, False, object()
 
     def report(self) -> LoaderReport:
         """The share of time spent waiting since the threads started, and the stage to blame if it matters."""

@@ -45,5 +45,6 @@ class Masks:
 
     def _indices(self, objects: Tensor | None) -> np.typing.NDArray[np.int64]:
         every = np.arange(len(self))
+        chosen = every if objects is None else torch.as_tensor(objects, device="cpu").numpy()
         # Indexing also takes a Boolean selection, and refuses fractions.
-        return every if objects is None else np.atleast_1d(every[torch.as_tensor(objects).cpu().numpy()])
+        return np.atleast_1d(every[chosen]) if chosen.size else every[:0]

@@ -32,7 +32,7 @@ class Run:
 
     @property
     def best(self) -> Path:
-        """The weights with the highest AP, of masks if it has them, or the newest if the run never evaluated."""
+        """The weights with the highest mask AP, box AP or PSNR, or the newest if the run never evaluated."""
         best = self.path / "best.safetensors"
         return best if best.exists() else self.last
 
@@ -41,12 +41,14 @@ def _flags(options: Mapping[str, Option]) -> Iterator[str]:
     for name, value in options.items():
         if isinstance(value, (list, tuple)):
             value = ("x" if name == "imgsz" else ",").join(map(str, value)) or None
-        if value is not None:
+        if isinstance(value, bool):
+            yield from [f"--{name.replace('_', '-')}"] * value
+        elif value is not None:
             yield f"--{name.replace('_', '-')}={os.fspath(value) if isinstance(value, os.PathLike) else value}"
 
 
 def train(data: str | os.PathLike[str], *, set: Mapping[str, object] | None = None, **options: Option) -> Run:
-    """Trains a detector, as `anybatch train` does.
+    """Trains a model, as `anybatch train` does.
 
     Each of that command's flags is a keyword, such as `model="yolov8n"`, `memory="4GiB"` or `micro_batch=2`.
     `imgsz` may be `(width, height)`. `set` takes any recipe key: `set={"augment.mosaic": 0.5}`.

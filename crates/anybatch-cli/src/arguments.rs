@@ -7,10 +7,8 @@ use std::path::PathBuf;
 
 use anybatch_memory::{Bytes, Strategy};
 use anybatch_run::recipe::{AugmentPreset, Choices};
-use anybatch_run::{Budget, Interval, Job, Placement, Result};
-use clap::{Args, Parser, Subcommand};
-
-use crate::devices::one_device;
+use anybatch_run::{Budget, Error, Interval, Job, Placement, Result, Worker};
+use clap::{ArgAction, Args, Parser, Subcommand};
 
 /// Train vision models at any batch and any resolution, in the memory there is.
 #[derive(Parser)]
@@ -28,11 +26,17 @@ pub(crate) enum Command {
         #[arg(long, value_name = "RUN")]
         out: Option<PathBuf>,
     },
+    /// List what can be trained on, with its free memory
+    Devices {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
     /// Say how a training step would run, and what it would take, without training
     Plan(Box<PlanArgs>),
-    /// Train a detector, and print its run folder
+    /// Train a model, and print its run folder
     Train(Box<TrainArgs>),
-    /// Score a run, or a COCO results file, with COCO's statistics
+    /// Score a run, or a COCO results file
     Eval(Box<EvalArgs>),
 }
 
@@ -45,10 +49,11 @@ Examples:
   anybatch train data.yaml --model yolov8n --weights none --imgsz 1920x1080 --batch 16 --memory 2GiB
   anybatch train coco --model faster-rcnn --backbone resnet50.a1_in1k --batch 28 --memory 3GiB
   anybatch train train.record@10 --model mask-rcnn --backbone resnet18.a1_in1k
-  anybatch train VOC2007 --model ssd-mobilenet --weights none --batch 64 --group 8 --set augment.crop=0.5"
+  anybatch train VOC2007 --model ssd-mobilenet --weights none --batch 64 --group 8 --set augment.crop=0.5
+  anybatch train vimeo_septuplet --model tdan --batch 64 --devices 0 1 2"
 )]
 pub(crate) struct TrainArgs {
-    /// A YOLO, Pascal VOC, COCO or TFRecord dataset: a folder, a data.yaml, a COCO JSON, a shard or a shard pattern
+    /// A YOLO, Pascal VOC, COCO or TFRecord dataset: a folder, a data.yaml, a COCO JSON, a shard or a shard pattern; or a folder of clips
     data: PathBuf,
     /// The run folder [default: runs/DATA-MODEL]
     #[arg(long, value_name = "RUN")]
@@ -56,10 +61,16 @@ pub(crate) struct TrainArgs {
     /// How often to evaluate: 5ep, 500step, 10min or never
     #[arg(long, value_name = "INTERVAL", default_value = "1ep")]
     eval_every: Interval,
+    /// How often to save all that --resume needs
+    #[arg(long, value_name = "INTERVAL", default_value = "10min")]
+    checkpoint_every: Interval,
+    /// Go on from the run folder's last checkpoint, if there is a run there; the recipe must be the same
+    #[arg(long)]
+    resume: bool,
     #[command(flatten)]
     recipe: RecipeArgs,
     #[command(flatten)]
-    machine: MachineArgs,
+    pub(crate) machine: MachineArgs,
     #[command(flatten)]
     step: StepArgs,
 }
@@ -81,7 +92,7 @@ pub(crate) struct PlanArgs {
 #[derive(Args)]
 #[command(next_help_heading = "Recipe (decides the result; defaults follow the model's source tool)")]
 struct RecipeArgs {
-    /// faster-rcnn, mask-rcnn, ssd-mobilenet, or yolov8n to yolov8x [default: mask-rcnn if the data has masks, else faster-rcnn]
+    /// faster-rcnn, mask-rcnn, ssd-mobilenet, yolov8n to yolov8x, or tdan [default: by what the data holds]
     #[arg(long)]
     model: Option<String>,
     /// For R-CNN: resnet50, which is Detectron2's, or a timm name such as resnet18.a1_in1k
@@ -90,13 +101,13 @@ struct RecipeArgs {
     /// none, to start from scratch; a .safetensors file; or imagenet, the default for a timm backbone
     #[arg(long)]
     weights: Option<String>,
-    /// Images a step
+    /// Images a step, over all devices
     #[arg(long, visible_alias = "batch-size", value_name = "N")]
     batch: Option<u32>,
     /// Images that share batch statistics and loss counts [default: the whole batch]
     #[arg(long, value_name = "N")]
     group: Option<u32>,
-    /// Width x height to fit inside, the long side, or native
+    /// Width x height to fit inside, the long side, or native; for tdan, the low-resolution crop
     #[arg(long, value_name = "WxH|N|native")]
     imgsz: Option<String>,
     /// Instead of --imgsz: short sides to draw from for each image
@@ -148,15 +159,15 @@ struct RecipeArgs {
 
 const PLACEMENT: &str = "Placement (decides only how long it takes)";
 
-#[derive(Args)]
+#[derive(Args, Default)]
 #[command(next_help_heading = PLACEMENT)]
 pub(crate) struct MachineArgs {
-    /// A GPU's index, or cpu [default: GPU 0 if there is one]
-    #[arg(long, visible_aliases = ["device", "gpu-devices"], value_name = "DEVICE", num_args = 1..)]
-    devices: Vec<String>,
-    /// The most to use, such as 3GiB: a GPU's memory, or on a CPU the whole process's [default: what is free]
-    #[arg(long, value_name = "SIZE")]
-    memory: Option<Bytes>,
+    /// GPUs' indices, all, or cpu; cpu:0 cpu:1 is two workers [default: GPU 0 if there is one]
+    #[arg(long, visible_aliases = ["device", "gpu-devices"], value_name = "DEVICE", num_args = 1.., action = ArgAction::Set)]
+    pub(crate) devices: Vec<String>,
+    /// The most that a worker may use, such as 3GiB, once or for each device: a GPU's memory, or on a CPU the whole process's [default: what is free]
+    #[arg(long, value_name = "SIZE", num_args = 1.., value_delimiter = ',', action = ArgAction::Set)]
+    memory: Vec<Bytes>,
     /// The most loader threads; 0 means as few as possible [default: as many as keep up with training]
     #[arg(long, value_name = "N")]
     workers: Option<u16>,
@@ -231,27 +242,35 @@ impl RecipeArgs {
 }
 
 impl MachineArgs {
-    pub(crate) fn placement(&self) -> Result<Placement> {
-        Ok(Placement {
-            device: one_device(&self.devices)?,
-            memory: self.memory.map_or(Budget::Free, |Bytes(bytes)| Budget::Bytes(bytes)),
-            workers: self.workers.map(usize::from),
-            ..Placement::default()
-        })
+    /// For one of the workers on these devices.
+    pub(crate) fn placement(&self, devices: &[String], worker: Worker) -> Result<Placement> {
+        let memory = match self.memory[..] {
+            [] => Budget::Free,
+            [Bytes(bytes)] => Budget::Bytes(bytes),
+            _ if self.memory.len() == devices.len() => Budget::Bytes(self.memory[worker.local_rank].0),
+            _ => {
+                let (sizes, devices) = (self.memory.len(), devices.len());
+                return Err(Error::Refused(format!(
+                    "--memory has {sizes} sizes; give one, or one a device, which is {devices}"
+                )));
+            }
+        };
+        let (device, workers) = (devices[worker.local_rank].clone(), self.workers.map(usize::from));
+        Ok(Placement { device, worker, memory, workers, ..Placement::default() })
     }
 }
 
 impl TrainArgs {
-    pub(crate) fn job(self) -> Result<Job> {
-        let Self { data, out, eval_every, recipe, machine, step } = self;
+    pub(crate) fn job(self, placement: Placement) -> Result<Job> {
+        let Self { data, out, eval_every, checkpoint_every, resume, recipe, step, .. } = self;
         let placement = Placement {
             host_memory: step.host_memory.map(|Bytes(bytes)| bytes),
             strategy: step.strategy.parse::<Strategy>().ok(),
             micro_batch: step.micro_batch.map(NonZero::get),
             page_dir: step.page_dir,
             no_cache: step.no_cache,
-            ..machine.placement()?
+            ..placement
         };
-        Ok(Job { data, choices: recipe.choices()?, placement, out, eval_every })
+        Ok(Job { data, choices: recipe.choices()?, placement, out, eval_every, checkpoint_every, resume })
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use anybatch_memory::Bytes;
-use anybatch_run::{Event, Observer, Scores, StepRow, duration};
+use anybatch_run::{Event, FrameScores, Observer, Scores, StepRow, Worker, duration};
 use indicatif::{ProgressBar, ProgressStyle};
 
 /// In a log, a step is reported at most this often, apart from the first and the last.
@@ -16,9 +16,12 @@ const SMOOTHING: f64 = 0.2;
 pub(crate) struct Console {
     bar: ProgressBar,
     run: Mutex<Option<Run>>,
+    worker: Worker,
 }
 
 struct Run {
+    /// Steps done before a resume.
+    done: u64,
     steps: u64,
     epochs: u64,
     budget: u64,
@@ -33,6 +36,12 @@ pub(crate) fn score(value: Option<f64>) -> String {
 }
 
 fn headline(scores: &Scores) -> String {
+    let scores = match scores {
+        Scores::Objects(scores) => scores,
+        Scores::Frames(FrameScores { psnr, ssim, bicubic_psnr, bicubic_ssim }) => {
+            return format!("PSNR {psnr:.2}  SSIM {ssim:.3}  (bicubic {bicubic_psnr:.2}, {bicubic_ssim:.3})");
+        }
+    };
     let pair = |stats: [Option<f64>; 12]| format!("AP {}  AP50 {}", score(stats[0]), score(stats[1]));
     let masks = scores.masks.as_ref().map(|masks| format!("  mask {}", pair(masks.stats)));
     pair(scores.boxes.stats) + &masks.unwrap_or_default()
@@ -45,7 +54,8 @@ impl Run {
         let (seconds, loss) = self.recent.map_or(now, |(seconds, loss)| (smooth(seconds, now.0), smooth(loss, now.1)));
         self.recent = Some((seconds, loss));
         // The whole run's pace, since it includes evaluation.
-        let left = self.started.elapsed().as_secs_f64() / row.step as f64 * (self.steps - row.step) as f64;
+        let left =
+            self.started.elapsed().as_secs_f64() / (row.step - self.done) as f64 * (self.steps - row.step) as f64;
         let speed = row.images as f64 / seconds;
         format!(
             "loss {loss:.3}  {speed:.*} img/s  {} of {}  {} left",
@@ -58,8 +68,9 @@ impl Run {
 }
 
 impl Console {
-    pub(crate) fn new() -> Self {
-        Self { bar: ProgressBar::new(0), run: Mutex::new(None) }
+    pub(crate) fn new(worker: &Worker) -> Self {
+        let bar = if worker.leads() { ProgressBar::new(0) } else { ProgressBar::hidden() };
+        Self { bar, run: Mutex::new(None), worker: worker.clone() }
     }
 
     fn line(&self, text: &str) {
@@ -92,16 +103,22 @@ impl Observer for Console {
     fn on(&self, event: Event<'_>) {
         let mut run = self.run.lock().expect("nothing panics while showing an event");
         match (event, run.as_mut()) {
+            (Event::Trouble(text), _) if self.worker.ranks > 1 => {
+                self.line(&format!("warning: worker {}: {text}", self.worker.rank));
+            }
+            _ if !self.worker.leads() => {}
             (Event::Fact(heading, text), _) => self.line(&format!("{heading:<8} {text}")),
-            (Event::Warning(text), _) => self.line(&format!("warning: {}", text.trim_start_matches("warning: "))),
+            (Event::Warning(text) | Event::Trouble(text), _) => {
+                self.line(&format!("warning: {}", text.trim_start_matches("warning: ")));
+            }
             (Event::Progress { done, total, .. }, None) if done == total => {
                 self.bar.set_style(ProgressStyle::with_template("").expect("a valid template"));
                 self.bar.force_draw();
             }
             (Event::Progress { task, done, total }, _) => self.draw(task.to_owned(), done as u64, total as u64),
-            (Event::Started { steps, epochs, budget }, _) => {
-                *run = Some(Run { steps, epochs, budget, started: Instant::now(), logged: None, recent: None });
-                self.draw(format!("epoch 1/{epochs}"), 0, steps);
+            (Event::Started { done, steps, epochs, budget }, _) => {
+                *run = Some(Run { done, steps, epochs, budget, started: Instant::now(), logged: None, recent: None });
+                self.draw(format!("epoch 1/{epochs}"), done, steps);
             }
             (Event::Stepped(row), Some(run)) => self.stepped(run, row),
             (Event::Evaluated { row, is_best }, Some(run)) => self.line(&format!(

@@ -1,38 +1,122 @@
-//! `--devices`, as people write it.
+//! `--devices`, as people write it, against what the machine has.
 
-use anybatch_run::{Error, Result};
+use anybatch_run::{Error, Result, Worker};
 
-/// PyTorch's name for the one device that `words` choose, if they choose any.
-pub(crate) fn one_device(words: &[String]) -> Result<Option<String>> {
-    let words: Vec<_> = words.iter().flat_map(|word| word.split([',', ' '])).filter(|word| !word.is_empty()).collect();
-    let several = || {
-        Error::Refused(format!("--devices {}: this release trains on one device; name one, such as 0", words.join(" ")))
-    };
-    let word = match words[..] {
-        [] => return Ok(None),
-        [word] => word.to_ascii_lowercase(),
-        _ => return Err(several()),
-    };
-    match (word.as_str(), word.trim_start_matches("cuda:").parse::<u8>()) {
-        ("all", _) => Err(several()),
-        ("cpu" | "cpu:0", _) => Ok(Some("cpu".into())),
-        ("cuda", _) => Ok(Some("cuda:0".into())),
-        (_, Ok(index @ ..=127)) => Ok(Some(format!("cuda:{index}"))),
-        _ => Err(Error::Refused(format!("--devices {word} names no device; give a GPU's index, such as 0, or cpu"))),
+use crate::machine::Machine;
+
+const CPU: &str = "cpu";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Wanted {
+    /// Numbered, so that several workers can share the cores.
+    Cpu(usize),
+    Gpu(usize),
+}
+
+fn parse(word: &str) -> Option<Wanted> {
+    match word.to_ascii_lowercase().split_once(':').unwrap_or((&word.to_ascii_lowercase(), "0")) {
+        (CPU, number) => number.parse().ok().map(Wanted::Cpu),
+        ("cuda", index) => index.parse().ok().map(Wanted::Gpu),
+        _ => word.parse().ok().map(Wanted::Gpu),
     }
+}
+
+/// The device of each worker on this machine: `cpu`, `cuda:N`, or a GPU's UUID.
+pub(crate) fn choose(words: &[String], machine: &Machine, worker: Option<&Worker>) -> Result<Vec<String>> {
+    let words: Vec<_> = words.iter().flat_map(|word| word.split([',', ' '])).filter(|word| !word.is_empty()).collect();
+    let refuse = |why: String| {
+        let flag = if words.is_empty() { String::new() } else { format!("--devices {}: ", words.join(" ")) };
+        Error::Refused(format!("{flag}{why}. This machine has:\n  {}", machine.table().replace('\n', "\n  ")))
+    };
+    let (started, has_gpu) =
+        (worker.map(|worker| worker.local_ranks), !machine.gpus.is_empty() || machine.unlisted.is_some());
+    let each = |kind: fn(usize) -> Wanted, count: usize| (0..count).map(kind).collect();
+    let wanted: Vec<_> = match words[..] {
+        [] if has_gpu => each(Wanted::Gpu, started.unwrap_or(1)),
+        [] | [CPU] => each(Wanted::Cpu, started.unwrap_or(1)),
+        ["all"] if machine.unlisted.is_some() => {
+            return Err(refuse("the GPUs cannot be counted; give their indices".into()));
+        }
+        ["all"] if has_gpu => each(Wanted::Gpu, machine.gpus.len()),
+        ["all"] => each(Wanted::Cpu, started.unwrap_or(1)),
+        _ => {
+            let unknown =
+                |word| refuse(format!("`{word}` names no device; give GPUs' indices, such as 0 1, all, or cpu"));
+            words.iter().map(|word| parse(word).ok_or_else(|| unknown(word))).collect::<Result<_>>()?
+        }
+    };
+    if (1..wanted.len()).any(|at| wanted[..at].contains(&wanted[at])) {
+        return Err(refuse("a device is named twice; two workers on the CPU are cpu:0 cpu:1".into()));
+    } else if wanted.iter().any(|each| matches!(each, Wanted::Cpu(_)) != matches!(wanted[0], Wanted::Cpu(_))) {
+        return Err(refuse("the CPU would only hold the GPUs back; name one kind".into()));
+    } else if let Some(started) = started.filter(|&started| started != wanted.len()) {
+        let named = wanted.len();
+        return Err(refuse(format!("torchrun started {started} workers here; pass it --nproc-per-node {named}")));
+    }
+    let name = |wanted: &Wanted| match (*wanted, &machine.problem) {
+        (Wanted::Cpu(_), _) => Ok(CPU.to_owned()),
+        (Wanted::Gpu(index), _) if index >= machine.gpus.len() && machine.unlisted.is_none() => {
+            Err(refuse(format!("there is no GPU {index}; the flag takes indices, not a count, or cpu")))
+        }
+        (Wanted::Gpu(_), Some(problem)) => Err(refuse(format!("{problem}, or pass --devices cpu"))),
+        // Within a scheduler's list the order is CUDA's already.
+        (Wanted::Gpu(index), None) => {
+            let uuid = machine.gpus.get(index).and_then(|gpu| gpu.uuid.clone());
+            Ok(uuid.filter(|_| machine.cuda_visible_devices.is_none()).unwrap_or_else(|| format!("cuda:{index}")))
+        }
+    };
+    wanted.iter().map(name).collect()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::machine::{Cpu, Gpu};
+
+    fn machine(gpus: usize) -> Machine {
+        let gpu = |index| {
+            let uuid = Some(format!("GPU-{index}"));
+            Gpu { index, name: "card".into(), uuid, free_bytes: None, total_bytes: None, unified: false }
+        };
+        let (cpu, gpus) = (Cpu { cores: 2, free_bytes: 1, total_bytes: 1 }, (0..gpus).map(gpu).collect());
+        Machine { cpu, gpus, unlisted: None, problem: None, cuda_visible_devices: None }
+    }
+
+    fn chosen(text: &str, machine: &Machine, started: Option<usize>) -> String {
+        let worker = started.map(|local_ranks| Worker { local_ranks, ..Worker::default() });
+        choose(&[text.to_owned()], machine, worker.as_ref())
+            .map_or_else(|error| error.to_string(), |names| names.join(" "))
+    }
 
     #[test]
     fn an_index_is_a_gpu_and_never_a_count() {
-        let parse = |text: &str| one_device(&[text.to_owned()]).map_err(|error| error.to_string());
-        assert_eq!(parse("2"), Ok(Some("cuda:2".into())));
-        assert_eq!(parse("CUDA:1"), Ok(Some("cuda:1".into())));
-        assert_eq!(parse("cpu"), Ok(Some("cpu".into())));
-        assert!(parse("0,1").unwrap_err().contains("one device"));
-        assert!(parse("gpu").unwrap_err().contains("names no device"));
+        for (text, gpus, started, wanted) in [
+            ("2", 3, None, "GPU-2"),
+            ("CUDA:1,0", 3, None, "GPU-1 GPU-0"),
+            ("all", 2, None, "GPU-0 GPU-1"),
+            ("", 2, None, "GPU-0"),
+            ("", 0, None, "cpu"),
+            ("cpu:0 cpu:1", 2, None, "cpu cpu"),
+            ("", 3, Some(2), "GPU-0 GPU-1"),
+            ("cpu", 3, Some(2), "cpu cpu"),
+        ] {
+            assert_eq!(chosen(text, &machine(gpus), started), wanted);
+        }
+        let scheduled = Machine { cuda_visible_devices: Some("5,3".into()), ..machine(2) };
+        assert_eq!(chosen("1", &scheduled, None), "cuda:1");
+    }
+
+    #[test]
+    fn a_refusal_lists_what_there_is() {
+        for (text, started, words) in [
+            ("0 1", None, "there is no GPU 1"),
+            ("gpu", None, "names no device"),
+            ("0 0", None, "named twice"),
+            ("0 cpu", None, "name one kind"),
+            ("0", Some(2), "--nproc-per-node 1"),
+        ] {
+            let refusal = chosen(text, &machine(1), started);
+            assert!(refusal.contains(words) && refusal.contains("0    card"), "{refusal}");
+        }
     }
 }

@@ -3,17 +3,20 @@
 mod arguments;
 mod console;
 mod devices;
+mod machine;
+mod workers;
 
 use std::ffi::OsString;
 use std::fmt::Write as _;
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use anybatch_run::{Error, Job, Result, Runtime, Scores, scenes};
+use anybatch_run::{Error, FrameScores, ObjectScores, Placement, Result, Runtime, Scores, Worker, scenes};
 use clap::Parser;
 
-use crate::arguments::{Cli, Command, EvalArgs, PlanArgs, TrainArgs};
+use crate::arguments::{Cli, Command, EvalArgs, MachineArgs, PlanArgs};
 use crate::console::Console;
+use crate::machine::Machine;
 
 const FAILED: u8 = 1;
 const REFUSED: u8 = 2;
@@ -21,23 +24,23 @@ const INTERRUPTED: u8 = 130;
 
 /// Runs a command line, without the program's name, and returns the exit status. An unforeseen exception from the
 /// tensor side is handed back, so that its traceback can be shown.
-pub fn main(arguments: Vec<OsString>, runtime: &dyn Runtime) -> Result<u8> {
-    let cli = match Cli::try_parse_from([OsString::from("anybatch")].into_iter().chain(arguments)) {
+pub fn main(arguments: &[OsString], runtime: &dyn Runtime) -> Result<u8> {
+    let cli = match Cli::try_parse_from([OsString::from("anybatch")].into_iter().chain(arguments.iter().cloned())) {
         Ok(cli) => cli,
         Err(usage) => {
             usage.print().ok();
             return Ok(if usage.use_stderr() { REFUSED } else { 0 });
         }
     };
-    let outcome = match cli.command {
-        Command::Demo { out } => {
-            scenes::demo(out).and_then(|job| run(&job, runtime)).map(|out| out.display().to_string())
-        }
-        Command::Train(train) => train.job().and_then(|job| run(&job, runtime)).map(|out| out.display().to_string()),
-        Command::Plan(plan) => forecast(*plan, runtime),
-        Command::Eval(eval) => evaluate(&eval, runtime),
-    };
-    let (status, message) = match outcome {
+    let worker = Worker::from_environment();
+    if let Ok(Some(worker @ Worker { meeting_place: Some(folder), .. })) = &worker {
+        workers::die_with_parent();
+        let outcome = execute(cli.command, arguments, Some(worker), runtime);
+        return Ok(if workers::report(outcome, worker, folder, runtime) { 0 } else { FAILED });
+    }
+    let leads = worker.iter().flatten().all(Worker::leads);
+    let (status, message) = match worker.and_then(|worker| execute(cli.command, arguments, worker.as_ref(), runtime)) {
+        Ok(_) if !leads => return Ok(0),
         Ok(result) => return Ok(if writeln!(io::stdout(), "{result}").is_ok() { 0 } else { FAILED }),
         Err(Error::Refused(message)) => (REFUSED, format!("error: {}", message.trim_start_matches("error: "))),
         Err(error @ (Error::Failed(_) | Error::OutOfMemory(_))) => (FAILED, format!("error: {error}")),
@@ -50,42 +53,79 @@ pub fn main(arguments: Vec<OsString>, runtime: &dyn Runtime) -> Result<u8> {
 
 /// `anybatch train` for a program: takes that command's arguments, and returns the run folder or the error.
 pub fn train(arguments: Vec<OsString>, runtime: &dyn Runtime) -> Result<PathBuf> {
-    let train = TrainArgs::try_parse_from([OsString::from("train")].into_iter().chain(arguments)).map_err(|usage| {
+    let arguments: Vec<_> = [OsString::from("train")].into_iter().chain(arguments).collect();
+    let cli = Cli::try_parse_from([OsString::from("anybatch")].iter().chain(&arguments)).map_err(|usage| {
         let text = usage.to_string();
         Error::Refused(text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default().to_owned())
     })?;
-    run(&train.job()?, runtime)
+    execute(cli.command, &arguments, Worker::from_environment()?.as_ref(), runtime).map(PathBuf::from)
 }
 
-fn run(job: &Job, runtime: &dyn Runtime) -> Result<PathBuf> {
-    anybatch_run::train(job, runtime, &Console::new())
-}
-
-fn forecast(PlanArgs { json, train }: PlanArgs, runtime: &dyn Runtime) -> Result<String> {
-    let forecast = anybatch_run::plan(&train.job()?, runtime, &Console::new())?;
-    Ok(if json { forecast.to_json().to_string() } else { forecast.to_string() })
-}
-
-fn evaluate(eval: &EvalArgs, runtime: &dyn Runtime) -> Result<String> {
-    let scores = match (&eval.run, &eval.truth, &eval.results) {
-        (Some(run), ..) => {
-            let placement = eval.machine.placement()?;
-            anybatch_run::evaluate_run(run, eval.data.as_deref(), &eval.split, &placement, runtime, &Console::new())?
+/// `worker` is this process, if it was started as one.
+fn execute(command: Command, arguments: &[OsString], worker: Option<&Worker>, runtime: &dyn Runtime) -> Result<String> {
+    let inspect = || Machine::inspect(runtime.torch_build().as_ref());
+    let wanted = match &command {
+        Command::Devices { json: true } => return Ok(serde_json::to_string(&inspect()).expect("it has string keys")),
+        Command::Devices { json: false } => return Ok(inspect().table()),
+        Command::Eval(eval) if eval.run.is_none() => {
+            return score_results(eval).map(|scores| shown(&scores, eval.json));
         }
-        (None, Some(truth), Some(results)) => {
-            let score = |masks| {
-                anybatch_metrics::score_files(truth, results, masks)
-                    .map_err(|refusal| Error::Refused(refusal.to_string()))
-            };
-            let (classes, boxes) = score(false)?;
-            Scores { classes, boxes, masks: eval.masks.then(|| score(true)).transpose()?.map(|(_, masks)| masks) }
-        }
-        _ => unreachable!("clap requires a run, or both files"),
+        Command::Demo { .. } => &MachineArgs::default(),
+        Command::Train(train) => &train.machine,
+        Command::Plan(plan) => &plan.train.machine,
+        Command::Eval(eval) => &eval.machine,
     };
-    Ok(if eval.json { serde_json::to_string(&scores).expect("scores have string keys") } else { table(&scores) })
+    let devices = devices::choose(&wanted.devices, &inspect(), worker)?;
+    let placement = wanted.placement(&devices, worker.cloned().unwrap_or_default())?;
+    if worker.is_none() && devices.len() > 1 {
+        return workers::supervise(arguments, devices.len(), runtime);
+    }
+    run_here(command, placement, runtime)
 }
 
-fn table(scores: &Scores) -> String {
+fn run_here(command: Command, placement: Placement, runtime: &dyn Runtime) -> Result<String> {
+    let console = Console::new(&placement.worker);
+    let job = match command {
+        Command::Demo { out } => scenes::demo(out, placement)?,
+        Command::Train(train) => train.job(placement)?,
+        Command::Plan(plan) => {
+            let PlanArgs { json, train } = *plan;
+            let forecast = anybatch_run::plan(&train.job(placement)?, runtime, &console)?;
+            return Ok(if json { forecast.to_json().to_string() } else { forecast.to_string() });
+        }
+        Command::Eval(eval) => {
+            let (run, data) = (eval.run.as_deref().expect("results were scored before"), eval.data.as_deref());
+            let scores = anybatch_run::evaluate_run(run, data, &eval.split, &placement, runtime, &console)?;
+            return Ok(shown(&scores, eval.json));
+        }
+        Command::Devices { .. } => unreachable!("it needs no placement"),
+    };
+    anybatch_run::train(&job, runtime, &console).map(|out| out.display().to_string())
+}
+
+fn score_results(eval: &EvalArgs) -> Result<Scores> {
+    let (truth, results) = eval.truth.as_ref().zip(eval.results.as_ref()).expect("clap requires a run, or both files");
+    let score = |masks| {
+        anybatch_metrics::score_files(truth, results, masks).map_err(|refusal| Error::Refused(refusal.to_string()))
+    };
+    let (classes, boxes) = score(false)?;
+    let masks = eval.masks.then(|| score(true)).transpose()?.map(|(_, masks)| masks);
+    Ok(Scores::Objects(Box::new(ObjectScores { classes, boxes, masks })))
+}
+
+fn shown(scores: &Scores, json: bool) -> String {
+    match scores {
+        _ if json => serde_json::to_string(scores).expect("scores have string keys"),
+        Scores::Objects(scores) => table(scores),
+        Scores::Frames(FrameScores { psnr, ssim, bicubic_psnr, bicubic_ssim }) => {
+            format!(
+                "{psnr:6.3}  psnr\n{ssim:.4}  ssim\n{bicubic_psnr:6.3}  bicubic_psnr\n{bicubic_ssim:.4}  bicubic_ssim"
+            )
+        }
+    }
+}
+
+fn table(scores: &ObjectScores) -> String {
     let mut text = String::new();
     for (name, value) in scores.statistics() {
         writeln!(text, "{}  {name}", console::score(value)).ok();

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 
 use crate::draft::{Draft, Reading};
-use crate::files::folder_of;
+use crate::files::{folder_of, is_home};
 use crate::header::{self, Header};
 use crate::{Dataset, Finding, Sample, Severity, Size, Split, boxes, overlap, parallel};
 
@@ -32,7 +32,12 @@ pub(crate) fn assemble(data: &Path, reading: Reading, findings: &mut Vec<Finding
     for (draft, checked) in drafts.iter().zip(checked) {
         let Some((size, orientation, fingerprint, (objects, masks))) = checked else { continue };
         let (path, record) = (&draft.image, draft.record.as_ref().map(|record| &record.0));
-        splits[draft.split as usize].push(Sample { path, record, size, orientation, objects: &objects, masks: &masks });
+        splits[draft.split as usize].push(Sample {
+            record,
+            orientation,
+            masks: &masks,
+            ..Sample::new(path, size, &objects)
+        });
         images.push(overlap::Image { split: draft.split, path, record, fingerprint });
     }
     overlap::report(&images, findings);
@@ -87,7 +92,7 @@ fn folders(data: &Path, drafts: &[Draft]) -> Vec<PathBuf> {
         common.filter(|common| common.starts_with(folder_of(data)))
     };
     let sorted: BTreeSet<_> = holders.iter().chain(&root).filter_map(|folder| folder.canonicalize().ok()).collect();
-    let mut folders: Vec<_> = sorted.into_iter().collect();
+    let mut folders: Vec<_> = sorted.into_iter().filter(|folder| !is_home(folder)).collect();
     folders.dedup_by(|inner, outer| inner.starts_with(outer));
     folders
 }

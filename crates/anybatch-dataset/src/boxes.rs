@@ -47,7 +47,8 @@ pub(crate) fn repair(
             warn("box-clipped", format!("leaves the {size} image and is clipped"), "keep boxes inside the image");
         }
         let mask = mask_of(draft, label, clipped, size, findings);
-        let area = label.area.unwrap_or((right - left) * (bottom - top));
+        let area =
+            label.area.or(mask.as_ref().map(|mask| mask.area() as f32)).unwrap_or((right - left) * (bottom - top));
         Some((Object { xyxy, class: label.class, area, role: label.role }, mask))
     };
     let (objects, masks): (_, Vec<_>) = draft.labels.iter().filter_map(repair_one).unzip();
@@ -69,8 +70,13 @@ fn mask_of(draft: &Draft, label: &Label, xyxy: [f64; 4], size: Size, findings: &
         WrittenMask::Pixels(shape, _) => shape.clone(),
     };
     let overlaps = |bounds: [f64; 4]| (0..2).all(|axis| bounds[axis] < xyxy[axis + 2] && xyxy[axis] < bounds[axis + 2]);
-    if !shape.bounds().is_some_and(overlaps) {
-        let message = format!("{} holds none of its mask", shown(xyxy));
+    let extent = |[left, top, right, bottom]: [f64; 4]| (right - left + 2.0) * (bottom - top + 2.0);
+    let fault = match shape.bounds().filter(|&bounds| overlaps(bounds)) {
+        None => Some("holds none of its mask"),
+        Some(bounds) => (extent(bounds) > 4.0 * extent(xyxy)).then_some("is far smaller than its mask"),
+    };
+    if let Some(fault) = fault {
+        let message = format!("{} {fault}", shown(xyxy));
         let remedy = "redraw the mask, in pixels, or delete the object";
         findings.push(Finding::warning("mask-outside-box", &draft.source, message, remedy).at(label.line));
     }

@@ -6,8 +6,7 @@ use crate::draft::Reading;
 use crate::files::{self, Listing, has_extension, lower_name};
 use crate::{Finding, Options, coco, text, tfrecord, voc, yolo};
 
-const WHAT_IS_READ: &str =
-    "give a YOLO, Pascal VOC, COCO or TFRecord folder, a data.yaml, a COCO JSON file or TFRecord shards";
+const WHAT_IS_READ: &str = "give a YOLO, Pascal VOC, COCO or TFRecord folder, a data.yaml, a COCO JSON file or TFRecord shards; or for frames, --model tdan";
 
 pub(crate) fn read(data: &Path, options: &Options<'_>, findings: &mut Vec<Finding>) -> Result<Reading, Finding> {
     if data.is_dir() {

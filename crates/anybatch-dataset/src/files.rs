@@ -34,6 +34,13 @@ pub(crate) fn folder_of(path: &Path) -> &Path {
 }
 
 /// The last component in lower case, for comparing with conventional names.
+/// Files that lie loose in the home folder do not make all of it a dataset.
+pub(crate) fn is_home(folder: &Path) -> bool {
+    std::env::home_dir()
+        .and_then(|home| home.canonicalize().ok())
+        .is_some_and(|home| folder.canonicalize().is_ok_and(|own| own == home))
+}
+
 pub(crate) fn lower_name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().to_lowercase()
 }

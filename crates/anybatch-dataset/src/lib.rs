@@ -1,4 +1,4 @@
-//! Readers for detection datasets, and the one form that they produce.
+//! Readers for datasets, and the one form that they produce.
 //!
 //! [`open`] detects the format. That format's reader turns the label files into drafts, one an image, and `assemble`
 //! checks each draft against its image's header and repairs its boxes. Nothing here writes into a dataset.
@@ -19,6 +19,7 @@ mod record;
 mod split;
 mod text;
 mod tfrecord;
+mod video;
 mod voc;
 mod yolo;
 
@@ -29,6 +30,7 @@ use std::path::{Path, PathBuf};
 pub use finding::{Finding, Refusal, Severity, summarise};
 pub use record::Record;
 pub use split::{Object, Role, Sample, Size, Split};
+pub use video::Clip;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
@@ -36,6 +38,7 @@ pub enum Format {
     Voc,
     Coco,
     Tfrecord,
+    Frames,
 }
 
 impl fmt::Display for Format {
@@ -45,6 +48,7 @@ impl fmt::Display for Format {
             Self::Voc => "voc",
             Self::Coco => "coco",
             Self::Tfrecord => "tfrecord",
+            Self::Frames => "frames",
         })
     }
 }
@@ -68,6 +72,8 @@ pub struct Dataset {
 pub struct Options<'a> {
     /// Without this, masks take no memory and their faults are not found.
     pub masks: bool,
+    /// Whether a folder holds clips of frames. With `None`, it does if it has Vimeo-90K's or TDAN's layout.
+    pub clips: Option<bool>,
     /// A folder for what is slow to make from TFRecords. It is not used if it lies beside them.
     pub cache: Option<&'a Path>,
     /// Hears, on the calling thread, the bytes of TFRecords that are done and their total. It may stop the reading.
@@ -79,14 +85,18 @@ pub struct Options<'a> {
 pub fn open(path: &Path, options: &Options<'_>) -> Result<Dataset, Refusal> {
     let mut findings = Vec::new();
     let pattern = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
-    let (path, reading) = if let Some(shards) = tfrecord::of_pattern(&pattern, &mut findings) {
-        (pattern, tfrecord::read(&shards?, options, &mut findings))
+    let outcome = if let Some(shards) = tfrecord::of_pattern(&pattern, &mut findings) {
+        let reading = tfrecord::read(&shards?, options, &mut findings);
+        reading.and_then(|reading| assemble::assemble(&pattern, reading, &mut findings))
     } else {
         let path = files::anchor(path)?;
-        let reading = detect::read(&path, options, &mut findings);
-        (path, reading)
+        if options.clips.unwrap_or_else(|| video::is_laid_out(&path)) {
+            video::read(&path, &mut findings)
+        } else {
+            let reading = detect::read(&path, options, &mut findings);
+            reading.and_then(|reading| assemble::assemble(&path, reading, &mut findings))
+        }
     };
-    let outcome = reading.and_then(|reading| assemble::assemble(&path, reading, &mut findings));
     match outcome {
         Ok(dataset) if findings.iter().all(|finding| finding.severity == Severity::Warning) => {
             return Ok(Dataset { warnings: findings, ..dataset });

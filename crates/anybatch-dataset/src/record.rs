@@ -33,10 +33,12 @@ impl Record {
 
     /// Fills `image`, of `length` bytes. If the shard has been rewritten, they may be another image's, which is an error.
     pub fn read(&self, image: &mut [u8]) -> io::Result<()> {
-        match self.open()?.read_exact(image) {
+        match self.open().and_then(|mut file| file.read_exact(image)) {
             Ok(()) if crc32c::crc32c(image) == self.checksum => Ok(()),
-            Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => Err(error),
-            _ => Err(io::Error::other("the shard has changed since the dataset was opened")),
+            Err(error) if ![io::ErrorKind::UnexpectedEof, io::ErrorKind::NotFound].contains(&error.kind()) => {
+                Err(error)
+            }
+            _ => Err(io::Error::other("the shard, or its copy in the cache, has changed since the dataset was opened")),
         }
     }
 }

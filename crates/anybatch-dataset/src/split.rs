@@ -2,8 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::Record;
+use xxhash_rust::xxh3::Xxh3;
+
 use crate::mask::Shape;
+use crate::{Clip, Record};
 
 /// Width and height in pixels.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -44,7 +46,7 @@ pub struct Object {
     pub xyxy: [f32; 4],
     /// Index into the dataset's class names.
     pub class: u32,
-    /// Square pixels, for COCO's size ranges: the declared area where the format has one, else the box's.
+    /// Square pixels, for COCO's size ranges: the declared area where the format has one, else the mask's or the box's.
     pub area: f32,
     pub role: Role,
 }
@@ -55,6 +57,7 @@ pub struct Sample<'a> {
     /// The image's file, or the shard that has its `record`.
     pub path: &'a Path,
     pub record: Option<&'a Record>,
+    pub clip: Option<&'a Clip>,
     /// The size that the objects' coordinates refer to, after `orientation` is applied.
     pub size: Size,
     /// The EXIF orientation (1 to 8) to apply to the stored pixels; 1 leaves them as they are.
@@ -67,7 +70,15 @@ pub struct Sample<'a> {
 impl<'a> Sample<'a> {
     /// An upright image in a file of its own, with boxes only.
     pub fn new(path: &'a Path, size: Size, objects: &'a [Object]) -> Self {
-        Self { path, record: None, size, orientation: 1, objects, masks: &[] }
+        Self { path, record: None, clip: None, size, orientation: 1, objects, masks: &[] }
+    }
+
+    /// The image itself, or each frame of its clip.
+    pub fn files(self) -> impl Iterator<Item = Self> {
+        let frames = |files: &'a [PathBuf], size| files.iter().map(move |path| Self::new(path, size, &[]));
+        let of_clip =
+            move |clip: &'a Clip| frames(&clip.high, self.size).chain(frames(&clip.low, Clip::low_size(self.size)));
+        self.clip.into_iter().flat_map(of_clip).chain(self.clip.is_none().then_some(self))
     }
 
     pub fn mask(&self, object: usize) -> Option<&'a Shape> {
@@ -87,6 +98,7 @@ impl std::fmt::Display for Sample<'_> {
 struct Image {
     path: PathBuf,
     record: Option<Box<Record>>,
+    clip: Option<Box<Clip>>,
     size: Size,
     orientation: u8,
     objects_end: usize,
@@ -107,12 +119,26 @@ impl Split {
         self.masks.extend_from_slice(sample.masks);
         let Sample { path, record, size, orientation, .. } = sample;
         let (record, objects_end, masks_end) = (record.cloned().map(Box::new), self.objects.len(), self.masks.len());
-        self.images.push(Image { path: path.to_owned(), record, size, orientation, objects_end, masks_end });
+        let clip = sample.clip.cloned().map(Box::new);
+        self.images.push(Image { path: path.to_owned(), record, clip, size, orientation, objects_end, masks_end });
     }
 
     /// The number of objects that have a mask.
     pub fn masks(&self) -> usize {
         self.masks.iter().flatten().count()
+    }
+
+    /// Of the files' names and sizes and of the boxes, wherever the dataset lies. Checkpoints store it.
+    pub fn digest(&self) -> u64 {
+        let mut hasher = Xxh3::new();
+        for file in self.samples().flat_map(Sample::files) {
+            hasher.update(file.path.file_name().unwrap_or_default().as_encoded_bytes());
+            let objects =
+                file.objects.iter().flat_map(|each| each.xyxy.map(f32::to_bits).into_iter().chain([each.class]));
+            let numbers = [file.size.width, file.size.height, file.objects.len() as u32].into_iter().chain(objects);
+            numbers.for_each(|number| hasher.update(&number.to_le_bytes()));
+        }
+        hasher.digest()
     }
 
     pub fn len(&self) -> usize {
@@ -128,11 +154,11 @@ impl Split {
     }
 
     pub fn sample(&self, index: usize) -> Sample<'_> {
-        let Image { ref path, ref record, size, orientation, objects_end, masks_end } = self.images[index];
+        let Image { ref path, ref record, ref clip, size, orientation, objects_end, masks_end } = self.images[index];
         let previous = index.checked_sub(1).map(|previous| &self.images[previous]);
         let objects = &self.objects[previous.map_or(0, |image| image.objects_end)..objects_end];
         let masks = &self.masks[previous.map_or(0, |image| image.masks_end)..masks_end];
-        Sample { path, record: record.as_deref(), size, orientation, objects, masks }
+        Sample { path, record: record.as_deref(), clip: clip.as_deref(), size, orientation, objects, masks }
     }
 
     pub fn samples(&self) -> impl ExactSizeIterator<Item = Sample<'_>> {

@@ -9,10 +9,14 @@ use crate::pool::Pixels;
 #[derive(Debug)]
 pub struct Batch {
     /// N×H×W×3, RGB. In a ragged batch that is not padded, each image is the first `h×w×3` bytes of its share.
+    /// So is a clip, with [`crate::Clips::LAYERS`] times the bytes.
     pub pixels: Pixels,
     pub canvas: Size,
     /// Each image's size: the canvas, unless the batch is ragged.
     pub sizes: Vec<Size>,
+    /// Where these images begin in the batch of all ranks, and the sizes of all of those.
+    pub first: usize,
+    pub all_sizes: Vec<Size>,
     /// A seed for each image, for what a model draws at random.
     pub seeds: Vec<u64>,
     /// Indices into the split. For a mosaic, that of its top left image.

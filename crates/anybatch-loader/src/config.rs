@@ -5,6 +5,7 @@ use std::ops::Range;
 use anybatch_dataset::Size;
 
 use crate::augment::Augment;
+use crate::clips::Clips;
 use crate::ragged::Ragged;
 
 /// How an image is scaled for the canvas. It is centred there, and never overflows it.
@@ -43,21 +44,26 @@ impl Fit {
     }
 }
 
-/// One process's part of every batch.
+/// One process's part of every batch: the images from `start` to `end`, as far as a full batch goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Share {
-    /// Below `ranks`.
-    pub rank: usize,
-    pub ranks: usize,
+    pub start: usize,
+    pub end: usize,
 }
 
 impl Share {
-    pub const ALL: Self = Self { rank: 0, ranks: 1 };
+    pub const ALL: Self = Self { start: 0, end: usize::MAX };
 
-    /// Consecutive images. The first ranks have one more if they do not divide evenly, and the last may have none.
-    pub(crate) fn of(self, images: usize) -> Range<usize> {
-        let start = |rank: usize| rank * (images / self.ranks) + rank.min(images % self.ranks);
-        start(self.rank)..start(self.rank + 1)
+    /// The first ranks have one more if they do not divide `images` evenly, and the last may have none.
+    pub fn even(rank: usize, ranks: usize, images: usize) -> Self {
+        let start = |rank: usize| rank * (images / ranks) + rank.min(images % ranks);
+        Self { start: start(rank), end: start(rank + 1) }
+    }
+
+    /// A batch with fewer `images` than a full one is shared in proportion.
+    pub fn of(self, images: usize, full: usize) -> Range<usize> {
+        let scaled = |place: usize| (place.min(full) * images).div_ceil(full);
+        scaled(self.start)..scaled(self.end)
     }
 }
 
@@ -68,6 +74,8 @@ pub struct Config {
     pub canvas: Size,
     pub fit: Fit,
     pub ragged: Option<Ragged>,
+    /// For a split of clips. `canvas` then holds their largest small frame, and `fit` and `ragged` have no say.
+    pub clips: Option<Clips>,
     /// The grey level of canvas that no image covers.
     pub fill: u8,
     /// Images a batch, over all ranks; at least 1.
@@ -86,6 +94,7 @@ impl Config {
             canvas,
             fit: Fit::Inside(canvas),
             ragged: None,
+            clips: None,
             fill: 0,
             batch,
             share: Share::ALL,
@@ -100,7 +109,12 @@ impl Config {
     }
 
     pub(crate) fn own_images(&self) -> usize {
-        self.share.of(self.batch).len()
+        self.share.of(self.batch, self.batch).len()
+    }
+
+    /// One image's room in a batch.
+    pub fn image_bytes(&self, canvas: Size) -> usize {
+        rgb_bytes(canvas) * self.clips.map_or(1, |_| Clips::LAYERS)
     }
 
     /// Whether an image is used whole, and at one size, every time.

@@ -7,6 +7,7 @@
 mod augment;
 mod batch;
 mod cache;
+mod clips;
 mod config;
 mod decode;
 mod error;
@@ -30,6 +31,7 @@ pub use anybatch_dataset::Size;
 pub use augment::{Augment, most_objects};
 pub use batch::{Batch, Frame};
 pub use cache::{Cache, Reuse};
+pub use clips::{Clips, Filter, enlarge, enlarged};
 pub use config::{Config, Fit, Share};
 pub use error::LoadError;
 pub use loader::Loader;

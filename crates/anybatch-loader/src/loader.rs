@@ -11,10 +11,11 @@ use anybatch_dataset::{Size, Split};
 use crate::augment::Augment;
 use crate::batch::Batch;
 use crate::cache::Cache;
-use crate::config::{Config, rgb_bytes};
+use crate::config::Config;
 use crate::error::LoadError;
 use crate::order::{Order, Stream};
 use crate::pool::{Lent, Pool};
+use crate::ragged::holding;
 use crate::random::Key;
 use crate::report::{Clocks, Report};
 use crate::workers::{Job, Reply, Source, Workers};
@@ -35,6 +36,7 @@ pub struct Loader {
     /// When the first batch was handed over, and the wait since.
     first_batch: Option<Instant>,
     waited: Duration,
+    paused: Option<Instant>,
     /// Whether the consumer has had to wait for the batch that is next.
     is_late: bool,
 }
@@ -51,12 +53,13 @@ impl Loader {
         assert!(batch > 0, "a batch needs at least one image");
         assert!(canvas.pixels() > 0, "a canvas of {canvas} has no pixels");
 
-        let pool = Pool::new(config.own_images() * rgb_bytes(canvas), config.batches_in_flight());
+        let pool = Pool::new(config.own_images() * config.image_bytes(canvas), config.batches_in_flight());
         let order = Order::new(stream, &split, &config, &augment);
         let source = Arc::new(Source { split, config, augment, cache, clocks: Clocks::default() });
         let (workers, remaining, started) = (Workers::start(&source), stream.steps.clone(), VecDeque::new());
         let (first_batch, waited, is_late) = (None, Duration::ZERO, false);
-        let mut loader = Self { source, order, remaining, pool, workers, started, first_batch, waited, is_late };
+        let mut loader =
+            Self { source, order, remaining, pool, workers, started, first_batch, waited, paused: None, is_late };
         loader.top_up();
         loader
     }
@@ -74,6 +77,9 @@ impl Loader {
 
     /// Waits for the next batch, but no longer than `patience`. Returns whether `next` would answer at once.
     pub fn wait(&mut self, patience: Duration) -> bool {
+        if let Some((first, paused)) = self.first_batch.as_mut().zip(self.paused.take()) {
+            *first += paused.elapsed();
+        }
         self.top_up();
         let Some(batch) = self.started.front_mut() else { return true };
         batch.replies.extend(batch.receiver.try_iter());
@@ -95,8 +101,14 @@ impl Loader {
         batch.is_complete()
     }
 
+    /// The time until the next batch is asked for, such as that of an evaluation, is left out of the report.
+    pub fn pause(&mut self) {
+        self.paused.get_or_insert_with(Instant::now);
+    }
+
     pub fn report(&self) -> Report {
-        let elapsed = self.first_batch.map(|first| first.elapsed()).unwrap_or_default();
+        let elapsed =
+            self.first_batch.map(|first| self.paused.unwrap_or_else(Instant::now) - first).unwrap_or_default();
         Report { waited: self.waited, elapsed, stages: self.source.clocks.read(), threads: self.workers.count() }
     }
 
@@ -116,16 +128,29 @@ impl Loader {
         let Source { split, config, .. } = &*self.source;
         let keys = self.order.keys(split, step);
         // The whole batch decides the padding, so that an image's tensor does not depend on which rank has it.
-        let extent = config.extent(keys.iter().map(|&key| (split.sample(key.sample).size, key)));
-        let keys: &[Key] = &keys[config.share.of(keys.len())];
+        let size = |&key: &Key| config.narrowed(split.sample(key.sample).size, key, false).canvas;
+        let (all_sizes, own): (Vec<_>, _) =
+            (keys.iter().map(size).collect(), config.share.of(keys.len(), config.batch));
+        let stride = config.ragged.as_ref().and_then(|ragged| ragged.pad_to);
+        let extent = stride.map(|stride| holding(all_sizes.iter().copied(), stride));
+        let (first, keys) = (own.start, &keys[own]);
         let canvas = extent.unwrap_or(config.canvas);
-        let (pixels, parts) = self.pool.take(keys.len() * rgb_bytes(canvas)).lend(rgb_bytes(canvas));
+        let (pixels, parts) = self.pool.take(keys.len() * config.image_bytes(canvas)).lend(config.image_bytes(canvas));
         let (reply, receiver) = channel();
         for (&key, canvas) in keys.iter().zip(parts) {
             self.workers.submit(Job { key, canvas, extent, reply: reply.clone() });
         }
         let (samples, seeds) = keys.iter().map(|key| (key.sample, key.model_seed())).unzip();
-        StartedBatch { pixels, canvas, samples, seeds, receiver, replies: Vec::with_capacity(keys.len()) }
+        StartedBatch {
+            pixels,
+            canvas,
+            first,
+            all_sizes,
+            samples,
+            seeds,
+            receiver,
+            replies: Vec::with_capacity(keys.len()),
+        }
     }
 }
 
@@ -143,6 +168,8 @@ impl Iterator for Loader {
 struct StartedBatch {
     pixels: Lent,
     canvas: Size,
+    first: usize,
+    all_sizes: Vec<Size>,
     samples: Vec<usize>,
     seeds: Vec<u64>,
     receiver: Receiver<Reply>,
@@ -155,7 +182,7 @@ impl StartedBatch {
     }
 
     fn finish(self) -> Result<Batch, LoadError> {
-        let Self { pixels, canvas, samples, seeds, mut replies, .. } = self;
+        let Self { pixels, canvas, first, all_sizes, samples, seeds, mut replies, .. } = self;
         // In the batch's order, so that which error is reported does not depend on timing either.
         replies.sort_unstable_by_key(|&(position, _)| position);
         let images = replies.into_iter().map(|(_, outcome)| outcome).collect::<Result<Vec<_>, _>>()?;
@@ -163,6 +190,7 @@ impl StartedBatch {
         let (frames, sizes) = images.iter().map(|image| (image.frame, image.size)).unzip();
         let objects = images.into_iter().flat_map(|image| image.objects);
         let (boxes, labels, masks) = objects.map(|object| (object.xyxy, object.class, object.mask)).collect();
-        Ok(Batch { pixels: pixels.reclaim(), canvas, sizes, seeds, samples, boxes, labels, masks, counts, frames })
+        let pixels = pixels.reclaim();
+        Ok(Batch { pixels, canvas, sizes, first, all_sizes, seeds, samples, boxes, labels, masks, counts, frames })
     }
 }

@@ -39,6 +39,11 @@ impl Appetite {
         for sample in split.samples() {
             let (footprint, fitted) = (Footprint::of(sample), largest_tile(sample.size, config, augment));
             decoding = decoding.max(footprint);
+            if config.clips.is_some() {
+                // Clips are not cached. A frame may be converted to RGB, and the rest covers its filter and other frames.
+                staging = staging.max(2 * rgb_bytes(sample.size));
+                continue;
+            }
             scaling = scaling.max(scaler_bytes(sample.size, fitted));
             // An image waits between scaling and warping.
             staging = staging.max(if augment.warps() { rgb_bytes(fitted) } else { 0 });
@@ -47,7 +52,7 @@ impl Appetite {
         }
         Self {
             thread: THREAD_BYTES + decoding.total() + scaling + staging,
-            image: rgb_bytes(config.canvas),
+            image: config.image_bytes(config.canvas),
             annotations: IMAGE_BYTES + OBJECT_BYTES * most_objects(split, augment),
             shuffles: 2 * split.len() * size_of::<usize>(),
             largest_held,

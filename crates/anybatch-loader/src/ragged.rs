@@ -51,13 +51,6 @@ impl Config {
         short_side.map_or_else(fitted, |&side| ragged.scaled(image, side))
     }
 
-    /// The size that a batch of these images is padded to, if it is.
-    pub(crate) fn extent(&self, images: impl Iterator<Item = (Size, Key)>) -> Option<Size> {
-        let stride = self.ragged.as_ref()?.pad_to?;
-        let sizes = images.map(|(image, key)| self.narrowed(image, key, false).canvas);
-        Some(holding(sizes, stride))
-    }
-
     /// This configuration with the canvas of one image.
     pub(crate) fn narrowed(&self, image: Size, key: Key, mosaics: bool) -> Cow<'_, Self> {
         let Some(ragged) = &self.ragged else { return Cow::Borrowed(self) };

@@ -26,7 +26,9 @@ pub fn verify(split: &Split, threads: usize, progress: &(dyn Fn(usize) -> Contro
                 let indices = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
                 for index in indices.take_while(|&index| index < split.len()) {
                     let sample = split.sample(index);
-                    let failure = blame(sample, || decoder.decode(sample, &mut clocks.start()).map(|_| ())).err();
+                    let failure = sample
+                        .files()
+                        .find_map(|file| blame(file, || decoder.decode(file, &mut clocks.start()).map(|_| ())).err());
                     if sender.send((index, failure)).is_err() {
                         break;
                     }

@@ -12,7 +12,7 @@ use crate::batch::Frame;
 use crate::cache::Cache;
 use crate::config::{Config, rgb_bytes};
 use crate::error::{LoadError, blame};
-use crate::geometry::Rect;
+use crate::geometry::{Affine, Rect};
 use crate::pool::Part;
 use crate::random::Key;
 use crate::render::{Renderer, View};
@@ -135,6 +135,12 @@ fn make_image(
     let Source { split, config, augment, clocks, .. } = source;
     blame(split.sample(key.sample), || {
         let mut watch = clocks.start();
+        if let Some(clips) = config.clips {
+            let sample = split.sample(key.sample);
+            let frame = Frame { canvas_to_source: Affine::IDENTITY, source: sample.size };
+            let annotations = Annotations { objects: Vec::new(), frame, size: clips.size_of(sample) };
+            return Ok(clips.render(sample, augment, key, renderer, canvas, &mut watch).map(|()| annotations));
+        }
         let config = config.narrowed(split.sample(key.sample).size, key, augment.makes_mosaics());
         let (scene, size) = (augment.draw(split, &config, key), config.canvas);
         let annotations = Annotations { objects: scene.objects(split), frame: scene.frame(split), size };

@@ -47,16 +47,25 @@ pub fn peak_resident() -> u64 {
     kibibyte_field("/proc/self/status", "VmHWM:").unwrap_or(0)
 }
 
-/// Bytes that this process could still take, within every control group that it belongs to.
-pub fn available() -> u64 {
-    let machine = kibibyte_field("/proc/meminfo", "MemAvailable:").unwrap_or(u64::MAX);
+fn within_cgroups(machine: &str, of_level: fn(&Path) -> Option<u64>) -> u64 {
+    let machine = kibibyte_field("/proc/meminfo", machine).unwrap_or(u64::MAX);
     let membership = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    machine.min(cgroup_headroom(Path::new("/sys/fs/cgroup"), &membership).unwrap_or(u64::MAX))
+    machine.min(least_of_cgroups(Path::new("/sys/fs/cgroup"), &membership, of_level).unwrap_or(u64::MAX))
 }
 
-/// The least room under any limit from the process's group up to the root. A container sees its own group as the
+/// Bytes that this process could still take, within every control group that it belongs to.
+pub fn available() -> u64 {
+    within_cgroups("MemAvailable:", level_headroom)
+}
+
+/// The machine's memory, or the limit of a control group if that is less.
+pub fn total() -> u64 {
+    within_cgroups("MemTotal:", level_limit)
+}
+
+/// The least from the process's group up to the root. A container sees its own group as the
 /// root, so levels that do not exist are passed over.
-fn cgroup_headroom(mount: &Path, membership: &str) -> Option<u64> {
+fn least_of_cgroups(mount: &Path, membership: &str, of_level: fn(&Path) -> Option<u64>) -> Option<u64> {
     let levels = membership.lines().filter_map(|line| {
         let (controllers, group) = line.split_once(':')?.1.split_once(':')?;
         let root = match controllers {
@@ -66,14 +75,21 @@ fn cgroup_headroom(mount: &Path, membership: &str) -> Option<u64> {
         };
         Some(Path::new(group.trim_start_matches('/')).ancestors().map(move |level| root.join(level)))
     });
-    levels.flatten().filter_map(|folder| level_headroom(&folder)).min()
+    levels.flatten().filter_map(|folder| of_level(&folder)).min()
+}
+
+fn number_in(folder: &Path, name: &str) -> Option<u64> {
+    fs::read_to_string(folder.join(name)).ok()?.trim().parse().ok()
+}
+
+fn level_limit(folder: &Path) -> Option<u64> {
+    ["memory.max", "memory.high", "memory.limit_in_bytes"].into_iter().filter_map(|name| number_in(folder, name)).min()
 }
 
 /// Usage counts the page cache, which the kernel gives back on demand, so that is taken off.
 fn level_headroom(folder: &Path) -> Option<u64> {
-    let number = |name: &str| fs::read_to_string(folder.join(name)).ok()?.trim().parse::<u64>().ok();
-    let limit = ["memory.max", "memory.high", "memory.limit_in_bytes"].into_iter().filter_map(number).min()?;
-    let usage = number("memory.current").or_else(|| number("memory.usage_in_bytes"))?;
+    let limit = level_limit(folder)?;
+    let usage = number_in(folder, "memory.current").or_else(|| number_in(folder, "memory.usage_in_bytes"))?;
     let stat = fs::read_to_string(folder.join("memory.stat")).unwrap_or_default();
     let cached = |name| field(&stat, &format!("total_{name}")).or_else(|| field(&stat, name)).unwrap_or(0);
     Some(limit.saturating_sub(usage.saturating_sub(cached("active_file") + cached("inactive_file"))))
@@ -96,14 +112,14 @@ mod tests {
         let stat = "anon 300\nactive_file 100\ninactive_file 400\n";
         write(&mount.path().join("job"), &[("memory.max", "1000\n"), ("memory.current", "800"), ("memory.stat", stat)]);
         write(&mount.path().join("job/step"), &[("memory.max", "max\n"), ("memory.current", "800\n")]);
-        assert_eq!(cgroup_headroom(mount.path(), "0::/job/step\n"), Some(700));
+        assert_eq!(least_of_cgroups(mount.path(), "0::/job/step\n", level_headroom), Some(700));
     }
 
     #[test]
     fn a_version_1_container_finds_its_limit_at_the_root() {
         let mount = tempfile::tempdir().unwrap();
         write(&mount.path().join("memory"), &[("memory.limit_in_bytes", "900"), ("memory.usage_in_bytes", "200")]);
-        assert_eq!(cgroup_headroom(mount.path(), "5:cpu:/\n4:memory:/docker/abc\n"), Some(700));
-        assert_eq!(cgroup_headroom(mount.path(), "5:cpu:/\n"), None);
+        assert_eq!(least_of_cgroups(mount.path(), "5:cpu:/\n4:memory:/docker/abc\n", level_headroom), Some(700));
+        assert_eq!(least_of_cgroups(mount.path(), "5:cpu:/\n", level_headroom), None);
     }
 }

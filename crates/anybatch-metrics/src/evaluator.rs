@@ -2,6 +2,7 @@
 
 use anybatch_dataset::mask::Runs;
 use anybatch_dataset::{Object, Role, Sample};
+use serde::{Deserialize, Serialize};
 
 use crate::curve::Curve;
 use crate::ledger::{Ledger, Record};
@@ -13,7 +14,7 @@ use crate::{Detection, Statistics};
 const OBJECT_SCRATCH_BYTES: u64 = 3 << 20;
 
 /// What has been seen of one class.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 struct Tally {
     objects: [u64; AREAS],
     /// Right verdicts over all thresholds, among each image's first few detections.
@@ -22,6 +23,7 @@ struct Tally {
 }
 
 /// Detections with equal scores rank in the order added.
+#[derive(Serialize, Deserialize)]
 pub struct Evaluator {
     tallies: Vec<Tally>,
 }
@@ -91,6 +93,15 @@ impl Evaluator {
                 }
                 tally.ledger.push(Record { rank: candidate.rank, verdicts });
             }
+        }
+    }
+
+    /// As if the images of `later` had been added here.
+    pub fn append(&mut self, later: Self) {
+        for (tally, later) in self.tallies.iter_mut().zip(later.tallies) {
+            let counts = tally.objects.iter_mut().chain(&mut tally.right_within);
+            counts.zip(later.objects.into_iter().chain(later.right_within)).for_each(|(count, more)| *count += more);
+            tally.ledger.append(later.ledger);
         }
     }
 

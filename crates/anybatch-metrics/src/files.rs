@@ -15,7 +15,9 @@ pub fn score_files(truth_file: &Path, results_file: &Path, masks: bool) -> Resul
     let results = truth.read_results(results_file)?;
     let mut images = vec![(Vec::new(), Vec::new()); truth.images.len()];
     truth.annotations.iter().for_each(|object| images[object.image as usize].0.push(object));
-    results.iter().for_each(|result| images[result.image as usize].1.push(result));
+    for result in &results {
+        images[result.image as usize].1.push(result);
+    }
 
     // Ranking the scores keeps apart those that differ only in `f64`.
     let score_of = |result: &Annotation| result.score.unwrap_or_default();

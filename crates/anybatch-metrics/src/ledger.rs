@@ -1,9 +1,11 @@
 //! The judged detections of one class, kept until every image has been seen.
 
+use serde::{Deserialize, Serialize};
+
 use crate::matching::Verdicts;
 use crate::protocol::AREAS;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Record {
     pub(crate) rank: u32,
     pub(crate) verdicts: [Verdicts; AREAS],
@@ -14,7 +16,7 @@ const BLOCK: usize = 512;
 /// A block, its allocator's header, and its entry in a list that may be doubling.
 const BLOCK_BYTES: u64 = (BLOCK * size_of::<Record>() + 16 + 4 * size_of::<Vec<Record>>()) as u64;
 
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Ledger {
     blocks: Vec<Vec<Record>>,
 }
@@ -35,6 +37,10 @@ impl Ledger {
                 self.blocks.push(block);
             }
         }
+    }
+
+    pub(crate) fn append(&mut self, later: Self) {
+        later.blocks.into_iter().flatten().for_each(|record| self.push(record));
     }
 
     /// Best first, and equals in the order pushed.

@@ -68,7 +68,7 @@ pub(crate) enum Verdict {
 }
 
 /// A verdict at each threshold, as the digits of a number in base 3: ten of them just fit 16 bits.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Verdicts(u16);
 
 impl Verdicts {
@@ -129,9 +129,14 @@ impl<'a> Matcher<'a> {
 
 /// Intersection over union; for a crowd, over the detection alone.
 fn overlap(found: &Region, target: &Target) -> f64 {
+    let area = match (found, &target.region) {
+        // An object without a mask is compared by boxes.
+        (Region::Mask { xywh, .. }, Region::Box(_)) => Region::Box(*xywh).area(),
+        _ => found.area(),
+    };
     match (found.shared_area(&target.region), target.role) {
         (0.0, _) => 0.0,
-        (shared, Role::Crowd) => shared / found.area(),
-        (shared, _) => shared / (found.area() + target.region.area() - shared),
+        (shared, Role::Crowd) => shared / area,
+        (shared, _) => shared / (area + target.region.area() - shared),
     }
 }

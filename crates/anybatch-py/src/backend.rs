@@ -1,16 +1,18 @@
 //! The engine's `Runtime` and `Backend`, answered by `anybatch.training`.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use anybatch_memory::pager::{Backing, Limits};
 use anybatch_memory::{Gauge, Phase, Plan, Profile, host};
 use anybatch_metrics::Detection;
 use anybatch_run::recipe::Recipe;
-use anybatch_run::{Backend, DeviceInfo, Gradient, Images, Prediction, Rates, Result, Runtime};
+use anybatch_run::{
+    Backend, DeviceInfo, Error, Gradient, Images, Link, Prediction, Rates, Result, Runtime, TorchBuild, Worker,
+};
 use numpy::{PyReadonlyArray1, PyReadonlyArray2, PyReadonlyArray3};
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::types::{PyBytes, PyDict};
 
 use crate::errors::in_python;
 use crate::images::PyImages;
@@ -29,7 +31,8 @@ pub(crate) fn describe(device: &Bound<'_, PyAny>) -> PyResult<DeviceInfo> {
     let unified: bool = device.getattr("unified")?.extract()?;
     let capacity = if unified { None } else { Some(device.call_method0("capacity")?.extract()?) };
     let (name, software) = (device.call_method0("name")?.extract()?, device.call_method0("software")?.extract()?);
-    Ok(DeviceInfo { name, software, capacity })
+    let integrated = !unified && device.call_method0("is_integrated")?.extract()?;
+    Ok(DeviceInfo { name, kind: device.call_method0("kind")?.extract()?, integrated, software, capacity })
 }
 
 #[derive(Default)]
@@ -43,7 +46,7 @@ impl Runtime for PyRuntime {
         in_python(|py| py.check_signals())
     }
 
-    fn open_device(&self, name: Option<&str>) -> Result<DeviceInfo> {
+    fn open_device(&self, name: &str) -> Result<DeviceInfo> {
         in_python(|py| {
             let device = py.import("anybatch.step.device")?.call_method1("choose", (name,))?;
             self.device.get_or_init(|| device.clone().unbind());
@@ -51,16 +54,35 @@ impl Runtime for PyRuntime {
         })
     }
 
-    fn load(&self, recipe: &Recipe, budget: u64, backing: Backing) -> Result<Box<dyn Backend>> {
+    fn load(&self, recipe: &Recipe, budget: u64, backing: Backing, worker: &Worker) -> Result<Box<dyn Backend>> {
         let device = self.device.get().expect("a device is opened before a model is loaded");
         let recipe = serde_json::to_string(recipe).expect("a recipe has string keys");
         let (trainer, device, gpu) = in_python(|py| {
             let gpu = backing.host.map(|_| device.clone_ref(py));
             gpu.as_ref().map(|gpu| gpu.call_method1(py, "cap", (budget,))).transpose()?;
-            let trainer = py.import("anybatch.training.trainer")?.call_method1("Trainer", (recipe, device))?;
+            let store = worker.meeting_place.as_ref().map(|folder| folder.join("store").into_os_string());
+            let join =
+                || py.import("anybatch.ranks.peers")?.call_method1("Peers", (device.getattr(py, "torch")?, store));
+            let peers = (worker.ranks > 1).then(join).transpose()?;
+            let trainer = py.import("anybatch.training.trainer")?.call_method1("Trainer", (recipe, device, peers))?;
             Ok((trainer.unbind(), device.clone_ref(py), gpu))
         })?;
         Ok(Box::new(PyBackend { trainer, device, gauge: gauge(gpu)?, backing }))
+    }
+
+    fn torch_build(&self) -> Option<TorchBuild> {
+        let build = in_python(|py| py.import("anybatch._environment")?.call_method0("torch_build")?.extract());
+        build.ok().map(|(version, cuda, is_rocm)| TorchBuild { version, cuda, is_rocm })
+    }
+
+    fn python(&self) -> Result<PathBuf> {
+        in_python(|py| py.import("sys")?.getattr("executable")?.extract())
+    }
+
+    fn explain(&self, error: &Error) -> String {
+        let Error::Foreign(cause) = error else { return error.to_string() };
+        let traceback = |cause: &PyErr| Python::attach(|py| cause.traceback(py)?.format().ok());
+        cause.downcast_ref().and_then(traceback).unwrap_or_default() + &error.to_string()
     }
 }
 
@@ -159,5 +181,38 @@ impl Backend for PyBackend {
 
     fn save(&mut self, path: &Path) -> Result<()> {
         in_python(|py| self.trainer.call_method1(py, "save", (path.as_os_str(),)).map(drop))
+    }
+
+    fn enlarge(&mut self, clips: Arc<Images>) -> Result<Vec<Vec<u8>>> {
+        in_python(|py| {
+            let frames: Vec<PyReadonlyArray3<'_, u8>> =
+                self.trainer.bind(py).call_method1("predict", (PyImages(clips),))?.extract()?;
+            frames.iter().map(|frame| Ok(frame.as_slice()?.to_vec())).collect()
+        })
+    }
+
+    fn save_state(&mut self, folder: &Path) -> Result<()> {
+        in_python(|py| self.trainer.call_method1(py, "save_state", (folder.as_os_str(),)).map(drop))
+    }
+
+    fn load_state(&mut self, folder: &Path) -> Result<()> {
+        in_python(|py| self.trainer.call_method1(py, "load_state", (folder.as_os_str(),)).map(drop))
+    }
+
+    fn exchange(&mut self, message: Vec<u8>) -> Result<Vec<Vec<u8>>> {
+        in_python(|py| self.trainer.call_method1(py, "exchange", (PyBytes::new(py, &message),))?.extract(py))
+    }
+
+    fn follow_leader(&mut self) -> Result<()> {
+        in_python(|py| self.trainer.call_method0(py, "follow_leader").map(drop))
+    }
+
+    fn measure_link(&mut self) -> Result<Link> {
+        let (meetings, gradient) = in_python(|py| self.trainer.call_method0(py, "link_seconds")?.extract(py))?;
+        Ok(Link { meetings, gradient })
+    }
+
+    fn divide(&mut self, shares: &[usize]) -> Result<()> {
+        in_python(|py| self.trainer.call_method1(py, "divide", (shares,)).map(drop))
     }
 }

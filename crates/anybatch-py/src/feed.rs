@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use anybatch_loader::{Loader, Report, Share, Stage};
+use anybatch_loader::{Loader, Report, Stage};
 use anybatch_memory::Bytes;
 use anybatch_run::recipe::Choices;
 use anybatch_run::{Error, Event, Feed, FeedRequest, Images, Observer};
@@ -69,7 +69,7 @@ impl PyFeed {
             keys.iter().try_for_each(|assignment| choices.assign(assignment))?;
             let cache_bytes = cache.map(|size| size.parse().map(|Bytes(bytes)| bytes)).transpose();
             let cache_bytes = cache_bytes.map_err(|why| Error::Refused(format!("cache: {why}")))?;
-            let (share, warnings) = (Share { rank, ranks: world_size }, Warnings::default());
+            let warnings = Warnings::default();
             let request = FeedRequest {
                 data,
                 split,
@@ -77,7 +77,8 @@ impl PyFeed {
                 masks,
                 shuffled: shuffle,
                 stride,
-                share,
+                rank,
+                ranks: world_size,
                 workers,
                 between_epochs,
                 cache_bytes,
@@ -145,6 +146,10 @@ impl PyStream {
             }
             py.check_signals()?;
         }
+    }
+
+    fn pause(&self, py: Python<'_>) {
+        self.with_loader(py, Loader::pause);
     }
 
     fn report(&self, py: Python<'_>) -> PyReport {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anybatch_memory::pager::{Backing, Limits, check_folder};
 use anybatch_memory::{Bytes, Error, Fitting, Gauge, Phase, Probe, Profile, Request, Result, Workload, measure};
-use anybatch_run::{Budget, Placement};
+use anybatch_run::{Budget, Placement, Worker};
 use pyo3::prelude::*;
 
 use crate::backend::describe;
@@ -47,6 +47,7 @@ impl PyPlacement {
                 strategy: (strategy != "auto").then(|| strategy.parse()).transpose().map_err(Error::Refused)?,
                 micro_batch,
                 page_dir,
+                worker: Worker::from_environment()?.unwrap_or_default(),
                 ..Placement::default()
             }))
         };
@@ -86,7 +87,7 @@ impl Workload for UserModel<'_> {
 /// Messages name the command's flags, which are `Step`'s keywords.
 fn in_keywords(error: Error) -> PyErr {
     let reword = |message: String| {
-        let flags = ["memory", "strategy", "micro-batch", "page-dir"];
+        let flags = ["memory", "strategy", "micro-batch", "page-dir", "group"];
         flags.into_iter().fold(message, |message, flag| message.replace(&format!("--{flag}"), &flag.replace('-', "_")))
     };
     to_python(match error {
@@ -114,6 +115,7 @@ impl PyFitting {
         probe: Py<PyAny>,
         batch: usize,
         group: usize,
+        shared: bool,
         set_aside: u64,
     ) -> PyResult<Self> {
         let (PyPlacement(placement), info) = (placement, describe(device)?);
@@ -121,7 +123,7 @@ impl PyFitting {
         let gpu = info.capacity.map(|_| device.clone().unbind());
         let capped = gpu.as_ref().filter(|_| placement.memory != Budget::Free).map(|gpu| gpu.clone_ref(device.py()));
         let fit = || {
-            let request = Request { set_aside, ..placement.request(&info, budget, batch, group) };
+            let request = Request { shared, set_aside, ..placement.request(&info, budget, batch, group) };
             request.check()?;
             let (mut gauge, lease, backing) = (gauge(gpu)?, request.lease(), request.backing.clone());
             let mut model = UserModel { probe, device: device.as_unbound(), gauge: gauge.as_mut(), backing };

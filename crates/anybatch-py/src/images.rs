@@ -18,8 +18,8 @@ impl PyImages {
     #[getter]
     #[expect(unsafe_code)]
     fn pixels<'py>(this: &Bound<'py, Self>) -> Bound<'py, PyArray4<u8>> {
-        let Images { pixels, canvas, counts, .. } = &*this.get().0;
-        let shape = (counts.len(), canvas.height as usize, canvas.width as usize, 3);
+        let Images { pixels, canvas, counts, layers, .. } = &*this.get().0;
+        let shape = (counts.len(), layers * canvas.height as usize, canvas.width as usize, 3);
         let view = ArrayView4::from_shape(shape, &pixels[..]).expect("a batch has an image for each count");
         // SAFETY: the array keeps `this` alive, which is frozen and owns the pixels.
         unsafe { PyArray4::borrow_from_array(&view, this.clone().into_any()) }
@@ -57,9 +57,15 @@ impl PyImages {
         self.0.ragged
     }
 
-    /// The width and height of the tensor that holds these images together.
+    /// Where these images begin in the batch of all workers.
+    #[getter]
+    fn first(&self) -> usize {
+        self.0.first
+    }
+
+    /// The width and height of the tensor that holds these images of that batch together.
     fn extent(&self, start: usize, stop: usize) -> (u32, u32) {
-        let size = self.0.extent(start..stop.min(self.0.sizes.len()));
+        let size = self.0.extent(start..stop.min(self.0.all_sizes.len()));
         (size.width, size.height)
     }
 

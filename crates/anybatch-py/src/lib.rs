@@ -39,8 +39,9 @@ mod _engine {
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 
     #[pyfunction]
+    #[expect(clippy::needless_pass_by_value, reason = "PyO3 extracts arguments by value")]
     fn main(py: Python<'_>, arguments: Vec<OsString>) -> PyResult<u8> {
-        py.detach(|| anybatch_cli::main(arguments, &PyRuntime::default())).map_err(to_python)
+        py.detach(|| anybatch_cli::main(&arguments, &PyRuntime::default())).map_err(to_python)
     }
 
     #[pyfunction]

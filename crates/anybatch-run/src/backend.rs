@@ -1,7 +1,7 @@
 //! What a run asks of the tensor side.
 
 use std::ops::{Deref, Range};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anybatch_dataset::Size;
@@ -12,7 +12,7 @@ use anybatch_metrics::{Detection, SoftMask};
 
 use crate::framing::padded;
 use crate::recipe::Recipe;
-use crate::{Rates, Result};
+use crate::{Error, Rates, Result, Worker};
 
 /// A batch, as a model sees it.
 pub struct Images {
@@ -21,6 +21,11 @@ pub struct Images {
     pub canvas: Size,
     pub ragged: bool,
     pub sizes: Vec<Size>,
+    /// Where these images begin in the batch of all workers, and the sizes of all of those.
+    pub first: usize,
+    pub all_sizes: Vec<Size>,
+    /// How many canvases each image has room for: 1, or a clip's.
+    pub layers: usize,
     /// A seed for each image, for what a model draws at random.
     pub seeds: Vec<u64>,
     /// Left, top, right, bottom in pixels, image after image.
@@ -32,13 +37,16 @@ pub struct Images {
 }
 
 impl Images {
-    pub fn new(Batch { pixels, canvas, sizes, seeds, boxes, labels, masks, counts, .. }: Batch, ragged: bool) -> Self {
-        Self { pixels: Box::new(pixels), canvas, ragged, sizes, seeds, boxes, labels, masks, counts }
+    pub fn new(batch: Batch, ragged: bool) -> Self {
+        let Batch { pixels, canvas, sizes, first, all_sizes, seeds, boxes, labels, masks, counts, .. } = batch;
+        let layers = pixels.len().checked_div(3 * canvas.pixels() as usize * counts.len()).unwrap_or(1);
+        let pixels = Box::new(pixels);
+        Self { pixels, canvas, ragged, sizes, first, all_sizes, layers, seeds, boxes, labels, masks, counts }
     }
 
-    /// The size of the tensor that holds these images together.
+    /// The size of the tensor that holds these images, of all workers', together.
     pub fn extent(&self, images: Range<usize>) -> Size {
-        if self.ragged { padded(self.sizes[images].iter().copied()) } else { self.canvas }
+        if self.ragged { padded(self.all_sizes[images].iter().copied()) } else { self.canvas }
     }
 }
 
@@ -85,13 +93,48 @@ pub trait Backend {
     /// Applies the last gradient.
     fn update(&mut self, rates: Rates) -> Result<()>;
     fn predict(&mut self, images: Arc<Images>) -> Result<Vec<Prediction>>;
+    /// Instead of `predict`, for clips: each one's enlarged frame, as RGB.
+    fn enlarge(&mut self, clips: Arc<Images>) -> Result<Vec<Vec<u8>>>;
     /// Writes the weights that `predict` uses.
     fn save(&mut self, path: &Path) -> Result<()>;
+    /// Writes all that a step changes into a folder.
+    fn save_state(&mut self, folder: &Path) -> Result<()>;
+    /// Fails with [`Error::Refused`] if the files are damaged.
+    fn load_state(&mut self, folder: &Path) -> Result<()>;
+
+    /// Every worker's message, by rank. Like the methods below and `differentiate`, all must call it together.
+    fn exchange(&mut self, message: Vec<u8>) -> Result<Vec<Vec<u8>>>;
+    /// Takes over all that the leader would save.
+    fn follow_leader(&mut self) -> Result<()>;
+    fn measure_link(&mut self) -> Result<Link>;
+    /// From now on, each worker has this many images of a batch.
+    fn divide(&mut self, shares: &[usize]) -> Result<()>;
+}
+
+/// Seconds that a step spends between workers.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Link {
+    /// If they cut a group between them.
+    pub meetings: f64,
+    pub gradient: f64,
+}
+
+/// The PyTorch that is installed.
+#[derive(Clone, Debug)]
+pub struct TorchBuild {
+    pub version: String,
+    /// The CUDA that it was built for, such as `12.4`.
+    pub cuda: Option<String>,
+    pub is_rocm: bool,
 }
 
 #[derive(Clone, Debug)]
 pub struct DeviceInfo {
     pub name: String,
+    /// What devices of the same speed have in common.
+    pub kind: String,
+    /// Whether it is a GPU whose memory is the host's.
+    pub integrated: bool,
     /// The versions of whatever does the computing, which measurements depend on.
     pub software: String,
     /// What this process could use of a GPU's own memory. `None` for the CPU.
@@ -102,8 +145,13 @@ pub struct DeviceInfo {
 pub trait Runtime: Sync {
     /// Fails with [`crate::Error::Interrupted`] after Ctrl-C.
     fn check_interrupt(&self) -> Result<()>;
-    /// `name` is `cpu` or `cuda:N`; by default, the first GPU if there is one.
-    fn open_device(&self, name: Option<&str>) -> Result<DeviceInfo>;
-    /// Builds the recipe's model on the device that was opened last.
-    fn load(&self, recipe: &Recipe, budget: u64, backing: Backing) -> Result<Box<dyn Backend>>;
+    /// `name` is `cpu`, `cuda:N` or a GPU's UUID.
+    fn open_device(&self, name: &str) -> Result<DeviceInfo>;
+    /// Joins the other workers, if there are any, and builds the recipe's model on the device that was opened last.
+    fn load(&self, recipe: &Recipe, budget: u64, backing: Backing, worker: &Worker) -> Result<Box<dyn Backend>>;
+    fn torch_build(&self) -> Option<TorchBuild>;
+    /// The interpreter that workers run in.
+    fn python(&self) -> Result<PathBuf>;
+    /// The message, with its traceback if it has one.
+    fn explain(&self, error: &Error) -> String;
 }

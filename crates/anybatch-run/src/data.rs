@@ -9,6 +9,7 @@ use anybatch_memory::pager::cache_folder;
 use rand::rngs::ChaCha8Rng;
 use rand::{Rng, SeedableRng};
 
+use crate::recipe::Holds;
 use crate::{Error, Event, Observer, Result, Runtime};
 
 /// Keeps the hold-out's draws apart from every other use of the seed.
@@ -25,10 +26,17 @@ pub(crate) struct Data {
 }
 
 impl Data {
-    pub(crate) fn open(path: &Path, masks: bool, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<Self> {
+    pub(crate) fn open(
+        path: &Path,
+        masks: bool,
+        clips: Option<bool>,
+        runtime: &dyn Runtime,
+        observer: &dyn Observer,
+    ) -> Result<Self> {
         let (watch, cache) = (Watch::new("reading MiB", runtime, observer), cache_folder());
         let progress = |done: u64, total: u64| watch.progress((done >> 20) as usize, (total >> 20) as usize);
-        let opened = anybatch_dataset::open(path, &Options { masks, cache: Some(&cache), progress: Some(&progress) });
+        let opened =
+            anybatch_dataset::open(path, &Options { masks, clips, cache: Some(&cache), progress: Some(&progress) });
         watch.finish()?;
         let Dataset { format, classes, train, val, test, folders, warnings } =
             opened.map_err(|refusal| Error::Refused(refusal.to_string()))?;
@@ -49,6 +57,20 @@ impl Data {
             let names: Vec<_> = splits.iter().map(|(name, _)| *name).collect();
             Error::Refused(format!("{} has no {name} split; choose {}", self.path.display(), names.join(" or ")))
         })
+    }
+
+    pub(crate) fn holds(&self) -> Holds {
+        match self.train.samples().next().and_then(|sample| sample.clip) {
+            Some(clip) if clip.low.is_empty() => Holds::Clips,
+            Some(_) => Holds::ClipsWithSmallFrames,
+            None if 2 * self.train.masks() > self.train.objects().len() => Holds::Masks,
+            None => Holds::Boxes,
+        }
+    }
+
+    /// Equal wherever the same training and validation data lies.
+    pub(crate) fn digest(&self) -> String {
+        format!("{:016x}{:016x}", self.train.digest(), self.val.digest())
     }
 
     /// `instead` is what to do without masks.
@@ -82,6 +104,9 @@ impl Data {
 
     pub(crate) fn describe(&self) -> String {
         let Self { format, classes, train, val, .. } = self;
+        if matches!(self.holds(), Holds::Clips | Holds::ClipsWithSmallFrames) {
+            return format!("{format}; train {} clips, val {}", train.len(), val.len());
+        }
         let set_aside = train.objects().iter().filter(|object| object.role != Role::Ordinary).count();
         let objects = match (train.objects().len() - set_aside, set_aside) {
             (objects, 0) => format!("{objects} objects"),

@@ -1,29 +1,63 @@
-//! Scores a model on a split.
+//! Scores a model on a split. Each worker takes consecutive images, so the scores are those of one.
 
 use std::cell::OnceCell;
 use std::sync::Arc;
 
-use anybatch_dataset::Split;
-use anybatch_loader::{Appetite, Augment, Loader, Reuse};
-use anybatch_metrics::{Detection, Evaluator};
+use anybatch_dataset::{Clip, Sample, Split};
+use anybatch_loader::{Appetite, Augment, Batch, Clips, Loader, Reuse, Share, enlarge, enlarged};
+use anybatch_metrics::{Detection, Evaluator, Quality};
+use serde::{Deserialize, Serialize};
 
 use crate::framing::Framing;
 use crate::recipe::Recipe;
-use crate::{Backend, Error, Event, Images, Observer, Result, Scores};
+use crate::{Backend, Error, Event, FrameScores, Images, ObjectScores, Observer, Result, Scores, Worker};
 
 /// A predicted mask as runs: a few spans in each of a thousand columns.
 const MASK_BYTES: u64 = 64 << 10;
+/// Between workers a tally is also there as a message: in Python, on its way, and read again.
+const COPIES_IN_TRANSIT: u64 = 5;
 
 pub(crate) struct Evaluation<'a> {
     recipe: &'a Recipe,
-    pub(crate) split: Arc<Split>,
+    /// This worker's part. A clip is there once for each frame that is scored.
+    split: Arc<Split>,
+    /// Over all workers.
+    pub(crate) images: usize,
+    is_alone: bool,
     pub(crate) framing: Framing,
     appetite: OnceCell<Appetite>,
 }
 
+/// What a worker has seen.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Tally {
+    boxes: Evaluator,
+    masks: Evaluator,
+    /// The model's and bicubic's, for each frame.
+    frames: Vec<[Quality; 2]>,
+}
+
+fn by_frame(split: &Split) -> Split {
+    let mut frames = Split::default();
+    for sample in split.samples() {
+        let Some(clip) = sample.clip else { continue };
+        for frame in clip.scored.clone() {
+            frames.push(Sample { clip: Some(&Clip { scored: frame..frame + 1, ..clip.clone() }), ..sample });
+        }
+    }
+    frames
+}
+
 impl<'a> Evaluation<'a> {
-    pub(crate) fn new(recipe: &'a Recipe, split: Arc<Split>) -> Self {
-        Self { recipe, framing: Framing::for_evaluation(recipe, &split), split, appetite: OnceCell::new() }
+    pub(crate) fn new(recipe: &'a Recipe, split: Arc<Split>, worker: &Worker) -> Self {
+        let framing = Framing::for_evaluation(recipe, &split);
+        let mut split = if recipe.degradation.is_some() { Arc::new(by_frame(&split)) } else { split };
+        let (images, is_alone) = (split.len(), worker.ranks == 1);
+        if !is_alone {
+            let Share { start, end } = Share::even(worker.rank, worker.ranks, images);
+            split = Arc::new((start..end).map(|index| split.sample(index)).collect());
+        }
+        Self { recipe, split, images, is_alone, framing, appetite: OnceCell::new() }
     }
 
     /// Host memory beside the model's. A larger batch's pixels are a small part of what the planner allows an image.
@@ -31,9 +65,12 @@ impl<'a> Evaluation<'a> {
         let config = self.framing.loader(threads.min(self.recipe.batch), threads, 0);
         let appetite = self.appetite.get_or_init(|| Appetite::of(&self.split, &config, &Augment::default()));
         let Recipe { eval, classes, model, .. } = self.recipe;
-        let scoring = Evaluator::memory_bytes(self.split.len(), eval.max_det, classes.len());
-        let masks = if model.predicts_masks() { scoring + eval.max_det as u64 * MASK_BYTES } else { 0 };
-        appetite.bytes(&config, Reuse::default()) + scoring + masks
+        let scoring = eval.as_ref().map_or(Quality::memory_bytes(enlarged(self.framing.canvas)), |eval| {
+            let copies = if self.is_alone { 1 } else { COPIES_IN_TRANSIT };
+            let tally = copies * Evaluator::memory_bytes(self.images, eval.max_det, classes.len());
+            tally + if model.predicts_masks() { tally + eval.max_det as u64 * MASK_BYTES } else { 0 }
+        });
+        appetite.bytes(&config, Reuse::default()) + scoring
     }
 
     pub(crate) fn run(
@@ -42,28 +79,81 @@ impl<'a> Evaluation<'a> {
         batch: usize,
         threads: usize,
         observer: &dyn Observer,
-    ) -> Result<Scores> {
-        let Recipe { classes, model, .. } = self.recipe;
-        let mut boxes = Evaluator::new(classes.len());
-        let mut masks = model.predicts_masks().then(|| Evaluator::new(classes.len()));
-        let (mut done, total) = (0, self.split.len());
+    ) -> Result<Tally> {
+        let [boxes, masks] = [(); 2].map(|()| Evaluator::new(self.recipe.classes.len()));
+        let (mut tally, mut done, total) = (Tally { boxes, masks, frames: Vec::new() }, 0, self.split.len());
+        // Clips are enlarged one at a time, so more of them only keep the loader's threads busy.
+        let batch = if self.recipe.degradation.is_some() { threads.min(self.recipe.batch) } else { batch };
         for batch in Loader::evaluation(Arc::clone(&self.split), self.framing.loader(batch, threads, 0)) {
-            let mut batch = batch.map_err(|error| Error::Failed(error.to_string()))?;
-            let (samples, frames) = (std::mem::take(&mut batch.samples), std::mem::take(&mut batch.frames));
-            let predictions = backend.predict(Arc::new(Images::new(batch, self.framing.is_ragged())))?;
-            for ((prediction, sample), frame) in predictions.iter().zip(samples).zip(frames) {
-                let sample = self.split.sample(sample);
-                let on_source = |found: &Detection| Detection { xyxy: frame.to_source(found.xyxy), ..*found };
-                let found: Vec<_> = prediction.detections.iter().map(on_source).collect();
-                boxes.add(sample.objects, &found);
-                if let Some(masks) = &mut masks {
-                    let pasted = found.iter().zip(prediction.masks());
-                    masks.add_masks(sample, pasted.map(|(&found, mask)| (found, mask.paste(found.xyxy, sample.size))));
-                }
-                done += 1;
+            let batch = batch.map_err(|error| Error::Failed(error.to_string()))?;
+            done += batch.samples.len();
+            match self.recipe.degradation {
+                Some(_) => tally.frames.extend(qualities(batch, backend)?),
+                None => self.add_objects(batch, backend, &mut tally)?,
             }
             observer.on(Event::Progress { task: "evaluating", done, total });
         }
-        Ok(Scores { classes: classes.clone(), boxes: boxes.finish(), masks: masks.map(Evaluator::finish) })
+        Ok(tally)
+    }
+
+    fn add_objects(&self, mut batch: Batch, backend: &mut dyn Backend, tally: &mut Tally) -> Result<()> {
+        let (samples, frames) = (std::mem::take(&mut batch.samples), std::mem::take(&mut batch.frames));
+        let predictions = backend.predict(Arc::new(Images::new(batch, self.framing.is_ragged())))?;
+        for ((prediction, sample), frame) in predictions.iter().zip(samples).zip(frames) {
+            let sample = self.split.sample(sample);
+            let on_source = |found: &Detection| Detection { xyxy: frame.to_source(found.xyxy), ..*found };
+            let found: Vec<_> = prediction.detections.iter().map(on_source).collect();
+            tally.boxes.add(sample.objects, &found);
+            if self.recipe.model.predicts_masks() {
+                let pasted = found.iter().zip(prediction.masks());
+                tally
+                    .masks
+                    .add_masks(sample, pasted.map(|(&found, mask)| (found, mask.paste(found.xyxy, sample.size))));
+            }
+        }
+        Ok(())
+    }
+
+    /// Every worker must call it.
+    pub(crate) fn finish(&self, own: Tally, backend: &mut dyn Backend) -> Result<Scores> {
+        let Tally { boxes, masks, frames } = if self.is_alone { own } else { own.gather(backend)? };
+        if self.recipe.degradation.is_some() {
+            let mean = |of: fn(&[Quality; 2]) -> f64| frames.iter().map(of).sum::<f64>() / frames.len() as f64;
+            let (psnr, ssim) = (mean(|[own, _]| own.psnr), mean(|[own, _]| own.ssim));
+            let (bicubic_psnr, bicubic_ssim) = (mean(|[_, plain]| plain.psnr), mean(|[_, plain]| plain.ssim));
+            return Ok(Scores::Frames(FrameScores { psnr, ssim, bicubic_psnr, bicubic_ssim }));
+        }
+        let (classes, masks) =
+            (self.recipe.classes.clone(), self.recipe.model.predicts_masks().then(|| masks.finish()));
+        Ok(Scores::Objects(Box::new(ObjectScores { classes, boxes: boxes.finish(), masks })))
+    }
+}
+
+fn qualities(batch: Batch, backend: &mut dyn Backend) -> Result<Vec<[Quality; 2]>> {
+    let clips = Arc::new(Images::new(batch, false));
+    let samples = clips.pixels.chunks(clips.pixels.len() / clips.sizes.len()).zip(&clips.sizes);
+    let score = |(found, (sample, &size)): (Vec<u8>, (&[u8], _))| {
+        let (small, truth) = Clips::centre_frames(sample, size);
+        [found, enlarge(small, size)].map(|frame| Quality::of(&frame, truth, enlarged(size)))
+    };
+    Ok(backend.enlarge(Arc::clone(&clips))?.into_iter().zip(samples).map(score).collect())
+}
+
+impl Tally {
+    fn gather(self, backend: &mut dyn Backend) -> Result<Self> {
+        let message = postcard::to_stdvec(&self).expect("a tally is numbers");
+        drop(self);
+        let mut tallies = backend.exchange(message)?.into_iter().map(|bytes| {
+            postcard::from_bytes::<Self>(&bytes)
+                .map_err(|error| Error::Failed(format!("a worker's scores are garbled ({error})")))
+        });
+        let mut whole = tallies.next().expect("there is a leader")?;
+        for tally in tallies {
+            let Self { boxes, masks, frames } = tally?;
+            whole.boxes.append(boxes);
+            whole.masks.append(masks);
+            whole.frames.extend(frames);
+        }
+        Ok(whole)
     }
 }

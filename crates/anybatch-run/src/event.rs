@@ -39,7 +39,10 @@ pub struct EvalRow {
 pub enum Event<'a> {
     /// One fact about the run, under a short heading such as `data` or `plan`.
     Fact(&'a str, &'a str),
+    /// One that all workers would give alike.
     Warning(&'a str),
+    /// One about this worker alone.
+    Trouble(&'a str),
     /// Images done of a pass that is not training.
     Progress {
         task: &'a str,
@@ -47,6 +50,8 @@ pub enum Event<'a> {
         total: usize,
     },
     Started {
+        /// Steps done before a resume.
+        done: u64,
         steps: u64,
         epochs: u64,
         budget: u64,

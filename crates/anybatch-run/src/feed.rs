@@ -10,7 +10,7 @@ use anybatch_memory::host;
 
 use crate::data::Data;
 use crate::placement::default_threads;
-use crate::recipe::{Choices, Facts, ImageSize};
+use crate::recipe::{Choices, Facts, Holds, ImageSize};
 use crate::{Error, Observer, Result, Runtime};
 
 /// Ultralytics' grey.
@@ -28,7 +28,8 @@ pub struct FeedRequest {
     pub shuffled: bool,
     /// The tensor's sides are multiples of this.
     pub stride: u32,
-    pub share: Share,
+    pub rank: usize,
+    pub ranks: usize,
     pub workers: Option<usize>,
     /// Whether decoded images are kept from one epoch to the next.
     pub between_epochs: bool,
@@ -48,30 +49,39 @@ pub struct Feed {
 
 impl Feed {
     pub fn open(request: &FeedRequest, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<Self> {
-        let FeedRequest { share, stride, masks, shuffled, between_epochs, cache_bytes, .. } = *request;
-        if share.rank >= share.ranks || !(1..=1024).contains(&stride) {
+        let FeedRequest { rank, ranks, stride, masks, shuffled, between_epochs, cache_bytes, .. } = *request;
+        if rank >= ranks || !(1..=1024).contains(&stride) {
             return Err(Error::Refused(format!(
-                "rank is {} of {} and stride is {stride}; rank must be below world_size, and stride from 1 to 1024",
-                share.rank, share.ranks
+                "rank is {rank} of {ranks} and stride is {stride}; rank must be below world_size, and stride from 1 to 1024"
             )));
         }
         let mut choices = request.choices.clone();
         choices.set("model", "yolov8n");
         // Settings are refused before a large dataset is read for nothing.
-        let recipe =
-            choices.resolve(&Facts { data: &request.data, classes: &[], train_images: 1, masks, on_gpu: false })?;
-        let data = Data::open(&request.data, masks, runtime, observer)?;
+        let recipe = choices.resolve(&Facts {
+            data: &request.data,
+            classes: &[],
+            train_images: 1,
+            holds: Holds::Boxes,
+            on_gpu: false,
+        })?;
+        if request.choices.has("augment.close_mosaic") {
+            let remedy = "for the last epochs, make another with mosaic 0";
+            return Err(Error::Refused(format!("a loader has no end, and so no close_mosaic; {remedy}")));
+        }
+        let data = Data::open(&request.data, masks, Some(false), runtime, observer)?;
         let split = Arc::clone(data.split(&request.split, false)?.1);
         if masks {
             data.require_masks(&split, "pass masks=False")?;
         }
 
-        let threads = request.workers.unwrap_or_else(|| default_threads() / local_ranks(share)).max(1);
-        let prefetch = Config::prefetch_for(threads, recipe.batch / share.ranks);
+        let threads = request.workers.unwrap_or_else(|| default_threads() / local_ranks(ranks)).max(1);
+        let prefetch = Config::prefetch_for(threads, recipe.batch / ranks);
+        let share = Share::even(rank, ranks, recipe.batch);
         let config =
             Config { fill: FILL, share, threads, prefetch, ..framed(&split, recipe.imgsz, recipe.batch, stride) };
         let augment = recipe.loader_augment(u64::MAX);
-        let room = cache_bytes.unwrap_or_else(|| host::available() / DEFAULT_CACHE_SHARE / local_ranks(share) as u64);
+        let room = cache_bytes.unwrap_or_else(|| host::available() / DEFAULT_CACHE_SHARE / local_ranks(ranks) as u64);
         // Sizing the cache reads every image's header, which is wasted where nothing would be kept.
         let reuse = (between_epochs || augment.mosaic > 0.0)
             .then(|| Appetite::of(&split, &config, &augment).reuse_within(room, &config, between_epochs));
@@ -91,8 +101,8 @@ impl Feed {
 }
 
 /// The ranks that share this machine, as `torchrun` says; without it, all of them.
-fn local_ranks(share: Share) -> usize {
-    std::env::var("LOCAL_WORLD_SIZE").ok().and_then(|count| count.parse().ok()).unwrap_or(share.ranks).max(1)
+fn local_ranks(ranks: usize) -> usize {
+    std::env::var("LOCAL_WORLD_SIZE").ok().and_then(|count| count.parse().ok()).unwrap_or(ranks).max(1)
 }
 
 /// A width and height make one canvas. Otherwise each batch is as large as its images need.

@@ -1,18 +1,20 @@
 //! The run folder.
 
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::path::{Component, Path, PathBuf};
 
 use serde::Serialize;
 
+use crate::checkpoint::{Checkpoints, Progress};
 use crate::recipe::{Recipe, word};
-use crate::{Backend, Error, Result};
+use crate::{Backend, Error, Job, Result};
 
 pub(crate) const RECIPE: &str = "recipe.toml";
 pub(crate) const LAST: &str = "last.safetensors";
 pub(crate) const BEST: &str = "best.safetensors";
 const METRICS: &str = "metrics.jsonl";
+const CHECKPOINTS: &str = "checkpoints";
 
 /// Where `path` is or would be, with links followed as far as it exists.
 fn resolved(path: &Path) -> PathBuf {
@@ -44,32 +46,87 @@ fn is_vacant(path: &Path) -> bool {
     !path.exists() || fs::read_dir(path).is_ok_and(|mut entries| entries.next().is_none())
 }
 
+fn numbered(name: &str) -> impl Iterator<Item = PathBuf> {
+    let later = (2..u32::MAX).map(move |number| format!("{name}-{number}"));
+    [name.to_owned()].into_iter().chain(later).map(|name| Path::new("runs").join(name))
+}
+
 /// `runs/NAME`, or `runs/NAME-2` and so on if that is taken.
 pub(crate) fn next_vacant(name: &str) -> PathBuf {
-    let numbered = (2..u32::MAX).map(|number| format!("{name}-{number}"));
-    let mut paths = [name.to_owned()].into_iter().chain(numbered).map(|name| Path::new("runs").join(name));
-    paths.find(|path| is_vacant(path)).expect("some number is free")
+    numbered(name).find(|path| is_vacant(path)).expect("some number is free")
+}
+
+/// The lock ends with the process, however that ends. A file system without locks goes without.
+fn locked_metrics(path: &Path) -> io::Result<File> {
+    let metrics = File::options().append(true).create(true).open(path.join(METRICS))?;
+    match metrics.try_lock() {
+        Err(TryLockError::WouldBlock) => Err(io::ErrorKind::WouldBlock.into()),
+        _ => Ok(metrics),
+    }
+}
+
+/// Why this recipe cannot go on in that folder on this data, if it cannot.
+fn obstacle(path: &Path, recipe: &Recipe, digest: &str) -> Option<String> {
+    let stored = match Recipe::read(&path.join(RECIPE)) {
+        Ok(stored) => stored,
+        Err(error) => return Some(error.to_string()),
+    };
+    let differences = stored.differences(recipe);
+    if !differences.is_empty() {
+        Some(format!("its {}; give the flags that it was started with", differences.join(", its ")))
+    } else if !path.join(CHECKPOINTS).is_dir() {
+        Some("it keeps no checkpoints; start another run from its last.safetensors, with --weights".into())
+    } else if Checkpoints(path.join(CHECKPOINTS)).newest().is_some_and(|progress| progress.data != digest) {
+        Some("the dataset's images or boxes have changed; restore them, or start another run with --weights".into())
+    } else if locked_metrics(path).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
+        Some("another process is training in it; stop that one first".into())
+    } else {
+        None
+    }
+}
+
+/// Where a run goes, and whether it is there already.
+pub(crate) struct Destination {
+    pub(crate) path: PathBuf,
+    pub(crate) resumes: bool,
 }
 
 /// Decides on the folder without making it, so that a refused run leaves nothing behind.
-pub(crate) fn choose(out: Option<&Path>, recipe: &Recipe, dataset_folders: &[PathBuf]) -> Result<PathBuf> {
+pub(crate) fn choose(
+    job: &Job,
+    recipe: &Recipe,
+    steps: u64,
+    digest: &str,
+    dataset_folders: &[PathBuf],
+) -> Result<Destination> {
     let named_by = if recipe.data.is_dir() { Some(recipe.data.as_path()) } else { recipe.data.parent() };
-    let data_name = named_by.and_then(Path::file_name).unwrap_or_default().to_string_lossy();
-    let path = out.map_or_else(|| next_vacant(&format!("{data_name}-{}", word(recipe.model))), Path::to_owned);
+    let name =
+        format!("{}-{}", named_by.and_then(Path::file_name).unwrap_or_default().to_string_lossy(), word(recipe.model));
+    // torchrun does not tell a machine that joins again that the run is an old one, so the folder has to.
+    let may_resume = job.resume || job.placement.worker.restarts;
+    let is_this_run = |path: &PathBuf| {
+        let is_finished = Checkpoints(path.join(CHECKPOINTS)).newest().is_some_and(|progress| progress.step == steps);
+        job.resume || !is_finished && obstacle(path, recipe, digest).is_none()
+    };
+    let latest =
+        || numbered(&name).take_while(|path| !is_vacant(path)).last().filter(|path| may_resume && is_this_run(path));
+    let path = job.out.clone().or_else(latest).unwrap_or_else(|| next_vacant(&name));
     keep_out_of_dataset(&path, "--out", dataset_folders)?;
-    if is_vacant(&path) {
-        Ok(path)
-    } else {
-        Err(Error::Refused(format!(
-            "{} is taken, and a run is never overwritten; choose another --out",
-            path.display()
-        )))
+    let (resumes, shown) = (!is_vacant(&path), path.display());
+    if resumes && !may_resume {
+        return Err(Error::Refused(format!(
+            "{shown} is taken, and a run is never overwritten; choose another --out, or go on with it by --resume"
+        )));
+    } else if let Some(why) = resumes.then(|| obstacle(&path, recipe, digest)).flatten() {
+        return Err(Error::Refused(format!("the run in {shown} cannot be resumed: {why}")));
     }
+    Ok(Destination { path, resumes })
 }
 
 pub(crate) struct RunFolder {
     path: PathBuf,
     metrics: File,
+    pub(crate) checkpoints: Checkpoints,
 }
 
 fn cannot_write(path: &Path, error: &io::Error) -> String {
@@ -77,21 +134,45 @@ fn cannot_write(path: &Path, error: &io::Error) -> String {
 }
 
 impl RunFolder {
-    pub(crate) fn create(path: &Path, recipe: &Recipe) -> Result<Self> {
-        let text = recipe.to_toml()?;
-        let create = || {
-            fs::create_dir_all(path)?;
-            // Of two runs that chose this folder at once, one fails here.
-            File::create_new(path.join(RECIPE))?.write_all(text.as_bytes())?;
-            File::create_new(path.join(METRICS))
+    pub(crate) fn open(
+        Destination { path, resumes }: &Destination,
+        recipe: &Recipe,
+        keeps_checkpoints: bool,
+    ) -> Result<Self> {
+        let (text, checkpoints) = (recipe.to_toml()?, Checkpoints(path.join(CHECKPOINTS)));
+        let open = || {
+            fs::create_dir_all(if keeps_checkpoints { &checkpoints.0 } else { path })?;
+            if !resumes {
+                // Of two runs that chose this folder at once, one fails here.
+                File::create_new(path.join(RECIPE))?.write_all(text.as_bytes())?;
+            }
+            locked_metrics(path)
         };
-        let metrics = create().map_err(|error| Error::Refused(cannot_write(path, &error)))?;
-        Ok(Self { path: path.to_owned(), metrics })
+        let metrics = open().map_err(|error| Error::Refused(cannot_write(path, &error)))?;
+        Ok(Self { path: path.clone(), metrics, checkpoints })
+    }
+
+    fn failure(&self, error: &io::Error) -> Error {
+        Error::Failed(cannot_write(&self.path, error))
+    }
+
+    /// Drops the rows of steps that will be done again.
+    pub(crate) fn rewind(&self, progress: &Progress) -> Result<()> {
+        let cut = |file: fs::Metadata| self.metrics.set_len(progress.metrics_bytes.min(file.len()));
+        self.metrics.metadata().and_then(cut).map_err(|error| self.failure(&error))
     }
 
     pub(crate) fn record(&mut self, row: &impl Serialize) -> Result<()> {
-        let line = serde_json::to_string(row).expect("rows have string keys") + "\n";
-        self.metrics.write_all(line.as_bytes()).map_err(|error| Error::Failed(cannot_write(&self.path, &error)))
+        let line = serde_json::to_string(row).expect("rows have string keys")
+            + "
+";
+        self.metrics.write_all(line.as_bytes()).map_err(|error| self.failure(&error))
+    }
+
+    pub(crate) fn save_checkpoint(&self, progress: &Progress, backend: &mut dyn Backend) -> Result<()> {
+        let metrics =
+            self.metrics.sync_data().and_then(|()| self.metrics.metadata()).map_err(|error| self.failure(&error))?;
+        self.checkpoints.save(&Progress { metrics_bytes: metrics.len(), ..progress.clone() }, backend)
     }
 
     /// The earlier file stays whole until the new one is on the disk.
@@ -99,7 +180,7 @@ impl RunFolder {
         let partial = self.path.join(format!("{name}.partial"));
         let saved = backend.save(&partial).and_then(|()| {
             let replace = || File::open(&partial)?.sync_all().and_then(|()| fs::rename(&partial, self.path.join(name)));
-            replace().map_err(|error| Error::Failed(cannot_write(&self.path, &error)))
+            replace().map_err(|error| self.failure(&error))
         });
         saved.inspect_err(|_| drop(fs::remove_file(&partial)))
     }

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use anybatch_memory::{Bytes, Fitting, Plan, Strategy};
 use serde_json::{Value, json};
 
+use crate::crew::Crew;
 use crate::recipe::{Precision, Recipe};
 
 /// Past this slowdown, the way out comes first.
@@ -32,12 +33,14 @@ pub struct Forecast {
     page_folder: PathBuf,
     /// Changes to the recipe that would run faster, as flags, with their plans.
     alternatives: Vec<(String, Plan)>,
+    /// With several workers. The rest is then the leader's.
+    crew: Option<Crew>,
 }
 
 fn alternatives(recipe: &Recipe, fitting: &Fitting) -> Vec<(String, Plan)> {
-    let mut groups = (1..recipe.group).rev().filter(|group| recipe.batch.is_multiple_of(*group));
+    let mut groups = (1..fitting.request().group).rev().filter(|group| recipe.batch.is_multiple_of(*group));
     let grouped = groups.find_map(|group| {
-        let plan = fitting.what_if(|request, _| request.group = group).ok()?;
+        let plan = fitting.what_if(|request, _| (request.group, request.shared) = (group, false)).ok()?;
         (plan.slowdown() <= FULL_SPEED && plan.strategy <= Strategy::Split).then(|| (format!("--group {group}"), plan))
     });
     let mixed = fitting.what_if(|_, measured| measured.train = measured.train.clone().scaled(MIXED_SHARE)).ok();
@@ -49,9 +52,13 @@ fn alternatives(recipe: &Recipe, fitting: &Fitting) -> Vec<(String, Plan)> {
 }
 
 impl Forecast {
-    pub(crate) fn new(recipe: &Recipe, fitting: &Fitting, steps: u64) -> Self {
+    pub(crate) fn new(recipe: &Recipe, fitting: &Fitting, steps: u64, crew: Option<Crew>) -> Self {
         let (plan, page_folder) = (fitting.plan().clone(), fitting.request().backing.folder.clone());
-        Self { plan, budget: fitting.budget(), steps, page_folder, alternatives: alternatives(recipe, fitting) }
+        Self { plan, budget: fitting.budget(), steps, page_folder, alternatives: alternatives(recipe, fitting), crew }
+    }
+
+    pub(crate) fn step_seconds(&self) -> f64 {
+        self.crew.as_ref().map_or(self.plan.step_seconds, Crew::step_seconds)
     }
 
     /// Sentences under their headings.
@@ -69,17 +76,21 @@ impl Forecast {
                 ),
             ),
         ];
+        if let Some(crew) = &self.crew {
+            lines = crew.lines().collect();
+        }
         if plan.filed_bytes > 0 {
             lines.push(("pages", format!("{} a step to {}", Bytes(plan.filed_bytes), self.page_folder.display())));
         }
-        let (step, run) = (duration(plan.step_seconds), duration(plan.step_seconds * *steps as f64));
-        let beside_plain = if plan.strategy == Strategy::Whole {
+        let (step, run) = (duration(self.step_seconds()), duration(self.step_seconds() * *steps as f64));
+        let beside_plain = if plan.strategy == Strategy::Whole || self.crew.is_some() {
             String::new()
         } else {
             format!(" ({:.2}x the plain step)", plan.slowdown())
         };
         lines.push(("time", format!("about {step} a step{beside_plain}, and {run} for the run's steps")));
         lines.extend(plan.notes.iter().map(|note| ("note", note.clone())));
+        lines.extend(self.crew.iter().filter_map(Crew::advice).map(|advice| ("faster", advice)));
         let faster = self.alternatives.iter().map(|(flags, plan)| {
             (
                 "faster",
@@ -109,11 +120,12 @@ impl Forecast {
             "peak_bytes": plan.peak_bytes,
             "whole_peak_bytes": plan.whole_peak_bytes,
             "paged_bytes": plan.paged_bytes,
-            "step_seconds": plan.step_seconds,
+            "step_seconds": self.step_seconds(),
             "slowdown": plan.slowdown(),
             "steps": self.steps,
-            "run_seconds": plan.step_seconds * self.steps as f64,
+            "run_seconds": self.step_seconds() * self.steps as f64,
             "alternatives": alternatives.collect::<Vec<_>>(),
+            "workers": self.crew.iter().flat_map(|crew| &crew.members).collect::<Vec<_>>(),
         })
     }
 }

@@ -2,10 +2,12 @@
 
 use std::fmt;
 
-use anybatch_dataset::{Size, Split};
-use anybatch_loader::{Config, Fit, Ragged, holding, is_wide};
+use anybatch_dataset::{Clip, Size, Split};
+use anybatch_loader::{Clips, Config, Filter, Fit, Ragged, holding, is_wide};
+use anybatch_metrics::Quality;
 
-use crate::recipe::{Family, ImageSize, Recipe};
+use crate::recipe::{Degradation, Family, ImageSize, Recipe};
+use crate::{Error, Result};
 
 /// The coarsest feature map of YOLO and of R-CNN's backbones.
 pub(crate) const STRIDE: u32 = 32;
@@ -16,6 +18,7 @@ pub(crate) struct Framing {
     pub(crate) canvas: Size,
     fit: Fit,
     ragged: Option<Ragged>,
+    clips: Option<Clips>,
     fill: u8,
 }
 
@@ -24,30 +27,74 @@ pub(crate) fn padded(sizes: impl Iterator<Item = Size>) -> Size {
     holding(sizes.chain([Size::new(2 * STRIDE, 2 * STRIDE)]), STRIDE)
 }
 
+fn limit_of(recipe: &Recipe) -> Option<Size> {
+    match recipe.imgsz? {
+        ImageSize::Inside(size) => Some(size),
+        ImageSize::LongSide(side) => Some(Size::new(side, side)),
+        ImageSize::Native => None,
+    }
+}
+
+/// Refuses clips that are too small to be scored, or with `are_cropped`, for the recipe's crops.
+pub(crate) fn check_clips(recipe: &Recipe, split: &Split, are_cropped: bool) -> Result<()> {
+    let least = Quality::LEAST_SIDE.div_ceil(Clip::SCALE);
+    let needed = match limit_of(recipe).filter(|_| are_cropped) {
+        Some(crop) if recipe.augment.transpose == 0.0 => crop,
+        Some(Size { width, height }) => Size::new(width.max(height), width.max(height)),
+        None => Size::new(least, least),
+    };
+    let is_short = |small: Size| small.width < needed.width || small.height < needed.height;
+    let Some(clip) = split.samples().find(|sample| sample.clip.is_some() && is_short(Clip::low_size(sample.size)))
+    else {
+        return Ok(());
+    };
+    let (small, remedy) =
+        (Clip::low_size(clip.size), if are_cropped { "lower --imgsz" } else { "move it out of the dataset" });
+    Err(Error::Refused(format!("the clip of {clip} is {small} once it is shrunk, and must be {needed}; {remedy}")))
+}
+
 impl Framing {
     pub(crate) fn for_training(recipe: &Recipe, split: &Split) -> Self {
+        if let Some((degradation, crop)) = recipe.degradation.zip(limit_of(recipe)) {
+            return Self::of_clips(degradation, crop, Some(crop));
+        }
         Self::of(recipe, split, recipe.min_size.clone().unwrap_or_default(), recipe.aspect_grouping.unwrap_or(false))
     }
 
     /// At the largest of the short sides. Images of different shapes are never padded together.
     pub(crate) fn for_evaluation(recipe: &Recipe, split: &Split) -> Self {
+        if let Some(degradation) = recipe.degradation {
+            let largest = split.samples().map(|sample| Clip::low_size(sample.size)).max_by_key(|size| size.pixels());
+            return Self::of_clips(degradation, largest.unwrap_or(Size::new(1, 1)), None);
+        }
         Self::of(recipe, split, recipe.min_size.iter().flatten().copied().max().into_iter().collect(), true)
+    }
+
+    fn of_clips(degradation: Degradation, canvas: Size, crop: Option<Size>) -> Self {
+        let filter = match degradation {
+            Degradation::Bicubic => Some(Filter::Bicubic),
+            Degradation::Blur => Some(Filter::Blur),
+            Degradation::Files => None,
+        };
+        Self { canvas, fit: Fit::Native, ragged: None, clips: Some(Clips { crop, filter }), fill: 0 }
+    }
+
+    /// As in [`crate::Images`].
+    pub(crate) fn layers(&self) -> usize {
+        self.clips.map_or(1, |_| Clips::LAYERS)
     }
 
     fn of(recipe: &Recipe, split: &Split, short_sides: Vec<u32>, by_aspect: bool) -> Self {
         let sizes = || split.samples().map(|sample| sample.size);
         let family = recipe.model.family();
-        let limit = match recipe.imgsz {
-            Some(ImageSize::Inside(size)) => Some(size),
-            Some(ImageSize::LongSide(side)) => Some(Size::new(side, side)),
-            Some(ImageSize::Native) | None => None,
-        };
+        let limit = limit_of(recipe);
         // Each fill is the grey of the model's source tool.
         if family == Family::Ssd {
             return Self {
                 canvas: limit.unwrap_or_else(|| padded(sizes())),
                 fit: Fit::Stretch,
                 ragged: None,
+                clips: None,
                 fill: 127,
             };
         }
@@ -56,6 +103,7 @@ impl Framing {
             canvas: padded(sizes()),
             fit: limit.map_or(Fit::Native, Fit::Inside),
             ragged: Some(ragged),
+            clips: None,
             fill: 114,
         };
         let config = own.loader(1, 1, 0);
@@ -80,8 +128,8 @@ impl Framing {
     }
 
     pub(crate) fn loader(&self, batch: usize, threads: usize, prefetch: usize) -> Config {
-        let Self { canvas, fit, ragged, fill } = self.clone();
-        Config { fit, ragged, fill, threads, prefetch, ..Config::new(canvas, batch) }
+        let Self { canvas, fit, ragged, clips, fill } = self.clone();
+        Config { fit, ragged, clips, fill, threads, prefetch, ..Config::new(canvas, batch) }
     }
 }
 
@@ -93,7 +141,7 @@ impl fmt::Display for Framing {
 
 /// A hint when the size asked for is tall and most images are wide, or the reverse.
 pub(crate) fn orientation_hint(recipe: &Recipe, split: &Split) -> Option<String> {
-    let Some(ImageSize::Inside(size)) = recipe.imgsz else { return None };
+    let Some(ImageSize::Inside(size)) = recipe.imgsz.filter(|_| recipe.degradation.is_none()) else { return None };
     let shape = |size: Size| size.width.cmp(&size.height);
     let turned = split.samples().filter(|sample| shape(sample.size) == shape(size).reverse()).count();
     (shape(size).is_ne() && turned * 2 > split.len()).then(|| {

@@ -1,6 +1,8 @@
 //! A training run: its recipe, its schedule, the loop over a [`Backend`], evaluation and the run folder.
 
 mod backend;
+mod checkpoint;
+mod crew;
 mod data;
 mod evaluate;
 mod event;
@@ -15,20 +17,23 @@ pub mod recipe;
 pub mod scenes;
 mod schedule;
 mod scores;
+mod shares;
 mod site;
 mod stall;
 mod start;
 mod suppress;
 mod training;
+mod worker;
 
 pub use anybatch_memory::{Error, Result};
-pub use backend::{Backend, DeviceInfo, Gradient, Images, Prediction, Runtime};
+pub use backend::{Backend, DeviceInfo, Gradient, Images, Link, Prediction, Runtime, TorchBuild};
 pub use event::{EvalRow, Event, Observer, StepRow};
 pub use feed::{Feed, FeedRequest};
 pub use forecast::{Forecast, duration};
 pub use placement::{Budget, Placement};
 pub use schedule::Rates;
-pub use scores::Scores;
+pub use scores::{FrameScores, ObjectScores, Scores};
 pub use start::{Job, evaluate_run, plan, train};
 pub use suppress::suppress;
 pub use training::Interval;
+pub use worker::{MEETING_PLACE, Worker};

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anybatch_loader::Cache;
+use anybatch_loader::{Cache, Share};
 use anybatch_memory::Fitting;
 
 use crate::evaluate::Evaluation;
@@ -14,6 +14,7 @@ pub(crate) struct Placed {
     pub(crate) fitting: Fitting,
     pub(crate) feeding: Feeding,
     pub(crate) cache: Cache,
+    pub(crate) share: Share,
 }
 
 impl Placed {
@@ -35,7 +36,7 @@ impl Placed {
             self.cache.close();
             self.backend.free_caches()?;
             let next = retreat(self, &cause)?;
-            observer.on(Event::Warning(&format!("memory ran out; {next}")));
+            observer.on(Event::Trouble(&format!("memory ran out; {next}")));
         }
     }
 
@@ -57,7 +58,7 @@ impl Placed {
     }
 
     pub(crate) fn evaluate(&mut self, evaluation: &Evaluation<'_>, observer: &dyn Observer) -> Result<Scores> {
-        self.persist(
+        let own = self.persist(
             observer,
             |Self { backend, fitting, feeding, .. }| {
                 evaluation.run(backend.as_mut(), fitting.plan().eval_batch, feeding.threads, observer)
@@ -66,6 +67,7 @@ impl Placed {
                 fitting.retreat_in_evaluation(cause)?;
                 Ok(format!("evaluating again, in batches of {}", fitting.plan().eval_batch))
             },
-        )
+        )?;
+        evaluation.finish(own, self.backend.as_mut())
     }
 }

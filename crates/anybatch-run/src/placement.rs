@@ -8,7 +8,7 @@ use anybatch_loader::Config;
 use anybatch_memory::pager::{self, Backing};
 use anybatch_memory::{Bytes, Gauge, HostGauge, Measurements, Plan, Request, Strategy, host};
 
-use crate::{DeviceInfo, Error, Result};
+use crate::{DeviceInfo, Error, Result, Worker};
 
 /// A run that would write more than this wears a disk, so the user must name the disk.
 const MOST_WRITTEN_UNASKED: u64 = 5_000_000_000_000;
@@ -26,8 +26,9 @@ pub enum Budget {
 
 #[derive(Clone, Debug, Default)]
 pub struct Placement {
-    /// `cpu` or `cuda:N`.
-    pub device: Option<String>,
+    /// `cpu`, `cuda:N` or a GPU's UUID.
+    pub device: String,
+    pub worker: Worker,
     pub memory: Budget,
     pub host_memory: Option<u64>,
     pub workers: Option<usize>,
@@ -51,11 +52,23 @@ pub(crate) struct Feeding {
 }
 
 impl Placement {
+    pub(crate) fn is_on_gpu(&self) -> bool {
+        self.device != "cpu"
+    }
+
+    /// This worker's part of the machine's free memory.
+    fn free_on_host(&self) -> u64 {
+        host::available() / self.worker.local_ranks as u64
+    }
+
     /// The budget in bytes, and a warning if it is more than there is.
     pub fn budget(&self, device: &DeviceInfo) -> Result<(u64, Option<String>)> {
+        let room = if matches!(self.memory, Budget::Bytes(_)) { host::available() } else { self.free_on_host() };
         let free = match device.capacity {
+            // Such a GPU's driver counts the page cache as taken.
+            Some(capacity) if device.integrated => capacity.max(room),
             Some(capacity) => capacity,
-            None => host::available().saturating_add(HostGauge::new()?.usage()?),
+            None => room.saturating_add(HostGauge::new()?.usage()?),
         };
         Ok(match self.memory {
             Budget::Bytes(asked) if asked > free => {
@@ -75,18 +88,23 @@ impl Placement {
         let Self { strategy, micro_batch, .. } = *self;
         let backing = self.backing(device);
         // The kernel's cache has what the process leaves of the machine.
-        let file_cache = host::available().saturating_sub(backing.host.unwrap_or(budget));
-        Request { batch, group, budget, set_aside: 0, backing, file_cache, strategy, micro_batch }
+        let file_cache = self.free_on_host().saturating_sub(backing.host.unwrap_or(budget));
+        Request { batch, group, shared: false, budget, set_aside: 0, backing, file_cache, strategy, micro_batch }
     }
 
     fn backing(&self, device: &DeviceInfo) -> Backing {
-        let host = device.capacity.map(|_| self.host_memory.unwrap_or_else(|| host::available() / 2));
+        // Paging to memory that the GPU shares would free nothing.
+        let idle = if device.integrated { 0 } else { self.free_on_host() / 2 };
+        let host = device.capacity.map(|_| self.host_memory.unwrap_or(idle));
         Backing { host, folder: self.page_folder() }
     }
 
     /// From the most generous to the leanest.
     pub(crate) fn feedings(&self, batch: usize) -> [Feeding; 5] {
-        let (threads, fewest) = (self.workers.unwrap_or_else(default_threads).max(1), self.workers.unwrap_or(1).max(1));
+        let (threads, fewest) = (
+            self.workers.unwrap_or(default_threads() / self.worker.local_ranks).max(1),
+            self.workers.unwrap_or(1).max(1),
+        );
         let few = threads.min(fewest.max(4));
         [(threads, Config::prefetch_for(threads, batch)), (threads, 1), (few, 1), (few, 0), (fewest, 0)]
             .map(|(threads, prefetch)| Feeding { threads, prefetch })

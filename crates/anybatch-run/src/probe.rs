@@ -18,6 +18,8 @@ pub(crate) struct Hardest {
     /// `None` when nothing is trained.
     pub(crate) train_canvas: Option<Size>,
     pub(crate) eval_canvas: Size,
+    /// As in [`Images`].
+    pub(crate) layers: usize,
     pub(crate) objects: usize,
     /// The boxes' summed area over the image's. Matching costs more the more anchors the boxes hold.
     pub(crate) coverage: f32,
@@ -49,7 +51,8 @@ impl Hardest {
             let [left, top] = [0.754_877_7, 0.569_840_3].map(|step: f32| (index as f32 * step).fract() * (1.0 - side));
             [left * width, top * height, (left + side) * width, (top + side) * height]
         });
-        let pixels: Vec<u8> = (0..canvas.pixels() * 3 * count as u64).map(|index| (index % 251) as u8).collect();
+        let pixels: Vec<u8> =
+            (0..canvas.pixels() * (3 * self.layers * count) as u64).map(|index| (index % 251) as u8).collect();
         let boxes = boxes.collect::<Vec<_>>().repeat(count);
         let mask = |xyxy: &[f32; 4]| {
             let [left, top, right, bottom] = xyxy.map(f64::from);
@@ -61,6 +64,9 @@ impl Hardest {
             canvas,
             ragged: false,
             sizes: vec![canvas; count],
+            first: 0,
+            all_sizes: vec![canvas; count],
+            layers: self.layers,
             seeds: vec![0; count],
             boxes,
             labels: vec![0; self.objects * count],

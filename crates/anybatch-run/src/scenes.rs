@@ -82,7 +82,7 @@ fn cached() -> io::Result<PathBuf> {
 }
 
 /// A run that learns the scenes in a few minutes on two cores, in less memory than its plain step needs.
-pub fn demo(out: Option<PathBuf>) -> Result<Job> {
+pub fn demo(out: Option<PathBuf>, placement: Placement) -> Result<Job> {
     let data = cached().map_err(|error| {
         Error::Refused(format!(
             "cannot write the demo's scenes to the cache: {error}; set XDG_CACHE_HOME to a writable folder"
@@ -93,7 +93,8 @@ pub fn demo(out: Option<PathBuf>) -> Result<Job> {
     for setting in ["model=ssd-mobilenet", "weights=none", "imgsz=128", "batch=32", "epochs=6"] {
         choices.assign(setting)?;
     }
-    let placement = Placement { memory: Budget::Squeezed, ..Placement::default() };
+    let placement = Placement { memory: Budget::Squeezed, ..placement };
     let out = out.or_else(|| Some(folder::next_vacant("demo")));
-    Ok(Job { data, choices, placement, out, eval_every: Interval::Every(Span::Epochs(1.0)) })
+    let (eval_every, checkpoint_every) = (Interval::Every(Span::Epochs(1.0)), Interval::Never);
+    Ok(Job { data, choices, placement, out, eval_every, checkpoint_every, resume: false })
 }

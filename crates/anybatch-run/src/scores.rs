@@ -1,7 +1,8 @@
-//! COCO's statistics under their names.
+//! An evaluation's scores under their names.
 
 use anybatch_metrics::Statistics;
-use serde::ser::{Serialize, SerializeMap, Serializer};
+use serde::Serialize;
+use serde::ser::{SerializeMap, Serializer};
 use serde_json::{Map, Value};
 
 /// In pycocotools' order.
@@ -20,23 +21,44 @@ const NAMES: [&str; 12] = [
     "ar_large",
 ];
 
+#[derive(Clone, Debug, Serialize)]
+#[serde(untagged)]
+pub enum Scores {
+    Objects(Box<ObjectScores>),
+    Frames(FrameScores),
+}
+
+impl Scores {
+    /// What the best weights are chosen by: PSNR, mask AP if there is one, or box AP.
+    pub(crate) fn merit(&self) -> Option<f64> {
+        match self {
+            Self::Objects(scores) => scores.masks.as_ref().and_then(|masks| masks.stats[0]).or(scores.boxes.stats[0]),
+            Self::Frames(scores) => Some(scores.psnr),
+        }
+    }
+}
+
+/// Means over the frames, for the model and for plain enlargement.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct FrameScores {
+    pub psnr: f64,
+    pub ssim: f64,
+    pub bicubic_psnr: f64,
+    pub bicubic_ssim: f64,
+}
+
 /// A score is `None`, and `null` in JSON, where there was no object to find.
 #[derive(Clone, Debug)]
-pub struct Scores {
+pub struct ObjectScores {
     pub classes: Vec<String>,
     pub boxes: Statistics,
     pub masks: Option<Statistics>,
 }
 
-impl Scores {
+impl ObjectScores {
     /// `box`, and `mask` if masks were scored.
     pub fn kinds(&self) -> impl Iterator<Item = (&str, &Statistics)> {
         [("box", &self.boxes)].into_iter().chain(self.masks.as_ref().map(|masks| ("mask", masks)))
-    }
-
-    /// What the best weights are chosen by: mask AP if there is one, and else box AP.
-    pub fn ap(&self) -> Option<f64> {
-        self.masks.as_ref().unwrap_or(&self.boxes).stats[0]
     }
 
     pub fn statistics(&self) -> impl Iterator<Item = (String, Option<f64>)> {
@@ -44,7 +66,7 @@ impl Scores {
     }
 }
 
-impl Serialize for Scores {
+impl Serialize for ObjectScores {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let mut map = serializer.serialize_map(None)?;
         for (name, value) in self.statistics() {

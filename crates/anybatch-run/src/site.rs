@@ -1,14 +1,16 @@
 //! Puts a model on its device, and plans how it will run there.
 
-use anybatch_loader::{Cache, Reuse};
+use anybatch_loader::{Cache, Reuse, Share};
 use anybatch_memory::pager::cache_folder;
-use anybatch_memory::{Fitting, measure_once};
+use anybatch_memory::{Fitting, Measurements, Request, measure_once};
 
 use crate::placed::Placed;
 use crate::placement::Feeding;
 use crate::probe::{Hardest, Probed};
 use crate::recipe::Recipe;
-use crate::{Budget, DeviceInfo, Event, Observer, Placement, Result, Runtime};
+use crate::shares::{Division, Offer};
+use crate::worker::exchange;
+use crate::{Backend, Budget, DeviceInfo, Event, Observer, Placement, Result, Runtime};
 
 pub(crate) struct Site<'a> {
     placement: &'a Placement,
@@ -22,12 +24,12 @@ fn subject(recipe: &Recipe, hardest: Hardest, device: &DeviceInfo) -> String {
     let Recipe { model, backbone, precision, freeze, optimizer, loss, rcnn, eval, .. } = recipe;
     let kept = (recipe.classes.len(), recipe.ema_decay > 0.0, recipe.group < recipe.batch);
     let model = (model, backbone, precision, freeze, optimizer, loss, rcnn, eval, kept);
-    format!("{} {} {model:?} {hardest:?}", device.name, device.software)
+    format!("{} {} {model:?} {hardest:?}", device.kind, device.software)
 }
 
 impl<'a> Site<'a> {
     pub(crate) fn open(placement: &'a Placement, runtime: &'a dyn Runtime, observer: &'a dyn Observer) -> Result<Self> {
-        Ok(Self { placement, device: runtime.open_device(placement.device.as_deref())?, runtime, observer })
+        Ok(Self { placement, device: runtime.open_device(&placement.device)?, runtime, observer })
     }
 
     /// `host_bytes` is what the data takes beside the model, and `reuse_within` how it would use room for a cache.
@@ -35,24 +37,27 @@ impl<'a> Site<'a> {
         &self,
         recipe: &Recipe,
         hardest: Hardest,
-        host_bytes: impl Fn(Feeding, Reuse) -> u64,
-        reuse_within: impl Fn(Feeding, u64) -> Reuse,
+        host_bytes: impl Fn(Feeding, Share, Reuse) -> u64,
+        reuse_within: impl Fn(Feeding, Share, u64) -> Reuse,
     ) -> Result<Placed> {
         let Self { placement, device, observer, .. } = self;
         let (budget, warning) = placement.budget(device)?;
-        warning.inspect(|warning| observer.on(Event::Warning(warning)));
-        observer.on(Event::Fact("device", &device.name));
+        warning.inspect(|warning| observer.on(Event::Trouble(warning)));
+        if placement.worker.ranks == 1 {
+            observer.on(Event::Fact("device", &device.name));
+        }
         let mut request = placement.request(device, budget, recipe.batch, recipe.group);
         request.check()?;
-        let mut backend = self.runtime.load(recipe, budget, request.backing.clone())?;
+        let mut backend = self.runtime.load(recipe, budget, request.backing.clone(), &placement.worker)?;
         if let fresh @ [_, ..] = &backend.fresh_tensors()?[..] {
             let message =
                 format!("{} has nothing that fits these, which start afresh: {}", recipe.weights, fresh.join(", "));
             observer.on(Event::Warning(&message));
         }
-        let set_aside = |feeding, reuse| if device.capacity.is_some() { 0 } else { host_bytes(feeding, reuse) };
+        let is_in_budget = device.capacity.is_none() || device.integrated;
+        let set_aside = |feeding, share, reuse| if is_in_budget { host_bytes(feeding, share, reuse) } else { 0 };
         let [.., leanest] = placement.feedings(recipe.batch);
-        request.set_aside = set_aside(leanest, Reuse::default());
+        request.set_aside = set_aside(leanest, Share::ALL, Reuse::default());
 
         let lease = request.lease();
         let (mut probed, cache) = (Probed { backend: backend.as_mut(), hardest }, cache_folder().join("measurements"));
@@ -61,12 +66,46 @@ impl<'a> Site<'a> {
             let whole = anybatch_memory::plan(&request, &measured)?.whole_peak_bytes;
             request.budget = budget.min(whole.midpoint(request.smallest_budget(&measured)));
         }
-        let (mut request, feeding) =
-            placement.share_out(&request, &measured, |feeding| set_aside(feeding, Reuse::default()))?;
-        let reuse = reuse_within(feeding, Placement::room_for_images(&request, &measured)?);
-        request.set_aside = set_aside(feeding, reuse);
+        let division = Division { batch: recipe.batch, group: recipe.group, ranks: placement.worker.ranks };
+        let request_for = |share: Share| {
+            let own = share.of(recipe.batch, recipe.batch);
+            // A worker with no images still evaluates.
+            let (batch, shared) = (own.len().max(1), division.is_shared(&own));
+            let set_aside = set_aside(leanest, share, Reuse::default());
+            Request { batch, group: recipe.group.min(batch), shared, set_aside, ..request.clone() }
+        };
+        let share = self.agree_on_shares(division, backend.as_mut(), &measured, request_for)?;
+        let (mut request, feeding) = placement
+            .share_out(&request_for(share), &measured, |feeding| set_aside(feeding, share, Reuse::default()))?;
+        let reuse = reuse_within(feeding, share, Placement::room_for_images(&request, &measured)?);
+        request.set_aside = set_aside(feeding, share, reuse);
         let fitting = Fitting::new(request, measured, lease)?;
         backend.adopt(fitting.plan())?;
-        Ok(Placed { backend, fitting, feeding, cache: Cache::new(reuse) })
+        Ok(Placed { backend, fitting, feeding, cache: Cache::new(reuse), share })
+    }
+
+    fn agree_on_shares(
+        &self,
+        division: Division,
+        backend: &mut dyn Backend,
+        measured: &Measurements,
+        request_for: impl Fn(Share) -> Request,
+    ) -> Result<Share> {
+        if division.ranks == 1 {
+            return Ok(Share::ALL);
+        }
+        let seconds = |end| {
+            anybatch_memory::plan(&request_for(Share { start: 0, end }), measured).ok().map(|plan| plan.step_seconds)
+        };
+        let (kind, seconds) = (self.device.kind.clone(), division.amounts().map(seconds).collect());
+        // As the plain step takes it at an even share, which includes what launching its operations costs.
+        let even = division.batch.div_ceil(division.ranks);
+        let plain = anybatch_memory::plan(&request_for(Share { start: 0, end: even }), measured);
+        let seconds_an_image = plain.map_or(measured.train.seconds, |plan| plan.whole_step_seconds / even as f64);
+        let shares = division.shares(&exchange(backend, &Offer { kind, seconds_an_image, seconds })?);
+        backend.divide(&shares)?;
+        let (earlier, own) = shares.split_at(self.placement.worker.rank);
+        let start = earlier.iter().sum();
+        Ok(Share { start, end: start + own[0] })
     }
 }

@@ -4,20 +4,24 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anybatch_loader::{Appetite, Augment, Loader, Reuse, Stream};
+use anybatch_loader::{Appetite, Augment, Config, Loader, Reuse, Stream};
+use anybatch_memory::Bytes;
 
+use crate::checkpoint::Progress;
+use crate::crew::Crew;
 use crate::data::{Data, verify};
 use crate::evaluate::Evaluation;
 use crate::folder::{self, RunFolder};
-use crate::framing::{Framing, orientation_hint};
+use crate::framing::{Framing, check_clips, orientation_hint};
 use crate::placed::Placed;
-use crate::placement::Feeding;
+use crate::placement::{Feeding, default_threads};
 use crate::probe::{Hardest, most_coverage};
-use crate::recipe::{Choices, Facts, Family, Precision, Recipe, word};
+use crate::recipe::{Choices, Degradation, Facts, Family, Precision, Recipe, word};
 use crate::schedule::Length;
 use crate::site::Site;
 use crate::training::Training;
-use crate::{Error, Event, Forecast, Interval, Observer, Placement, Result, Runtime, Scores, stall};
+use crate::worker::{exchange, hear_leader};
+use crate::{Backend, Error, Event, Forecast, Interval, Observer, Placement, Result, Runtime, Scores, stall};
 
 #[derive(Clone, Debug)]
 pub struct Job {
@@ -26,6 +30,8 @@ pub struct Job {
     pub placement: Placement,
     pub out: Option<PathBuf>,
     pub eval_every: Interval,
+    pub checkpoint_every: Interval,
+    pub resume: bool,
 }
 
 /// A run has stalled once it has been silent for this many predicted steps, and at least this long.
@@ -49,13 +55,13 @@ fn check_weights(recipe: &mut Recipe) -> Result<()> {
     Ok(())
 }
 
-fn resolve(job: &Job, data: &Data, on_gpu: bool) -> Result<Recipe> {
+fn resolve(job: &Job, data: &Data) -> Result<Recipe> {
     let facts = Facts {
         data: &data.path,
         classes: &data.classes,
         train_images: data.train.len(),
-        masks: data.train.masks() > 0,
-        on_gpu,
+        holds: data.holds(),
+        on_gpu: job.placement.is_on_gpu(),
     };
     let mut recipe = job.choices.resolve(&facts)?;
     check_weights(&mut recipe)?;
@@ -73,14 +79,14 @@ fn describe_recipe(recipe: &Recipe, framing: &Framing, length: Length) -> String
 
 /// A job with its data read, and with nothing that can be refused before PyTorch loads.
 fn open(job: &Job, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<(Data, Recipe)> {
-    let mut data = Data::open(&job.data, job.choices.may_want_masks(), runtime, observer)?;
-    if data.train.is_empty() || data.classes.is_empty() {
-        let lack =
-            if data.train.is_empty() { "training images; name a train split" } else { "classes; label some objects" };
-        return Err(Error::Refused(format!("{} has no {lack}", job.data.display())));
+    let mut data = Data::open(&job.data, job.choices.may_want_masks(), job.choices.wants_clips(), runtime, observer)?;
+    if data.train.is_empty() {
+        return Err(Error::Refused(format!("{} has no training images; name a train split", job.data.display())));
     }
-    let draft = resolve(job, &data, false)?;
-    if draft.model.predicts_masks() {
+    let draft = resolve(job, &data)?;
+    if data.classes.is_empty() && draft.degradation.is_none() {
+        return Err(Error::Refused(format!("{} has no classes; label some objects", job.data.display())));
+    } else if draft.model.predicts_masks() {
         data.require_masks(&data.train, "train --model faster-rcnn")?;
     }
     folder::keep_out_of_dataset(&job.placement.page_folder(), "--page-dir", &data.folders)?;
@@ -89,90 +95,165 @@ fn open(job: &Job, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<(Da
         0 => {}
         held => observer.on(Event::Warning(&format!("there is no val split, so {held} training images are held out"))),
     }
+    // A schedule's defaults depend on the images that are left.
+    let recipe = resolve(job, &data)?;
+    check_clips(&recipe, &data.train, true).and(check_clips(&recipe, &data.val, false))?;
+    if recipe.model.predicts_masks() && data.val.masks() == 0 && !data.val.is_empty() {
+        observer.on(Event::Warning("no validation object has a mask, so box AP chooses the best weights"));
+    }
     observer.on(Event::Fact("data", &data.describe()));
-    Ok((data, draft))
+    Ok((data, recipe))
 }
 
 /// A job with its model loaded and its step planned.
 struct Prepared {
-    recipe: Recipe,
     framing: Framing,
     length: Length,
     augment: Augment,
     placed: Placed,
+    forecast: Forecast,
 }
 
-fn prepare(job: &Job, data: &Data, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<Prepared> {
+/// Workers on other machines have flags and files of their own.
+fn check_agreement(backend: &mut dyn Backend, recipe: &Recipe, data: &Data) -> Result<()> {
+    // The leader's weights are the ones used, wherever the others found theirs.
+    let all = exchange(backend, &(Recipe { weights: String::new(), ..recipe.clone() }, data.digest()))?;
+    for (rank, (recipe, digest)) in all.iter().enumerate() {
+        let mut differences = recipe.differences(&all[0].0);
+        differences.extend((*digest != all[0].1).then(|| "data has other images or boxes".into()));
+        if !differences.is_empty() {
+            return Err(Error::Refused(format!(
+                "worker {rank} differs from worker 0: its {}; give all the same command and data",
+                differences.join(", its ")
+            )));
+        }
+    }
+    Ok(())
+}
+
+fn prepare(
+    job: &Job,
+    data: &Data,
+    recipe: &Recipe,
+    runtime: &dyn Runtime,
+    observer: &dyn Observer,
+) -> Result<Prepared> {
     let site = Site::open(&job.placement, runtime, observer)?;
-    let recipe = resolve(job, data, site.device.capacity.is_some())?;
-    let (framing, length) = (Framing::for_training(&recipe, &data.train), Length::of(&recipe, data.train.len()));
-    observer.on(Event::Fact("recipe", &describe_recipe(&recipe, &framing, length)));
-    orientation_hint(&recipe, &data.train).inspect(|hint| observer.on(Event::Warning(hint)));
-    if recipe.precision == Precision::Tf32 && site.device.capacity.is_none() {
+    let (framing, length) = (Framing::for_training(recipe, &data.train), Length::of(recipe, data.train.len()));
+    observer.on(Event::Fact("recipe", &describe_recipe(recipe, &framing, length)));
+    orientation_hint(recipe, &data.train).inspect(|hint| observer.on(Event::Warning(hint)));
+    if recipe.precision == Precision::Tf32 && !job.placement.is_on_gpu() {
         observer.on(Event::Warning("a CPU has no tf32, and computes it as fp32"));
     }
 
     let augment = recipe.loader_augment(length.steps.saturating_sub(length.steps_in(recipe.augment.close_mosaic)));
-    let evaluation = Evaluation::new(&recipe, Arc::clone(&data.val));
+    let evaluation = Evaluation::new(recipe, Arc::clone(&data.val), &job.placement.worker);
     let hardest = Hardest {
         train_canvas: Some(framing.canvas),
         eval_canvas: evaluation.framing.canvas,
+        layers: framing.layers(),
         objects: anybatch_loader::most_objects(&data.train, &augment).max(recipe.most_masks()),
         coverage: most_coverage(&data.train),
     };
-    let config = |Feeding { threads, prefetch }| framing.loader(recipe.batch, threads, prefetch);
+    let config =
+        |Feeding { threads, prefetch }, share| Config { share, ..framing.loader(recipe.batch, threads, prefetch) };
     let appetite = Appetite::of(&data.train, &framing.loader(recipe.batch, 1, 0), &augment);
     let between_epochs = !job.placement.no_cache && length.steps > length.steps_an_epoch;
-    let placed = site.place(
-        &recipe,
+    let mut placed = site.place(
+        recipe,
         hardest,
-        |feeding, reuse| appetite.bytes(&config(feeding), reuse) + evaluation.memory_bytes(feeding.threads),
-        |feeding, room| appetite.reuse_within(room, &config(feeding), between_epochs),
+        |feeding, share, reuse| {
+            appetite.bytes(&config(feeding, share), reuse) + evaluation.memory_bytes(feeding.threads)
+        },
+        |feeding, share, room| appetite.reuse_within(room, &config(feeding, share), between_epochs),
     )?;
-    Ok(Prepared { recipe, framing, length, augment, placed })
+    let crew = (job.placement.worker.ranks > 1).then(|| Crew::assemble(&site.device.name, recipe, &mut placed));
+    let forecast = Forecast::new(recipe, &placed.fitting, length.steps, crew.transpose()?);
+    Ok(Prepared { framing, length, augment, placed, forecast })
 }
 
 /// How [`train`] would run the job.
 pub fn plan(job: &Job, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<Forecast> {
-    let Prepared { recipe, length, placed, .. } = prepare(job, &open(job, runtime, observer)?.0, runtime, observer)?;
+    let (data, recipe) = open(job, runtime, observer)?;
+    let Prepared { length, placed, forecast, .. } = prepare(job, &data, &recipe, runtime, observer)?;
     if let Err(refusal) = job.placement.check_paging(placed.fitting.plan(), length.steps) {
-        observer.on(Event::Warning(&format!("train would refuse this: {refusal}")));
+        observer.on(Event::Trouble(&format!("train would refuse this: {refusal}")));
     }
-    Ok(Forecast::new(&recipe, &placed.fitting, length.steps))
+    Ok(forecast)
 }
 
 /// Trains, and returns the run folder.
 pub fn train(job: &Job, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<PathBuf> {
-    let (data, draft) = open(job, runtime, observer)?;
-    let out = folder::choose(job.out.as_deref(), &draft, &data.folders)?;
-    verify(&[&data.train, &data.val], job.placement.feedings(draft.batch)[0].threads, runtime, observer)?;
-    let Prepared { recipe, framing, length, augment, placed } = prepare(job, &data, runtime, observer)?;
-    for (heading, text) in Forecast::new(&recipe, &placed.fitting, length.steps).lines() {
+    let ((data, recipe), worker) = (open(job, runtime, observer)?, &job.placement.worker);
+    let (steps, digest) = (Length::of(&recipe, data.train.len()).steps, data.digest());
+    let destination =
+        worker.leads().then(|| folder::choose(job, &recipe, steps, &digest, &data.folders)).transpose()?;
+    if worker.local_rank == 0 {
+        verify(&[&data.train, &data.val], job.placement.workers.unwrap_or_else(default_threads), runtime, observer)?;
+    }
+    let Prepared { framing, length, augment, mut placed, forecast } = prepare(job, &data, &recipe, runtime, observer)?;
+    check_agreement(placed.backend.as_mut(), &recipe, &data)?;
+    for (heading, text) in forecast.lines() {
         observer.on(Event::Fact(heading, &text));
     }
-    job.placement.check_paging(placed.fitting.plan(), length.steps)?;
+    job.placement.check_paging(placed.fitting.plan(), steps)?;
+    // Once all have come this far, none will refuse.
+    let out =
+        hear_leader(placed.backend.as_mut(), &destination.as_ref().map(|own| own.path.to_string_lossy().into_owned()))?;
+    let out = destination.as_ref().map_or_else(|| out.unwrap_or_default().into(), |own| own.path.clone());
 
-    let folder = RunFolder::create(&out, &recipe)?;
-    observer.on(Event::Fact("run", &out.display().to_string()));
-    observer.on(Event::Started { steps: length.steps, epochs: length.epochs(), budget: placed.fitting.budget() });
-    let config = framing.loader(recipe.batch, placed.feeding.threads, placed.feeding.prefetch);
-    let stream = Stream { seed: recipe.seed, shuffled: true, steps: 0..length.steps };
+    let keeps_checkpoints = job.checkpoint_every != Interval::Never;
+    let folder =
+        destination.map(|destination| RunFolder::open(&destination, &recipe, keeps_checkpoints)).transpose()?;
+    let progress = take_up(folder.as_ref(), Progress::at_start(&recipe, digest), placed.backend.as_mut(), observer)?;
+    let resumed = if progress.step > 0 { format!(", resumed after step {}", progress.step) } else { String::new() };
+    observer.on(Event::Fact("run", &format!("{}{resumed}", out.display())));
+    observer.on(Event::Started {
+        done: progress.step,
+        steps,
+        epochs: length.epochs(),
+        budget: placed.fitting.budget(),
+    });
+    let config =
+        Config { share: placed.share, ..framing.loader(recipe.batch, placed.feeding.threads, placed.feeding.prefetch) };
+    let stream = Stream { seed: recipe.seed, shuffled: true, steps: progress.step..steps };
     let loader = Loader::new(Arc::clone(&data.train), config, augment, &stream, placed.cache.clone());
-    let patience = Duration::try_from_secs_f64(placed.fitting.plan().step_seconds * STALL_STEPS).unwrap_or_default();
+    let patience = Duration::try_from_secs_f64(forecast.step_seconds() * STALL_STEPS).unwrap_or_default();
+    let (budget, evaluation) = (placed.fitting.budget(), &Evaluation::new(&recipe, Arc::clone(&data.val), worker));
     stall::watch(patience.max(STALL_TIME), observer, |observer| {
-        let training = Training {
-            recipe: &recipe,
-            length,
-            split: &data.train,
-            ragged: framing.is_ragged(),
-            evaluation: &Evaluation::new(&recipe, Arc::clone(&data.val)),
-            eval_every: job.eval_every,
-            placed,
-            folder,
-            observer,
-        };
-        training.run(loader).map(|()| out)
+        let Job { eval_every, checkpoint_every, .. } = *job;
+        let (recipe, split, ragged) = (&recipe, &*data.train, framing.is_ragged());
+        Training { recipe, length, split, ragged, evaluation, eval_every, checkpoint_every, placed, folder, observer }
+            .run(loader, progress)
     })
+    .map_err(|error| explain_gpu_fault(error, &out, budget))?;
+    Ok(out)
+}
+
+/// Brings every worker to the leader's newest checkpoint, or to its first weights.
+fn take_up(
+    folder: Option<&RunFolder>,
+    start: Progress,
+    backend: &mut dyn Backend,
+    observer: &dyn Observer,
+) -> Result<Progress> {
+    let stored = folder.map(|folder| folder.checkpoints.load(backend, observer)).transpose()?.flatten();
+    let progress = hear_leader(backend, &stored.unwrap_or(start))?;
+    folder.into_iter().try_for_each(|folder| folder.rewind(&progress))?;
+    backend.follow_leader().map(|()| progress)
+}
+
+/// After such an error CUDA refuses all work, so nothing is tried again in this process.
+fn explain_gpu_fault(error: Error, out: &Path, budget: u64) -> Error {
+    let text = error.to_string();
+    let Some(fault) = text.lines().find(|line| line.contains("CUDA error")) else { return error };
+    Error::Failed(format!(
+        "{fault}\nThe labels were checked, so the likely causes are memory that another program or the display took, \
+         a driver reset, or a failing card; see `dmesg` and `nvidia-smi`. To go on, run the same command with\n  \
+         --out {} --resume --memory {}",
+        out.display(),
+        Bytes(budget / 4 * 3).as_flag()
+    ))
 }
 
 /// Scores a run's best weights, or its last if it has no best, on its own data or on other data with its classes.
@@ -188,19 +269,33 @@ pub fn evaluate_run(
     let weights = [folder::BEST, folder::LAST].into_iter().map(|name| run.join(name)).find(|path| path.exists());
     let weights = weights.ok_or_else(|| Error::Refused(format!("{} has no weights yet", run.display())))?;
     observer.on(Event::Fact("weights", &weights.display().to_string()));
-    let recipe = Recipe { weights: weights.to_string_lossy().into_owned(), ema_decay: 0.0, ..stored };
+    let mut recipe = Recipe { weights: weights.to_string_lossy().into_owned(), ema_decay: 0.0, ..stored };
 
-    let mut data = Data::open(data.unwrap_or(&recipe.data), recipe.model.predicts_masks(), runtime, observer)?;
+    let mut data = Data::open(
+        data.unwrap_or(&recipe.data),
+        recipe.model.predicts_masks(),
+        Some(recipe.degradation.is_some()),
+        runtime,
+        observer,
+    )?;
     if data.path == recipe.data {
         data.hold_out(recipe.seed);
     }
     let (name, images) = data.split(split, true)?;
     observer.on(Event::Fact("data", &format!("{} images of {name}", images.len())));
-    let evaluation = Evaluation::new(&recipe, Arc::new(data.renumbered(images, &recipe.classes)?));
+    check_clips(&recipe, images, false)?;
+    let has_files = images.samples().any(|sample| sample.clip.is_some_and(|clip| !clip.low.is_empty()));
+    if recipe.degradation == Some(Degradation::Files) && !has_files {
+        observer
+            .on(Event::Warning("these clips have no LR_bicubic, so their small frames are made by the bicubic filter"));
+        recipe.degradation = Some(Degradation::Bicubic);
+    }
+    let evaluation = Evaluation::new(&recipe, Arc::new(data.renumbered(images, &recipe.classes)?), &placement.worker);
 
-    let hardest = Hardest { train_canvas: None, eval_canvas: evaluation.framing.canvas, objects: 0, coverage: 0.0 };
+    let (eval_canvas, layers) = (evaluation.framing.canvas, evaluation.framing.layers());
+    let hardest = Hardest { train_canvas: None, eval_canvas, layers, objects: 0, coverage: 0.0 };
     let site = Site::open(placement, runtime, observer)?;
-    let host_bytes = |feeding: Feeding, _| evaluation.memory_bytes(feeding.threads);
-    let mut placed = site.place(&recipe, hardest, host_bytes, |_, _| Reuse::default())?;
+    let host_bytes = |feeding: Feeding, _, _| evaluation.memory_bytes(feeding.threads);
+    let mut placed = site.place(&recipe, hardest, host_bytes, |_, _, _| Reuse::default())?;
     placed.evaluate(&evaluation, observer)
 }

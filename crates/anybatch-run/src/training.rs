@@ -7,11 +7,13 @@ use std::time::{Duration, Instant};
 use anybatch_dataset::Split;
 use anybatch_loader::Loader;
 
+use crate::checkpoint::Progress;
 use crate::evaluate::Evaluation;
 use crate::folder::{BEST, LAST, RunFolder};
 use crate::placed::Placed;
-use crate::recipe::{Precision, Recipe, Span};
+use crate::recipe::{FORMAT_VERSION, Precision, Recipe, Span};
 use crate::schedule::{Length, rates};
+use crate::worker::hear_leader;
 use crate::{Error, EvalRow, Event, Gradient, Images, Observer, Result, StepRow};
 
 /// As PyTorch's `GradScaler`: start here, halve on overflow, and double after this many steps without one.
@@ -49,52 +51,71 @@ pub(crate) struct Training<'a> {
     pub(crate) ragged: bool,
     pub(crate) evaluation: &'a Evaluation<'a>,
     pub(crate) eval_every: Interval,
+    pub(crate) checkpoint_every: Interval,
     pub(crate) placed: Placed,
-    pub(crate) folder: RunFolder,
+    /// Only the leader has one.
+    pub(crate) folder: Option<RunFolder>,
     pub(crate) observer: &'a dyn Observer,
 }
 
-/// What changes from step to step, beside the model.
-struct Progress {
-    loss_scale: f64,
-    steps_at_this_scale: u64,
-    skipped_in_a_row: u32,
-    best_ap: Option<f64>,
-    last_evaluated: Instant,
+impl Progress {
+    pub(crate) fn at_start(recipe: &Recipe, data: String) -> Self {
+        Self {
+            format_version: FORMAT_VERSION,
+            data,
+            step: 0,
+            loss_scale: if recipe.precision == Precision::Fp16 { FIRST_LOSS_SCALE } else { 1.0 },
+            steps_at_this_scale: 0,
+            skipped_in_a_row: 0,
+            best_score: None,
+            metrics_bytes: 0,
+        }
+    }
 }
 
 impl Training<'_> {
-    pub(crate) fn run(mut self, mut loader: Loader) -> Result<()> {
-        let mut progress = Progress {
-            loss_scale: if self.recipe.precision == Precision::Fp16 { FIRST_LOSS_SCALE } else { 1.0 },
-            steps_at_this_scale: 0,
-            skipped_in_a_row: 0,
-            best_ap: None,
-            last_evaluated: Instant::now(),
-        };
+    /// `loader` begins with the step after those of `progress`.
+    pub(crate) fn run(mut self, mut loader: Loader, mut progress: Progress) -> Result<()> {
         if self.length.steps == 0 {
-            return self.folder.save_weights(LAST, self.placed.backend.as_mut());
+            return self.save_weights(LAST);
         }
-        let mut has_warned = false;
-        for step in 1..=self.length.steps {
+        let (mut has_warned, mut evaluated, mut checkpointed) = (false, Instant::now(), Instant::now());
+        for step in progress.step + 1..=self.length.steps {
             let row = self.step(step, &mut loader, &mut progress)?;
-            self.folder.record(&row)?;
+            progress.step = step;
+            self.folder.iter_mut().try_for_each(|folder| folder.record(&row))?;
             self.observer.on(Event::Stepped(&row));
+            loader.pause();
             let report = loader.report();
             if !has_warned && report.waited >= PATIENCE_WITH_DATA && report.culprit().is_some() {
-                self.observer.on(Event::Warning(&report.to_string()));
+                self.observer.on(Event::Trouble(&report.to_string()));
                 has_warned = true;
             }
-            let evaluates = self.evaluation_is_due(step, progress.last_evaluated);
+            let mut evaluates = self.evaluation.images > 0 && self.is_due(self.eval_every, step, evaluated);
+            if matches!(self.eval_every, Interval::After(_)) {
+                // Each worker has a clock of its own.
+                evaluates = hear_leader(self.placed.backend.as_mut(), &evaluates)?;
+            }
             if evaluates || step == self.length.steps || step.is_multiple_of(self.length.steps_an_epoch) {
-                self.folder.save_weights(LAST, self.placed.backend.as_mut())?;
+                self.save_weights(LAST)?;
             }
             if evaluates {
                 self.evaluate(&row, &mut progress)?;
+                evaluated = Instant::now();
+            }
+            if let Some(folder) =
+                self.folder.as_ref().filter(|_| self.is_due(self.checkpoint_every, step, checkpointed))
+            {
+                folder.save_checkpoint(&progress, self.placed.backend.as_mut())?;
+                checkpointed = Instant::now();
             }
         }
         self.observer.on(Event::Fact("loader", &loader.report().to_string()));
         Ok(())
+    }
+
+    fn save_weights(&mut self, name: &str) -> Result<()> {
+        self.folder.iter().try_for_each(|folder| folder.save_weights(name, self.placed.backend.as_mut()))
     }
 
     fn step(&mut self, step: u64, loader: &mut Loader, progress: &mut Progress) -> Result<StepRow> {
@@ -121,7 +142,7 @@ impl Training<'_> {
         Ok(StepRow {
             step,
             epoch: step.div_ceil(self.length.steps_an_epoch),
-            images: samples.len(),
+            images: self.recipe.batch,
             loss: terms.iter().map(|(_, value)| value).sum(),
             terms: terms.into_iter().map(|(name, value)| (name, value.into())).collect(),
             lr: rates.lr,
@@ -163,29 +184,27 @@ impl Training<'_> {
         ))
     }
 
-    fn evaluation_is_due(&self, step: u64, last_evaluated: Instant) -> bool {
-        !self.evaluation.split.is_empty()
-            && match self.eval_every {
-                Interval::Never => false,
-                _ if step == self.length.steps => true,
-                Interval::Every(span) => step.is_multiple_of(self.length.steps_in(span).max(1)),
-                Interval::After(time) => last_evaluated.elapsed() >= time,
-            }
+    fn is_due(&self, interval: Interval, step: u64, last: Instant) -> bool {
+        match interval {
+            Interval::Never => false,
+            _ if step == self.length.steps => true,
+            Interval::Every(span) => step.is_multiple_of(self.length.steps_in(span).max(1)),
+            Interval::After(time) => last.elapsed() >= time,
+        }
     }
 
     fn evaluate(&mut self, after: &StepRow, progress: &mut Progress) -> Result<()> {
         let eval = self.placed.evaluate(self.evaluation, self.observer)?;
-        let ap = eval.ap().unwrap_or(0.0);
+        let score = eval.merit().unwrap_or(0.0);
         // A tie goes to the weights that have trained longer.
-        let is_best = progress.best_ap.is_none_or(|best| ap >= best);
+        let is_best = progress.best_score.is_none_or(|best| score >= best);
         if is_best {
-            self.folder.save_weights(BEST, self.placed.backend.as_mut())?;
-            progress.best_ap = Some(ap);
+            self.save_weights(BEST)?;
+            progress.best_score = Some(score);
         }
         let row = EvalRow { step: after.step, epoch: after.epoch, eval };
-        self.folder.record(&row)?;
+        self.folder.iter_mut().try_for_each(|folder| folder.record(&row))?;
         self.observer.on(Event::Evaluated { row: &row, is_best });
-        progress.last_evaluated = Instant::now();
         Ok(())
     }
 }

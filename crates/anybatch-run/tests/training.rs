@@ -1,7 +1,7 @@
 //! The loop, over a backend that follows a script.
 
 use std::collections::VecDeque;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::{fs, io};
 
@@ -10,8 +10,8 @@ use anybatch_memory::{MIB, Phase, Plan, Profile};
 use anybatch_metrics::Detection;
 use anybatch_run::recipe::{Choices, Recipe};
 use anybatch_run::{
-    Backend, Budget, DeviceInfo, Error, Event, Gradient, Images, Job, Observer, Placement, Prediction, Rates, Result,
-    Runtime,
+    Backend, Budget, DeviceInfo, Error, Event, Gradient, Images, Job, Link, Observer, Placement, Prediction, Rates,
+    Result, Runtime, TorchBuild, Worker,
 };
 use tempfile::TempDir;
 
@@ -20,6 +20,7 @@ enum Outcome {
     Fine,
     Overflow,
     NoMemory,
+    GpuFault,
 }
 
 #[derive(Default)]
@@ -47,11 +48,26 @@ impl Runtime for Fake {
     fn check_interrupt(&self) -> Result<()> {
         Ok(())
     }
-    fn open_device(&self, _: Option<&str>) -> Result<DeviceInfo> {
-        Ok(DeviceInfo { name: "scripted".into(), software: "1".into(), capacity: Some(1 << 40) })
+    fn open_device(&self, _: &str) -> Result<DeviceInfo> {
+        Ok(DeviceInfo {
+            name: "scripted".into(),
+            kind: String::new(),
+            integrated: false,
+            software: "1".into(),
+            capacity: Some(1 << 40),
+        })
     }
-    fn load(&self, _: &Recipe, _: u64, _: Backing) -> Result<Box<dyn Backend>> {
+    fn load(&self, _: &Recipe, _: u64, _: Backing, _: &Worker) -> Result<Box<dyn Backend>> {
         Ok(Box::new(self.clone()))
+    }
+    fn torch_build(&self) -> Option<TorchBuild> {
+        None
+    }
+    fn python(&self) -> Result<PathBuf> {
+        unreachable!("there is one device")
+    }
+    fn explain(&self, error: &Error) -> String {
+        error.to_string()
     }
 }
 
@@ -84,6 +100,7 @@ impl Backend for Fake {
         log.attempts.push((images.seeds.clone(), loss_scale, log.micro_batch));
         match log.script.pop_front().unwrap_or(Outcome::Fine) {
             Outcome::NoMemory => Err(Error::OutOfMemory("scripted".into())),
+            Outcome::GpuFault => Err(Error::Foreign("CUDA error: unknown error".into())),
             outcome => Ok(Gradient { terms: vec![("box_loss".into(), 1.0)], finite: matches!(outcome, Outcome::Fine) }),
         }
     }
@@ -102,6 +119,29 @@ impl Backend for Fake {
     }
     fn save(&mut self, path: &Path) -> Result<()> {
         fs::write(path, self.0.lock().unwrap().updates.to_string()).map_err(|error| Error::Failed(error.to_string()))
+    }
+    fn enlarge(&mut self, _: Arc<Images>) -> Result<Vec<Vec<u8>>> {
+        unreachable!("the data has no clips")
+    }
+    fn save_state(&mut self, folder: &Path) -> Result<()> {
+        self.save(&folder.join("updates"))
+    }
+    fn load_state(&mut self, folder: &Path) -> Result<()> {
+        let updates = fs::read_to_string(folder.join("updates")).unwrap().parse();
+        self.0.lock().unwrap().updates = updates.map_err(|_| Error::Refused("damaged".into()))?;
+        Ok(())
+    }
+    fn exchange(&mut self, message: Vec<u8>) -> Result<Vec<Vec<u8>>> {
+        Ok(vec![message])
+    }
+    fn follow_leader(&mut self) -> Result<()> {
+        Ok(())
+    }
+    fn measure_link(&mut self) -> Result<Link> {
+        unreachable!("there is one device")
+    }
+    fn divide(&mut self, _: &[usize]) -> Result<()> {
+        unreachable!("there is one device")
     }
 }
 
@@ -123,17 +163,64 @@ fn write_data(root: &Path) -> io::Result<()> {
 fn train(script: &[Outcome], precision: &str) -> (Result<()>, Log, TempDir) {
     let folder = TempDir::new().unwrap();
     write_data(&folder.path().join("data")).unwrap();
+    let (outcome, log) = train_in(&folder, script, precision, false);
+    (outcome, log, folder)
+}
+
+fn train_in(folder: &TempDir, script: &[Outcome], precision: &str, resume: bool) -> (Result<()>, Log) {
     let mut choices = Choices::default();
     for setting in ["weights=none", "imgsz=64", "batch=4", "epochs=3", &format!("precision={precision}")] {
         choices.assign(setting).unwrap();
     }
     let (data, out) = (folder.path().join("data"), Some(folder.path().join("run")));
     let placement = Placement { memory: Budget::Bytes(4096 * MIB), ..Placement::default() };
-    let job = Job { data, choices, placement, out, eval_every: "1ep".parse().unwrap() };
+    let [eval_every, checkpoint_every] = ["1ep", "2step"].map(|interval| interval.parse().unwrap());
+    let job = Job { data, choices, placement, out, eval_every, checkpoint_every, resume };
     let log = Log { script: script.iter().copied().collect(), best_at: 4, largest_prediction: 2, ..Log::default() };
     let fake = Fake(Arc::new(Mutex::new(log)));
     let outcome = anybatch_run::train(&job, &fake, &fake).map(drop);
-    (outcome, std::mem::take(&mut fake.0.lock().unwrap()), folder)
+    (outcome, std::mem::take(&mut fake.0.lock().unwrap()))
+}
+
+/// Overflows once, and meets a fault in its last step.
+fn broken_run() -> TempDir {
+    let script = [[Outcome::Overflow].as_slice(), &[Outcome::Fine; 5], &[Outcome::GpuFault]].concat();
+    let (outcome, log, folder) = train(&script, "fp16");
+    let message = outcome.unwrap_err().to_string();
+    assert!(message.contains("unknown error") && message.contains("--resume --memory 3"), "{message}");
+    assert_eq!(log.attempts.len(), script.len());
+    folder
+}
+
+#[test]
+fn a_resumed_run_has_its_batches_scale_rows_and_best_weights() {
+    let (_, calm, _) = train(&[Outcome::Overflow], "fp16");
+    for (damaged, steps_left) in [(false, 2), (true, 4)] {
+        let folder = broken_run();
+        if damaged {
+            fs::write(folder.path().join("run/checkpoints/step-4/updates"), "?").unwrap();
+        }
+        let (outcome, log) = train_in(&folder, &[], "fp16", true);
+        outcome.unwrap();
+        assert_eq!(log.attempts, calm.attempts[calm.attempts.len() - steps_left..]);
+        let read = |name| fs::read_to_string(folder.path().join("run").join(name)).unwrap();
+        assert_eq!((read("best.safetensors"), read("last.safetensors")), ("4".into(), "6".into()));
+        assert_eq!(read("metrics.jsonl").lines().count(), 9);
+        assert_eq!(fs::read_dir(folder.path().join("run/checkpoints")).unwrap().count(), 2);
+    }
+}
+
+#[test]
+fn resuming_is_refused_unless_it_is_asked_for_and_nothing_has_changed() {
+    let folder = broken_run();
+    let refusal = |precision, resume| train_in(&folder, &[], precision, resume).0.unwrap_err().to_string();
+    assert!(refusal("fp16", false).contains("never overwritten"));
+    assert!(refusal("fp32", true).contains(r#"its precision is "fp16", not "fp32""#));
+    let other_process = fs::File::open(folder.path().join("run/metrics.jsonl")).unwrap();
+    other_process.lock().unwrap();
+    assert!(refusal("fp16", true).contains("another process"));
+    fs::write(folder.path().join("data/labels/train/0.txt"), "0 0.5 0.5 0.4 0.5").unwrap();
+    assert!(refusal("fp16", true).contains("boxes have changed"));
 }
 
 #[test]

@@ -1,4 +1,4 @@
-"""Detectors: the mathematics, with no word of placement."""
+"""Models: the mathematics, with no word of placement."""
 
 from __future__ import annotations
 
@@ -6,11 +6,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from .detector import Detector
+from .tdan import Tdan
 
 
-def build(recipe: Mapping[str, Any]) -> Detector:
-    """The recipe's detector. Weights that it does not download come from PyTorch's generator."""
+def build(recipe: Mapping[str, Any]) -> Detector | Tdan:
+    """The recipe's model. Weights that it does not download come from PyTorch's generator."""
     name, classes = recipe["model"], len(recipe["classes"])
+    if name == "tdan":
+        return Tdan(**recipe["loss"])
     if name == "ssd-mobilenet":
         from .ssd import Ssd
 

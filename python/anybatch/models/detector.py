@@ -1,4 +1,4 @@
-"""What training needs from a detector."""
+"""What training needs from a model, and from a detector."""
 
 from __future__ import annotations
 
@@ -30,9 +30,7 @@ class Candidates(NamedTuple):
     segment: Callable[[int, Tensor, Tensor], Tensor] | None = None
 
 
-class Detector(Protocol):
-    """Images are N×3×H×W RGB from 0 to 255, of the network's type, and may be changed in place."""
-
+class Model(Protocol):
     @property
     def network(self) -> nn.Module:
         """Its state has the names that the source tool uses."""
@@ -48,6 +46,10 @@ class Detector(Protocol):
     @property
     def freezes_statistics(self) -> bool:
         """Whether the source tool stops updating a frozen BatchNorm's statistics."""
+
+
+class Detector(Model, Protocol):
+    """Images are N×3×H×W RGB from 0 to 255, of the network's type, and may be changed in place."""
 
     def loss(self, images: Tensor, targets: Sequence[Target]) -> Terms: ...
 

@@ -71,7 +71,7 @@ def _with_columns(value: Any, place: str, change: Callable[[str, _Column], Any])
 
 
 class Batch:
-    def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any], may_be_empty: bool = False) -> None:
         # A graph that made an argument is differentiated once, by `pass_gradients_back`.
         self._detached: list[tuple[Tensor, Tensor]] = []
         self._args = {f"argument {at}": _with_tensors(value, self._detach) for at, value in enumerate(args, 1)}
@@ -80,7 +80,7 @@ class Batch:
         for place, value in (self._args | self._kwargs).items():
             _with_columns(value, place, columns.setdefault)
         lengths = {len(column) for column in columns.values()}
-        if len(lengths) != 1 or 0 in lengths:
+        if len(lengths) != 1 or (0 in lengths and not may_be_empty):
             found = ", ".join(f"{place} has {len(column)}" for place, column in columns.items()) or "there are none"
             raise RefusedError(
                 f"Step needs arguments with one entry for each image, but {found}; give ragged data, such as boxes, "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from . import private
 from .meeting import Seat
+from .statistics import Statistics
 
 # The group's mean, biased variance and count of values, by channel.
 _Moments = tuple[Tensor, Tensor, Tensor]
@@ -58,7 +59,8 @@ class _Normalise(torch.autograd.Function):
             if grad.stride() != x.stride():
                 grad = torch.empty_like(x).copy_(grad)
             own = private.channel_gradients(grad, x, weight, mean, inverse_std)
-        sums = ctx.seat.sum(f"the gradient of {ctx.subject}", own)
+        brought = weight.new_zeros(2, len(weight)) if own is None else own
+        sums = ctx.seat.sum(f"the gradient of {ctx.subject}", brought, is_blank=own is None)
         grad_x = None
         if sums is not None and ctx.needs_input_grad[0]:
             # grad_x = gain·(grad - mean(grad) - x̂·mean(grad·x̂)). The last two terms are an affine map of x̂.
@@ -77,10 +79,9 @@ class MeetingNorms(TorchFunctionMode):
     It works on the function that every BatchNorm module calls, so the model itself is never altered.
     """
 
-    def __init__(self, seat: Seat, counters: Collection[int], device: torch.device) -> None:
-        """`counters` holds the `id` of each `num_batches_tracked`, which only the first micro-batch may advance."""
+    def __init__(self, seat: Seat, statistics: Statistics, device: torch.device) -> None:
         super().__init__()
-        self._seat, self._counters = seat, counters
+        self._seat, self._statistics = seat, statistics
         # Each layer's, in the order of the forward pass.
         self._moments: list[_Moments] = []
         self._layers = 0
@@ -98,16 +99,16 @@ class MeetingNorms(TorchFunctionMode):
     def replay_from_here(self) -> Callable[[], MeetingNorms]:
         """Makes modes for running the coming layers again. They reuse the group's moments, and never meet."""
         # Holding `self` would tie the graph to itself through `link`.
-        seat, counters, moments, layers, device = (
+        seat, statistics, moments, layers, device = (
             self._seat,
-            self._counters,
+            self._statistics,
             self._moments,
             self._layers,
             self.link.device,
         )
 
         def replay() -> MeetingNorms:
-            norms = MeetingNorms(seat, counters, device)
+            norms = MeetingNorms(seat, statistics, device)
             norms._moments, norms._layers = moments, layers
             return norms
 
@@ -118,7 +119,8 @@ class MeetingNorms(TorchFunctionMode):
     ) -> Any:
         if func is nn.functional.batch_norm and kwargs and kwargs["training"]:
             return self._batch_norm(*args, **kwargs)
-        if func is Tensor.add_ and self._seat.index > 0 and id(args[0]) in self._counters:
+        # Only the first micro-batch advances `num_batches_tracked`.
+        if func is Tensor.add_ and self._seat.index > 0 and id(args[0]) in self._statistics.counters:
             return args[0]
         return func(*args, **(kwargs or {}))
 
@@ -136,8 +138,8 @@ class MeetingNorms(TorchFunctionMode):
     ) -> Tensor:
         self._layers += 1
         # Two modules of one width, such as those of two domains, must not be taken for the same.
-        owned = [id(each) for each in (running_mean, weight) if each is not None and each.is_leaf]
-        subject = f"BatchNorm {self._layers} ({x.shape[1]} channels, id {owned[0] if owned else 0:x})"
+        owner = self._statistics.owners.get(id(weight if running_mean is None else running_mean), "unnamed")
+        subject = f"BatchNorm {self._layers} ({owner}, {x.shape[1]} channels)"
         dtype = torch.promote_types(x.dtype, torch.float32)
         if self._layers > len(self._moments):
             with torch.no_grad():

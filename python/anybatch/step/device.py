@@ -38,6 +38,10 @@ class Device:
     def name(self) -> str:
         return f"cpu ({torch.get_num_threads()} threads)"
 
+    def kind(self) -> str:
+        """Devices of one kind are equally fast."""
+        return self.name()
+
     def as_current(self) -> AbstractContextManager[object]:
         """Carries this thread's device and stream over to the thread that enters the result."""
         return nullcontext()
@@ -84,7 +88,10 @@ class Cuda(Device):
         self._copying = torch.cuda.Stream(where)
 
     def name(self) -> str:
-        return f"{self.torch} ({torch.cuda.get_device_name(self.torch)})"
+        return f"{self.torch} ({self.kind()})"
+
+    def kind(self) -> str:
+        return torch.cuda.get_device_name(self.torch)
 
     def as_current(self) -> AbstractContextManager[object]:
         return self._staying_on(torch.cuda.current_stream(self.torch))
@@ -144,6 +151,10 @@ class Cuda(Device):
         """The default budget: what this process holds, and what is free."""
         return torch.cuda.mem_get_info(self.torch)[0] + torch.cuda.memory_reserved(self.torch) + self._context
 
+    def is_integrated(self) -> bool:
+        """Whether its memory is the host's, as on a Jetson."""
+        return bool(torch.cuda.get_device_properties(self.torch).is_integrated)
+
     def cap(self, budget: int | None) -> None:
         """Makes the allocator give back its cache, or fail, before it passes the budget. `None` lifts that."""
         self._budget = budget
@@ -171,27 +182,25 @@ def device_of(where: torch.device) -> Device:
     return Cuda(where) if where.type == "cuda" else Device(where)
 
 
-def _why_no_cuda() -> str:
-    if torch.version.cuda is None:
-        return f"PyTorch {torch.__version__} was built without CUDA; install a CUDA build, or pass --devices cpu"
-    return f"PyTorch (CUDA {torch.version.cuda}) finds no usable GPU; check `nvidia-smi`, or pass --devices cpu"
+def _index_of(name: str) -> int | None:
+    """CUDA puts the fastest card first, and the driver's own list does not, so the engine names a GPU by its UUID."""
+    names = [(f"cuda:{each}", f"GPU-{torch.cuda.get_device_properties(each).uuid}") for each in range(_gpus())]
+    return next((index for index, own in enumerate(names) if name in own), None)
 
 
-def choose(name: str | None) -> Device:
-    """`cpu`, `cuda:N`, or by default the first GPU if the machine has one."""
-    if name is None:
-        hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-        installed = os.path.exists("/proc/driver/nvidia/gpus") and not hidden
-        name = "cuda:0" if installed or torch.cuda.is_available() else "cpu"
-    where = torch.device(name)
-    if where.type == "cpu":
-        return Device(where)
-    if not torch.cuda.is_available():
-        raise RefusedError(f"cannot train on {name}: {_why_no_cuda()}")
-    if where.index >= torch.cuda.device_count():
-        found = ", ".join(
-            f"{index} ({torch.cuda.get_device_name(index)})" for index in range(torch.cuda.device_count())
+def _gpus() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def choose(name: str) -> Device:
+    """`cpu`, `cuda:N`, or a GPU's UUID."""
+    if name == "cpu":
+        return Device(torch.device(name))
+    if (index := _index_of(name)) is None:
+        found = ", ".join(f"{each} ({torch.cuda.get_device_name(each)})" for each in range(_gpus()))
+        raise RefusedError(
+            f"cannot train on {name}: PyTorch {torch.__version__} finds {found or 'no usable GPU'}; check "
+            "`anybatch devices` and `nvidia-smi`, or pass --devices cpu"
         )
-        raise RefusedError(f"there is no GPU {where.index}; --devices takes indices, and this machine has {found}")
-    torch.cuda.set_device(where)
-    return Cuda(where)
+    torch.cuda.set_device(index)
+    return Cuda(torch.device("cuda", index))

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
 from torch import Tensor
 
 Result = TypeVar("Result")
+# From a subject, this rank's sum and whether that is blank, to the sum over all ranks that hold the group.
+Abroad = Callable[[str, Tensor, bool], Tensor | None]
 
 
 class DivergedError(RuntimeError):
@@ -23,10 +25,10 @@ class _Abandoned(BaseException):
 class _Table:
     """Only the micro-batch whose turn it is runs, so nothing here needs a lock, and sums have a fixed order."""
 
-    def __init__(self, size: int, on_turn: Callable[[], None]) -> None:
+    def __init__(self, size: int, on_turn: Callable[[], None], abroad: Abroad | None) -> None:
         self.turns = [threading.Semaphore(0) for _ in range(size)]
-        self.on_turn = on_turn
-        self.subject: Hashable = None
+        self.on_turn, self.abroad = on_turn, abroad
+        self.subject, self.is_blank = "", True
         self.partial: Tensor | None = None
         self.total: Tensor | None = None
         self.failure: BaseException | None = None
@@ -38,17 +40,23 @@ class Seat:
     def __init__(self, table: _Table, index: int) -> None:
         self._table, self.index = table, index
 
-    def sum(self, subject: Hashable, value: Tensor | None) -> Tensor | None:
-        """Waits for every micro-batch to bring its `value` for the same `subject`. `None` if all brought `None`."""
+    def sum(self, subject: str, value: Tensor | None, is_blank: bool = False) -> Tensor | None:
+        """Waits for every micro-batch to bring its `value` for the same `subject`.
+
+        A blank value is zeros that give only the shape. The sum is `None` if all are blank, or if all are `None`.
+        """
         table = self._table
         if self.index == 0:
-            table.subject, table.partial = subject, value
+            table.subject, table.partial, table.is_blank = subject, value, is_blank
         elif subject != table.subject:
             raise DivergedError(f"one micro-batch reached {table.subject} where another reached {subject}")
-        elif value is not None:
-            table.partial = value if table.partial is None else table.partial + value
+        elif value is not None and table.partial is not None:
+            table.partial, table.is_blank = table.partial + value, table.is_blank and is_blank
         if self.index == len(table.turns) - 1:
-            table.total = table.partial
+            if table.abroad and table.partial is not None:
+                table.total = table.abroad(subject, table.partial, table.is_blank)
+            else:
+                table.total = None if table.is_blank else table.partial
         self._pass_turn()
         self._await_turn()
         return table.total
@@ -95,10 +103,12 @@ class Crew:
     def __init__(self) -> None:
         self._threads: list[ThreadPoolExecutor] = []
 
-    def run(self, works: Sequence[Callable[[Seat], Result]], on_turn: Callable[[], None]) -> list[Result]:
+    def run(
+        self, works: Sequence[Callable[[Seat], Result]], on_turn: Callable[[], None], abroad: Abroad | None
+    ) -> list[Result]:
         """Runs the micro-batches in turns. The first failure, or an interrupt, stops them all and is raised here."""
         self._threads += [ThreadPoolExecutor(1, "anybatch-step") for _ in works[len(self._threads) :]]
-        table = _Table(len(works), on_turn)
+        table = _Table(len(works), on_turn, abroad)
         running: list[Future[Result | None]] = []
         first_turn = table.turns[0]
         try:

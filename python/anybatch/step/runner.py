@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +17,7 @@ from . import private
 from .batch_norm import MeetingNorms
 from .device import Device
 from .gradients import Gradients
-from .meeting import Crew, DivergedError, Seat
+from .meeting import Abroad, Crew, DivergedError, Seat
 from .paging import Paging
 from .recompute import recomputing
 from .statistics import Statistics
@@ -43,6 +44,16 @@ class Layout:
     def of(plan: Plan, device: Device) -> Layout:
         paging = Paging(device, plan._pager) if plan._pager else None
         return Layout(plan.group, plan.micro_batch, plan.meets, plan.recomputed, paging)
+
+
+class Part(NamedTuple):
+    """This rank's images of one group."""
+
+    start: int
+    stop: int
+    # The whole group's share of the batch.
+    share: float
+    abroad: Abroad | None = None
 
 
 def _spans(start: int, stop: int, size: int) -> list[Span]:
@@ -82,8 +93,21 @@ class Runner:
 
         Groups count by their size. If the step fails, it leaves no gradient, and has moved no running statistic.
         """
+        groups = [Part(start, stop, (stop - start) / batch) for start, stop in _spans(0, batch, layout.group)]
+        return self.run(loss, groups, layout, gradients, scale, nullcontext())
+
+    def run(
+        self,
+        loss: Loss,
+        groups: Sequence[Part],
+        layout: Layout,
+        gradients: Gradients,
+        scale: float,
+        last: AbstractContextManager[object],
+    ) -> Values:
+        """As `backward`. `last` surrounds the last group if its one backward leaves each gradient final."""
         totals: Values = {}
-        statistics, groups = Statistics(self.model), _spans(0, batch, layout.group)
+        statistics = Statistics(self.model)
         # Compiled code would pass meetings and the pager by.
         eager = (
             torch.compiler.set_stance("force_eager")
@@ -92,13 +116,14 @@ class Runner:
         )
         with eager, paged(layout.paging), recomputing(self.model, layout.recomputed):
             try:
-                for start, stop in groups:
-                    share, spans = (stop - start) / batch, _spans(start, stop, layout.micro_batch)
-                    group = _Group(loss, spans, scale * share, gradients, layout.paging, self.device)
+                for start, stop, share, abroad in groups:
+                    spans = _spans(start, stop, layout.micro_batch)
+                    group = _Group(loss, spans, scale * share, gradients, layout.paging, self.device, abroad)
                     if layout.meets:
-                        values = group.in_turns(self._crew, statistics.counters())
+                        values = group.in_turns(self._crew, statistics)
                     elif len(spans) == 1:
-                        values = group.uncut()
+                        with last if stop == groups[-1].stop and not layout.paging else nullcontext():
+                            values = group.uncut()
                     else:
                         values, self._counts_were_guessable = group.in_sequence(self._counts_were_guessable)
                     _add(totals, values, share)
@@ -115,7 +140,11 @@ class Runner:
         return totals
 
 
-@dataclass(frozen=True)
+def _counts_subject(terms: Terms) -> str:
+    return f"the counts of {', '.join(terms)}"
+
+
+@dataclass
 class _Group:
     loss: Loss
     spans: Sequence[Span]
@@ -123,6 +152,16 @@ class _Group:
     gradients: Gradients
     paging: Paging | None
     device: Device
+    abroad: Abroad | None
+    # What other ranks add to the counts. They are asked once, however often this one runs the group.
+    _counts_abroad: Tensor | None = None
+
+    def _whole_counts(self, terms: Terms, own: Tensor) -> Tensor:
+        if self.abroad and self._counts_abroad is None:
+            whole = self.abroad(_counts_subject(terms), own, False)
+            assert whole is not None
+            self._counts_abroad = whole - own
+        return own if self._counts_abroad is None else own + self._counts_abroad
 
     def _next_turn(self) -> None:
         if self.paging:
@@ -143,7 +182,8 @@ class _Group:
     def uncut(self) -> Values:
         self._next_turn()
         terms = self.loss(*self.spans[0])
-        return self._differentiate(shares_of(terms, divisors_of(terms, counts_of(terms))), self.gradients)
+        counts = self._whole_counts(terms, counts_of(terms))
+        return self._differentiate(shares_of(terms, divisors_of(terms, counts)), self.gradients)
 
     def _each_terms(self) -> Iterator[Terms]:
         names = None
@@ -159,7 +199,8 @@ class _Group:
         """The group's counts, from a pass that keeps no activation."""
         random = self.device.random_state()
         with torch.no_grad():
-            counts = torch.stack([counts_of(terms) for terms in self._each_terms()]).sum(dim=0)
+            each = list(self._each_terms())
+            counts = self._whole_counts(each[0], torch.stack([counts_of(terms) for terms in each]).sum(dim=0))
         self.device.set_random_state(random)
         # Casts of the weights that were cached just now have no gradient.
         torch.clear_autocast_cache()
@@ -183,7 +224,7 @@ class _Group:
                 # A guess that works is used even if the counts are known, so that earlier steps change no rounding.
                 used = guess if known is None or common_ratio(guess, known) is not None else known
             _add(totals, self._differentiate(shares_of(terms, used), gradients))
-        counts = torch.stack(seen).sum(dim=0)
+        counts = self._whole_counts(terms, torch.stack(seen).sum(dim=0))
         divisors = divisors_of(terms, counts)
         guessable = common_ratio(guess, divisors) is not None
         if (ratio := common_ratio(used, divisors)) is None:
@@ -203,19 +244,20 @@ class _Group:
             raise DivergedError("the loss's counts changed between two runs on the same images")
         return values, guessable
 
-    def in_turns(self, crew: Crew, counters: set[int]) -> Values:
+    def in_turns(self, crew: Crew, statistics: Statistics) -> Values:
         def work(span: Span, surroundings: list[Callable[[], AbstractContextManager[object]]], seat: Seat) -> Values:
             with ExitStack() as stack:
                 for surrounding in surroundings:
                     stack.enter_context(surrounding())
-                with MeetingNorms(seat, counters, self.device.torch).active() as norms:
+                with MeetingNorms(seat, statistics, self.device.torch).active() as norms:
                     terms = self.loss(*span)
-                counts = seat.sum(f"the counts of {', '.join(terms)}", counts_of(terms))
+                counts = seat.sum(_counts_subject(terms), counts_of(terms))
                 assert counts is not None
                 return self._differentiate(shares_of(terms, divisors_of(terms, counts)), self.gradients, norms.link)
 
         totals: Values = {}
-        for values in crew.run([partial(work, span, self._surroundings()) for span in self.spans], self._next_turn):
+        works = [partial(work, span, self._surroundings()) for span in self.spans]
+        for values in crew.run(works, self._next_turn, self.abroad):
             _add(totals, values)
         return totals
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,6 +13,8 @@ import torch
 from torch import nn
 
 from .._engine import AnybatchError, Fitting, PagerSettings, Placement, Plan, RefusedError, shortage
+from ..ranks.joint import AgainError, Joint
+from ..ranks.peers import Peers, rank_and_count
 from .batch import Axis, Batch
 from .device import device_of
 from .gradients import Gradients
@@ -37,6 +40,7 @@ class _Sized(NamedTuple):
 
     batch: int
     image_values: int
+    shared: bool
     fitting: Fitting
 
 
@@ -46,6 +50,7 @@ class _Regime:
 
     key: object
     runner: Runner
+    joint: Joint | None
     sizes: list[_Sized] = field(default_factory=list)
     steps: int = 0
     next_trial: int = 0
@@ -62,6 +67,8 @@ class Step:
     `memory` is the most to use, such as `"2GiB"`: the GPU's, or on a CPU the whole process's; by default, what is
     free. `group` is how many consecutive images share BatchNorm and counts; by default, the batch. The others are as
     the flags of `anybatch train`.
+
+    Under `torchrun`, each rank passes its own part of the batch, and gets the gradient and the loss of all of it.
     """
 
     def __init__(
@@ -80,12 +87,15 @@ class Step:
             if images is not None and not (isinstance(images, int) and images >= 1):
                 raise RefusedError(f"{name} is {images!r}; give a number of images, from 1")
         if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
-            raise RefusedError(f"Step runs on one device; pass the model inside the {type(model).__name__}")
+            raise RefusedError(
+                f"Step does that wrapper's work itself; pass the model inside the {type(model).__name__}"
+            )
         if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
             raise RefusedError("the model has lazy modules; run one forward pass first, so that they take their shapes")
         self._model, self._loss, self._group = model, UserLoss(model, loss_fn), group
         self._placement = Placement(memory, host_memory, strategy, micro_batch, page_dir)
         self._regime: _Regime | None = None
+        self._peers: Peers | None = None
         self._following: tuple[Fitting, Layout] | None = None
         self._obstacle: str | None = None
         self._can_meet, self._has_stepped = True, False
@@ -100,8 +110,11 @@ class Step:
         """Returns the batch's loss, detached, in the form that `loss_fn` gives it: a tensor or a dict of them."""
         if not torch.is_grad_enabled():
             raise RefusedError("Step computes a gradient; call it outside torch.no_grad(), or call the model itself")
-        batch, regime = Batch(args, kwargs), self._present_regime()
-        sized, notes = self._fit(regime, batch), list[str]()
+        batch, regime = Batch(args, kwargs, may_be_empty=rank_and_count()[1] > 1), self._present_regime()
+        shared = self._share_out(regime, batch)
+        if regime.joint and not batch.size:
+            return self._loss.in_own_form(self._stand_by(regime.joint))
+        sized, notes = self._fit(regime, batch, shared), list[str]()
         while (values := self._attempt(regime, sized, batch, notes)) is None:
             pass
         regime.steps, self._has_stepped = regime.steps + 1, True
@@ -129,14 +142,33 @@ class Step:
             torch.is_autocast_enabled(where.type) and torch.get_autocast_dtype(where.type),
         )
         if self._regime is None or self._regime.key != key:
-            self._regime = _Regime(key, Runner(self._model, device_of(where)))
+            if self._peers is None and rank_and_count()[1] > 1:
+                self._peers = Peers(where)
+                self._peers.follow_leader([*self._model.parameters(), *self._model.buffers()])
+            runner = Runner(self._model, device_of(where))
+            self._regime = _Regime(key, runner, Joint(self._peers, runner) if self._peers else None)
         return self._regime
 
-    def _fit(self, regime: _Regime, batch: Batch) -> _Sized:
-        largest = max(batch.values)
-        if roomy := [
-            each for each in regime.sizes if batch.size <= each.batch and largest <= each.image_values * _LEEWAY
-        ]:
+    def _share_out(self, regime: _Regime, batch: Batch) -> bool:
+        """Returns whether other ranks have images of a group of this one's."""
+        shares = self._peers.exchange(batch.size) if self._peers else [batch.size]
+        if not sum(shares):
+            raise RefusedError("no rank has an image; Step needs at least one")
+        return regime.joint is not None and regime.joint.divide(shares, self._group or sum(shares))
+
+    def _stand_by(self, joint: Joint) -> Values:
+        """The step of a rank that has no images."""
+        gradients = Gradients(self._trainable(), complete=True)
+        try:
+            while True:
+                with suppress(AgainError, DivergedError):
+                    return joint.backward(lambda *_: {}, Layout(1, 1), gradients)
+        finally:
+            gradients.keep()
+
+    def _fit(self, regime: _Regime, batch: Batch, shared: bool) -> _Sized:
+        largest, alike = max(batch.values), [each for each in regime.sizes if each.shared == shared]
+        if roomy := [each for each in alike if batch.size <= each.batch and largest <= each.image_values * _LEEWAY]:
             return min(roomy, key=lambda each: each.batch * each.image_values)
         trainable, device = self._trainable(), regime.runner.device
         gradients = Gradients(trainable, complete=False)
@@ -144,14 +176,12 @@ class Step:
             for parameter in trainable:
                 parameter.grad = torch.zeros_like(parameter)
             unallocated = 0 if self._has_stepped else _OPTIMIZER_COPIES * sum(each.nbytes for each in trainable)
-            probe, group = (
-                partial(self._probe, regime.runner, batch, gradients),
-                min(self._group or batch.size, batch.size),
-            )
-            fitting = Fitting(self._placement, device, probe, batch.size, group, unallocated)
+            probe = partial(self._probe, regime.runner, batch, gradients)
+            group = min(self._group or batch.size, batch.size)
+            fitting = Fitting(self._placement, device, probe, batch.size, group, shared, unallocated)
         finally:
             gradients.undo()
-        regime.sizes.append(_Sized(batch.size, largest, fitting))
+        regime.sizes.append(_Sized(batch.size, largest, shared, fitting))
         return regime.sizes[-1]
 
     def _probe(
@@ -190,6 +220,9 @@ class Step:
         more_ragged = any(spread > regime.spreads.get(axis, 0) * _LEEWAY for axis, spread in spreads.items())
         if regime.steps < regime.next_trial and not more_ragged:
             return
+        if batch.size == 1:
+            notes.append("Cutting could not be checked, since this rank has one image; Mean is taken on trust")
+            return
         for count in _TRIAL_SIZES:
             if settings := fitting.pager_for(count):
                 trial = Trial(regime.runner, partial(self._loss.terms, batch), settings, fitting.plan.meets)
@@ -209,7 +242,7 @@ class Step:
         if self._following is None or self._following[0] is not fitting:
             self._following = fitting, Layout.of(fitting.plan, device)
         layout = self._following[1]
-        is_cut = layout.micro_batch < min(layout.group, batch.size)
+        is_cut = sized.shared or layout.micro_batch < min(layout.group, batch.size)
         snapshot, gradients = Snapshot(self._model, device), Gradients(self._trainable(), complete=False)
 
         def loss(start: int, stop: int) -> Terms:
@@ -220,12 +253,17 @@ class Step:
                 self._try_cutting(regime, fitting, batch, notes)
             fitting.enforce(True)
             try:
-                values = regime.runner.backward(loss, batch.size, layout, gradients)
+                if regime.joint:
+                    values = regime.joint.backward(loss, layout, gradients)
+                else:
+                    values = regime.runner.backward(loss, batch.size, layout, gradients)
             finally:
                 fitting.enforce(False)
         except BaseException as error:
             gradients.undo()
             snapshot.restore()
+            if isinstance(error, AgainError):
+                return None
             cause, obstacle = shortage(error), str(error) if isinstance(error, DivergedError) else None
             if cause is None and obstacle is None:
                 raise

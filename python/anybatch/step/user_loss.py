@@ -44,4 +44,5 @@ class UserLoss:
         return terms
 
     def in_own_form(self, values: dict[str, Tensor]) -> Tensor | dict[str, Tensor]:
-        return values if self._returns_dict else values[_ONLY_TERM]
+        # A rank without images may never have called the function.
+        return values if self._returns_dict or list(values) != [_ONLY_TERM] else values[_ONLY_TERM]

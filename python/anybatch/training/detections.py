@@ -1,15 +1,20 @@
-"""From a detector's candidates to the detections that are scored."""
+"""Between the loader's images and a detector, and from its candidates to the detections that are scored."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from itertools import groupby
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor, nn
 
-from .._engine import suppress
-from ..models.detector import Candidates
+from .._engine import Images, suppress
+from ..models.detector import Candidates, Detector
+from ..step.terms import Terms
+from .inputs import pixels_of, targets_of
 
 # The most boxes of one image that go on to suppression, as in Ultralytics.
 _CANDIDATES = 30_000
@@ -28,3 +33,24 @@ def detections_of(found: Candidates, *, conf: float, iou: float, max_det: int) -
         kept = suppress(arrays, iou, max_det)
         masks = found.segment(image, chosen[kept], classes[kept]) if found.segment else torch.empty(0, 0, 0)
         yield (arrays[0][kept], arrays[1][kept], arrays[2][kept]), masks.float().cpu().numpy()
+
+
+class Detecting:
+    def __init__(self, detector: Detector, like: Tensor, recipe: Mapping[str, Any]) -> None:
+        self._detector, self._like, self._group, self._settings = detector, like, recipe["group"], recipe["eval"]
+
+    def loss(self, images: Images, start: int, stop: int) -> Terms:
+        # Padding belongs to the group: a micro-batch padded by itself would see other anchors and other borders.
+        first = (images.first + start) // self._group * self._group
+        pixels = pixels_of(images, start, stop, images.extent(first, first + self._group), self._like)
+        return self._detector.loss(pixels, targets_of(images, start, stop, self._like))
+
+    def predict(self, network: nn.Module, images: Images, fills_every_place: bool) -> Iterator[Detections]:
+        settings = self._settings | ({"conf": -1.0} if fills_every_place else {})
+        # No image is padded for another's sake, so the scores do not depend on how many are predicted at once.
+        for extent, run in groupby(range(len(images.counts)), lambda image: images.extent(image, image + 1)):
+            alike = list(run)
+            start, stop = alike[0], alike[-1] + 1
+            pixels = pixels_of(images, start, stop, extent, self._like)
+            yield from detections_of(self._detector.predict(network, pixels, images.sizes[start:stop]), **settings)
+            del pixels

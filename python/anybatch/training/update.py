@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .._engine import Rates
-from ..models.detector import Detector
+from ..models.detector import Model
 from ..models.ultralytics_import import ultralytics
 from ..step import private
 
@@ -23,12 +23,12 @@ def within(name: str, modules: Iterable[str]) -> bool:
     return any(name == module or name.startswith(f"{module}.") for module in modules)
 
 
-def _parameter_groups(detector: Detector, recipe: Mapping[str, Any]) -> list[dict[str, Any]]:
+def _parameter_groups(model: Model, recipe: Mapping[str, Any]) -> list[dict[str, Any]]:
     groups: dict[tuple[bool, bool, float], list[nn.Parameter]] = defaultdict(list)
-    for name, parameter in detector.network.named_parameters():
+    for name, parameter in model.network.named_parameters():
         if parameter.requires_grad:
-            factor = recipe["backbone_lr_factor"] if within(name, detector.backbone) else 1.0
-            if recipe["optimizer"] == "musgd" and not within(name, detector.backbone) and ".cv3." in name:
+            factor = recipe["backbone_lr_factor"] if within(name, model.backbone) else 1.0
+            if recipe["optimizer"] == "musgd" and not within(name, model.backbone) and ".cv3." in name:
                 factor *= _CLASS_HEAD_BOOST
             groups[name.endswith("bias"), parameter.dim() > 1, factor].append(parameter)
     return [
@@ -43,8 +43,8 @@ def _parameter_groups(detector: Detector, recipe: Mapping[str, Any]) -> list[dic
     ]
 
 
-def _fresh_optimizer(detector: Detector, recipe: Mapping[str, Any]) -> torch.optim.Optimizer:
-    groups, momentum = _parameter_groups(detector, recipe), recipe["momentum"]
+def _fresh_optimizer(model: Model, recipe: Mapping[str, Any]) -> torch.optim.Optimizer:
+    groups, momentum = _parameter_groups(model, recipe), recipe["momentum"]
     if recipe["optimizer"] in ("adam", "adamw"):
         adam = torch.optim.Adam if recipe["optimizer"] == "adam" else torch.optim.AdamW
         return adam(groups, lr=0.0, betas=(momentum, 0.999), fused=True)
@@ -55,10 +55,10 @@ def _fresh_optimizer(detector: Detector, recipe: Mapping[str, Any]) -> torch.opt
     return optimizer
 
 
-def build_optimizer(detector: Detector, recipe: Mapping[str, Any]) -> torch.optim.Optimizer:
+def build_optimizer(model: Model, recipe: Mapping[str, Any]) -> torch.optim.Optimizer:
     """Its rate is 0 until `apply_rates`. Its state exists already, so that an update cannot run out of memory."""
-    optimizer = _fresh_optimizer(detector, recipe)
-    for parameter in detector.network.parameters():
+    optimizer = _fresh_optimizer(model, recipe)
+    for parameter in model.network.parameters():
         parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
     # At rate 0 no weight moves, and zeros are where each of these optimizers starts.
     optimizer.step()

@@ -2,21 +2,35 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
-from torch import nn
+from torch import Tensor, nn
 
 from .._engine import RefusedError, RunError
 
 
-def save(network: nn.Module, path: str) -> None:
-    state = {name: tensor.detach().cpu().contiguous() for name, tensor in network.state_dict().items()}
+def save(tensors: Mapping[str, Tensor], path: str) -> None:
+    state = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     if broken := [name for name, tensor in state.items() if not tensor.isfinite().all()]:
         raise RunError(f"{broken[0]} is not finite, so the weights were not saved; lower --lr or raise --precision")
     try:
         save_file(state, path)
     except (OSError, SafetensorError) as error:
         raise RunError(f"cannot write {path}: {error}; free space there, or choose another --out") from error
+
+
+def restore(tensors: Mapping[str, Tensor], path: str) -> None:
+    """Undoes `save`, in place. The file must have exactly these tensors."""
+    try:
+        stored = load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise RefusedError(f"cannot read {path} ({error})") from error
+    if {name: each.shape for name, each in stored.items()} != {name: each.shape for name, each in tensors.items()}:
+        raise RefusedError(f"{path} holds another model's tensors")
+    for name, tensor in tensors.items():
+        tensor.detach().copy_(stored[name])
 
 
 def load(network: nn.Module, path: str) -> list[str]:

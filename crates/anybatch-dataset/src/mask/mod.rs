@@ -68,6 +68,16 @@ impl Shape {
         }
     }
 
+    /// Square pixels. Polygons are measured as they are drawn, each by itself.
+    pub(crate) fn area(&self) -> f64 {
+        let enclosed = |ring: &[[f32; 2]]| {
+            let edges =
+                ring.last().into_iter().chain(ring).zip(ring).map(|(a, b)| [a, b].map(|point| point.map(f64::from)));
+            edges.map(|[[x0, y0], [x1, y1]]| x0 * y1 - x1 * y0).sum::<f64>().abs() / 2.0
+        };
+        self.rings().map_or_else(|| self.runs(Size::default()).area() as f64, |rings| rings.map(enclosed).sum())
+    }
+
     /// Left, top, right and bottom; `None` if it is empty.
     pub fn bounds(&self) -> Option<[f64; 4]> {
         match &self.0 {

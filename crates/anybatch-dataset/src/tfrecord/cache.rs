@@ -5,15 +5,16 @@
 
 use std::collections::HashMap;
 use std::fs::{self, File};
-use std::io::{self, BufWriter, Read, Write};
+use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
 use tempfile::NamedTempFile;
 use xxhash_rust::xxh3::{Xxh3, xxh3_128, xxh3_128_with_seed};
 
+use super::frames;
 use crate::Size;
-use crate::files::{Listing, folder_of};
+use crate::files::{Listing, lower_name};
 use crate::mask::{Runs, Shape};
 
 /// A new layout, or a new reading of PNGs, takes a new name.
@@ -25,27 +26,42 @@ pub(super) fn folder_for(cache: &Path, shard: &Path) -> PathBuf {
     cache.join("shards").join(format!("{:032x}", xxh3_128(shard.as_os_str().as_encoded_bytes())))
 }
 
-fn write_whole(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {
-    fs::create_dir_all(folder_of(path))?;
-    let partial = NamedTempFile::new_in(folder_of(path))?;
+/// `write` returns the file's name.
+fn write_whole(folder: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<String>) -> io::Result<PathBuf> {
+    fs::create_dir_all(folder)?;
+    let partial = NamedTempFile::new_in(folder)?;
     let mut writer = BufWriter::with_capacity(1 << 20, partial.as_file());
-    write(&mut writer)?;
+    let path = folder.join(write(&mut writer)?);
     writer.into_inner()?.sync_all()?;
-    partial.persist(path).map(drop).map_err(|error| error.error)
+    partial.persist(&path).map(|_| path).map_err(|error| error.error)
 }
 
-/// Where the inflated copy of `shard`, as it is now, belongs.
-pub(super) fn inflated_path(folder: &Path, shard: &Path) -> io::Result<PathBuf> {
+pub(super) fn hash_of(shard: &Path) -> io::Result<u128> {
     let mut hasher = Xxh3::new();
     io::copy(&mut File::open(shard)?, &mut hasher)?;
-    Ok(folder.join(format!("{INFLATED}{:032x}", hasher.digest128())))
+    Ok(hasher.digest128())
 }
 
-/// Writes `copy`, in place of those of the shard's earlier contents.
-pub(super) fn store_inflated(copy: &Path, inflated: &mut dyn Read) -> io::Result<()> {
-    let is_older = |file: &PathBuf| file != copy && crate::files::lower_name(file).starts_with(INFLATED);
-    Listing::of(folder_of(copy)).files.into_iter().filter(is_older).for_each(|file| drop(fs::remove_file(file)));
-    write_whole(copy, |writer| io::copy(inflated, writer).map(drop))
+/// Records have checksums, but only the length shows that none is missing from the end.
+fn inflated_name(hash: u128, length: u64) -> String {
+    format!("{INFLATED}{hash:032x}-{length}")
+}
+
+pub(super) fn find_inflated(folder: &Path, hash: u128) -> Option<PathBuf> {
+    let is_whole = |file: &PathBuf| file.metadata().is_ok_and(|own| lower_name(file) == inflated_name(hash, own.len()));
+    Listing::of(folder).files.into_iter().find(is_whole)
+}
+
+/// Writes the copy of a shard that has this `hash`, in place of those of its earlier contents.
+pub(super) fn store_inflated(folder: &Path, shard: &Path, hash: u128) -> io::Result<PathBuf> {
+    let changed = || io::Error::new(io::ErrorKind::ResourceBusy, "it changed while it was read");
+    let copy = write_whole(folder, |writer| {
+        let length = io::copy(&mut frames::inflated(shard)?.ok_or_else(changed)?, writer)?;
+        if hash_of(shard)? == hash { Ok(inflated_name(hash, length)) } else { Err(changed()) }
+    })?;
+    let is_older = |file: &PathBuf| *file != copy && lower_name(file).starts_with(INFLATED);
+    Listing::of(folder).files.into_iter().filter(is_older).for_each(|file| drop(fs::remove_file(file)));
+    Ok(copy)
 }
 
 /// Packed runs by the hash of their PNG. The file has a key, a length and the runs for each, and then its own hash.
@@ -100,6 +116,6 @@ impl MaskCache {
             entries.extend([&key.to_le_bytes()[..], &(packed.len() as u64).to_le_bytes(), packed].concat());
         }
         entries.extend(xxh3_128(&entries).to_le_bytes());
-        write_whole(&folder.join(MASKS_FILE), |writer| writer.write_all(&entries))
+        write_whole(folder, |writer| writer.write_all(&entries).map(|()| MASKS_FILE.to_owned())).map(drop)
     }
 }

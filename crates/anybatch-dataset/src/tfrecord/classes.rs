@@ -7,6 +7,9 @@ use super::label_map::{Item, LabelMap};
 use crate::text::quoted;
 use crate::{Finding, Severity};
 
+/// Larger ids are names, such as a product's number, and not places in a list.
+const MOST_IMPLIED_IDS: i64 = 2000;
+
 /// What a record says that an object is.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(super) struct Naming {
@@ -16,11 +19,13 @@ pub(super) struct Naming {
 
 /// The map that records imply, where there is no file. Texts without ids are numbered in order, after the rest.
 pub(super) fn implied_map<'a>(namings: impl Iterator<Item = &'a Naming>) -> LabelMap {
-    let (namings, mut map) = (BTreeSet::from_iter(namings), LabelMap::new());
+    let (namings, mut map) = (namings.collect::<BTreeSet<_>>(), LabelMap::new());
     for Naming { id, text } in &namings {
         id.zip(text.clone()).map(|(id, text)| map.entry(id).or_insert(Item::named(text)));
     }
-    for id in namings.iter().filter_map(|naming| naming.id) {
+    // An id that these shards happen to lack keeps its place, so that shards opened apart number their classes alike.
+    let ids = namings.iter().filter_map(|naming| naming.id);
+    for id in (1..=ids.clone().max().filter(|&most| most <= MOST_IMPLIED_IDS).unwrap_or(0)).chain(ids) {
         map.entry(id).or_insert_with(|| Item::named(id.to_string()));
     }
     for text in namings.iter().filter_map(|naming| naming.text.as_ref()) {
@@ -87,6 +92,10 @@ impl Resolver {
                     report(Severity::Warning, "class-renamed", message);
                 }
                 id
+            }
+            (None, None) if naming.id.is_none() && naming.text.is_none() => {
+                report(Severity::Error, "bad-object", "an object has neither `class/label` nor `class/text`".into());
+                return None;
             }
             (None, None) => {
                 let (first, last) = (self.map.keys().next().unwrap_or(&0), self.map.keys().next_back().unwrap_or(&0));

@@ -1,11 +1,11 @@
 //! Label maps, in protobuf's text or binary form.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use super::wire::{self, Value};
 use crate::Finding;
-use crate::files::{Listing, folder_of, has_extension};
+use crate::files::{Listing, folder_of, has_extension, lower_name};
 use crate::text::{self, quoted};
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -32,13 +32,21 @@ impl Item {
 /// By id. Of items with one id, the first counts, as in TensorFlow.
 pub(super) type LabelMap = BTreeMap<i64, Item>;
 
-/// The map in the shards' folder, or else in the one above.
-pub(super) fn near(folder: &Path, findings: &mut Vec<Finding>) -> Result<Option<LabelMap>, Finding> {
-    for folder in [folder, folder_of(folder)] {
+/// The map in the shards' folder; or else one in the folder above, unless it knows none of the records' `texts`.
+pub(super) fn near(
+    own: &Path,
+    texts: &BTreeSet<&str>,
+    findings: &mut Vec<Finding>,
+) -> Result<Option<LabelMap>, Finding> {
+    for folder in [own, folder_of(own)] {
         let mut files: Vec<PathBuf> = Listing::of(folder).files;
-        // Graphs and pipeline configurations have this extension too.
-        let is_other = |file: &Path| ["node {", "model {"].iter().any(|block| text::peek(file).contains(block));
-        files.retain(|file| has_extension(file, &["pbtxt"]) && !is_other(file));
+        let has_block = |file: &Path, block: &str| text::peek(file).replace(' ', "").contains(block);
+        // Graphs and pipeline configurations have this extension too, and Windows' editors add their own.
+        let is_map =
+            |file: &Path| has_extension(file, &["pbtxt"]) && !has_block(file, "node{") && !has_block(file, "model{");
+        let is_renamed =
+            |file: &Path| has_extension(file, &["txt"]) && lower_name(file).contains("map") && has_block(file, "item{");
+        files.retain(|file| is_map(file) || is_renamed(file));
         let mut maps = files.iter().map(|file| read(file)).collect::<Result<Vec<_>, _>>()?;
         maps.dedup();
         if maps.len() > 1 {
@@ -46,6 +54,19 @@ pub(super) fn near(folder: &Path, findings: &mut Vec<Finding>) -> Result<Option<
             findings.push(Finding::warning("labels-unused", folder, message, "keep only the shards' own beside them"));
             return Ok(None);
         } else if let Some(map) = maps.pop() {
+            if folder != own {
+                if !texts.is_empty() && !map.values().any(|item| texts.iter().any(|text| item.is_called(text))) {
+                    break;
+                }
+                let message =
+                    "there is no label map beside the shards, so this one in the folder above names the classes";
+                findings.push(Finding::warning(
+                    "path-relocated",
+                    &files[0],
+                    message,
+                    "put the shards' own beside them",
+                ));
+            }
             return Ok(Some(map));
         }
     }
@@ -101,10 +122,16 @@ fn tokens(text: &str) -> Result<Vec<(u32, Token)>, Failure> {
                 '{' | '<' => tokens.push((line, Token::Open)),
                 '}' | '>' => tokens.push((line, Token::Close)),
                 '"' | '\'' => {
-                    let unclosed = || (line, format!("the quote in {} is not closed", quoted(rest)));
+                    let unclosed =
+                        || (line, format!("the quote in {} is not closed, or has a bad escape", quoted(rest)));
                     let (word, inside) = unquoted(&rest.as_bytes()[1..], first as u8).ok_or_else(unclosed)?;
                     tokens.push((line, Token::Word(word)));
                     length = inside + 2;
+                }
+                // A list, such as `descendant_ids`, is one value that is not used.
+                '[' if rest.contains(']') => {
+                    length = rest.find(']').unwrap_or(0) + 1;
+                    tokens.push((line, Token::Word(rest[..length].to_owned())));
                 }
                 _ if is_gap(first) => {}
                 _ => {
@@ -118,6 +145,10 @@ fn tokens(text: &str) -> Result<Vec<(u32, Token)>, Failure> {
     Ok(tokens)
 }
 
+fn hexadecimal(digits: &[u8]) -> Option<u32> {
+    u32::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()
+}
+
 /// The string up to `quote`, and the bytes that it took. Protobuf writes what is not ASCII as octal escapes.
 fn unquoted(text: &[u8], quote: u8) -> Option<(String, usize)> {
     let (mut bytes, mut rest) = (Vec::new(), text);
@@ -128,6 +159,12 @@ fn unquoted(text: &[u8], quote: u8) -> Option<(String, usize)> {
             }
             [b'\\', high @ b'0'..=b'3', middle @ b'0'..=b'7', low @ b'0'..=b'7', ..] => {
                 ((high & 7) << 6 | (middle & 7) << 3 | low & 7, 4)
+            }
+            [b'\\', b'x', high, low, ..] => (hexadecimal(&[high, low])? as u8, 4),
+            [b'\\', b'u', ..] => {
+                bytes.extend(char::from_u32(hexadecimal(rest.get(2..6)?)?)?.to_string().bytes());
+                rest = &rest[6..];
+                continue;
             }
             [b'\\', byte, ..] => (byte, 2),
             [byte, ..] => (byte, 1),

@@ -27,7 +27,7 @@ use record::Entry;
 pub(crate) use shards::{is_shard, of_pattern, report_gaps};
 
 use crate::draft::{Draft, Label, Reading};
-use crate::files::{folder_of, unreadable};
+use crate::files::{folder_of, is_home, unreadable};
 use crate::{Finding, Format, Options, parallel};
 
 /// Records are read until they are this many bytes, or a few for each core, and then parsed side by side.
@@ -35,7 +35,14 @@ const MOST_BYTES_IN_HAND: usize = 64 << 20;
 const RECORDS_A_CORE: usize = 8;
 
 pub(crate) fn read(shards: &[PathBuf], options: &Options<'_>, findings: &mut Vec<Finding>) -> Result<Reading, Finding> {
-    let is_outside = |cache: &&Path| !shards.iter().any(|shard| cache.starts_with(folder_of(shard)));
+    shards::refuse_twins(shards)?;
+    let (splits, shards): (Vec<_>, Vec<_>) = shards::by_split(shards, findings).into_iter().unzip();
+    let holds = |shard: &&PathBuf, cache: &Path| cache.starts_with(folder_of(shard)) && !is_home(folder_of(shard));
+    let cache = options.cache.filter(|cache| !shards.iter().any(|shard| holds(shard, cache)));
+    if let Some(inside) = options.cache.filter(|_| cache.is_none() && options.masks) {
+        let message = "the cache lies inside the dataset, so masks are decoded every run";
+        findings.push(Finding::warning("no-cache", inside, message, "set XDG_CACHE_HOME to a folder outside it"));
+    }
     let sizes: Vec<u64> = shards.iter().map(|shard| fs::metadata(shard).map_or(0, |file| file.len())).collect();
     let (mut entries, mut done, total) = (Vec::new(), 0, sizes.iter().sum());
     for (shard, size) in shards.iter().zip(sizes) {
@@ -43,24 +50,23 @@ pub(crate) fn read(shards: &[PathBuf], options: &Options<'_>, findings: &mut Vec
             let flow = options.progress.map(|report| report(done + (share * size as f64) as u64, total));
             flow.unwrap_or(ControlFlow::Continue(()))
         };
-        let cache = options.cache.filter(is_outside).map(|cache| cache::folder_for(cache, shard));
+        let cache = cache.map(|cache| cache::folder_for(cache, shard));
         entries.push(Shard { path: shard, cache, masks: options.masks, progress: &progress }.read(findings)?);
         done += size;
     }
 
     let mut maps = BTreeMap::new();
-    for folder in shards.iter().map(|shard| folder_of(shard)) {
-        if !maps.contains_key(folder) {
-            maps.insert(folder, label_map::near(folder, findings)?);
+    for (shard, entries) in shards.iter().zip(&entries) {
+        if !maps.contains_key(folder_of(shard)) {
+            let texts = entries.iter().flat_map(|entry| &entry.labels).filter_map(|(naming, _)| naming.text.as_deref());
+            maps.insert(folder_of(shard), label_map::near(folder_of(shard), &texts.collect(), findings)?);
         }
     }
     let unmapped = shards.iter().zip(&entries).filter(|(shard, _)| maps[folder_of(shard)].is_none());
     let labels = unmapped.flat_map(|(_, entries)| entries).flat_map(|entry| &entry.labels);
     let implied = classes::implied_map(labels.map(|(naming, _)| naming));
     let (mut classes, mut resolvers, mut drafts) = (Vec::new(), BTreeMap::new(), Vec::new());
-    let mut by_split: Vec<_> = shards::splits(shards).into_iter().zip(shards.iter().zip(entries)).collect();
-    by_split.sort_by_key(|(split, _)| *split as usize);
-    for (split, (shard, entries)) in by_split {
+    for ((split, shard), entries) in splits.into_iter().zip(shards).zip(entries) {
         let map = || maps[folder_of(shard)].as_ref().unwrap_or(&implied).clone();
         let resolver = resolvers.entry(folder_of(shard)).or_insert_with(|| Resolver::new(map(), &mut classes));
         for Entry { record, header, size, labels } in entries {
@@ -86,9 +92,9 @@ struct Shard<'a> {
 
 impl Shard<'_> {
     fn read(&self, findings: &mut Vec<Finding>) -> Result<Vec<Entry>, Finding> {
-        let Some(mut inflated) = frames::inflated(self.path).map_err(|error| unreadable(self.path, &error))? else {
+        if frames::inflated(self.path).map_err(|error| unreadable(self.path, &error))?.is_none() {
             return self.read_records(self.path, findings);
-        };
+        }
         let no_room = |why: String| {
             let message = format!("a compressed shard is inflated into the cache to be shuffled, but {why}");
             Finding::error(
@@ -99,20 +105,21 @@ impl Shard<'_> {
             )
         };
         let folder = self.cache.as_ref().ok_or_else(|| no_room("there is none outside the dataset".into()))?;
-        let copy = cache::inflated_path(folder, self.path).map_err(|error| unreadable(self.path, &error))?;
-        if copy.exists() {
+        let hash = cache::hash_of(self.path).map_err(|error| unreadable(self.path, &error))?;
+        if let Some(copy) = cache::find_inflated(folder, hash) {
             // A fault may be the copy's own, so only one that a fresh copy has is reported.
             let mut found = Vec::new();
             if let (Ok(entries), true) = (self.read_records(&copy, &mut found), found.is_empty()) {
                 return Ok(entries);
             }
         }
-        cache::store_inflated(&copy, &mut inflated).map_err(|error| match error.kind() {
+        let copy = cache::store_inflated(folder, self.path, hash).map_err(|error| match error.kind() {
             io::ErrorKind::InvalidInput | io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof => record::damaged(
                 self.path,
                 frames::whole_records(self.path) + 1,
                 &format!("it cannot be inflated ({error})"),
             ),
+            io::ErrorKind::ResourceBusy => unreadable(self.path, &error),
             _ => no_room(format!("{} cannot be written ({error})", folder.display())),
         })?;
         self.read_records(&copy, findings)

@@ -66,15 +66,60 @@ pub(crate) fn report_gaps(shards: &[PathBuf], findings: &mut Vec<Finding>) {
     }
 }
 
+/// Records that were written again with another number of shards, or compressed, would all be read twice.
+pub(super) fn refuse_twins(shards: &[PathBuf]) -> Result<(), Finding> {
+    let mut sets = BTreeMap::new();
+    for shard in shards {
+        let is_compressed = has_extension(shard, &["gz", "gzip", "zz", "zlib"]);
+        let plain = if is_compressed { shard.with_extension("") } else { shard.clone() };
+        let (base, total) = numbering(&plain).unwrap_or((plain, 0));
+        let (form, first) = *sets.entry(base).or_insert(((total, is_compressed), shard));
+        if form != (total, is_compressed) {
+            let message = format!("this and {} look like two copies of the same records", first.display());
+            let remedy = "remove one copy, or choose one by a pattern such as train.record@10";
+            return Err(Finding::error("several-datasets", shard, message, remedy));
+        }
+    }
+    Ok(())
+}
+
+/// The last word that names a split. A capital after a small letter begins a word.
+fn split_named(path: &str) -> Option<SplitName> {
+    let letters: Vec<char> = path.chars().collect();
+    let words =
+        letters.chunk_by(|a, b| a.is_alphabetic() && b.is_alphabetic() && !(a.is_lowercase() && b.is_uppercase()));
+    let words: Vec<_> =
+        words.filter(|word| word[0].is_alphabetic()).map(|word| String::from_iter(word).to_lowercase()).collect();
+    (0..words.len()).rev().find_map(|at| match words[at].as_str() {
+        "dev" if at > 0 && words[at - 1] == "test" => Some(SplitName::Test),
+        "testdev" => Some(SplitName::Test),
+        "eval" | "dev" => Some(SplitName::Val),
+        word => SplitName::of_word(word),
+    })
+}
+
 /// By the words of each path below what all share. Shards that name one split between them have none: they are `train`.
-pub(super) fn splits(shards: &[PathBuf]) -> Vec<SplitName> {
+/// So is one without a name, unless others are called that: then it may be held out, and is not read.
+pub(super) fn by_split<'a>(shards: &'a [PathBuf], findings: &mut Vec<Finding>) -> Vec<(SplitName, &'a PathBuf)> {
     let holds_all = |folder: &&Path| shards.iter().all(|shard| shard.starts_with(folder));
     let root = shards.first().and_then(|first| folder_of(first).ancestors().find(holds_all));
     let named = |shard: &PathBuf| {
-        let words = root.and_then(|root| shard.strip_prefix(root).ok()).unwrap_or(shard).to_string_lossy();
-        let split_of = |word: &str| SplitName::of_word(word).or((word == "eval").then_some(SplitName::Val));
-        words.rsplit(|c: char| !c.is_alphabetic()).find_map(split_of).unwrap_or(SplitName::Train)
+        split_named(&root.and_then(|root| shard.strip_prefix(root).ok()).unwrap_or(shard).to_string_lossy())
     };
-    let splits: Vec<_> = shards.iter().map(named).collect();
-    if splits.iter().all(|split| *split == splits[0]) { vec![SplitName::Train; shards.len()] } else { splits }
+    let names: Vec<_> = shards.iter().map(named).collect();
+    let (is_one_piece, has_train) =
+        (names.iter().all(|name| *name == names[0]), names.contains(&Some(SplitName::Train)));
+    let mut placed = Vec::new();
+    for (name, shard) in names.into_iter().zip(shards) {
+        match name {
+            _ if is_one_piece => placed.push((SplitName::Train, shard)),
+            None if has_train => {
+                let message = "other shards are called train, and this one names no split, so it is not read";
+                findings.push(Finding::warning("labels-unused", shard, message, "put train, val or test in its name"));
+            }
+            name => placed.push((name.unwrap_or(SplitName::Train), shard)),
+        }
+    }
+    placed.sort_by_key(|(split, _)| *split as usize);
+    placed
 }

@@ -111,7 +111,7 @@ fn gzip(bytes: &[u8]) -> Vec<u8> {
 
 fn open_cached(set: &Scratch) -> Result<Dataset, Refusal> {
     let cache = set.path("").with_file_name("cache");
-    anybatch_dataset::open(&set.path(""), &Options { masks: true, cache: Some(&cache), progress: None })
+    anybatch_dataset::open(&set.path(""), &Options { masks: true, cache: Some(&cache), ..Options::default() })
 }
 
 fn cached_files(set: &Scratch) -> Vec<PathBuf> {
@@ -264,7 +264,7 @@ fn the_cache_is_reused_and_follows_the_shard() {
 fn a_cache_inside_the_dataset_is_not_used_and_reading_can_be_stopped() {
     let set = with_shard(&[record(0)]);
     let (cache, stop) = (set.path("cache"), |_, _| ControlFlow::Break(()));
-    let options = Options { masks: true, cache: Some(&cache), progress: None };
+    let options = Options { masks: true, cache: Some(&cache), ..Options::default() };
     assert!(anybatch_dataset::open(&set.path(""), &options).is_ok() && !cache.exists());
     assert!(anybatch_dataset::open(&set.path(""), &Options { progress: Some(&stop), ..options }).is_err());
     assert_says(&set.write("data", gzip(&shard(&[record(0)]))).error(""), "no-cache", None, "XDG_CACHE_HOME");

@@ -36,6 +36,8 @@ pub struct Augment {
     pub flip: f64,
     /// The probability of mirroring top and bottom.
     pub flip_vertical: f64,
+    /// The probability of swapping a clip's axes.
+    pub transpose: f64,
     /// The probability of pytorch-ssd's colour chain; 1 there.
     pub photometric: f64,
     /// The probability of surrounding the image with fill; 0.5 in pytorch-ssd.

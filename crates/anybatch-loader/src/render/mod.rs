@@ -68,6 +68,17 @@ impl Renderer {
         Ok(())
     }
 
+    /// A whole image at its own size.
+    pub(crate) fn rgb(&mut self, sample: Sample<'_>, watch: &mut Stopwatch<'_>) -> Result<&[u8], String> {
+        let Picture { bytes, layout, size } = self.decoder.decode(sample, watch)?;
+        if layout == Layout::Rgb {
+            return Ok(bytes);
+        }
+        let (rgb, picture) = (self.painter.staging.take(rgb_bytes(size)), Picture { bytes, layout, size });
+        self.painter.scaler.scale(picture, &Scaling::whole(size, size), &mut View::whole(rgb, size));
+        Ok(rgb)
+    }
+
     /// A picture from the cache paints the bytes that a decoded one does.
     fn fetch_and_paint(
         &mut self,

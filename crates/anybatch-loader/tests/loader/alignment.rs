@@ -24,7 +24,7 @@ prop_compose! {
     ) -> Augment {
         Augment {
             mosaic, mosaic_until_step: 1, degrees, translate, scale, shear, hue, saturation, value, flip, flip_vertical,
-            photometric: 0.0, expand, expand_max: 3.0, crop,
+            photometric: 0.0, transpose: 0.0, expand, expand_max: 3.0, crop,
         }
     }
 }

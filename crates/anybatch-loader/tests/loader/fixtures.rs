@@ -64,6 +64,7 @@ pub(crate) fn everything() -> Augment {
         saturation: 0.7,
         value: 0.4,
         flip: 0.5,
+        transpose: 0.0,
         flip_vertical: 0.5,
         photometric: 0.5,
         expand: 0.5,

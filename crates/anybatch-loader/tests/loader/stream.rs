@@ -78,7 +78,7 @@ fn the_ranks_shares_make_up_the_batch() {
         loader.map(Result::unwrap).collect()
     };
     for ranks in [2, 3, 6] {
-        let shares: Vec<_> = (0..ranks).map(|rank| run(Share { rank, ranks })).collect();
+        let shares: Vec<_> = (0..ranks).map(|rank| run(Share::even(rank, ranks, 4))).collect();
         for (step, whole) in run(Share::ALL).iter().enumerate() {
             assert!(shares.iter().flat_map(|share| share[step].pixels.iter()).eq(whole.pixels.iter()));
             assert!(shares.iter().flat_map(|share| &share[step].boxes).eq(&whole.boxes));

@@ -44,7 +44,7 @@ impl Request {
     }
 
     pub(super) fn meets(&self, measured: &Measurements, micro_batch: usize) -> bool {
-        micro_batch < self.group && measured.train.coupling == Coupling::BatchNorm
+        (micro_batch < self.group || self.shared) && measured.train.coupling == Coupling::BatchNorm
     }
 
     pub(super) fn estimate(&self, measured: &Measurements, way: Way<'_>) -> Estimate {

@@ -15,8 +15,11 @@ const REPEATABILITY: u64 = 24 * MIB;
 
 #[derive(Clone, Debug)]
 pub struct Request {
+    /// This device's images: of a step, and of one group.
     pub batch: usize,
     pub group: usize,
+    /// Whether other devices have more of that group.
+    pub shared: bool,
     pub budget: u64,
     /// Bytes that the rest of the program will take out of the budget, such as the loader's.
     pub set_aside: u64,
@@ -42,7 +45,7 @@ impl Request {
             Way { paged: true, .. } => Strategy::Page,
             Way { recomputed: [_, ..], .. } => Strategy::Recompute,
             // Micro-batches that meet save nothing unless they are paged, so they go by that name.
-            Way { micro_batch, .. } if self.meets(measured, micro_batch) => Strategy::Page,
+            Way { micro_batch, .. } if micro_batch < self.group && self.meets(measured, micro_batch) => Strategy::Page,
             Way { micro_batch, .. } if micro_batch < self.group => Strategy::Split,
             Way { .. } => self.strategy.filter(|&forced| forced == Strategy::Split).unwrap_or(Strategy::Whole),
         }
@@ -96,6 +99,11 @@ impl Request {
     }
 
     fn check_exact(&self, measured: &Measurements) -> Result<()> {
+        if let (Coupling::Unknown(why), true) = (&measured.train.coupling, self.shared) {
+            return Err(Error::Refused(format!(
+                "a group cannot be cut between ranks, because {why}; choose a --group that leaves whole groups on each"
+            )));
+        }
         let splits = self.strategy == Some(Strategy::Split) && self.micro_batch.unwrap_or(1) < self.group;
         let why = match (&measured.train.coupling, self.smallest_budget(measured)) {
             (Coupling::BatchNorm, _) if splits => "BatchNorm would see only a micro-batch",

@@ -32,7 +32,17 @@ fn model(coupling: Coupling) -> Measurements {
 
 fn request(batch: usize, budget: u64) -> Request {
     let backing = Backing { host: None, folder: "pages".into() };
-    Request { batch, group: batch, budget, set_aside: 0, backing, file_cache: 0, strategy: None, micro_batch: None }
+    Request {
+        batch,
+        group: batch,
+        shared: false,
+        budget,
+        set_aside: 0,
+        backing,
+        file_cache: 0,
+        strategy: None,
+        micro_batch: None,
+    }
 }
 
 #[test]

@@ -118,6 +118,15 @@ impl Choices {
         self.keys.get("model").is_none_or(|name| name.clone().try_into().is_ok_and(Model::predicts_masks))
     }
 
+    pub(crate) fn has(&self, key: &str) -> bool {
+        self.keys.contains_key(key)
+    }
+
+    /// Whether the model takes clips, if one is chosen.
+    pub(crate) fn wants_clips(&self) -> Option<bool> {
+        self.keys.get("model").map(|name| name.clone().try_into().is_ok_and(|model: Model| model == Model::Tdan))
+    }
+
     /// Replaces every augmentation chosen so far.
     pub fn set_augment(&mut self, preset: AugmentPreset) {
         self.keys.retain(|key, _| !key.starts_with("augment."));

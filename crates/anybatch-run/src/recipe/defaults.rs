@@ -5,7 +5,7 @@ use std::path::Path;
 use toml::Value;
 
 use super::choices::{Keys, flatten, nest};
-use super::{AugmentPreset, Choices, FORMAT_VERSION, Family, Model, Optimizer, Recipe, Span, check};
+use super::{AugmentPreset, Choices, Degradation, FORMAT_VERSION, Family, Model, Optimizer, Recipe, Span, check};
 use crate::schedule::Length;
 use crate::{Error, Result};
 
@@ -15,8 +15,17 @@ pub struct Facts<'a> {
     pub data: &'a Path,
     pub classes: &'a [String],
     pub train_images: usize,
-    pub masks: bool,
+    pub holds: Holds,
     pub on_gpu: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Holds {
+    Boxes,
+    /// For most of its objects.
+    Masks,
+    Clips,
+    ClipsWithSmallFrames,
 }
 
 /// Above this many of its updates, which are of at least 64 images, Ultralytics prefers MuSGD to AdamW.
@@ -31,6 +40,7 @@ fn fixed_defaults(family: Family, preset: Option<AugmentPreset>, facts: &Facts<'
         Family::Ssd => include_str!("ssd.toml"),
         Family::Rcnn => include_str!("rcnn.toml"),
         Family::Yolo => include_str!("yolo.toml"),
+        Family::Tdan => include_str!("tdan.toml"),
     });
     source.retain(|key, _| match preset {
         Some(AugmentPreset::Flip) => !key.starts_with("augment.") || key == "augment.flip",
@@ -40,10 +50,13 @@ fn fixed_defaults(family: Family, preset: Option<AugmentPreset>, facts: &Facts<'
     let mut keys = table(include_str!("common.toml"));
     keys.append(&mut source);
     // Both ways to give a size are open to a model that does not stretch its images.
-    if family != Family::Ssd {
+    if matches!(family, Family::Rcnn | Family::Yolo) {
         for (key, value) in table("imgsz = '1333'\nmin_size = [800]\nmax_size = 1333") {
             keys.entry(key).or_insert(value);
         }
+    }
+    if family == Family::Tdan && facts.holds == Holds::ClipsWithSmallFrames {
+        keys.insert("degradation".into(), "files".into());
     }
     if facts.on_gpu {
         keys.insert("precision".into(), if family == Family::Yolo { "fp16" } else { "tf32" }.into());
@@ -75,11 +88,11 @@ impl Choices {
     }
 
     fn complete(&self, facts: &Facts<'_>) -> std::result::Result<Recipe, String> {
-        let name = self
-            .keys
-            .get("model")
-            .cloned()
-            .unwrap_or_else(|| if facts.masks { "mask-rcnn" } else { "faster-rcnn" }.into());
+        let name = self.keys.get("model").cloned().unwrap_or_else(|| match facts.holds {
+            Holds::Boxes => "faster-rcnn".into(),
+            Holds::Masks => "mask-rcnn".into(),
+            Holds::Clips | Holds::ClipsWithSmallFrames => "tdan".into(),
+        });
         let model: Model = name.clone().try_into().map_err(|error| format!("`model`: {}", check::describe(&error)))?;
         let mut keys = fixed_defaults(model.family(), self.augment, facts);
         if model.family() == Family::Ssd && self.keys.get("weights").and_then(Value::as_str) == Some("none") {
@@ -115,6 +128,10 @@ impl Choices {
             Family::Yolo => follow_ultralytics(&mut recipe, &is_default, length, facts),
             Family::Ssd => follow_pytorch_ssd(&mut recipe, &is_default, length),
             Family::Rcnn => follow_detectron2(&mut recipe, &is_default, length),
+            Family::Tdan if recipe.degradation == Some(Degradation::Files) && facts.holds == Holds::Clips => {
+                return Err("`degradation` is files, but the data has no LR_bicubic; choose bicubic or blur".into());
+            }
+            Family::Tdan => {}
         }
         if model.family() != Family::Yolo {
             if is_default("warmup_momentum") {

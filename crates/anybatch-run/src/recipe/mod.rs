@@ -7,14 +7,14 @@ mod defaults;
 mod tests;
 mod values;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
 pub use self::choices::{AugmentPreset, Choices};
-pub use self::defaults::Facts;
-pub use self::values::{Family, ImageSize, LrSchedule, Model, Optimizer, Precision, Span, word};
+pub use self::defaults::{Facts, Holds};
+pub use self::values::{Degradation, Family, ImageSize, LrSchedule, Model, Optimizer, Precision, Span, word};
 use crate::{Error, Result};
 
 /// Raised whenever a later release needs to migrate what this one writes.
@@ -34,6 +34,7 @@ pub struct Recipe {
     pub min_size: Option<Vec<u32>>,
     pub max_size: Option<u32>,
     pub aspect_grouping: Option<bool>,
+    pub degradation: Option<Degradation>,
     pub batch: usize,
     pub group: usize,
     /// Exactly one of `epochs` and `steps` is set.
@@ -66,7 +67,7 @@ pub struct Recipe {
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub loss: BTreeMap<String, f64>,
     pub rcnn: Option<Rcnn>,
-    pub eval: Eval,
+    pub eval: Option<Eval>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -83,6 +84,7 @@ pub struct Augment {
     pub value: f64,
     pub flip: f64,
     pub flip_vertical: f64,
+    pub transpose: f64,
     pub photometric: f64,
     pub expand: f64,
     pub expand_max: f64,
@@ -128,6 +130,16 @@ impl Recipe {
         toml::to_string(self).map_err(|error| Error::Refused(format!("the recipe cannot be written down: {error}")))
     }
 
+    /// The keys in which `other` differs, with both values. Where the data lies is not one of them.
+    pub(crate) fn differences(&self, other: &Self) -> Vec<String> {
+        let [own, other] =
+            [self, other].map(|recipe| choices::flatten(toml::Table::try_from(recipe).unwrap_or_default()));
+        let shown = |value: Option<&toml::Value>| value.map_or("unset".into(), ToString::to_string);
+        let keys: BTreeSet<_> = own.keys().chain(other.keys()).filter(|key| *key != "data").collect();
+        let differing = keys.into_iter().filter(|key| own.get(*key) != other.get(*key));
+        differing.map(|key| format!("{key} is {}, not {}", shown(own.get(key)), shown(other.get(key)))).collect()
+    }
+
     /// The most regions of an image that the mask head trains on. Few objects can attract that many proposals.
     pub(crate) fn most_masks(&self) -> usize {
         let rcnn = self.rcnn.as_ref().filter(|_| self.model.predicts_masks());
@@ -136,7 +148,7 @@ impl Recipe {
 
     pub(crate) fn loader_augment(&self, mosaic_until_step: u64) -> anybatch_loader::Augment {
         let Augment { mosaic, degrees, translate, scale, shear, hue, saturation, value, .. } = self.augment;
-        let Augment { flip, flip_vertical, photometric, expand, expand_max, crop, .. } = self.augment;
+        let Augment { flip, flip_vertical, transpose, photometric, expand, expand_max, crop, .. } = self.augment;
         anybatch_loader::Augment {
             mosaic,
             mosaic_until_step,
@@ -149,6 +161,7 @@ impl Recipe {
             value,
             flip,
             flip_vertical,
+            transpose,
             photometric,
             expand,
             expand_max,

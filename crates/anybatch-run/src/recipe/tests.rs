@@ -9,7 +9,7 @@ fn resolve(mut choices: Choices, settings: &str) -> Result<Recipe> {
         data: Path::new("data"),
         classes: &classes,
         train_images: 1000,
-        masks: false,
+        holds: Holds::Boxes,
         on_gpu: false,
     })
 }

@@ -17,6 +17,7 @@ pub enum Model {
     Yolov8m,
     Yolov8l,
     Yolov8x,
+    Tdan,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,6 +25,7 @@ pub enum Family {
     Ssd,
     Rcnn,
     Yolo,
+    Tdan,
 }
 
 impl Model {
@@ -36,6 +38,7 @@ impl Model {
             Self::SsdMobilenet => Family::Ssd,
             Self::FasterRcnn | Self::MaskRcnn => Family::Rcnn,
             Self::Yolov8n | Self::Yolov8s | Self::Yolov8m | Self::Yolov8l | Self::Yolov8x => Family::Yolo,
+            Self::Tdan => Family::Tdan,
         }
     }
 }
@@ -66,6 +69,16 @@ pub enum LrSchedule {
     Linear,
     Cosine,
     Step,
+}
+
+/// Where a clip's small frames come from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Degradation {
+    Bicubic,
+    Blur,
+    /// The dataset's own.
+    Files,
 }
 
 /// A variant's spelling in a recipe.
@@ -134,15 +147,14 @@ impl FromStr for ImageSize {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        // The coarsest feature map has a stride of 32, and BatchNorm needs more than one value from it.
-        let side = |side: &str| side.trim().parse().ok().filter(|side| (64..=32_768).contains(side));
+        let side = |side: &str| side.trim().parse().ok().filter(|side| (1..=32_768).contains(side));
         let size = match text.split_once(['x', 'X', '×']) {
             _ if text == "native" => Some(Self::Native),
             Some((width, height)) => side(width).zip(side(height)).map(|(w, h)| Self::Inside(Size::new(w, h))),
             None => side(text).map(Self::LongSide),
         };
         size.ok_or_else(|| {
-            format!("`{text}` is not an image size; write 1920x1080, 640 or native, with sides from 64 to 32768")
+            format!("`{text}` is not an image size; write 1920x1080, 640 or native, with sides up to 32768")
         })
     }
 }

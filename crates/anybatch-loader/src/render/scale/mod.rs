@@ -90,7 +90,9 @@ impl Scaler {
             row.resize(length + SLACK, 0);
         };
         lengthen(blended, across.samples * channels);
-        gathered.iter_mut().for_each(|row| lengthen(row, target.size.width as usize * channels));
+        for row in &mut *gathered {
+            lengthen(row, target.size.width as usize * channels);
+        }
         let mut resample = |plane: &[u8], down: &Axis, y: usize, columns: &Columns, output: &mut [u8]| {
             let (stride, (upper, weight), used) = (plane.len() / down.samples, down.tap(y), columns.used.clone());
             let [upper, lower] =

@@ -1,0 +1,115 @@
+//! Starts a worker for each device, and ends them all when one fails.
+//!
+//! Each worker is this same command. They find each other through a private folder, so two runs share no port, and
+//! leave their outcome there, so that the first error is shown once.
+
+use std::ffi::OsString;
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::Duration;
+use std::{env, fs, io, thread};
+
+use anybatch_run::{Error, MEETING_PLACE, Result, Runtime, Worker};
+use rustix::process::{Signal, set_parent_process_death_signal};
+use serde::{Deserialize, Serialize};
+
+const RESULT: &str = "result";
+const FIRST_ERROR: &str = "error";
+const POLL: Duration = Duration::from_millis(50);
+
+#[derive(Serialize, Deserialize)]
+enum Failure {
+    Refused(String),
+    Failed(String),
+    Interrupted,
+}
+
+/// In a worker, before anything else.
+pub(crate) fn die_with_parent() {
+    // Without it the worker still stops when its peers do.
+    set_parent_process_death_signal(Some(Signal::KILL)).ok();
+}
+
+/// In a worker. It must come before the process ends, since that is what makes the others fail.
+pub(crate) fn report(outcome: Result<String>, worker: &Worker, folder: &Path, runtime: &dyn Runtime) -> bool {
+    let failure = match outcome {
+        Ok(result) => return !worker.leads() || fs::write(folder.join(RESULT), result).is_ok(),
+        Err(Error::Refused(message)) => Failure::Refused(message),
+        Err(Error::Interrupted) => Failure::Interrupted,
+        Err(error) => Failure::Failed(format!("worker {}: {}", worker.rank, runtime.explain(&error))),
+    };
+    let draft = folder.join(format!("{FIRST_ERROR}-{}", worker.rank));
+    let written = fs::write(&draft, serde_json::to_vec(&failure).expect("a failure is text"));
+    // Linking fails if another was first.
+    written.and_then(|()| fs::hard_link(draft, folder.join(FIRST_ERROR))).ok();
+    false
+}
+
+/// Dropping it leaves no process.
+struct Crew(Vec<Child>);
+
+impl Drop for Crew {
+    fn drop(&mut self) {
+        self.0.iter_mut().for_each(|child| drop(child.kill()));
+        self.0.iter_mut().for_each(|child| drop(child.wait()));
+    }
+}
+
+fn start(rank: usize, count: usize, arguments: &[OsString], folder: &Path, python: &Path) -> io::Result<Child> {
+    let mut command = Command::new(python);
+    command.args(["-m", "anybatch"]).args(arguments).stdin(Stdio::null()).env(MEETING_PLACE, folder);
+    for (name, number) in [("RANK", rank), ("LOCAL_RANK", rank), ("WORLD_SIZE", count), ("LOCAL_WORLD_SIZE", count)] {
+        command.env(name, number.to_string());
+    }
+    let threads = thread::available_parallelism().map_or(1, |cores| (cores.get() / count).max(1)).to_string();
+    // All are on this machine, so none need listen to the network.
+    for (name, value) in [("OMP_NUM_THREADS", &*threads), ("GLOO_SOCKET_IFNAME", "lo"), ("NCCL_SOCKET_IFNAME", "lo")] {
+        if env::var_os(name).is_none() {
+            command.env(name, value);
+        }
+    }
+    command.spawn()
+}
+
+/// A worker that was killed could not say so, and the others' errors are only its echo.
+fn first_error(statuses: &[Option<ExitStatus>], folder: &Path) -> Error {
+    let mut failed =
+        statuses.iter().enumerate().filter_map(|(rank, status)| Some((rank, status.filter(|each| !each.success())?)));
+    let killed = failed.clone().find(|(_, status)| status.signal().is_some());
+    let reported = fs::read(folder.join(FIRST_ERROR)).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok());
+    match (killed, reported) {
+        (None, Some(Failure::Refused(message))) => Error::Refused(message),
+        (None, Some(Failure::Failed(message))) => Error::Failed(message),
+        (_, Some(Failure::Interrupted)) => Error::Interrupted,
+        _ => {
+            let (rank, status) = killed.or(failed.next()).expect("some worker failed");
+            let cause = if status.signal() == Some(Signal::KILL.as_raw()) {
+                ", which the kernel does when RAM runs out; lower --memory or --host-memory, and add --resume"
+            } else {
+                "; add --resume to go on from the last checkpoint"
+            };
+            Error::Failed(format!("worker {rank} died ({status}){cause}"))
+        }
+    }
+}
+
+/// Runs the command line on `count` workers, and returns the leader's result.
+pub(crate) fn supervise(arguments: &[OsString], count: usize, runtime: &dyn Runtime) -> Result<String> {
+    let cannot = |error: io::Error| Error::Failed(format!("cannot run the workers: {error}"));
+    let (folder, python) = (tempfile::Builder::new().prefix("anybatch-").tempdir().map_err(cannot)?, runtime.python()?);
+    let mut crew = Crew(Vec::new());
+    for rank in 0..count {
+        crew.0.push(start(rank, count, arguments, folder.path(), &python).map_err(cannot)?);
+    }
+    loop {
+        thread::sleep(POLL);
+        let statuses = crew.0.iter_mut().map(Child::try_wait).collect::<io::Result<Vec<_>>>().map_err(cannot)?;
+        runtime.check_interrupt()?;
+        if statuses.iter().flatten().any(|status| !status.success()) {
+            return Err(first_error(&statuses, folder.path()));
+        } else if statuses.iter().all(Option::is_some) {
+            return fs::read_to_string(folder.path().join(RESULT)).map_err(cannot);
+        }
+    }
+}

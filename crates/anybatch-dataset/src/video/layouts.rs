@@ -1,0 +1,108 @@
+//! Which files are the frames of which clip.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use super::Draft;
+use crate::draft::SplitName;
+use crate::files::{Listing, folder_of, is_image, lower_name, swap_component};
+use crate::{Finding, text};
+
+const HIGH: &str = "HR";
+const LOW: &str = "LR_bicubic";
+/// Vimeo-90K has no other held-out clips than its test list.
+const LISTS: [(&str, SplitName); 2] = [("sep_trainlist.txt", SplitName::Train), ("sep_testlist.txt", SplitName::Val)];
+
+fn is_under(folder: &Path, root: &Path, name: &str) -> bool {
+    folder.strip_prefix(root).unwrap_or(folder).iter().any(|part| part.eq_ignore_ascii_case(name))
+}
+
+/// The folder with Vimeo-90K's lists: this one, or the one that its archive unpacks to.
+fn septuplet_root(root: &Path) -> Option<PathBuf> {
+    let has_list = |folder: &PathBuf| LISTS.iter().any(|(name, _)| folder.join(name).is_file());
+    [root.to_owned(), root.join("vimeo_septuplet")].into_iter().find(has_list)
+}
+
+/// Whether the folder's own layout says that it holds clips. Plain folders of frames do not.
+pub(crate) fn is_laid_out(root: &Path) -> bool {
+    fn has_pair(folder: &Path, depth: u32) -> bool {
+        let inner = Listing::of(folder).folders;
+        let has = |name: &str| inner.iter().any(|folder| lower_name(folder) == name.to_lowercase());
+        // A few are enough to tell, and a large tree is not listed twice.
+        has(HIGH) && has(LOW) || depth > 0 && inner.iter().take(4).any(|folder| has_pair(folder, depth - 1))
+    }
+    septuplet_root(root).is_some() || has_pair(root, 2)
+}
+
+/// By name, with numbers by their value, so that `frame2` comes before `frame10`.
+fn in_order(mut frames: Vec<PathBuf>) -> Vec<PathBuf> {
+    frames.retain(|file| is_image(file));
+    frames.sort_by_cached_key(|file| {
+        let name: Vec<char> = lower_name(file).chars().collect();
+        let padded = |run: &[char]| {
+            let text = String::from_iter(run);
+            if run[0].is_ascii_digit() { format!("{text:0>20}") } else { text }
+        };
+        name.chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit()).map(padded).collect::<String>()
+    });
+    frames
+}
+
+fn septuplets(root: &Path, findings: &mut Vec<Finding>) -> Result<Vec<Draft>, Finding> {
+    let mut drafts = Vec::new();
+    for (list, split) in LISTS.map(|(name, split)| (root.join(name), split)) {
+        let keys = if list.exists() { text::read(&list)? } else { String::new() };
+        for (line, key) in text::lines(&keys).filter(|(_, key)| !key.trim().is_empty()) {
+            let folder = root.join("sequences").join(key.trim().trim_matches('"').replace('\\', "/"));
+            if folder.is_dir() {
+                let high = in_order(Listing::of(&folder).files);
+                drafts.push(Draft { split, folder, high, low: Vec::new(), scores_only_centre: true });
+            } else {
+                let message = format!("the clip {} is not at {}", text::quoted(key.trim()), folder.display());
+                findings
+                    .push(Finding::error("missing-path", &list, message, "restore it, or delete the line").at(line));
+            }
+        }
+    }
+    Ok(drafts)
+}
+
+/// Each folder of images is a clip, with small frames if it lies in `HR` and has a twin in `LR_bicubic`.
+fn folders(root: &Path, findings: &mut Vec<Finding>) -> Vec<Draft> {
+    let mut by_folder = BTreeMap::<PathBuf, Vec<PathBuf>>::new();
+    for file in crate::files::walk(root, findings).into_iter().filter(|file| is_image(file)) {
+        by_folder.entry(folder_of(&file).to_owned()).or_default().push(file);
+    }
+    // Vid4 also comes with other degradations, such as `LR_blur`.
+    let is_small = |folder: &Path| {
+        let mut parts = folder.strip_prefix(root).unwrap_or(folder).iter();
+        parts.any(|part| part.to_string_lossy().to_lowercase().split('_').next() == Some("lr"))
+    };
+    let (small, large): (Vec<_>, Vec<_>) = by_folder.into_iter().partition(|(folder, _)| is_small(folder));
+    let folded = |folder: &Path| folder.to_string_lossy().to_lowercase();
+    let mut small: BTreeMap<_, _> = small.into_iter().map(|(folder, files)| (folded(&folder), files)).collect();
+    let draft = |(folder, high): (PathBuf, Vec<PathBuf>)| {
+        let twin = swap_component(&folder, &[HIGH], LOW).filter(|_| is_under(&folder, root, HIGH));
+        let low = in_order(twin.and_then(|twin| small.remove(&folded(&twin))).unwrap_or_default());
+        Draft {
+            split: SplitName::of_file(&high[0], root),
+            folder,
+            high: in_order(high),
+            low,
+            scores_only_centre: false,
+        }
+    };
+    let drafts = large.into_iter().map(draft).collect();
+    for files in small.into_values() {
+        let message = format!("these small frames are not in an {LOW} folder with a twin in {HIGH}, and are not used");
+        findings.push(Finding::warning("labels-unused", folder_of(&files[0]), message, "restore the large frames"));
+    }
+    drafts
+}
+
+pub(super) fn drafts(root: &Path, findings: &mut Vec<Finding>) -> Result<Vec<Draft>, Finding> {
+    match septuplet_root(root) {
+        Some(root) => septuplets(&root, findings),
+        None => Ok(folders(root, findings)),
+    }
+}

@@ -1,0 +1,119 @@
+//! Samples for video super-resolution: five small frames, and then the large one that goes with the middle of them.
+
+mod filter;
+
+use anybatch_dataset::{Clip, Sample, Size};
+
+pub use self::filter::{Filter, enlarge, enlarged};
+use crate::augment::Augment;
+use crate::config::rgb_bytes;
+use crate::error::{LoadError, blame};
+use crate::geometry::Rect;
+use crate::pool::Scratch;
+use crate::random::{Key, Purpose};
+use crate::render::Renderer;
+use crate::report::{Stage, Stopwatch};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Clips {
+    /// If set, a random window and a random part of this size, which must fit. If not, all of the first scored frame.
+    pub crop: Option<Size>,
+    /// `None` reads the clip's own small frames.
+    pub filter: Option<Filter>,
+}
+
+/// Mirroring across and down, and then swapping the axes.
+#[derive(Clone, Copy)]
+struct Turn {
+    mirror: [bool; 2],
+    transpose: bool,
+}
+
+impl Turn {
+    /// Copies `part` of an image that is `width` wide.
+    fn copy(self, rgb: &[u8], width: u32, part: Rect, output: &mut [u8]) {
+        let (pixels, size) = (rgb.as_chunks::<3>().0, part.size());
+        let row_length = if self.transpose { size.height } else { size.width };
+        for (row, outputs) in (0..).zip(output.as_chunks_mut::<3>().0.chunks_mut(row_length as usize)) {
+            for (column, pixel) in (0..).zip(outputs) {
+                let (x, y): (i64, i64) = if self.transpose { (row, column) } else { (column, row) };
+                let x = if self.mirror[0] { part.right - 1 - x } else { part.left + x };
+                let y = if self.mirror[1] { part.bottom - 1 - y } else { part.top + y };
+                *pixel = pixels[(y * i64::from(width) + x) as usize];
+            }
+        }
+    }
+}
+
+impl Clips {
+    /// A sample has the bytes of this many small frames.
+    pub const LAYERS: usize = Clip::WINDOW + (Clip::SCALE * Clip::SCALE) as usize;
+
+    /// A sample's middle small frame, and its large one.
+    pub fn centre_frames(sample: &[u8], size: Size) -> (&[u8], &[u8]) {
+        let layer = rgb_bytes(size);
+        (&sample[Clip::WINDOW / 2 * layer..][..layer], &sample[Clip::WINDOW * layer..Self::LAYERS * layer])
+    }
+
+    /// That of the small frames.
+    pub(crate) fn size_of(&self, sample: Sample<'_>) -> Size {
+        self.crop.unwrap_or(Clip::low_size(sample.size))
+    }
+
+    /// The middle frame, the part of the small frames, and how it is turned.
+    fn draw(&self, sample: Sample<'_>, clip: &Clip, augment: &Augment, key: Key) -> (usize, Rect, Turn) {
+        let (whole, mut flips) = (Clip::low_size(sample.size), key.dice(Purpose::Flip));
+        let [across, down, transpose] =
+            [augment.flip, augment.flip_vertical, augment.transpose].map(|p| flips.chance(p));
+        let turn = Turn { mirror: [across, down], transpose };
+        let Some(crop) = self.crop else { return (clip.scored.start, Rect::of(whole), turn) };
+        let size = if transpose { Size::new(crop.height, crop.width) } else { crop };
+        let mut dice = key.dice(Purpose::Window);
+        let centre = Clip::WINDOW / 2 + dice.index(clip.high.len() + 1 - Clip::WINDOW);
+        let [left, top] =
+            [whole.width - size.width, whole.height - size.height].map(|room| dice.index(room as usize + 1));
+        (centre, Rect::at(left as i64, top as i64, size), turn)
+    }
+
+    pub(crate) fn render(
+        &self,
+        sample: Sample<'_>,
+        augment: &Augment,
+        key: Key,
+        renderer: &mut Renderer,
+        output: &mut [u8],
+        watch: &mut Stopwatch<'_>,
+    ) -> Result<(), LoadError> {
+        let clip = sample.clip.expect("a loader of clips has a split of clips");
+        let (centre, part, turn) = self.draw(sample, clip, augment, key);
+        let (layer, small) = (rgb_bytes(part.size()), Clip::low_size(sample.size));
+        let (lows, high) = output[..Self::LAYERS * layer].split_at_mut(Clip::WINDOW * layer);
+        let mut shrunk = Scratch::default();
+        for (place, low) in lows.chunks_mut(layer).enumerate() {
+            // Past an end, the clip runs backwards.
+            let (last, unbounded) = (clip.high.len() - 1, (centre + place).abs_diff(Clip::WINDOW / 2));
+            let (frame, is_centre) = (last - last.abs_diff(unbounded), place == Clip::WINDOW / 2);
+            if is_centre || self.filter.is_some() {
+                let file = Sample::new(&clip.high[frame], sample.size, &[]);
+                blame(file, || {
+                    let rgb = renderer.rgb(file, watch)?;
+                    if is_centre {
+                        let [left, top] = [part.left, part.top].map(|edge| edge * i64::from(Clip::SCALE));
+                        turn.copy(rgb, sample.size.width, Rect::at(left, top, enlarged(part.size())), high);
+                    }
+                    if let Some(filter) = self.filter {
+                        filter.shrink(rgb, sample.size, part, shrunk.take(layer));
+                        turn.copy(shrunk.bytes(), part.size().width, Rect::of(part.size()), low);
+                    }
+                    Ok(())
+                })?;
+            }
+            if self.filter.is_none() {
+                let file = Sample::new(&clip.low[frame], small, &[]);
+                blame(file, || renderer.rgb(file, watch).map(|rgb| turn.copy(rgb, small.width, part, low)))?;
+            }
+            watch.lap(Stage::Scale);
+        }
+        Ok(())
+    }
+}

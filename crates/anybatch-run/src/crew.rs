@@ -1,0 +1,113 @@
+//! What several workers' plans come to together.
+
+use anybatch_memory::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::placed::Placed;
+use crate::recipe::Recipe;
+use crate::worker::exchange;
+use crate::{Link, Result, duration};
+
+/// Meetings that take this share of a step are worth a word.
+const NOTABLE_MEETINGS: f64 = 0.1;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Member {
+    device: String,
+    images: usize,
+    method: String,
+    peak_bytes: u64,
+    budget_bytes: u64,
+    step_seconds: f64,
+    /// Whether it has only part of a group.
+    meets: bool,
+    /// Its step with the whole batch, if that fits.
+    alone_seconds: Option<f64>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Crew {
+    pub(crate) members: Vec<Member>,
+    link: Link,
+    batch: usize,
+}
+
+impl Crew {
+    /// Every worker must call it.
+    pub(crate) fn assemble(device: &str, recipe: &Recipe, placed: &mut Placed) -> Result<Self> {
+        let Placed { backend, fitting, share, .. } = placed;
+        let alone = fitting.what_if(|own, _| (own.batch, own.group, own.shared) = (recipe.batch, recipe.group, false));
+        let (plan, images) = (fitting.plan(), share.of(recipe.batch, recipe.batch).len());
+        let own = Member {
+            device: device.to_owned(),
+            images,
+            method: plan.method(),
+            peak_bytes: plan.peak_bytes,
+            budget_bytes: fitting.budget(),
+            step_seconds: if images > 0 { plan.step_seconds } else { 0.0 },
+            meets: fitting.request().shared,
+            alone_seconds: alone.ok().map(|plan| plan.step_seconds),
+        };
+        Ok(Self { members: exchange(backend.as_mut(), &own)?, link: backend.measure_link()?, batch: recipe.batch })
+    }
+
+    fn meeting_seconds(&self) -> f64 {
+        if self.members.iter().any(|member| member.meets) { self.link.meetings } else { 0.0 }
+    }
+
+    pub(crate) fn step_seconds(&self) -> f64 {
+        let slowest = self.members.iter().map(|member| member.step_seconds).fold(0.0, f64::max);
+        slowest + self.meeting_seconds() + self.link.gradient
+    }
+
+    pub(crate) fn lines(&self) -> impl Iterator<Item = (&'static str, String)> {
+        self.members.iter().enumerate().map(|(rank, member)| {
+            let Member { device, images, method, peak_bytes, budget_bytes, .. } = member;
+            let work = match images {
+                0 => "no images".to_owned(),
+                1 => format!("1 image, {method}"),
+                _ => format!("{images} images, {method}"),
+            };
+            ("worker", format!("{rank} on {device}: {work}; {} of {}", Bytes(*peak_bytes), Bytes(*budget_bytes)))
+        })
+    }
+
+    /// Says so if meetings cost much, or if one device would be faster.
+    pub(crate) fn advice(&self) -> Option<String> {
+        let (step, meetings, ranks) = (self.step_seconds(), self.meeting_seconds(), self.members.len());
+        let alone = self.members.iter().filter_map(|member| member.alone_seconds).fold(f64::INFINITY, f64::min);
+        let slower = (alone < step).then(|| format!("one device would take only {} a step", duration(alone)));
+        let costly = (meetings > 0.0 && (slower.is_some() || meetings >= NOTABLE_MEETINGS * step)).then(|| {
+            let (percent, group) = (100.0 * meetings / step, (self.batch / ranks).max(1));
+            format!("meetings between the workers take {percent:.0}% of the step; --group {group} avoids them, and changes the result")
+        });
+        Some(slower.into_iter().chain(costly).collect::<Vec<_>>().join(": ")).filter(|advice| !advice.is_empty())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn advice_comes_only_when_meetings_cost_much() {
+        let advice = |meets, meetings| {
+            let member = Member {
+                device: String::new(),
+                images: 8,
+                method: String::new(),
+                peak_bytes: 0,
+                budget_bytes: 0,
+                step_seconds: 1.0,
+                meets,
+                alone_seconds: Some(2.0),
+            };
+            Crew { members: vec![member; 2], link: Link { meetings, gradient: 0.0 }, batch: 16 }.advice()
+        };
+        assert_eq!((advice(true, 0.05), advice(false, 3.0)), (None, None));
+        assert!(
+            advice(true, 0.25).unwrap().starts_with("meetings between the workers take 20% of the step; --group 8")
+        );
+        assert!(advice(true, 3.0).unwrap().starts_with("one device would take only 2.0s a step: meetings"));
+    }
+}

@@ -1,0 +1,97 @@
+"""The network, under the names of TDAN's own checkpoint, and its two losses."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ...step.terms import Mean, Terms
+from .deformable import TAPS, DeformableConv
+
+FRAMES, CENTRE, SCALE = 5, 2, 4
+_WIDTH, _GROUPS = 64, 8
+# Each stage of alignment: the layer that predicts offsets, and the one that follows them.
+_STAGES = (("off2d_1", "dconv_1"), ("off2d_2", "deconv_2"), ("off2d_3", "deconv_3"), ("off2d", "dconv"))
+_STAGE_ON_NEIGHBOUR = 2
+
+
+def _conv(inputs: int, outputs: int, bias: bool = True) -> nn.Conv2d:
+    conv = nn.Conv2d(inputs, outputs, 3, padding=1, bias=bias)
+    nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
+    return conv
+
+
+class _Residual(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.conv1, self.conv2 = _conv(_WIDTH, _WIDTH), _conv(_WIDTH, _WIDTH)
+
+    def forward(self, x: Tensor) -> Tensor:
+        change: Tensor = self.conv2(self.conv1(x).relu_())
+        return x + change
+
+
+class _Network(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.conv_first = _conv(3, _WIDTH)
+        self.residual_layer = nn.Sequential(*(_Residual() for _ in range(5)))
+        self.cr = _conv(2 * _WIDTH, _WIDTH)
+        for predictor, follower in _STAGES:
+            self.add_module(predictor, _conv(_WIDTH, 2 * TAPS * _GROUPS))
+            self.add_module(follower, DeformableConv(_WIDTH, _GROUPS))
+        self.recon_lr = _conv(_WIDTH, 3)
+        self.fea_ex = nn.Sequential(_conv(3 * FRAMES, _WIDTH), nn.ReLU(inplace=True))
+        self.recon_layer = nn.Sequential(*(_Residual() for _ in range(10)))
+        doublings = (layer for _ in range(2) for layer in (_conv(_WIDTH, 4 * _WIDTH), nn.PixelShuffle(2)))
+        self.up = nn.Sequential(nn.Sequential(*doublings), _conv(_WIDTH, 3, bias=False))
+
+    def _aligned(self, centre: Tensor, neighbour: Tensor) -> Tensor:
+        features = self.cr(torch.cat([centre, neighbour], dim=1))
+        for stage, (predictor, follower) in enumerate(_STAGES):
+            offsets = self.get_submodule(predictor)(features)
+            features = self.get_submodule(follower)(neighbour if stage == _STAGE_ON_NEIGHBOUR else features, offsets)
+        frame: Tensor = self.recon_lr(features)
+        return frame
+
+    def forward(self, frames: Tensor) -> tuple[Tensor, Tensor]:
+        """From N×5×3×H×W: the centre frame enlarged, and all five aligned with it."""
+        features = self.residual_layer(self.conv_first(frames.flatten(0, 1)).relu_())
+        features = features.unflatten(0, frames.shape[:2]).unbind(1)
+        each = [
+            frames[:, CENTRE] if index == CENTRE else self._aligned(features[CENTRE], own).to(frames.dtype)
+            for index, own in enumerate(features)
+        ]
+        aligned = torch.stack(each, dim=1)
+        return self.up(self.recon_layer(self.fea_ex(aligned.flatten(1, 2)))), aligned
+
+
+def _centred(levels: Tensor) -> Tensor:
+    return levels / 255 - 0.5
+
+
+def _squared_error(found: Tensor, wanted: Tensor, gain: float) -> Mean:
+    return Mean(gain * F.mse_loss(found.to(wanted.dtype), wanted, reduction="sum"), wanted.numel())
+
+
+class Tdan:
+    """Frames are RGB from 0 to 255: `low` is N×5×3×H×W, and `high` N×3×4H×4W."""
+
+    scales_with_batch = freezes_statistics = False
+    backbone = ("conv_first", "residual_layer")
+
+    def __init__(self, *, output: float, alignment: float) -> None:
+        self.network: nn.Module = _Network()
+        self._output_gain, self._alignment_gain = output, alignment
+
+    def loss(self, low: Tensor, high: Tensor) -> Terms:
+        enlarged, aligned = self.network(low := _centred(low))
+        return {
+            "output_loss": _squared_error(enlarged, _centred(high), self._output_gain),
+            "alignment_loss": _squared_error(aligned, low[:, CENTRE, None].expand_as(low), self._alignment_gain),
+        }
+
+    def predict(self, network: nn.Module, low: Tensor) -> Tensor:
+        enlarged: Tensor = network(_centred(low))[0]
+        return (enlarged + 0.5) * 255

@@ -1,0 +1,83 @@
+"""The other processes of a run, and the lines to them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+
+from .._engine import RefusedError, RunError
+
+Message = TypeVar("Message")
+
+# A dead process closes its sockets and is noticed at once, so this only has to outlast the slowest paged step.
+_PATIENCE = timedelta(hours=6)
+
+
+@contextmanager
+def talking() -> Iterator[None]:
+    """A collective that fails cannot be tried again by one rank, whatever the cause."""
+    try:
+        yield
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        raise RunError(f"lost contact with another worker; its own error says why ({cause:.200})") from error
+
+
+def rank_and_count() -> tuple[int, int]:
+    """By `torch.distributed`, or before that has started, by `torchrun`."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+
+
+class Peers:
+    """Every rank must call each method, in the same order. It has its own groups, apart from a user's."""
+
+    def __init__(self, device: torch.device, store: str | None = None) -> None:
+        """`store` is a file through which ranks on one machine find each other; without it they use `torchrun`'s."""
+        self.rank, self.count = rank_and_count()
+        self.device, self._groups = device, dict[tuple[int, ...], Any]()
+        with talking():
+            if not dist.is_initialized():
+                shared = store and f"file://{store}"
+                dist.init_process_group("gloo", shared, rank=self.rank, world_size=self.count, timeout=_PATIENCE)
+            self._control: Any = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        if len(set(kinds := self.exchange(device.type))) > 1:
+            raise RefusedError(f"the workers are on {', '.join(kinds)}; put all on GPUs, or all on the CPU")
+        self.everyone = self._new_group(tuple(range(self.count)))
+
+    def _new_group(self, ranks: tuple[int, ...]) -> Any:
+        with talking():
+            group: Any = dist.new_group(list(ranks), _PATIENCE, "nccl" if self.device.type == "cuda" else "gloo")
+            if self.rank in ranks:
+                # NCCL takes its buffers at the first collective, which had better not be when memory is short.
+                dist.all_reduce(torch.zeros(1, device=self.device), group=group)
+        return group
+
+    def group_of(self, ranks: tuple[int, ...]) -> Any:
+        """Never `everyone`, so that meetings and gradients cannot be taken for one another."""
+        if ranks not in self._groups:
+            self._groups[ranks] = self._new_group(ranks)
+        return self._groups[ranks]
+
+    def exchange(self, message: Message) -> list[Message]:
+        """Every rank's message. It goes by the host, and takes no device memory."""
+        messages = [message] * self.count
+        with talking():
+            dist.all_gather_object(messages, message, group=self._control)
+        return messages
+
+    def follow_leader(self, tensors: Iterable[Tensor]) -> None:
+        """Gives each tensor the value that it has on rank 0."""
+        with talking(), torch.no_grad():
+            for tensor in tensors:
+                dist.broadcast(sent := tensor.to(self.device).contiguous(), 0, group=self.everyone)
+                if sent is not tensor:
+                    tensor.copy_(sent)

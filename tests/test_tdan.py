@@ -1,0 +1,185 @@
+"""Video super-resolution: against torchvision, Pillow, SciPy and scikit-image."""
+
+import json
+import shutil
+
+import anybatch
+import numpy as np
+import pytest
+import torch
+from anybatch.models.tdan import Tdan
+from anybatch.models.tdan.deformable import DeformableConv
+from anybatch.training.clips import Enlarging
+from PIL import Image
+from scipy import ndimage
+from skimage.color import rgb2ycbcr
+from skimage.metrics import peak_signal_noise_ratio, structural_similarity
+from support import command, randn, real_data, write_clips
+from torch.nn import functional as F
+from torchvision.ops import deform_conv2d
+
+
+def test_it_has_the_published_parameters():
+    state = Tdan(output=1, alignment=0.25).network.state_dict()
+    assert sum(each.numel() for each in state.values()) == 1_970_819
+    assert {"deconv_3.weight", "off2d.bias", "up.0.2.bias", "up.1.weight", "recon_layer.9.conv2.weight"} < set(state)
+
+
+def test_the_deformable_convolution_is_torchvisions_with_tdans_borders():
+    torch.manual_seed(0)
+    layer, x, offsets = DeformableConv(8, 2).double(), randn(2, 8, 5, 7), 1.5 * randn(2, 36, 5, 7, seed=1)
+    inputs = [x.requires_grad_(), offsets.requires_grad_(), layer.weight]
+    taps = torch.tensor([[row, column] for row in (-1, 0, 1) for column in (-1, 0, 1)])[..., None, None]
+    places = (
+        offsets.view(2, 2, 9, 2, 5, 7) + taps + torch.stack(torch.meshgrid(*map(torch.arange, (5, 7)), indexing="ij"))
+    )
+    inside = ((places >= 0) & (places < torch.tensor([5, 7])[:, None, None])).all(3).flatten(1, 2).double()
+    # With the last row and column repeated, torchvision blends them with themselves.
+    x_more, offsets_more, inside = (F.pad(each, (0, 1, 0, 1), "replicate") for each in (x, offsets, inside))
+    wanted = deform_conv2d(x_more, offsets_more, layer.weight, padding=1, mask=inside)[..., :-1, :-1]
+    found, weights = layer(x, offsets), randn(2, 8, 5, 7, seed=2)
+    assert torch.allclose(found, wanted, atol=1e-12)
+    for own, theirs in zip(
+        *(torch.autograd.grad((each * weights).sum(), inputs) for each in (found, wanted)), strict=True
+    ):
+        assert torch.allclose(own, theirs, atol=1e-11)
+
+
+@pytest.fixture
+def seen(monkeypatch):
+    """The clips that the model is given, in training and in evaluation. Its prediction is the nearest small pixel."""
+    clips, frames = {True: [], False: []}, Enlarging._frames
+
+    def recorded(self, images, start, stop):
+        low, high = frames(self, images, start, stop)
+        if any(images.seeds):
+            clips[torch.is_grad_enabled()] += zip(
+                *(each.byte().movedim(-3, -1).numpy() for each in (low, high)), strict=True
+            )
+        return low, high
+
+    monkeypatch.setattr(Enlarging, "_frames", recorded)
+    monkeypatch.setattr(Tdan, "predict", lambda _, __, low: F.interpolate(low[:, 2], scale_factor=4))
+    return clips
+
+
+def resized(rgb, factor):
+    """MATLAB's bicubic: Pillow's in floating point, on an image that is mirrored beyond its edges."""
+    margin = 8
+    padded = np.pad(rgb, ((margin, margin), (margin, margin), (0, 0)), "symmetric").astype(np.float32)
+    size, cut = [round(side * factor) for side in padded.shape[1::-1]], round(margin * factor)
+    planes = [Image.fromarray(padded[..., channel]).resize(size, Image.Resampling.BICUBIC) for channel in range(3)]
+    return np.stack(planes, -1)[cut:-cut, cut:-cut].clip(0, 255)
+
+
+def blurred(rgb):
+    kernel = np.exp(-0.5 * ((np.arange(12) - 5.5) / 1.6) ** 2)
+    for axis in (0, 1):
+        rgb = ndimage.correlate1d(rgb.astype(float), kernel / kernel.sum(), axis, mode="reflect")
+    return rgb[2::4, 2::4]
+
+
+def scores_of(found, truth):
+    found, truth = (rgb2ycbcr(each)[4:-4, 4:-4, 0] for each in (found, truth))
+    options = {"gaussian_weights": True, "sigma": 1.5, "use_sample_covariance": False, "data_range": 255}
+    return [peak_signal_noise_ratio(truth, found, data_range=255), structural_similarity(found, truth, **options)]
+
+
+@pytest.mark.parametrize(("name", "shrink"), [("bicubic", lambda rgb: resized(rgb, 0.25)), ("blur", blurred)])
+def test_septuplets_are_shrunk_and_scored_as_the_references_do(tmp_path, seen, name, shrink):
+    data = real_data("vimeo-septuplet")
+    run = anybatch.train(data, batch=1, steps=1, imgsz=8, out=tmp_path, set={"degradation": name})
+    folder = data / "sequences" / (data / "sep_testlist.txt").read_text().strip()
+    frames = [np.asarray(Image.open(folder / f"im{number}.png")) for number in range(2, 7)]
+    ((low, high),) = seen[False]
+    assert np.array_equal(high, frames[2])
+    assert np.abs(low - np.stack([*map(shrink, frames)])).max() <= 0.501
+    scores = run.metrics[-1]["eval"]
+    assert [scores["psnr"], scores["ssim"]] == pytest.approx(
+        scores_of(low[2].repeat(4, 0).repeat(4, 1), high), rel=1e-9
+    )
+    plain = scores_of(resized(low[2], 4).round().astype(np.uint8), high)
+    assert [scores["bicubic_psnr"], scores["bicubic_ssim"]] == pytest.approx(plain, rel=1e-4)
+
+
+def turns(image):
+    return [
+        each
+        for way in (image, image.swapaxes(-3, -2))
+        for each in (way, *(np.flip(way, axes) for axes in (-2, -3, (-2, -3))))
+    ]
+
+
+@pytest.mark.parametrize("has_small_frames", [False, True])
+def test_a_crop_is_one_part_of_five_consecutive_frames_turned_one_way(tmp_path, seen, has_small_frames):
+    data = write_clips(tmp_path / "data", small_frames=has_small_frames)
+    run = anybatch.train(
+        data, model=None if has_small_frames else "tdan", batch=40, steps=1, imgsz="6x4", out=tmp_path / "run"
+    )
+    assert ('degradation = "files"' in (run.path / "recipe.toml").read_text()) == has_small_frames
+
+    def clip(kind, name, split="train"):
+        return np.stack([Image.open(data / split / kind / name / f"frame{number}.png") for number in range(5, 12)])
+
+    places = {}
+    for name in "ab":
+        high = clip("HR", name)
+        low = (
+            clip("LR_bicubic", name) if has_small_frames else np.stack([resized(each[:32, :40], 0.25) for each in high])
+        )
+        for first, y, x in np.ndindex(3, 5, 7):
+            for height, width in ((4, 6), (6, 4)):
+                pair = (
+                    low[first : first + 5, y : y + height, x : x + width],
+                    high[first + 2, 4 * y :, 4 * x :][: 4 * height, : 4 * width],
+                )
+                for way, (small, large) in enumerate(zip(*map(turns, pair), strict=True)):
+                    if large.shape == (16, 24, 3) and small.shape == (5, 4, 6, 3):
+                        places[large.tobytes()] = small, first, way
+    found = [(low, *places[high.tobytes()]) for low, high in seen[True]]
+    assert all(np.abs(low - wanted.astype(float)).max() <= 0.501 for low, wanted, _, _ in found)
+    assert (len(found), len({first for *_, first, _ in found}), len({way for *_, way in found})) == (40, 3, 8)
+    # Every frame is scored, and a window runs backwards past an end.
+    assert np.array_equal([high for _, high in seen[False]], clip("HR", "c", "val")[:, :32, :40])
+    first, last = seen[False][0][0], seen[False][-1][0]
+    assert np.array_equal([first[:2], last[:2]], [first[:2:-1], last[:2:-1]])
+
+
+def test_the_loss_falls_and_the_run_can_be_scored_again(tmp_path):
+    run = anybatch.train(
+        write_clips(tmp_path / "data"),
+        model="tdan",
+        batch=2,
+        steps=12,
+        imgsz=6,
+        eval_every="100%",
+        out=tmp_path / "run",
+    )
+    for term in ("output_loss", "alignment_loss"):
+        assert run.metrics[11][term] < run.metrics[0][term] / 3
+    assert json.loads(command("eval", run.path, "--json").out) == pytest.approx(run.metrics[-1]["eval"], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("damage", "options", "words"),
+    [
+        (lambda data: None, {"imgsz": 48}, "is 10x8 once it is shrunk, and must be 48x48; lower --imgsz"),
+        (lambda data: None, {"set": {"augment.mosaic": 1.0}}, "must be 0 for this model"),
+        (lambda data: (data / "train/LR_bicubic/a/frame7.png").unlink(), {}, "7 large frames and 6 small"),
+        (
+            lambda data: Image.new("RGB", (9, 8)).save(data / "train/LR_bicubic/b/frame9.png"),
+            {},
+            "is 9x8, and must be 10x8",
+        ),
+        (lambda data: [(data / f"val/HR/c/frame{n}.png").unlink() for n in (5, 6, 7)], {}, "has 4 frames, and needs 5"),
+        (
+            lambda data: [*map(shutil.rmtree, data.glob("*/LR_bicubic"))],
+            {"set": {"degradation": "files"}},
+            "has no LR_bicubic",
+        ),
+    ],
+)
+def test_bad_clips_are_refused(tmp_path, damage, options, words):
+    damage(data := write_clips(tmp_path / "data", small_frames=True))
+    with pytest.raises(anybatch.RefusedError, match=words):
+        anybatch.train(data, out=tmp_path / "run", **{"model": "tdan", "imgsz": 6} | options)
