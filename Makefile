@@ -4,7 +4,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 INSTALL := .venv/bin/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 ENGINE := Cargo.toml Cargo.lock $(shell find crates -type f -not -path '*/tests/*' -not -path '*/examples/*')
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test test-gpu lint
 
 setup: .venv/installed
 
@@ -14,6 +14,10 @@ demo: .venv/installed
 test: .venv/installed .venv/installed-dev
 	cargo test --workspace --exclude anybatch-py --locked
 	.venv/bin/pytest
+
+test-gpu: .venv/installed .venv/installed-dev
+	ANYBATCH_TEST_GPU=1 .venv/bin/pytest tests/test_gpu.py
+	.venv/bin/python benchmarks/step_time.py gpu
 
 lint: .venv/installed-dev
 	cargo fmt --all --check

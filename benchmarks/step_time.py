@@ -41,6 +41,7 @@ class Case(NamedTuple):
     rounds: int
     # Plain PyTorch comes first.
     contenders: list[Contender]
+    device: str = "cpu"
 
 
 def paged(name: str, batch: int, memory: float) -> list[Contender]:
@@ -52,6 +53,7 @@ CASES = {
     "whole": Case("yolov8n", (640, 384), 15, [Contender("plain", 8), Contender("whole", 8, {"strategy": "whole"})]),
     "split": Case("faster-rcnn", (512, 384), 6, [Contender("plain", 4), Contender("split", 4, {"micro_batch": 1})]),
     "quarter": Case("yolov8n", FULL_HD, 3, [Contender("plain", 8), *paged("a quarter of the peak", 8, 0.25)]),
+    "gpu": Case("yolov8n", FULL_HD, 9, [Contender("plain", 16), Contender("half", 16, {"memory": 0.5})], "cuda"),
     # Apart, since each takes 38 GiB of disk.
     **{
         name: Case("yolov8n", FULL_HD, 2, [Contender("plain", 8), contender])
@@ -60,24 +62,30 @@ CASES = {
 }
 
 
-def peak_bytes() -> int:
+def peak_bytes(device: str) -> int:
+    import torch
+
+    if device == "cuda":
+        free, total = torch.cuda.mem_get_info()
+        # The context is what the driver counts beyond PyTorch's own; with a rival's memory in that, 1 GiB at most.
+        return torch.cuda.max_memory_reserved() + min(total - free - torch.cuda.memory_reserved(), 1024 * MIB)
     return int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
 
 
-def work(case: Case, contender: Contender, turns: Connection) -> None:
-    os.environ.update(OMP_NUM_THREADS="1", ANYBATCH_PAGE_CACHE="off" if contender.bypasses_cache else "on")
-    import anybatch
+def workload(model: str, size: tuple[int, int], batch: int, device: str) -> tuple[Any, Any, Any, tuple[Any, Any]]:
+    """A detector, its loss function, its plain step, and their arguments."""
     import torch
     from anybatch.models import build
     from anybatch.models.detector import Target
 
     torch.manual_seed(0)
-    defaults = tomllib.loads((RECIPES / ("rcnn.toml" if case.model == "faster-rcnn" else "yolo.toml")).read_text())
-    detector = build(defaults | {"model": case.model, "classes": "abcd", "backbone": "resnet18", "weights": "none"})
-    images = torch.randint(256, (contender.batch, 3, *case.size[::-1]), dtype=torch.uint8)
-    corners = torch.rand(contender.batch, OBJECTS, 2) * (torch.tensor(case.size) - 60)
-    labels = torch.zeros(OBJECTS, dtype=torch.int64)
-    targets = [Target(torch.cat([each, each + 50], 1), labels, case.size, key) for key, each in enumerate(corners)]
+    defaults = tomllib.loads((RECIPES / ("rcnn.toml" if model == "faster-rcnn" else "yolo.toml")).read_text())
+    detector = build(defaults | {"model": model, "classes": "abcd", "backbone": "resnet18", "weights": "none"})
+    detector.network.to(device)
+    images = torch.randint(256, (batch, 3, *size[::-1]), dtype=torch.uint8, device=device)
+    corners = (torch.rand(batch, OBJECTS, 2) * (torch.tensor(size) - 60)).to(device)
+    labels = torch.zeros(OBJECTS, dtype=torch.int64, device=device)
+    targets = [Target(torch.cat([each, each + 50], 1), labels, size, key) for key, each in enumerate(corners)]
 
     def loss_fn(_: torch.nn.Module, images: torch.Tensor, targets: list[Target]) -> Any:
         return detector.loss(images.float(), targets)
@@ -85,13 +93,29 @@ def work(case: Case, contender: Contender, turns: Connection) -> None:
     def plain(*batch: Any) -> None:
         sum(term.total / max(term.count, 1) for term in loss_fn(detector.network, *batch).values()).backward()
 
+    return detector, loss_fn, plain, (images, targets)
+
+
+def work(case: Case, contender: Contender, turns: Connection) -> None:
+    os.environ.update(OMP_NUM_THREADS="1", ANYBATCH_PAGE_CACHE="off" if contender.bypasses_cache else "on")
+    import anybatch
+    import torch
+
+    detector, loss_fn, plain, batch = workload(case.model, case.size, contender.batch, case.device)
     step = plain if contender.options is None else anybatch.Step(detector.network, loss_fn, **contender.options)
     while turns.recv():
         detector.network.zero_grad()
         cpu, wall = time.process_time(), time.perf_counter()
-        step(images, targets)
+        step(*batch)
+        getattr(torch, case.device).synchronize()
         seconds = [(time.process_time() - cpu) / contender.batch, (time.perf_counter() - wall) / contender.batch]
-        turns.send((*seconds, peak_bytes(), str(getattr(step, "plan", ""))))
+        turns.send((*seconds, peak_bytes(case.device), str(getattr(step, "plan", ""))))
+
+
+def has_gpu() -> bool:
+    import torch
+
+    return torch.cuda.is_available()
 
 
 def run(case: Case, rounds: int) -> None:
@@ -149,6 +173,8 @@ def main() -> None:
     for name in options.cases:
         if name == "operation":
             operation()
+        elif CASES[name].device == "cuda" and not has_gpu():
+            print(f"{name}: skipped, since PyTorch finds no GPU")
         else:
             run(CASES[name], options.rounds or CASES[name].rounds)
 

@@ -6,7 +6,9 @@ from support import ROOT, write_scenes
 
 # The user's cache stays untouched. A temporary folder will not do, since it may be a tmpfs, which cannot take pages.
 CACHE = ROOT / "target" / f"test-cache-{os.getpid()}"
-os.environ.update(XDG_CACHE_HOME=str(CACHE), YOLO_CONFIG_DIR=str(CACHE), YOLO_OFFLINE="true", CUDA_VISIBLE_DEVICES="")
+os.environ.update(XDG_CACHE_HOME=str(CACHE), YOLO_CONFIG_DIR=str(CACHE), YOLO_OFFLINE="true")
+if "ANYBATCH_TEST_GPU" not in os.environ:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 @pytest.fixture(scope="session", autouse=True)

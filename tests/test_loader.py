@@ -77,6 +77,16 @@ def test_a_position_resumes_mid_epoch_and_refuses_another_sequence(make):
         make(batch=2).load_state_dict(loader.state_dict())
 
 
+def test_an_epoch_that_was_finished_is_not_replayed_and_nested_loops_are_refused(make):
+    loader, resumed = make(batch=np.int64(4)), make()
+    list(loader)
+    resumed.load_state_dict(loader.state_dict())
+    resumed.set_epoch(0)
+    assert (contents(resumed), contents(resumed)) == ([], contents(loader))
+    with pytest.raises(anybatch.RunError, match="inside a loop"):
+        [next(iter(loader)) for _ in loader]
+
+
 def test_leaving_a_loop_stops_the_threads_and_the_next_loop_is_a_new_epoch(make):
     gc.collect()
     loader, reference = make(), make()
@@ -128,7 +138,9 @@ def test_the_report_blames_a_stage_only_if_the_loop_waits(make):
     assert (starved.report().stage_seconds["augment"] > 0, idle.report().culprit) == (True, None)
     busy = make(imgsz="2048x2048")
     list(busy)
+    time.sleep(0.1)
     report = busy.report()
+    assert report.wait_share == busy.report().wait_share
     assert report.culprit == max(report.stage_seconds, key=report.stage_seconds.get)
     assert "of their time, so give the loader more cores" in str(report)
 
@@ -138,6 +150,8 @@ def test_the_report_blames_a_stage_only_if_the_loop_waits(make):
     [
         ({"masks": True}, "has a mask; add masks, or pass masks=False"),
         ({"split": "test"}, "choose train or val"),
+        ({"augment": {"close_mosaic": "10ep"}}, "no close_mosaic"),
+        ({"augment": None}, "augment is None"),
         ({"batch": 0}, "`batch` is 0"),
         ({"imgsz": "big"}, "not an image size"),
         ({"augment": {"flipp": 1}}, "did you mean `augment.flip`"),

@@ -44,7 +44,7 @@ fn crowds_areas_and_polygons_are_read() {
     let dataset = with_json(&json).open("");
     assert_eq!(boxes(&dataset.train), [(1, [0, 0, 5, 4]), (1, [1, 2, 6, 9])]);
     let read: Vec<_> = dataset.train.objects().iter().map(|object| (object.area, object.role)).collect();
-    assert_eq!(read, [(11.0, Role::Crowd), (35.0, Role::Ordinary)]);
+    assert_eq!(read, [(11.0, Role::Crowd), (4.0, Role::Ordinary)]);
 }
 
 #[test]

@@ -157,6 +157,44 @@ fn shards_are_found_by_folder_glob_count_or_bare_name() {
 }
 
 #[test]
+fn held_out_shards_and_second_copies_never_join_the_training_data() {
+    let set = Scratch::new();
+    for (index, name) in ["coco_train", "petsVal", "coco_test-dev", "coco_testdev", "holdout"].iter().enumerate() {
+        set.write(&format!("{name}.record"), shard(&[record(index)]));
+    }
+    let dataset = set.open("");
+    assert_eq!((sizes(&dataset), warnings(&dataset)), ([1, 1, 2], vec!["labels-unused"]));
+    for twin in ["coco_train.record.gz", "coco_train.record-00000-of-00001"] {
+        set.write(twin, shard(&[record(0)]));
+        assert_says(&set.error(""), "several-datasets", None, "two copies");
+        fs::remove_file(set.path(twin)).unwrap();
+    }
+}
+
+#[test]
+fn a_map_in_the_folder_above_is_named_or_if_it_is_anothers_passed_over() {
+    let set = Scratch::new();
+    set.write("pets/train.record", shard(&[record(0)])).write("label_map.txt", MAP);
+    assert_eq!(warnings(&set.open("pets")), ["path-relocated"]);
+    set.write("label_map.txt", "item { id: 1 name: 'person' }");
+    assert_eq!(set.open("pets").classes, ["1", "2", "dog"]);
+    set.write(
+        "pets/map.pbtxt",
+        r"item { id: 1 name: 'caf\xc3\xa9 \u732b' descendant_ids: [2, 3] } item { id: 3 name: 'dog' }",
+    );
+    assert_eq!(set.open("pets").classes, ["café 猫", "dog"]);
+}
+
+#[test]
+fn an_inflated_copy_that_has_lost_whole_records_is_made_again() {
+    let set = with_shard(&[]);
+    set.write("data", gzip(&shard(&[record(0), record(1)])));
+    let copy = open_cached(&set).unwrap().train.sample(0).record.unwrap().file().to_owned();
+    fs::write(copy, shard(&[record(0)])).unwrap();
+    assert_eq!(sizes(&open_cached(&set).unwrap()), [2, 0, 0]);
+}
+
+#[test]
 fn every_kind_of_mask_gives_the_same_pixels() {
     let pngs = [
         mask_png(20, ColorType::Grayscale, BitDepth::Eight, [&[0], &[255]]),
@@ -222,7 +260,7 @@ fn label_maps_in_any_spelling_or_none() {
     }
     assert_says(&set.write("label_map.pbtxt", "item {\n id: one }").error(""), "bad-config", 2, "the id is `one`");
     fs::remove_file(set.path("label_map.pbtxt")).unwrap();
-    assert_eq!(set.open("").classes, ["dog"]);
+    assert_eq!(set.open("").classes, ["1", "2", "dog"]);
 }
 
 #[test]

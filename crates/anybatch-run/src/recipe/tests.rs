@@ -74,7 +74,8 @@ fn a_mistake_is_named_with_its_remedy() {
         ("batch=0", "`batch` is 0"),
         ("lr=nan", "`lr` is NaN"),
         ("warmup=3", "needs a unit"),
-        ("imgsz=10", "sides from 64"),
+        ("imgsz=10", "must be from 64"),
+        ("model=tdan imgsz=native", "cannot be native"),
         ("min_size=[]", "at least one `min_size`"),
         ("rcnn.roi_regions=0", "`rcnn.roi_regions` is 0"),
     ] {
@@ -86,7 +87,7 @@ fn a_mistake_is_named_with_its_remedy() {
 #[test]
 fn every_key_is_documented() {
     let manual = include_str!("../../../../docs/recipe.md");
-    for settings in ["model=yolov8n steps=1", "model=ssd-mobilenet", "model=faster-rcnn"] {
+    for settings in ["model=yolov8n steps=1", "model=ssd-mobilenet", "model=faster-rcnn", "model=tdan"] {
         for key in choices::flatten(recipe(settings).to_toml().unwrap().parse().unwrap()).keys() {
             assert!(manual.contains(&format!("`{key}`")), "docs/recipe.md lacks `{key}`");
         }
