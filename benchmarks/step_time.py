@@ -165,14 +165,33 @@ def operation() -> None:
     print(f"the pager adds {statistics.median(added):.1f} microseconds an operation")
 
 
+def deformable() -> None:
+    """One of TDAN's deformable convolutions on its crops, beside torchvision's."""
+    import torch
+    from anybatch.models.tdan.deformable import DeformableConv
+    from torchvision.ops import deform_conv2d
+
+    torch.set_num_threads(1)
+    layer, inputs = DeformableConv(64, 8), [torch.randn(4, width, 48, 48, requires_grad=True) for width in (64, 144)]
+    ways = {"anybatch": layer, "torchvision": lambda *inputs: deform_conv2d(*inputs, layer.weight, padding=1)}
+    seconds: dict[str, list[float]] = {name: [] for name in ways}
+    for name in [*ways] * 7:
+        started = time.process_time()
+        ways[name](*inputs).sum().backward()
+        seconds[name].append((time.process_time() - started) / 4)
+    print(", ".join(f"{name} {statistics.median(each) * 1e3:.0f} ms" for name, each in seconds.items()), "an image")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("cases", nargs="+", choices=[*CASES, "operation"])
+    parser.add_argument("cases", nargs="+", choices=[*CASES, "operation", "deformable"])
     parser.add_argument("--rounds", type=int, help="timed turns of each contender")
     options = parser.parse_args()
     for name in options.cases:
         if name == "operation":
             operation()
+        elif name == "deformable":
+            deformable()
         elif CASES[name].device == "cuda" and not has_gpu():
             print(f"{name}: skipped, since PyTorch finds no GPU")
         else:

@@ -23,6 +23,7 @@ from safetensors.numpy import load_file
 RECIPE = "--model ssd-mobilenet --weights none --imgsz 96 --batch 5 --steps 6 --precision fp64 --optimizer sgd"
 FLAGS = [*RECIPE.split(), "--eval-every=never", "--checkpoint-every=2step", "--devices=cpu"]
 HOSTS = [f"anybatch-{os.getpid()}-{number}" for number in range(2)]
+SETTINGS = {"GLOO_SOCKET_IFNAME": "wire", "OMP_NUM_THREADS": "1", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
 ADDRESSES = ["192.0.2.1", "192.0.2.2"]
 
 
@@ -55,7 +56,7 @@ def start(number: int, data: Path, out: Path) -> subprocess.Popen[bytes]:
     torchrun += ["--rdzv-backend=c10d", f"--rdzv-endpoint={ADDRESSES[0]}:29400", f"--rdzv-id={out.name}"]
     torchrun += [f"--local-addr={ADDRESSES[number]}", f"--rdzv-conf=is_host={int(number == 0)}"]
     command = ["ip", "netns", "exec", HOSTS[number], *torchrun, "-m", "anybatch", "train", data, *FLAGS, "--out", out]
-    return subprocess.Popen(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "wire", "OMP_NUM_THREADS": "1"})
+    return subprocess.Popen(command, env=os.environ | SETTINGS)
 
 
 def on_two_hosts(data: Path, out: Path, kills: bool) -> None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import time
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -11,6 +13,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch import distributed as dist
+from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
+from torch.distributed.rendezvous import rendezvous
 
 from .._engine import RefusedError, RunError
 
@@ -37,6 +41,25 @@ def rank_and_count() -> tuple[int, int]:
     return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
+def _name_of_attempt(store: Store, rank: int, count: int) -> str:
+    """A word that the living ranks share, and no earlier ones did.
+
+    torchrun's store outlives a restart, with the dead workers' addresses in it, and its count of restarts is each
+    machine's own. So each rank asks under a new word, and the leader answers whatever it finds until all have heard.
+    """
+    own, others = uuid.uuid4().hex, range(1, count)
+    if rank:
+        store.set(f"anybatch/asks/{rank}", own)
+        name = store.get(f"anybatch/answer/{own}").decode()
+        store.set(f"{name}/heard/{rank}", "")
+        return name
+    while not store.check([f"{own}/heard/{other}" for other in others]):
+        for other in others:
+            store.set(f"anybatch/answer/{store.get(f'anybatch/asks/{other}').decode()}", own)
+        time.sleep(0.05)
+    return own
+
+
 class Peers:
     """Every rank must call each method, in the same order. It has its own groups, apart from a user's."""
 
@@ -46,8 +69,10 @@ class Peers:
         self.device, self._groups = device, dict[tuple[int, ...], Any]()
         with talking():
             if not dist.is_initialized():
-                shared = store and f"file://{store}"
-                dist.init_process_group("gloo", shared, rank=self.rank, world_size=self.count, timeout=_PATIENCE)
+                address = f"file://{store}" if store else "env://"
+                shared, _, _ = next(rendezvous(address, self.rank, self.count, timeout=_PATIENCE))
+                fresh = PrefixStore(_name_of_attempt(shared, self.rank, self.count), shared)
+                dist.init_process_group("gloo", store=fresh, rank=self.rank, world_size=self.count, timeout=_PATIENCE)
             self._control: Any = dist.new_group(backend="gloo", timeout=_PATIENCE)
         if len(set(kinds := self.exchange(device.type))) > 1:
             raise RefusedError(f"the workers are on {', '.join(kinds)}; put all on GPUs, or all on the CPU")
