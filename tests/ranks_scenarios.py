@@ -16,6 +16,7 @@ from torch import distributed as dist
 from torch import nn
 
 RANK = int(os.environ["RANK"])
+DEVICE = f"cuda:{RANK}" if torch.cuda.is_available() else "cpu"
 
 
 class Net(nn.Module):
@@ -62,12 +63,13 @@ def plain(model, images, marks, group):
 
 def check(shares, norms=True, loss=loss_fn, prepare=lambda model: None, **options):
     torch.manual_seed(0)
-    reference = Net(norms).double()
+    reference = Net(norms).double().to(DEVICE)
     # Only the first rank starts with the reference's weights.
-    model = Net(norms).double() if RANK else copy.deepcopy(reference)
+    model = Net(norms).double().to(DEVICE) if RANK else copy.deepcopy(reference)
     step, batch, own = anybatch.Step(model, loss, **options), sum(shares), sum(shares[:RANK])
     for seed in range(2):
         images, marks = randn(batch, 3, 48, 48, seed=seed), torch.tensor([2, 1, *[0] * batch][:batch])
+        images, marks = images.to(DEVICE), marks.to(DEVICE)
         if seed:
             prepare(model)
         found = step(images[own : own + shares[RANK]], marks[own : own + shares[RANK]])
@@ -144,15 +146,24 @@ def ranks_that_take_other_paths_are_refused():
         check([2, 2, 2], prepare=prepare)
 
 
+def a_collective_in_the_loss_is_refused():
+    def loss(model, images, marks):
+        dist.all_reduce(torch.ones(1))
+        return loss_fn(model, images, marks)
+
+    with pytest.raises(anybatch.RefusedError, match="calls torch"):
+        check([3, 1, 2], loss=loss)
+
+
 def buckets_leave_during_backward():
-    model, events = nn.Sequential(*(nn.Linear(600, 600) for _ in range(4))), []
+    model, events = nn.Sequential(*(nn.Linear(600, 600) for _ in range(4))).to(DEVICE), []
     step = anybatch.Step(model, lambda model, x: model(x).sum(), group=1)
-    step(torch.ones(1, 600))
+    step(torch.ones(1, 600, device=DEVICE))
     model[0].weight.register_hook(lambda _: events.append("first layer"))
     with pytest.MonkeyPatch.context() as patch:
         real = dist.all_reduce
         patch.setattr(dist, "all_reduce", lambda *args, **kwargs: events.append("sent") or real(*args, **kwargs))
-        step(torch.ones(1, 600))
+        step(torch.ones(1, 600, device=DEVICE))
     assert events.index("first layer") >= 3
 
 
@@ -173,6 +184,7 @@ SCENARIOS = [
     one_rank_runs_out_of_memory,
     a_plain_loss_needs_whole_groups,
     ranks_that_take_other_paths_are_refused,
+    a_collective_in_the_loss_is_refused,
     buckets_leave_during_backward,
     the_loader_shares_its_batches,
 ]

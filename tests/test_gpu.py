@@ -3,8 +3,8 @@
 import anybatch
 import pytest
 import torch
-from support import MIB, assert_same_step, command, randn, write_clips, write_scenes
-from test_ranks import FAMILIES, assert_same_run, rows_of
+from support import MIB, ROOT, assert_same_step, command, python, randn, write_clips, write_scenes
+from test_ranks import FAMILIES, TORCHRUN, assert_same_run, rows_of
 from torch import nn
 
 GPUS = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
@@ -33,7 +33,16 @@ def test_every_strategy_gives_the_cpus_run(on_cpu, tmp_path, flags):
 
 @pytest.mark.skipif(len(GPUS) < 2, reason="needs two GPUs")
 def test_several_gpus_give_the_cpus_run(on_cpu, tmp_path):
-    assert_same_run(trained(tmp_path, *on_cpu[0], "--devices", *GPUS[:3]), on_cpu[1])
+    recipe, wanted = on_cpu
+    assert_same_run(trained(tmp_path / "teams", *recipe, "--devices", *GPUS[:3]), wanted)
+    alone = trained(tmp_path / "alone", *recipe, "--group=2", "--devices=cpu")
+    assert_same_run(trained(tmp_path / "groups", *recipe, "--group=2", "--devices", *GPUS[:2]), alone)
+
+
+@pytest.mark.skipif(len(GPUS) < 3, reason="needs three GPUs")
+def test_step_over_nccl(scenes, tmp_path):
+    done = python(*TORCHRUN, "--nproc-per-node=3", ROOT / "tests" / "ranks_scenarios.py", scenes, tmp_path)
+    assert done.status == 0, done.err
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])

@@ -69,7 +69,7 @@ def test_workers_give_the_losses_weights_and_scores_of_one(tmp_path, family, wor
 def test_step_and_loader_under_torchrun(scenes, tmp_path):
     done = python(*TORCHRUN, "--nproc-per-node=3", ROOT / "tests" / "ranks_scenarios.py", scenes, tmp_path)
     assert done.status == 0, done.err
-    assert [len(json.loads((tmp_path / f"{rank}.json").read_text())) for rank in range(3)] == [11] * 3
+    assert [len(json.loads((tmp_path / f"{rank}.json").read_text())) for rank in range(3)] == [12] * 3
 
 
 DDP = """
@@ -156,6 +156,12 @@ def test_an_error_that_all_workers_meet_is_shown_once(tmp_path):
         anybatch.train(tmp_path / "absent", devices=["cpu:0", "cpu:1"])
     done = command("train", tmp_path / "absent", "--devices", "cpu:0", "cpu:1")
     assert (done.status, done.err.count("missing-path")) == (2, 1)
+
+
+def test_workers_with_other_recipes_are_refused(scenes):
+    script = f'exec {sys.executable} -m anybatch plan "$@" --batch $((2 + 6 * RANK))'
+    done = python(*TORCHRUN, "--nproc-per-node=2", "--no-python", "sh", "-c", script, "sh", scenes, *SSD)
+    assert "worker 1 differs from worker 0: its batch is 8, not 2" in done.err
 
 
 def test_torchrun_restarts_from_the_last_checkpoint(scenes, tmp_path):

@@ -160,6 +160,27 @@ def test_the_loss_falls_and_the_run_can_be_scored_again(tmp_path):
     assert json.loads(command("eval", run.path, "--json").out) == pytest.approx(run.metrics[-1]["eval"], rel=1e-4)
 
 
+def test_other_clips_with_the_same_frame_names_cannot_resume_a_run(tmp_path):
+    data = write_clips(tmp_path / "data")
+    options = {"model": "tdan", "batch": 1, "steps": 1, "imgsz": 4, "eval_every": "never", "out": tmp_path / "run"}
+    anybatch.train(data, **options)
+    anybatch.train(data.rename(tmp_path / "moved"), resume=True, **options)
+    (tmp_path / "moved/train/HR/a").rename(tmp_path / "moved/train/HR/z")
+    with pytest.raises(anybatch.RefusedError, match="have changed"):
+        anybatch.train(tmp_path / "moved", resume=True, **options)
+
+
+def test_shrunken_frames_are_never_taken_for_the_truth(tmp_path, capfd):
+    data = write_clips(tmp_path / "data", small_frames=True) / "train"
+    shutil.copytree(data / "LR_bicubic", data / "BDx4")
+    for old, new in (("HR", "GT"), ("LR_bicubic", "BIx4")):
+        (data / old).rename(data / new)
+    run = anybatch.train(data, steps=0, imgsz=4, out=tmp_path / "run")
+    messages = capfd.readouterr().err
+    assert ("train 1 clips, val 1" in messages, "labels-unused" in messages) == (True, True)
+    assert 'degradation = "files"' in (run.path / "recipe.toml").read_text()
+
+
 @pytest.mark.parametrize(
     ("damage", "options", "words"),
     [

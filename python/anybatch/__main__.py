@@ -6,7 +6,11 @@ from . import _engine
 
 
 def main() -> int:
-    return _engine.main(sys.argv[1:])
+    status = _engine.main(sys.argv[1:])
+    # NCCL warns if it is not shut down, but after a failure that could wait for the dead.
+    if status == 0 and (dist := sys.modules.get("torch.distributed")) and dist.is_available() and dist.is_initialized():
+        dist.destroy_process_group()
+    return status
 
 
 if __name__ == "__main__":

@@ -25,6 +25,9 @@ pub(crate) enum Command {
         /// The run folder [default: runs/demo]
         #[arg(long, value_name = "RUN")]
         out: Option<PathBuf>,
+        /// A GPU's index, or cpu [default: GPU 0 if there is one]
+        #[arg(long, value_name = "DEVICE")]
+        devices: Option<String>,
     },
     /// List what can be trained on, with its free memory
     Devices {
@@ -242,6 +245,10 @@ impl RecipeArgs {
 }
 
 impl MachineArgs {
+    pub(crate) fn on(device: Option<&String>) -> Self {
+        Self { devices: device.into_iter().cloned().collect(), ..Self::default() }
+    }
+
     /// For one of the workers on these devices.
     pub(crate) fn placement(&self, devices: &[String], worker: Worker) -> Result<Placement> {
         let memory = match self.memory[..] {

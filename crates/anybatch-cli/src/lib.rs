@@ -70,7 +70,7 @@ fn execute(command: Command, arguments: &[OsString], worker: Option<&Worker>, ru
         Command::Eval(eval) if eval.run.is_none() => {
             return score_results(eval).map(|scores| shown(&scores, eval.json));
         }
-        Command::Demo { .. } => &MachineArgs::default(),
+        Command::Demo { devices, .. } => &MachineArgs::on(devices.as_ref()),
         Command::Train(train) => &train.machine,
         Command::Plan(plan) => &plan.train.machine,
         Command::Eval(eval) => &eval.machine,
@@ -86,7 +86,7 @@ fn execute(command: Command, arguments: &[OsString], worker: Option<&Worker>, ru
 fn run_here(command: Command, placement: Placement, runtime: &dyn Runtime) -> Result<String> {
     let console = Console::new(&placement.worker);
     let job = match command {
-        Command::Demo { out } => scenes::demo(out, placement)?,
+        Command::Demo { out, .. } => scenes::demo(out, placement)?,
         Command::Train(train) => train.job(placement)?,
         Command::Plan(plan) => {
             let PlanArgs { json, train } = *plan;

@@ -11,8 +11,9 @@ use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
 use serde::Serialize;
 
-/// Any of these shows a GPU even where NVML does not answer: NVIDIA's driver, WSL's, and ROCm's.
-const DEVICE_FILES: [&str; 3] = ["/dev/nvidiactl", "/dev/dxg", "/dev/kfd"];
+/// These show a GPU that NVML does not.
+const NVIDIA_DRIVER: &str = "/dev/nvidiactl";
+const ROCM_DRIVER: &str = "/dev/kfd";
 const JETSON: &str = "/etc/nv_tegra_release";
 
 #[derive(Clone, Debug, Serialize)]
@@ -109,7 +110,9 @@ impl Machine {
             }
             Ok((gpus, driver)) => (gpus, driver, None),
             Err(error) => {
-                let has_gpu = DEVICE_FILES.iter().any(|file| Path::new(file).exists());
+                let has_gpu =
+                    Path::new(if torch.is_some_and(|torch| torch.is_rocm) { ROCM_DRIVER } else { NVIDIA_DRIVER })
+                        .exists();
                 (
                     Vec::new(),
                     None,
@@ -126,7 +129,8 @@ impl Machine {
             Some(list) => gpus = visible(&gpus, list),
             None => {}
         }
-        let problem = torch.filter(|_| !gpus.is_empty()).and_then(|torch| mismatch(torch, driver));
+        let problem =
+            torch.filter(|_| !gpus.is_empty() || unlisted.is_some()).and_then(|torch| mismatch(torch, driver));
         Self { cpu, gpus, unlisted, problem, cuda_visible_devices }
     }
 

@@ -14,6 +14,9 @@ use anybatch_run::{Error, MEETING_PLACE, Result, Runtime, Worker};
 use rustix::process::{Signal, set_parent_process_death_signal};
 use serde::{Deserialize, Serialize};
 
+/// Unlike `-m anybatch`, this imports nothing from the working directory.
+const WORKER: &str =
+    "import sys; sys.path[:] = filter(None, sys.path); from anybatch.__main__ import main; sys.exit(main())";
 const RESULT: &str = "result";
 const FIRST_ERROR: &str = "error";
 const POLL: Duration = Duration::from_millis(50);
@@ -58,7 +61,7 @@ impl Drop for Crew {
 
 fn start(rank: usize, count: usize, arguments: &[OsString], folder: &Path, python: &Path) -> io::Result<Child> {
     let mut command = Command::new(python);
-    command.args(["-m", "anybatch"]).args(arguments).stdin(Stdio::null()).env(MEETING_PLACE, folder);
+    command.args(["-c", WORKER]).args(arguments).stdin(Stdio::null()).env(MEETING_PLACE, folder);
     for (name, number) in [("RANK", rank), ("LOCAL_RANK", rank), ("WORLD_SIZE", count), ("LOCAL_WORLD_SIZE", count)] {
         command.env(name, number.to_string());
     }

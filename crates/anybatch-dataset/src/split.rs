@@ -131,6 +131,16 @@ impl Split {
     /// Of the files' names and sizes and of the boxes, wherever the dataset lies. Checkpoints store it.
     pub fn digest(&self) -> u64 {
         let mut hasher = Xxh3::new();
+        // Frames have the same names in every clip, so the folders in which clips differ count too.
+        let clips = self.samples().filter(|sample| sample.clip.is_some()).map(|sample| sample.path);
+        let first = clips.clone().next();
+        let root = first
+            .and_then(|first| first.ancestors().skip(1).find(|root| clips.clone().all(|path| path.starts_with(root))));
+        for path in clips.clone() {
+            hasher.update(
+                root.and_then(|root| path.strip_prefix(root).ok()).unwrap_or(path).as_os_str().as_encoded_bytes(),
+            );
+        }
         for file in self.samples().flat_map(Sample::files) {
             hasher.update(file.path.file_name().unwrap_or_default().as_encoded_bytes());
             let objects =
@@ -161,7 +171,7 @@ impl Split {
         Sample { path, record: record.as_deref(), clip: clip.as_deref(), size, orientation, objects, masks }
     }
 
-    pub fn samples(&self) -> impl ExactSizeIterator<Item = Sample<'_>> {
+    pub fn samples(&self) -> impl ExactSizeIterator<Item = Sample<'_>> + Clone {
         (0..self.len()).map(|index| self.sample(index))
     }
 }

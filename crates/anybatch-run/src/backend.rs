@@ -114,7 +114,7 @@ pub trait Backend {
 /// Seconds that a step spends between workers.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Link {
-    /// If they cut a group between them.
+    /// Those of this worker's team, if it has one.
     pub meetings: f64,
     pub gradient: f64,
 }

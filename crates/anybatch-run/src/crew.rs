@@ -19,8 +19,8 @@ pub(crate) struct Member {
     peak_bytes: u64,
     budget_bytes: u64,
     step_seconds: f64,
-    /// Whether it has only part of a group.
-    meets: bool,
+    /// 0 unless it has only part of a group.
+    meeting_seconds: f64,
     /// Its step with the whole batch, if that fits.
     alone_seconds: Option<f64>,
 }
@@ -28,7 +28,7 @@ pub(crate) struct Member {
 #[derive(Clone, Debug)]
 pub(crate) struct Crew {
     pub(crate) members: Vec<Member>,
-    link: Link,
+    gradient_seconds: f64,
     batch: usize,
 }
 
@@ -38,6 +38,7 @@ impl Crew {
         let Placed { backend, fitting, share, .. } = placed;
         let alone = fitting.what_if(|own, _| (own.batch, own.group, own.shared) = (recipe.batch, recipe.group, false));
         let (plan, images) = (fitting.plan(), share.of(recipe.batch, recipe.batch).len());
+        let Link { meetings, gradient } = backend.measure_link()?;
         let own = Member {
             device: device.to_owned(),
             images,
@@ -45,19 +46,19 @@ impl Crew {
             peak_bytes: plan.peak_bytes,
             budget_bytes: fitting.budget(),
             step_seconds: if images > 0 { plan.step_seconds } else { 0.0 },
-            meets: fitting.request().shared,
+            meeting_seconds: meetings,
             alone_seconds: alone.ok().map(|plan| plan.step_seconds),
         };
-        Ok(Self { members: exchange(backend.as_mut(), &own)?, link: backend.measure_link()?, batch: recipe.batch })
+        Ok(Self { members: exchange(backend.as_mut(), &own)?, gradient_seconds: gradient, batch: recipe.batch })
     }
 
     fn meeting_seconds(&self) -> f64 {
-        if self.members.iter().any(|member| member.meets) { self.link.meetings } else { 0.0 }
+        self.members.iter().map(|member| member.meeting_seconds).fold(0.0, f64::max)
     }
 
     pub(crate) fn step_seconds(&self) -> f64 {
         let slowest = self.members.iter().map(|member| member.step_seconds).fold(0.0, f64::max);
-        slowest + self.meeting_seconds() + self.link.gradient
+        slowest + self.meeting_seconds() + self.gradient_seconds
     }
 
     pub(crate) fn lines(&self) -> impl Iterator<Item = (&'static str, String)> {
@@ -91,7 +92,7 @@ mod tests {
 
     #[test]
     fn advice_comes_only_when_meetings_cost_much() {
-        let advice = |meets, meetings| {
+        let advice = |meeting_seconds| {
             let member = Member {
                 device: String::new(),
                 images: 8,
@@ -99,15 +100,13 @@ mod tests {
                 peak_bytes: 0,
                 budget_bytes: 0,
                 step_seconds: 1.0,
-                meets,
+                meeting_seconds,
                 alone_seconds: Some(2.0),
             };
-            Crew { members: vec![member; 2], link: Link { meetings, gradient: 0.0 }, batch: 16 }.advice()
+            Crew { members: vec![member; 2], gradient_seconds: 0.0, batch: 16 }.advice()
         };
-        assert_eq!((advice(true, 0.05), advice(false, 3.0)), (None, None));
-        assert!(
-            advice(true, 0.25).unwrap().starts_with("meetings between the workers take 20% of the step; --group 8")
-        );
-        assert!(advice(true, 3.0).unwrap().starts_with("one device would take only 2.0s a step: meetings"));
+        assert_eq!((advice(0.05), advice(0.0)), (None, None));
+        assert!(advice(0.25).unwrap().starts_with("meetings between the workers take 20% of the step; --group 8"));
+        assert!(advice(3.0).unwrap().starts_with("one device would take only 2.0s a step: meetings"));
     }
 }

@@ -66,17 +66,20 @@ fn locked_metrics(path: &Path) -> io::Result<File> {
 }
 
 /// Why this recipe cannot go on in that folder on this data, if it cannot.
-fn obstacle(path: &Path, recipe: &Recipe, digest: &str) -> Option<String> {
+fn obstacle(path: &Path, recipe: &Recipe, steps: u64, digest: &str) -> Option<String> {
     let stored = match Recipe::read(&path.join(RECIPE)) {
         Ok(stored) => stored,
         Err(error) => return Some(error.to_string()),
     };
+    let newest = Checkpoints(path.join(CHECKPOINTS)).newest();
+    let has_last_row =
+        || fs::read_to_string(path.join(METRICS)).is_ok_and(|rows| rows.contains(&format!("{{\"step\":{steps},")));
     let differences = stored.differences(recipe);
     if !differences.is_empty() {
-        Some(format!("its {}; give the flags that it was started with", differences.join(", its ")))
-    } else if !path.join(CHECKPOINTS).is_dir() {
+        Some(format!("its {}; pass its own values", differences.join(", its ")))
+    } else if !path.join(CHECKPOINTS).is_dir() || newest.is_none() && has_last_row() {
         Some("it keeps no checkpoints; start another run from its last.safetensors, with --weights".into())
-    } else if Checkpoints(path.join(CHECKPOINTS)).newest().is_some_and(|progress| progress.data != digest) {
+    } else if newest.is_some_and(|progress| progress.data != digest) {
         Some("the dataset's images or boxes have changed; restore them, or start another run with --weights".into())
     } else if locked_metrics(path).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
         Some("another process is training in it; stop that one first".into())
@@ -106,7 +109,7 @@ pub(crate) fn choose(
     let may_resume = job.resume || job.placement.worker.restarts;
     let is_this_run = |path: &PathBuf| {
         let is_finished = Checkpoints(path.join(CHECKPOINTS)).newest().is_some_and(|progress| progress.step == steps);
-        job.resume || !is_finished && obstacle(path, recipe, digest).is_none()
+        job.resume || !is_finished && obstacle(path, recipe, steps, digest).is_none()
     };
     let latest =
         || numbered(&name).take_while(|path| !is_vacant(path)).last().filter(|path| may_resume && is_this_run(path));
@@ -117,7 +120,7 @@ pub(crate) fn choose(
         return Err(Error::Refused(format!(
             "{shown} is taken, and a run is never overwritten; choose another --out, or go on with it by --resume"
         )));
-    } else if let Some(why) = resumes.then(|| obstacle(&path, recipe, digest)).flatten() {
+    } else if let Some(why) = resumes.then(|| obstacle(&path, recipe, steps, digest)).flatten() {
         return Err(Error::Refused(format!("the run in {shown} cannot be resumed: {why}")));
     }
     Ok(Destination { path, resumes })
@@ -154,6 +157,10 @@ impl RunFolder {
 
     fn failure(&self, error: &io::Error) -> Error {
         Error::Failed(cannot_write(&self.path, error))
+    }
+
+    pub(crate) fn has_rows(&self) -> bool {
+        self.metrics.metadata().is_ok_and(|file| file.len() > 0)
     }
 
     /// Drops the rows of steps that will be done again.

@@ -50,7 +50,8 @@ pub(crate) fn rates(recipe: &Recipe, length: Length, step: u64) -> Rates {
             LrSchedule::Linear => towards_final(1.0 - progress),
             LrSchedule::Cosine => towards_final(f64::midpoint(1.0, (PI * progress).cos())),
             LrSchedule::Step => {
-                let passed = recipe.lr_milestones.iter().filter(|&&milestone| step >= length.steps_in(milestone).max(1));
+                let passed =
+                    recipe.lr_milestones.iter().filter(|&&milestone| step >= length.steps_in(milestone).max(1));
                 recipe.lr_gamma.powi(passed.count() as i32)
             }
         };

@@ -10,10 +10,12 @@ use crate::probe::{Hardest, Probed};
 use crate::recipe::Recipe;
 use crate::shares::{Division, Offer};
 use crate::worker::exchange;
-use crate::{Backend, Budget, DeviceInfo, Event, Observer, Placement, Result, Runtime};
+use crate::{Backend, Budget, DeviceInfo, Error, Event, Observer, Placement, Result, Runtime};
 
 pub(crate) struct Site<'a> {
     placement: &'a Placement,
+    /// Whatever else than the recipe the workers must have in common.
+    work: String,
     pub(crate) device: DeviceInfo,
     runtime: &'a dyn Runtime,
     observer: &'a dyn Observer,
@@ -28,8 +30,13 @@ fn subject(recipe: &Recipe, hardest: Hardest, device: &DeviceInfo) -> String {
 }
 
 impl<'a> Site<'a> {
-    pub(crate) fn open(placement: &'a Placement, runtime: &'a dyn Runtime, observer: &'a dyn Observer) -> Result<Self> {
-        Ok(Self { placement, device: runtime.open_device(&placement.device)?, runtime, observer })
+    pub(crate) fn open(
+        placement: &'a Placement,
+        work: String,
+        runtime: &'a dyn Runtime,
+        observer: &'a dyn Observer,
+    ) -> Result<Self> {
+        Ok(Self { placement, work, device: runtime.open_device(&placement.device)?, runtime, observer })
     }
 
     /// `host_bytes` is what the data takes beside the model, and `reuse_within` how it would use room for a cache.
@@ -49,6 +56,7 @@ impl<'a> Site<'a> {
         let mut request = placement.request(device, budget, recipe.batch, recipe.group);
         request.check()?;
         let mut backend = self.runtime.load(recipe, budget, request.backing.clone(), &placement.worker)?;
+        self.check_agreement(backend.as_mut(), recipe)?;
         if let fresh @ [_, ..] = &backend.fresh_tensors()?[..] {
             let message =
                 format!("{} has nothing that fits these, which start afresh: {}", recipe.weights, fresh.join(", "));
@@ -61,7 +69,7 @@ impl<'a> Site<'a> {
 
         let lease = request.lease();
         let (mut probed, cache) = (Probed { backend: backend.as_mut(), hardest }, cache_folder().join("measurements"));
-        let measured = measure_once(&mut probed, &request, &cache, &subject(recipe, hardest, device))?;
+        let mut measured = measure_once(&mut probed, &request, &cache, &subject(recipe, hardest, device))?;
         if placement.memory == Budget::Squeezed {
             let whole = anybatch_memory::plan(&request, &measured)?.whole_peak_bytes;
             request.budget = budget.min(whole.midpoint(request.smallest_budget(&measured)));
@@ -74,7 +82,10 @@ impl<'a> Site<'a> {
             let set_aside = set_aside(leanest, share, Reuse::default());
             Request { batch, group: recipe.group.min(batch), shared, set_aside, ..request.clone() }
         };
+        let before = backend.usage()?;
         let share = self.agree_on_shares(division, backend.as_mut(), &measured, request_for)?;
+        // A team's line has buffers of its own.
+        measured.fixed += backend.usage()?.saturating_sub(before);
         let (mut request, feeding) = placement
             .share_out(&request_for(share), &measured, |feeding| set_aside(feeding, share, Reuse::default()))?;
         let reuse = reuse_within(feeding, share, Placement::room_for_images(&request, &measured)?);
@@ -82,6 +93,23 @@ impl<'a> Site<'a> {
         let fitting = Fitting::new(request, measured, lease)?;
         backend.adopt(fitting.plan())?;
         Ok(Placed { backend, fitting, feeding, cache: Cache::new(reuse), share })
+    }
+
+    /// Workers on other machines have flags and files of their own. This comes before any message that depends on them.
+    fn check_agreement(&self, backend: &mut dyn Backend, recipe: &Recipe) -> Result<()> {
+        // The leader's weights are the ones used, wherever the others found theirs.
+        let all = exchange(backend, &(Recipe { weights: String::new(), ..recipe.clone() }, self.work.clone()))?;
+        for (rank, (recipe, work)) in all.iter().enumerate() {
+            let mut differences = recipe.differences(&all[0].0);
+            differences.extend((*work != all[0].1).then(|| "images, boxes or --eval-every are others".into()));
+            if !differences.is_empty() {
+                return Err(Error::Refused(format!(
+                    "worker {rank} differs from worker 0: its {}; give all the same command and data",
+                    differences.join(", its ")
+                )));
+            }
+        }
+        Ok(())
     }
 
     fn agree_on_shares(

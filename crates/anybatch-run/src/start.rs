@@ -20,7 +20,7 @@ use crate::recipe::{Choices, Degradation, Facts, Family, Precision, Recipe, word
 use crate::schedule::Length;
 use crate::site::Site;
 use crate::training::Training;
-use crate::worker::{exchange, hear_leader};
+use crate::worker::hear_leader;
 use crate::{Backend, Error, Event, Forecast, Interval, Observer, Placement, Result, Runtime, Scores, stall};
 
 #[derive(Clone, Debug)]
@@ -114,23 +114,6 @@ struct Prepared {
     forecast: Forecast,
 }
 
-/// Workers on other machines have flags and files of their own.
-fn check_agreement(backend: &mut dyn Backend, recipe: &Recipe, data: &Data) -> Result<()> {
-    // The leader's weights are the ones used, wherever the others found theirs.
-    let all = exchange(backend, &(Recipe { weights: String::new(), ..recipe.clone() }, data.digest()))?;
-    for (rank, (recipe, digest)) in all.iter().enumerate() {
-        let mut differences = recipe.differences(&all[0].0);
-        differences.extend((*digest != all[0].1).then(|| "data has other images or boxes".into()));
-        if !differences.is_empty() {
-            return Err(Error::Refused(format!(
-                "worker {rank} differs from worker 0: its {}; give all the same command and data",
-                differences.join(", its ")
-            )));
-        }
-    }
-    Ok(())
-}
-
 fn prepare(
     job: &Job,
     data: &Data,
@@ -138,7 +121,7 @@ fn prepare(
     runtime: &dyn Runtime,
     observer: &dyn Observer,
 ) -> Result<Prepared> {
-    let site = Site::open(&job.placement, runtime, observer)?;
+    let site = Site::open(&job.placement, format!("{} {:?}", data.digest(), job.eval_every), runtime, observer)?;
     let (framing, length) = (Framing::for_training(recipe, &data.train), Length::of(recipe, data.train.len()));
     observer.on(Event::Fact("recipe", &describe_recipe(recipe, &framing, length)));
     orientation_hint(recipe, &data.train).inspect(|hint| observer.on(Event::Warning(hint)));
@@ -192,7 +175,6 @@ pub fn train(job: &Job, runtime: &dyn Runtime, observer: &dyn Observer) -> Resul
         verify(&[&data.train, &data.val], job.placement.workers.unwrap_or_else(default_threads), runtime, observer)?;
     }
     let Prepared { framing, length, augment, mut placed, forecast } = prepare(job, &data, &recipe, runtime, observer)?;
-    check_agreement(placed.backend.as_mut(), &recipe, &data)?;
     for (heading, text) in forecast.lines() {
         observer.on(Event::Fact(heading, &text));
     }
@@ -238,6 +220,9 @@ fn take_up(
     observer: &dyn Observer,
 ) -> Result<Progress> {
     let stored = folder.map(|folder| folder.checkpoints.load(backend, observer)).transpose()?.flatten();
+    if stored.is_none() && folder.is_some_and(RunFolder::has_rows) {
+        observer.on(Event::Warning("the run stopped before its first checkpoint, so it starts again"));
+    }
     let progress = hear_leader(backend, &stored.unwrap_or(start))?;
     folder.into_iter().try_for_each(|folder| folder.rewind(&progress))?;
     backend.follow_leader().map(|()| progress)
@@ -294,7 +279,7 @@ pub fn evaluate_run(
 
     let (eval_canvas, layers) = (evaluation.framing.canvas, evaluation.framing.layers());
     let hardest = Hardest { train_canvas: None, eval_canvas, layers, objects: 0, coverage: 0.0 };
-    let site = Site::open(placement, runtime, observer)?;
+    let site = Site::open(placement, images.digest().to_string(), runtime, observer)?;
     let host_bytes = |feeding: Feeding, _, _| evaluation.memory_bytes(feeding.threads);
     let mut placed = site.place(&recipe, hardest, host_bytes, |_, _, _| Reuse::default())?;
     placed.evaluate(&evaluation, observer)

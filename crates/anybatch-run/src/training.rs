@@ -13,7 +13,7 @@ use crate::folder::{BEST, LAST, RunFolder};
 use crate::placed::Placed;
 use crate::recipe::{FORMAT_VERSION, Precision, Recipe, Span};
 use crate::schedule::{Length, rates};
-use crate::worker::hear_leader;
+use crate::worker::{exchange, hear_leader};
 use crate::{Error, EvalRow, Event, Gradient, Images, Observer, Result, StepRow};
 
 /// As PyTorch's `GradScaler`: start here, halve on overflow, and double after this many steps without one.
@@ -135,7 +135,7 @@ impl Training<'_> {
         progress.skipped_in_a_row = if updated { 0 } else { progress.skipped_in_a_row + 1 };
         let may_skip = if self.recipe.precision == Precision::Fp16 { MOST_SKIPPED_IN_A_ROW } else { 0 };
         if progress.skipped_in_a_row > may_skip {
-            return Err(self.divergence(step, &terms, &samples));
+            return Err(self.divergence(step, &terms, samples));
         } else if !updated {
             self.observer.on(Event::Warning(&format!("step {step} overflowed fp16 and was skipped")));
         }
@@ -174,7 +174,9 @@ impl Training<'_> {
         }
     }
 
-    fn divergence(&self, step: u64, terms: &[(String, f64)], samples: &[usize]) -> Error {
+    /// All workers come here together.
+    fn divergence(&mut self, step: u64, terms: &[(String, f64)], samples: Vec<usize>) -> Error {
+        let samples = exchange(self.placed.backend.as_mut(), &samples).map_or(samples, |all| all.concat());
         let culprit = terms.iter().find(|(_, value)| !value.is_finite());
         let what = culprit.map_or("the gradient is not finite".into(), |(name, value)| format!("{name} is {value}"));
         let images: Vec<_> = samples.iter().map(|&index| self.split.sample(index).to_string()).collect();

@@ -216,6 +216,10 @@ fn resuming_is_refused_unless_it_is_asked_for_and_nothing_has_changed() {
     let refusal = |precision, resume| train_in(&folder, &[], precision, resume).0.unwrap_err().to_string();
     assert!(refusal("fp16", false).contains("never overwritten"));
     assert!(refusal("fp32", true).contains(r#"its precision is "fp16", not "fp32""#));
+    let (_, _, finished) = train(&[], "fp32");
+    let checkpoints = finished.path().join("run/checkpoints");
+    fs::remove_dir_all(&checkpoints).and_then(|()| fs::create_dir(&checkpoints)).unwrap();
+    assert!(train_in(&finished, &[], "fp32", true).0.unwrap_err().to_string().contains("keeps no checkpoints"));
     let other_process = fs::File::open(folder.path().join("run/metrics.jsonl")).unwrap();
     other_process.lock().unwrap();
     assert!(refusal("fp16", true).contains("another process"));

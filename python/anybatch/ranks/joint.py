@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -59,7 +61,6 @@ class Joint:
         self._parts: list[Part] = []
         self._joined: list[Team] = []
         self._share = 0.0
-        runner.device.note_libraries()
 
     def _team_of(self, ranks: tuple[int, ...]) -> Team:
         if ranks not in self._teams:
@@ -92,6 +93,8 @@ class Joint:
         except Exception as error:
             if shortage(error) is None and not isinstance(error, DivergedError):
                 raise
+            # The frames hold the graph, and concluding needs a little memory.
+            traceback.clear_frames(error.__traceback__)
             failure = error
         try:
             with past_retrying():
@@ -138,8 +141,7 @@ class Joint:
         return {name: torch.tensor(total, dtype=dtype, device=like.device) for name, total in sums.items()}
 
     def seconds(self) -> tuple[float, float]:
-        """What a group's meetings take if all ranks are at them, and what summing the gradient takes."""
-        team = self._team_of(tuple(range(self._peers.count)))
+        """What this rank's meetings take a step, and what summing the gradient takes."""
         value = torch.zeros(1, device=self._peers.device)
 
         def median(work: Callable[[], object], times: int) -> float:
@@ -152,5 +154,5 @@ class Joint:
                 seconds.append(time.perf_counter() - started)
             return sorted(seconds)[times // 2]
 
-        meetings = 2 * sum(norm.training for norm in self._norms) + 1
-        return meetings * median(lambda: team.sum("timing", value), _TIMED_MEETINGS), median(self._buckets.finish, 3)
+        meeting = sum(median(partial(team.sum, "timing", value), _TIMED_MEETINGS) for team in self._joined)
+        return meeting * (2 * sum(norm.training for norm in self._norms) + 1), median(self._buckets.finish, 3)

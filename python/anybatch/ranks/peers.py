@@ -17,6 +17,7 @@ from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 from torch.distributed.rendezvous import rendezvous
 
 from .._engine import RefusedError, RunError
+from ..step.device import Device
 
 Message = TypeVar("Message")
 
@@ -25,13 +26,14 @@ _PATIENCE = timedelta(hours=6)
 
 
 @contextmanager
-def talking() -> Iterator[None]:
+def talking(failure: str = "lost contact with another worker, whose own error may say why") -> Iterator[None]:
     """A collective that fails cannot be tried again by one rank, whatever the cause."""
     try:
         yield
     except RuntimeError as error:
-        cause = str(error).partition("\n")[0]
-        raise RunError(f"lost contact with another worker; its own error says why ({cause:.200})") from error
+        # NCCL gives its reason last.
+        first, reason = str(error).partition("\n")[0], str(error).partition("Last error:")[2].strip()
+        raise RunError(f"{failure} ({reason or first:.400})") from error
 
 
 def rank_and_count() -> tuple[int, int]:
@@ -63,10 +65,10 @@ def _name_of_attempt(store: Store, rank: int, count: int) -> str:
 class Peers:
     """Every rank must call each method, in the same order. It has its own groups, apart from a user's."""
 
-    def __init__(self, device: torch.device, store: str | None = None) -> None:
+    def __init__(self, device: Device, store: str | None = None) -> None:
         """`store` is a file through which ranks on one machine find each other; without it they use `torchrun`'s."""
         self.rank, self.count = rank_and_count()
-        self.device, self._groups = device, dict[tuple[int, ...], Any]()
+        self._home, self.device, self._groups = device, device.torch, dict[tuple[int, ...], Any]()
         with talking():
             if not dist.is_initialized():
                 address = f"file://{store}" if store else "env://"
@@ -74,12 +76,12 @@ class Peers:
                 fresh = PrefixStore(_name_of_attempt(shared, self.rank, self.count), shared)
                 dist.init_process_group("gloo", store=fresh, rank=self.rank, world_size=self.count, timeout=_PATIENCE)
             self._control: Any = dist.new_group(backend="gloo", timeout=_PATIENCE)
-        if len(set(kinds := self.exchange(device.type))) > 1:
+        if len(set(kinds := self.exchange(self.device.type))) > 1:
             raise RefusedError(f"the workers are on {', '.join(kinds)}; put all on GPUs, or all on the CPU")
         self.everyone = self._new_group(tuple(range(self.count)))
 
     def _new_group(self, ranks: tuple[int, ...]) -> Any:
-        with talking():
+        with talking("cannot connect the workers' devices"), self._home.counting_libraries():
             group: Any = dist.new_group(list(ranks), _PATIENCE, "nccl" if self.device.type == "cuda" else "gloo")
             if self.rank in ranks:
                 # NCCL takes its buffers at the first collective, which had better not be when memory is short.

@@ -73,6 +73,10 @@ class Device:
     def note_libraries(self) -> None:
         """Call after work that may have loaded kernels, or given new threads their handles."""
 
+    def counting_libraries(self) -> AbstractContextManager[None]:
+        """What a library takes meanwhile, past PyTorch's allocator, is known to be ours."""
+        return nullcontext()
+
 
 class Cuda(Device):
     """A GPU with memory of its own. Its `usage`, `mark` and `rise` are the engine's gauge."""
@@ -81,7 +85,7 @@ class Cuda(Device):
 
     def __init__(self, where: torch.device) -> None:
         super().__init__(where)
-        self._context = 0
+        self._context = self._counted = 0
         self._budget: int | None = None
         self.note_libraries()
         self._marked = 0
@@ -103,9 +107,20 @@ class Cuda(Device):
         torch.cuda.set_stream(stream)
         yield
 
-    def note_libraries(self) -> None:
+    def _past_allocator(self) -> int:
+        """By every process."""
         free, self._total = torch.cuda.mem_get_info(self.torch)
-        self._context = min(self._total - free - torch.cuda.memory_reserved(self.torch), _LARGEST_CUDA_CONTEXT)
+        return self._total - free - torch.cuda.memory_reserved(self.torch)
+
+    @contextmanager
+    def counting_libraries(self) -> Iterator[None]:
+        before = self._past_allocator()
+        yield
+        self._counted += max(self._past_allocator() - before, 0)
+        self.note_libraries()
+
+    def note_libraries(self) -> None:
+        self._context = min(self._past_allocator(), _LARGEST_CUDA_CONTEXT + self._counted)
         if self._budget is not None:
             self.cap(self._budget)
 

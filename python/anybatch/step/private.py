@@ -72,6 +72,11 @@ def name_of(operation: Any) -> str:
 
 
 @cache
+def is_collective(operation: Any) -> bool:
+    return "c10d" in operation.namespace
+
+
+@cache
 def position_of(operation: Any, argument: str) -> int | None:
     return next((at for at, each in enumerate(operation._schema.arguments) if each.name == argument), None)
 

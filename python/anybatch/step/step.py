@@ -142,10 +142,12 @@ class Step:
             torch.is_autocast_enabled(where.type) and torch.get_autocast_dtype(where.type),
         )
         if self._regime is None or self._regime.key != key:
-            if self._peers is None and rank_and_count()[1] > 1:
-                self._peers = Peers(where)
-                self._peers.follow_leader([*self._model.parameters(), *self._model.buffers()])
             runner = Runner(self._model, device_of(where))
+            if self._peers is None and rank_and_count()[1] > 1:
+                if any(isinstance(module, nn.SyncBatchNorm) for module in self._model.modules()):
+                    raise RefusedError("Step makes BatchNorm meet across ranks itself; leave out SyncBatchNorm")
+                self._peers = Peers(runner.device)
+                self._peers.follow_leader([*self._model.parameters(), *self._model.buffers()])
             self._regime = _Regime(key, runner, Joint(self._peers, runner) if self._peers else None)
         return self._regime
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
-from .._engine import Pager, PagerSettings
+from .._engine import Pager, PagerSettings, RefusedError
 from . import private
 from .batch import tensors_in
 from .device import Device
@@ -72,10 +72,17 @@ class _Open:
     reading: tuple[float, int]
 
 
+def _unless_collective(operation: private.Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Ranks run the loss different numbers of times, so a collective in it would never be answered."""
+    if private.is_collective(operation) and torch.distributed.get_world_size() > 1:
+        raise RefusedError("the loss or the model calls torch.distributed; return Mean, whose counts Step sums itself")
+    return operation(*args, **kwargs)
+
+
 class _Survey(TorchFunctionMode):
     def __init__(self, model: nn.Module, device: Device, settings: PagerSettings) -> None:
         super().__init__()
-        self.paging = Paging(device, settings, self._on_operation)
+        self.paging = Paging(device, settings, self._on_operation, call=_unless_collective)
         self.findings = Findings(self.paging.pager, has_norms=has_live_norms(model))
         self._names = {module: name for name, module in model.named_modules()}
         self._hooked = {module for module in self._names if private.has_hooks(module)}

@@ -8,8 +8,10 @@ use crate::draft::SplitName;
 use crate::files::{Listing, folder_of, is_image, lower_name, swap_component};
 use crate::{Finding, text};
 
-const HIGH: &str = "HR";
-const LOW: &str = "LR_bicubic";
+/// The folders of large frames and of their small twins: TDAN's names, and those that Vid4 is often found under.
+const PAIRS: [(&str, &str); 2] = [("HR", "LR_bicubic"), ("GT", "BIx4")];
+/// Words in the names of other folders of shrunken frames.
+const SMALL: [&str; 7] = ["lr", "lq", "lrx4", "bix4", "bdx4", "x4", "bicubic"];
 /// Vimeo-90K has no other held-out clips than its test list.
 const LISTS: [(&str, SplitName); 2] = [("sep_trainlist.txt", SplitName::Train), ("sep_testlist.txt", SplitName::Val)];
 
@@ -29,7 +31,8 @@ pub(crate) fn is_laid_out(root: &Path) -> bool {
         let inner = Listing::of(folder).folders;
         let has = |name: &str| inner.iter().any(|folder| lower_name(folder) == name.to_lowercase());
         // A few are enough to tell, and a large tree is not listed twice.
-        has(HIGH) && has(LOW) || depth > 0 && inner.iter().take(4).any(|folder| has_pair(folder, depth - 1))
+        PAIRS.iter().any(|(high, low)| has(high) && has(low))
+            || depth > 0 && inner.iter().take(4).any(|folder| has_pair(folder, depth - 1))
     }
     septuplet_root(root).is_some() || has_pair(root, 2)
 }
@@ -67,22 +70,22 @@ fn septuplets(root: &Path, findings: &mut Vec<Finding>) -> Result<Vec<Draft>, Fi
     Ok(drafts)
 }
 
-/// Each folder of images is a clip, with small frames if it lies in `HR` and has a twin in `LR_bicubic`.
+/// Each folder of images is a clip, with small frames if it has a twin.
 fn folders(root: &Path, findings: &mut Vec<Finding>) -> Vec<Draft> {
     let mut by_folder = BTreeMap::<PathBuf, Vec<PathBuf>>::new();
     for file in crate::files::walk(root, findings).into_iter().filter(|file| is_image(file)) {
         by_folder.entry(folder_of(&file).to_owned()).or_default().push(file);
     }
-    // Vid4 also comes with other degradations, such as `LR_blur`.
     let is_small = |folder: &Path| {
-        let mut parts = folder.strip_prefix(root).unwrap_or(folder).iter();
-        parts.any(|part| part.to_string_lossy().to_lowercase().split('_').next() == Some("lr"))
+        let below = folder.strip_prefix(root).unwrap_or(folder).to_string_lossy().to_lowercase();
+        below.split(|c: char| !c.is_alphanumeric()).any(|word| SMALL.contains(&word))
     };
     let (small, large): (Vec<_>, Vec<_>) = by_folder.into_iter().partition(|(folder, _)| is_small(folder));
     let folded = |folder: &Path| folder.to_string_lossy().to_lowercase();
     let mut small: BTreeMap<_, _> = small.into_iter().map(|(folder, files)| (folded(&folder), files)).collect();
     let draft = |(folder, high): (PathBuf, Vec<PathBuf>)| {
-        let twin = swap_component(&folder, &[HIGH], LOW).filter(|_| is_under(&folder, root, HIGH));
+        let twin = PAIRS.iter().find(|(high, _)| is_under(&folder, root, high));
+        let twin = twin.and_then(|(high, low)| swap_component(&folder, &[high], low));
         let low = in_order(twin.and_then(|twin| small.remove(&folded(&twin))).unwrap_or_default());
         Draft {
             split: SplitName::of_file(&high[0], root),
@@ -94,8 +97,14 @@ fn folders(root: &Path, findings: &mut Vec<Finding>) -> Vec<Draft> {
     };
     let drafts = large.into_iter().map(draft).collect();
     for files in small.into_values() {
-        let message = format!("these small frames are not in an {LOW} folder with a twin in {HIGH}, and are not used");
-        findings.push(Finding::warning("labels-unused", folder_of(&files[0]), message, "restore the large frames"));
+        let message =
+            "by their folder's name these frames are shrunken, but they are no clip's twins, and are not used";
+        findings.push(Finding::warning(
+            "labels-unused",
+            folder_of(&files[0]),
+            message,
+            "pair HR with LR_bicubic, or rename the folder",
+        ));
     }
     drafts
 }
