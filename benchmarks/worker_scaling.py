@@ -26,13 +26,15 @@ class Contender(NamedTuple):
     name: str
     workers: int
     group: int
-    uses_anybatch: bool = True
+    way: str = "anybatch"
 
 
 CONTENDERS = [
     Contender("one worker, --group 8", 1, 8),
     Contender("two workers, --group 8", 2, 8),
-    Contender("DistributedDataParallel", 2, 8, uses_anybatch=False),
+    Contender("DistributedDataParallel", 2, 8, "ddp"),
+    # The most that this machine's cores can give.
+    Contender("two that never talk", 2, 8, "plain"),
     Contender("one worker, whole batch", 1, BATCH),
     Contender("two workers, whole batch", 2, BATCH),
 ]
@@ -46,12 +48,11 @@ def work(contender: Contender, rank: int, store: str, size: tuple[int, int], tur
     torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=contender.workers)
     detector, loss_fn, plain, batch = workload("yolov8n", size, BATCH // contender.workers, "cpu")
     network = detector.network
-    if contender.uses_anybatch:
-        step = anybatch.Step(network, loss_fn, group=contender.group)
-    else:
+    step = anybatch.Step(network, loss_fn, group=contender.group) if contender.way == "anybatch" else plain
+    if contender.way == "ddp":
         # The loss is made on first use, from the bare network.
         plain(*batch)
-        detector.network, step = torch.nn.parallel.DistributedDataParallel(network), plain
+        detector.network = torch.nn.parallel.DistributedDataParallel(network)
     while turns.recv():
         network.zero_grad()
         step(*batch)
@@ -81,6 +82,8 @@ def main() -> None:
                 for pipe in own:
                     pipe.recv()
                 seconds[contender].append(time.perf_counter() - started)
+        for pipe in (pipe for own in pipes.values() for pipe in own):
+            pipe.send(False)
     medians = {contender: statistics.median(each[WARM_ROUNDS:]) for contender, each in seconds.items()}
     for contender, median in medians.items():
         alone = next(medians[each] for each in CONTENDERS if (each.workers, each.group) == (1, contender.group))

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import time
 import uuid
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -34,6 +34,20 @@ def talking(failure: str = "lost contact with another worker, whose own error ma
         # NCCL gives its reason last.
         first, reason = str(error).partition("\n")[0], str(error).partition("Last error:")[2].strip()
         raise RunError(f"{failure} ({reason or first:.400})") from error
+
+
+def _gloo_group(ranks: Sequence[int]) -> Any:
+    """Its threads inherit a policy under which they never interrupt another when they wake.
+
+    Otherwise, on busy cores, Gloo's listener interrupts the sender and then spins on the lock that the sender holds,
+    which makes a meeting take milliseconds.
+    """
+    with ExitStack() as undo:
+        with suppress(OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        return dist.new_group(list(ranks), _PATIENCE, "gloo")
 
 
 def rank_and_count() -> tuple[int, int]:
@@ -75,14 +89,16 @@ class Peers:
                 shared, _, _ = next(rendezvous(address, self.rank, self.count, timeout=_PATIENCE))
                 fresh = PrefixStore(_name_of_attempt(shared, self.rank, self.count), shared)
                 dist.init_process_group("gloo", store=fresh, rank=self.rank, world_size=self.count, timeout=_PATIENCE)
-            self._control: Any = dist.new_group(backend="gloo", timeout=_PATIENCE)
+            self._control = _gloo_group(range(self.count))
         if len(set(kinds := self.exchange(self.device.type))) > 1:
             raise RefusedError(f"the workers are on {', '.join(kinds)}; put all on GPUs, or all on the CPU")
         self.everyone = self._new_group(tuple(range(self.count)))
 
     def _new_group(self, ranks: tuple[int, ...]) -> Any:
         with talking("cannot connect the workers' devices"), self._home.counting_libraries():
-            group: Any = dist.new_group(list(ranks), _PATIENCE, "nccl" if self.device.type == "cuda" else "gloo")
+            group: Any = (
+                dist.new_group(list(ranks), _PATIENCE, "nccl") if self.device.type == "cuda" else _gloo_group(ranks)
+            )
             if self.rank in ranks:
                 # NCCL takes its buffers at the first collective, which had better not be when memory is short.
                 dist.all_reduce(torch.zeros(1, device=self.device), group=group)
