@@ -65,7 +65,6 @@ def test_a_step_recovers_with_earlier_gradients_and_generators_intact():
 LIMITED_RUN = """
 import re, resource, sys
 from anybatch.__main__ import main
-from anybatch.training.detections import Detecting
 from anybatch.training.trainer import Trainer
 
 def adopt(trainer, plan, adopt=Trainer.adopt):
