@@ -119,7 +119,7 @@ def test_a_bad_label_is_refused_before_pytorch_loads(scenes, tmp_path):
     ("options", "message"),
     [
         ({"strategy": "split"}, "BatchNorm would see only a micro-batch"),
-        ({"devices": "0"}, "cannot train on cuda:0"),
+        ({"devices": "0"}, "there is no GPU 0"),
         ({"weights": "coco"}, "pass --weights none"),
         ({"freeze": "neck"}, "there is no layer `neck`"),
         ({"set": {"augment.mosiac": 0}}, "did you mean `augment.mosaic`"),
