@@ -77,6 +77,8 @@ def paged(paging: Paging | None) -> Iterator[None]:
     except BaseException as error:
         # The frames hold the graph, and restoring all of it could take many times the budget.
         traceback.clear_frames(error.__traceback__)
+        # So do the tasks that a failed backward leaves in this thread's queue, until another backward drops them.
+        torch.zeros((), device="cpu", requires_grad=True).backward()
         raise
     finally:
         paging.finish()
