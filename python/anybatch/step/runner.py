@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._engine import Plan
+from .._engine import Plan, shortage
 from . import private
 from .batch_norm import MeetingNorms
 from .device import Device
@@ -77,7 +77,11 @@ def paged(paging: Paging | None) -> Iterator[None]:
     except BaseException as error:
         # The frames hold the graph, and restoring all of it could take many times the budget.
         traceback.clear_frames(error.__traceback__)
-        # So do the tasks that a failed backward leaves in this thread's queue, until another backward drops them.
+        # A cleared frame still holds its closure. Nobody reads a shortage's traceback, so that is taken apart.
+        entry = error.__traceback__ if shortage(error) is not None else None
+        while entry is not None:
+            entry.tb_next, entry = None, entry.tb_next
+        # A failed backward leaves tasks in this thread's queue, with their graph, until another backward drops them.
         torch.zeros((), device="cpu", requires_grad=True).backward()
         raise
     finally:
