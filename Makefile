@@ -4,7 +4,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 INSTALL := .venv/bin/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 ENGINE := Cargo.toml Cargo.lock $(shell find crates -type f -not -path '*/tests/*' -not -path '*/examples/*')
 
-.PHONY: setup demo test test-gpu lint
+.PHONY: setup demo test test-gpu lint fuzz
 
 setup: .venv/installed
 
@@ -12,7 +12,7 @@ demo: .venv/installed
 	.venv/bin/anybatch demo
 
 test: .venv/installed .venv/installed-dev
-	cargo test --workspace --exclude anybatch-py --locked
+	cargo test --workspace --exclude anybatch-py --exclude anybatch-fuzz --locked
 	.venv/bin/pytest
 
 test-gpu: .venv/installed .venv/installed-dev
@@ -25,6 +25,13 @@ lint: .venv/installed-dev
 	.venv/bin/ruff format --check
 	.venv/bin/ruff check
 	.venv/bin/mypy
+
+FUZZ_SECONDS ?= 180
+fuzz: .venv/installed-dev
+	.venv/bin/python fuzz/seed.py
+	for target in $$(cargo fuzz list); do \
+		cargo fuzz run --sanitizer none --features run $$target -- -max_total_time=$(FUZZ_SECONDS) -timeout=10 || exit; \
+	done
 
 .venv/bin/pip:
 	$(PYTHON) -m venv .venv

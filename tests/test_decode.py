@@ -51,3 +51,13 @@ def test_jpeg_variants(decoder: str, tmp_path: Path, mode: str, subsampling: str
     image = Image.fromarray((128 + 100 * waves).astype(np.uint8)).convert(mode)
     image.save(path, subsampling=subsampling, progressive=progressive)
     assert_matches_pillow(decoder, path)
+
+
+@pytest.mark.parametrize(
+    ("mode", "compression"),
+    [("RGB", "tiff_lzw"), ("L", "packbits"), ("RGBA", "tiff_adobe_deflate"), ("I;16", None)],
+)
+def test_tiff_variants(decoder: str, tmp_path: Path, mode: str, compression: str) -> None:
+    noise = np.random.default_rng(0).bytes(4 * 31 * 17)
+    Image.frombytes(mode, (31, 17), noise).save(path := tmp_path / "noise.tif", compression=compression)
+    assert_matches_pillow(decoder, path)

@@ -8,6 +8,8 @@ import runpy
 
 def prepare() -> None:
     """Makes the settings that PyTorch reads once. The user's own values win."""
+    # Otherwise MKL keeps some 16 MB for each thread that has multiplied matrices, and each micro-batch has a thread.
+    os.environ.setdefault("MKL_DISABLE_FAST_MM", "1")
     # Expandable segments keep CUDA's allocator from fragmenting. Windows' drivers lack them, and Jetson's fail.
     supported = "microsoft" not in platform.release().lower() and not os.path.exists("/etc/nv_tegra_release")
     if supported and "PYTORCH_ALLOC_CONF" not in os.environ:

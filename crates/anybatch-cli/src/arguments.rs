@@ -29,6 +29,10 @@ pub(crate) enum Command {
         #[arg(long, value_name = "DEVICE")]
         devices: Option<String>,
     },
+    /// Say what a dataset holds, and what is wrong with it
+    Check(crate::check::CheckArgs),
+    /// Write a dataset as it was read, with its repairs, in COCO's format
+    Convert(crate::check::ConvertArgs),
     /// List what can be trained on, with its free memory
     Devices {
         /// Print JSON
@@ -56,7 +60,7 @@ Examples:
   anybatch train vimeo_septuplet --model tdan --batch 64 --devices 0 1 2"
 )]
 pub(crate) struct TrainArgs {
-    /// A YOLO, Pascal VOC, COCO or TFRecord dataset: a folder, a data.yaml, a COCO JSON, a shard or a shard pattern; or a folder of clips
+    /// A dataset: a folder, a data.yaml, a file of labels, a shard or a shard pattern; or a folder of clips
     data: PathBuf,
     /// The run folder [default: runs/DATA-MODEL]
     #[arg(long, value_name = "RUN")]
@@ -152,6 +156,9 @@ struct RecipeArgs {
     /// fp32, tf32, bf16, fp16 or fp64
     #[arg(long, value_name = "NAME")]
     precision: Option<String>,
+    /// Train without the images and objects that `check` calls errors
+    #[arg(long)]
+    skip_bad: bool,
     /// A recipe.toml to start from; flags override it
     #[arg(long, value_name = "FILE")]
     recipe: Option<PathBuf>,
@@ -238,6 +245,9 @@ impl RecipeArgs {
         }
         flags_named_as_their_keys!(model, weights, batch, group, imgsz, epochs, steps, seed, precision, freeze);
         flags_named_as_their_keys!(lr, lr_schedule, warmup, optimizer, weight_decay, backbone, min_size, max_size);
+        if self.skip_bad {
+            choices.set("skip_bad", true);
+        }
         self.augment.into_iter().for_each(|preset| choices.set_augment(preset));
         self.set.iter().try_for_each(|assignment| choices.assign(assignment))?;
         Ok(choices)

@@ -1,6 +1,7 @@
 //! The `anybatch` command. Results go to stdout, progress and messages to stderr.
 
 mod arguments;
+mod check;
 mod console;
 mod devices;
 mod machine;
@@ -65,6 +66,8 @@ pub fn train(arguments: Vec<OsString>, runtime: &dyn Runtime) -> Result<PathBuf>
 fn execute(command: Command, arguments: &[OsString], worker: Option<&Worker>, runtime: &dyn Runtime) -> Result<String> {
     let inspect = || Machine::inspect(runtime.torch_build().as_ref());
     let wanted = match &command {
+        Command::Check(check) => return check.run(runtime),
+        Command::Convert(convert) => return convert.run(runtime),
         Command::Devices { json: true } => return Ok(serde_json::to_string(&inspect()).expect("it has string keys")),
         Command::Devices { json: false } => return Ok(inspect().table()),
         Command::Eval(eval) if eval.run.is_none() => {
@@ -98,7 +101,7 @@ fn run_here(command: Command, placement: Placement, runtime: &dyn Runtime) -> Re
             let scores = anybatch_run::evaluate_run(run, data, &eval.split, &placement, runtime, &console)?;
             return Ok(shown(&scores, eval.json));
         }
-        Command::Devices { .. } => unreachable!("it needs no placement"),
+        Command::Check(_) | Command::Convert(_) | Command::Devices { .. } => unreachable!("it needs no placement"),
     };
     anybatch_run::train(&job, runtime, &console).map(|out| out.display().to_string())
 }

@@ -5,12 +5,22 @@ use std::path::{Path, PathBuf};
 
 use crate::draft::{Draft, Reading};
 use crate::files::{folder_of, is_home};
+use crate::finding::{noting_errors, of_samples};
 use crate::header::{self, Header};
-use crate::{Dataset, Finding, Sample, Severity, Size, Split, boxes, overlap, parallel};
+use crate::unused::{self, Scope};
+use crate::{Dataset, Finding, Options, Sample, Size, Split, Stage, boxes, doubts, limits, overlap, parallel};
 
-pub(crate) fn assemble(data: &Path, reading: Reading, findings: &mut Vec<Finding>) -> Result<Dataset, Finding> {
-    let Reading { format, classes, drafts } = reading;
-    if findings.iter().all(|finding| finding.severity == Severity::Warning) {
+/// Images are checked this many at a time, so that their objects are held once and progress is heard.
+const IMAGES_AT_ONCE: usize = 4096;
+
+pub(crate) fn assemble(
+    data: &Path,
+    (reading, scope): (Reading, Scope),
+    options: &Options<'_>,
+    findings: &mut Vec<Finding>,
+) -> Result<Dataset, Finding> {
+    let Reading { format, classes, drafts } = &reading;
+    if !findings.iter().any(Finding::is_error) {
         if drafts.is_empty() {
             let message = format!("this {format} dataset has no images");
             return Err(Finding::error("no-images", data, message, "put the images where the labels say they are"));
@@ -20,41 +30,48 @@ pub(crate) fn assemble(data: &Path, reading: Reading, findings: &mut Vec<Finding
             return Err(Finding::error("no-labels", data, message, "export it again with its labels"));
         }
     }
+    if classes.len() > limits::CLASSES {
+        let found = format!("there are {} classes", classes.len());
+        return Err(limits::exceeded(
+            data,
+            &found,
+            limits::CLASSES,
+            "give objects their classes' names, not their own",
+        ));
+    }
 
-    let checked = parallel::map(&drafts, findings, |draft, findings| {
-        let header = draft.record.as_ref().map_or_else(|| header::read(&draft.image), |record| Ok(record.1));
-        let header = header.map_err(|error| findings.push(error)).ok()?;
-        let (size, orientation) = labelled_frame(draft, header, findings)?;
-        Some((size, orientation, header.fingerprint, boxes::repair(draft, format, size, findings)))
-    });
     let mut splits: [Split; 3] = Default::default();
-    let mut images = Vec::with_capacity(drafts.len());
-    for (draft, checked) in drafts.iter().zip(checked) {
-        let Some((size, orientation, fingerprint, (objects, masks))) = checked else { continue };
-        let (path, record) = (&draft.image, draft.record.as_ref().map(|record| &record.0));
-        splits[draft.split as usize].push(Sample {
-            record,
-            orientation,
-            masks: &masks,
-            ..Sample::new(path, size, &objects)
+    let (mut images, mut sizes) = (Vec::with_capacity(drafts.len()), Vec::with_capacity(drafts.len()));
+    for some in drafts.chunks(IMAGES_AT_ONCE) {
+        let checked = of_samples(findings, |findings| {
+            parallel::map(some, findings, |draft, findings| {
+                let header = draft.record.as_ref().map_or_else(|| header::read(&draft.image), |record| Ok(record.1));
+                let header = limits::check_objects(&draft.source, draft.labels.len()).and(header);
+                let header = header.map_err(|error| findings.push(error)).ok()?;
+                let (size, orientation) = labelled_frame(draft, header, findings)?;
+                let (kept, has_erred) =
+                    noting_errors(findings, |findings| boxes::repair(draft, *format, size, findings));
+                let is_bereft = kept.0.is_empty() && (has_erred || draft.lost_labels);
+                (!is_bereft).then_some((size, orientation, header.fingerprint, kept))
+            })
         });
-        images.push(overlap::Image { split: draft.split, path, record, fingerprint });
+        for (draft, checked) in some.iter().zip(checked) {
+            sizes.push(checked.as_ref().map(|(size, ..)| *size));
+            let Some((size, orientation, fingerprint, (objects, masks))) = checked else { continue };
+            let (path, record) = (&draft.image, draft.record.as_ref().map(|record| &record.0));
+            let sample = Sample { record, orientation, masks: &masks, ..Sample::new(path, size, &objects) };
+            splits[draft.split as usize].push(sample);
+            images.push(overlap::Image { split: draft.split, path, record, fingerprint });
+        }
+        options.report(data, Stage::Headers, sizes.len() as u64, drafts.len() as u64)?;
     }
     overlap::report(&images, findings);
-    report_missing_masks(&drafts, findings);
+    doubts::report(data, &reading, &sizes, findings);
+    let folders = folders(data, drafts);
+    unused::report(data, &reading, scope, &folders, findings);
 
     let [train, val, test] = splits;
-    Ok(Dataset { format, classes, train, val, test, folders: folders(data, &drafts), warnings: Vec::new() })
-}
-
-fn report_missing_masks(drafts: &[Draft], findings: &mut Vec<Finding>) {
-    let labels = || drafts.iter().flat_map(|draft| draft.labels.iter().map(move |label| (draft, label)));
-    let missing = labels().filter(|(_, label)| label.mask.is_none());
-    if let Some((draft, label)) = missing.clone().next().filter(|_| labels().any(|(_, label)| label.mask.is_some())) {
-        let (count, total) = (missing.count(), labels().count());
-        let message = format!("{count} of {total} objects have no mask, this one first; only their boxes are used");
-        findings.push(Finding::warning("mask-missing", &draft.source, message, "draw their masks").at(label.line));
-    }
+    Ok(Dataset { format: reading.format, classes: reading.classes, train, val, test, folders, warnings: Vec::new() })
 }
 
 /// The size and orientation that the labels were drawn on: upright, unless the declared size shows otherwise.

@@ -1,6 +1,6 @@
 //! From labels as written to boxes that are ordered, inside the image and have area.
 
-use crate::draft::{Draft, Label, WrittenMask};
+use crate::draft::{Draft, Label, Units, WrittenMask};
 use crate::mask::Shape;
 use crate::{Finding, Format, Object, Size};
 
@@ -16,19 +16,23 @@ pub(crate) fn repair(
 ) -> (Vec<Object>, Vec<Option<Shape>>) {
     let (width, height) = (f64::from(size.width), f64::from(size.height));
     let limits = [width, height, width, height];
-    if matches!(format, Format::Voc | Format::Coco) && are_fractions(&draft.labels, size) {
+    if draft.units == Units::Pixels && format != Format::Tfrecord && are_fractions(&draft.labels, size) {
         let first = &draft.labels[0];
-        let message = format!("{} is in fractions of the image, but {format} boxes are in pixels", shown(first.xyxy));
+        let message =
+            format!("{} is in fractions of the image, but {format} boxes are in pixels", shown(first.xyxy, draft));
         let remedy = "multiply x by the image's width and y by its height";
         findings.push(Finding::error("wrong-units", &draft.source, message, remedy).at(first.line));
         return Default::default();
     }
 
     let repair_one = |label: &Label| {
-        let written: [f64; 4] =
-            if format == Format::Yolo { std::array::from_fn(|i| label.xyxy[i] * limits[i]) } else { label.xyxy };
+        let written: [f64; 4] = if draft.units == Units::Fractions {
+            std::array::from_fn(|i| label.xyxy[i] * limits[i])
+        } else {
+            label.xyxy
+        };
         let mut warn = |code, what: String, remedy| {
-            let message = format!("{} {what}", shown(written));
+            let message = format!("{} {what}", shown(written, draft));
             findings.push(Finding::warning(code, &draft.source, message, remedy).at(label.line));
         };
         let [x1, y1, x2, y2] = written;
@@ -46,29 +50,37 @@ pub(crate) fn repair(
         if moved {
             warn("box-clipped", format!("leaves the {size} image and is clipped"), "keep boxes inside the image");
         }
-        let mask = mask_of(draft, label, clipped, size, findings);
+        let mask = mask_of(draft, label, clipped, size, findings).map_err(|error| findings.push(error)).ok()?;
         let area =
             label.area.or(mask.as_ref().map(|mask| mask.area() as f32)).unwrap_or((right - left) * (bottom - top));
         Some((Object { xyxy, class: label.class, area, role: label.role }, mask))
     };
     let (objects, masks): (_, Vec<_>) = draft.labels.iter().filter_map(repair_one).unzip();
+    findings.extend(repeated(draft));
     (objects, if masks.iter().any(Option::is_some) { masks } else { Vec::new() })
 }
 
-fn mask_of(draft: &Draft, label: &Label, xyxy: [f64; 4], size: Size, findings: &mut Vec<Finding>) -> Option<Shape> {
-    let shape = match label.mask.as_ref()? {
+fn mask_of(
+    draft: &Draft,
+    label: &Label,
+    xyxy: [f64; 4],
+    size: Size,
+    findings: &mut Vec<Finding>,
+) -> Result<Option<Shape>, Finding> {
+    let Some(written) = &label.mask else { return Ok(None) };
+    let shape = match written {
         WrittenMask::Fractions(ring) => {
             let sides = [size.width, size.height].map(f64::from).into_iter().cycle();
-            Shape::of_polygons(&[ring.iter().zip(sides).map(|(fraction, side)| fraction * side).collect::<Vec<_>>()])?
+            Shape::of_polygons(&[ring.iter().zip(sides).map(|(fraction, side)| fraction * side).collect::<Vec<_>>()])
         }
         WrittenMask::Pixels(_, Some(stated)) if *stated != size => {
             let message = format!("a mask is for a {stated} image, but {} is {size}", draft.image.display());
             let remedy = "encode it at the image's size; an RLE's `size` is height, then width";
-            findings.push(Finding::error("size-mismatch", &draft.source, message, remedy).at(label.line));
-            return None;
+            return Err(Finding::error("size-mismatch", &draft.source, message, remedy).at(label.line));
         }
-        WrittenMask::Pixels(shape, _) => shape.clone(),
+        WrittenMask::Pixels(shape, _) => Some(shape.clone()),
     };
+    let Some(shape) = shape else { return Ok(None) };
     let overlaps = |bounds: [f64; 4]| (0..2).all(|axis| bounds[axis] < xyxy[axis + 2] && xyxy[axis] < bounds[axis + 2]);
     let extent = |[left, top, right, bottom]: [f64; 4]| (right - left + 2.0) * (bottom - top + 2.0);
     let fault = match shape.bounds().filter(|&bounds| overlaps(bounds)) {
@@ -76,11 +88,24 @@ fn mask_of(draft: &Draft, label: &Label, xyxy: [f64; 4], size: Size, findings: &
         Some(bounds) => (extent(bounds) > 4.0 * extent(xyxy)).then_some("is far smaller than its mask"),
     };
     if let Some(fault) = fault {
-        let message = format!("{} {fault}", shown(xyxy));
+        let message = format!("{} {fault}", shown(xyxy, draft));
         let remedy = "redraw the mask, in pixels, or delete the object";
         findings.push(Finding::warning("mask-outside-box", &draft.source, message, remedy).at(label.line));
     }
-    Some(shape)
+    Ok(Some(shape))
+}
+
+/// Exact copies of a box, which are kept as COCO's scoring keeps them. Masks may differ inside one box.
+fn repeated(draft: &Draft) -> Vec<Finding> {
+    let key = |label: &Label| (label.xyxy.map(f64::to_bits), label.class);
+    let mut labels: Vec<_> = draft.labels.iter().collect();
+    labels.sort_by_key(|label| key(label));
+    let copies = labels.windows(2).filter(|pair| key(pair[0]) == key(pair[1]) && pair[0].mask == pair[1].mask);
+    let warning = |label: &Label| {
+        let message = format!("{} repeats another, and both are kept", shown(label.xyxy, draft));
+        Finding::warning("duplicate-box", &draft.source, message, "delete one").at(label.line)
+    };
+    copies.map(|pair| warning(pair[1])).collect()
 }
 
 /// Whether every box of an image lies in about its first pixel, which no one draws on purpose.
@@ -89,9 +114,12 @@ fn are_fractions(labels: &[Label], size: Size) -> bool {
     size.width.min(size.height) >= 16 && sides().all(|side| side < 1.5) && sides().any(|side| side.fract() > 0.0)
 }
 
-fn shown(xyxy: [f64; 4]) -> String {
+fn shown(xyxy: [f64; 4], draft: &Draft) -> String {
     let [x1, y1, x2, y2] = xyxy.map(|side| ((side * 100.0).round() / 100.0) as f32);
-    format!("the box from ({x1}, {y1}) to ({x2}, {y2})")
+    // A line says little in a file that has all images on one.
+    let name = draft.image.file_name().filter(|_| draft.image.file_stem() != draft.source.file_stem());
+    let image = name.map(|name| format!(" in {}", name.display())).unwrap_or_default();
+    format!("the box from ({x1}, {y1}) to ({x2}, {y2}){image}")
 }
 
 pub(crate) fn around(points: impl Iterator<Item = [f64; 2]>) -> [f64; 4] {

@@ -1,66 +1,126 @@
-//! Telling which format a path holds.
+//! Choosing the reader for a path.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use crate::draft::Reading;
+use crate::draft::{Reading, SplitName, by_split};
 use crate::files::{self, Listing, has_extension, lower_name};
-use crate::{Finding, Options, coco, text, tfrecord, voc, yolo};
+use crate::finding::counted;
+use crate::kind::Kind;
+use crate::unused::Scope;
+use crate::{Finding, Options, coco, cvat, parallel, table, text, tfrecord, voc, yolo};
 
-const WHAT_IS_READ: &str = "give a YOLO, Pascal VOC, COCO or TFRecord folder, a data.yaml, a COCO JSON file or TFRecord shards; or for frames, --model tdan";
+const WHAT_IS_READ: &str =
+    "give YOLO, Pascal VOC, COCO, CVAT, Open Images or TFRecord labels, with their images; or for frames, --model tdan";
 
-pub(crate) fn read(data: &Path, options: &Options<'_>, findings: &mut Vec<Finding>) -> Result<Reading, Finding> {
+/// Also returns where label files must all be accounted for.
+pub(crate) fn read(
+    data: &Path,
+    options: &Options<'_>,
+    findings: &mut Vec<Finding>,
+) -> Result<(Reading, Scope), Finding> {
     if data.is_dir() {
-        read_folder(data, options, findings)
-    } else if has_extension(data, &["json"]) {
-        Ok(coco::read_file(data, options.masks, findings))
-    } else if tfrecord::is_shard(data) {
-        tfrecord::read(&[data.to_owned()], options, findings)
-    } else if has_extension(data, &["yaml", "yml", "data"]) || yolo::is_config(data) {
-        yolo::read_config(data, options.masks, findings)
-    } else if coco::is_annotations(data) {
-        Ok(coco::read_file(data, options.masks, findings))
-    } else {
-        Err(Finding::error("unknown-format", data, "this file does not describe a dataset", WHAT_IS_READ))
+        return read_folder(data, options, findings);
     }
+    // A file on its own has no splits, whatever it is called.
+    let alone = [(SplitName::Train, data)];
+    let reading = match Kind::of(data) {
+        Some(Kind::Shard) => tfrecord::read(&[data.to_owned()], options, findings),
+        Some(Kind::Cvat) => cvat::read(&alone, options.masks, findings),
+        Some(Kind::Foreign(tool)) if !tool.starts_with("COCO") && tool != "unknown CSV" => Err(Finding::error(
+            "unknown-format",
+            data,
+            format!("this is a {tool} file, which is not read"),
+            WHAT_IS_READ,
+        )),
+        _ if has_extension(data, &["json"]) => coco::read(&alone, options, findings),
+        _ if has_extension(data, &["csv", "tsv"]) => table::read(&alone, false, findings),
+        _ if has_extension(data, &["yaml", "yml", "data"]) || yolo::is_config(data) => {
+            return Ok((yolo::read_config(data, options.masks, findings)?, Scope::Configured));
+        }
+        _ if coco::has_keys(&text::peek(data)) => coco::read(&alone, options, findings),
+        _ if table::is_table(data) => table::read(&alone, false, findings),
+        kind => {
+            let remedy = match kind {
+                Some(_) => "give the folder that holds the labels and the images",
+                None if is_archive(data) => "unpack it, and give the folder",
+                None => WHAT_IS_READ,
+            };
+            Err(Finding::error("unknown-format", data, "this file does not describe a dataset", remedy))
+        }
+    };
+    Ok((reading?, Scope::File))
 }
 
-fn read_folder(root: &Path, options: &Options<'_>, findings: &mut Vec<Finding>) -> Result<Reading, Finding> {
-    // A configuration at the top says where everything is, so the rest need not be searched.
+fn is_archive(file: &Path) -> bool {
+    has_extension(file, &["zip", "tar", "gz", "tgz", "rar", "7z"])
+}
+
+fn read_folder(root: &Path, options: &Options<'_>, findings: &mut Vec<Finding>) -> Result<(Reading, Scope), Finding> {
     if let Some(config) = only_config(root, &Listing::of(root).files)? {
-        return yolo::read_config(&config, options.masks, findings);
+        return Ok((yolo::read_config(&config, options.masks, findings)?, Scope::Configured));
     }
 
     let files = files::walk(root, findings);
-    let with_extension = |extension| files.iter().filter(move |file| has_extension(file, &[extension]));
-    let jsons: Vec<_> = with_extension("json").filter(|file| coco::is_annotations(file)).cloned().collect();
-    let xml = with_extension("xml").find(|file| voc::is_annotation(&text::peek(file)));
-    let config = only_config(root, &files)?;
-    let rows = config.clone().or_else(|| yolo::any_label_file(&files));
-    let shards: Vec<_> = files.iter().filter(|file| tfrecord::is_shard(file)).cloned().collect();
-
-    // Converters leave their output beside the original, whose layout is the one that the folder has.
-    let has_voc_layout = xml.is_some() && root.join("ImageSets").is_dir();
-    let (reading, others) = if !jsons.is_empty() && !has_voc_layout {
-        (coco::read_folder(root, &jsons, options.masks, findings), [xml, rows.as_ref(), shards.first()])
-    } else if xml.is_some() {
-        (voc::read(root, &files, findings), [jsons.first(), rows.as_ref(), shards.first()])
-    } else if let Some(config) = config {
-        return yolo::read_config(&config, options.masks, findings);
-    } else if rows.is_some() {
-        return yolo::read_folder(root, &files, options.masks, findings);
-    } else if !shards.is_empty() {
-        tfrecord::report_gaps(&shards, findings);
-        return tfrecord::read(&shards, options, findings);
-    } else {
-        let images = files.iter().filter(|file| files::is_image(file)).count();
-        let message = format!("no labels in a known format were found (files: {}, images: {images})", files.len());
-        return Err(Finding::error("unknown-format", root, message, WHAT_IS_READ));
+    // There may be one of these for each image, and the first is enough to tell.
+    let (many, few): (Vec<_>, Vec<_>) = files.iter().partition(|file| has_extension(file, &["txt", "xml"]));
+    let kinds = parallel::map(&few, findings, |file, _| Kind::of(file));
+    let all_of = |kind| -> Vec<PathBuf> {
+        few.iter().zip(&kinds).filter(|(_, own)| **own == Some(kind)).map(|(file, _)| (*file).clone()).collect()
     };
-    for other in others.into_iter().flatten() {
-        let message = format!("the folder is read as {}, so labels in this other format are not used", reading.format);
-        findings.push(Finding::warning("labels-unused", other, message, "to use them, give their own file or folder"));
+    let xmls_of = |kind| many.iter().filter(move |file| has_extension(file, &["xml"]) && Kind::of(file) == Some(kind));
+    let has_voc = xmls_of(Kind::Voc).next().is_some();
+    let config = only_config(root, &files)?;
+
+    let is_laid_out = has_voc && root.join("ImageSets").is_dir();
+    let reading = if !is_laid_out && let jsons @ [_, ..] = &all_of(Kind::Coco)[..] {
+        coco::read(&by_split(root, jsons, findings), options, findings)
+    } else if has_voc {
+        Ok(voc::read(root, &files, findings))
+    } else if let Some(config) = config {
+        yolo::read_config(&config, options.masks, findings)
+    } else if yolo::has_label_files(&files) {
+        yolo::read_folder(root, &files, options.masks, findings)
+    } else if let shards @ [_, ..] = &all_of(Kind::Shard)[..] {
+        tfrecord::report_gaps(shards, findings);
+        tfrecord::read(shards, options, findings)
+    } else if let xmls @ [_, ..] = &xmls_of(Kind::Cvat).map(|file| (*file).clone()).collect::<Vec<_>>()[..] {
+        cvat::read(&by_split(root, xmls, findings), options.masks, findings)
+    } else if let tables @ [_, ..] = &table::chosen(all_of(Kind::Table))[..] {
+        table::read(&by_split(root, tables, findings), true, findings)
+    } else {
+        Err(unrecognised(root, &files))
+    };
+    Ok((reading?, if is_laid_out { Scope::Configured } else { Scope::Guessed }))
+}
+
+fn unrecognised(root: &Path, files: &[PathBuf]) -> Finding {
+    let mut found = BTreeMap::<_, (usize, &Path)>::new();
+    for (file, kind) in files.iter().zip(parallel::map(files, &mut Vec::new(), |file, _| Kind::of(file))) {
+        let noun = match (kind, file.extension()) {
+            (Some(kind), _) => format!("{kind} file"),
+            _ if files::is_image(file) => "image".to_owned(),
+            (None, Some(extension)) => format!(".{} file", extension.to_string_lossy().to_lowercase()),
+            (None, None) => "other file".to_owned(),
+        };
+        found.entry(noun).or_insert((0, file.strip_prefix(root).unwrap_or(file))).0 += 1;
     }
-    Ok(reading)
+    let remedy = if found.contains_key("YOLO file") {
+        "put each YOLO file beside its image, or in a `labels` folder that mirrors `images`, under the image's name"
+    } else if files.iter().any(|file| is_archive(file)) && !found.contains_key("image") {
+        "unpack the archive, and give the folder"
+    } else {
+        WHAT_IS_READ
+    };
+    let mut found: Vec<_> = found.into_iter().collect();
+    found.sort_by_key(|(_, (count, _))| std::cmp::Reverse(*count));
+    let shown =
+        |(noun, (count, first)): &(String, (usize, &Path))| format!("{} ({})", counted(*count, noun), first.display());
+    let message = match found.iter().take(6).map(shown).collect::<Vec<_>>().join(", ") {
+        nothing if nothing.is_empty() => "the folder is empty".to_owned(),
+        list => format!("no labels can be read with their images; it holds {list}"),
+    };
+    Finding::error("unknown-format", root, message, remedy)
 }
 
 /// The one YOLO configuration among `files`, if there is any. The conventional name wins over others beside it.

@@ -1,10 +1,11 @@
 //! What a reader hands over: labels as written, not yet checked against their images.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use crate::header::Header;
 use crate::mask::Shape;
-use crate::{Format, Record, Role, Size};
+use crate::{Finding, Format, Record, Role, Size};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum SplitName {
@@ -41,7 +42,7 @@ impl SplitName {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) enum WrittenMask {
     /// A polygon as `x y x y ...`, in fractions of the image.
     Fractions(Box<[f64]>),
@@ -51,7 +52,7 @@ pub(crate) enum WrittenMask {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Label {
-    /// Finite, but perhaps swapped or outside the image. Fractions of the image for YOLO, pixels otherwise.
+    /// Finite, but perhaps swapped or outside the image. In the draft's units.
     pub(crate) xyxy: [f64; 4],
     pub(crate) class: u32,
     pub(crate) area: Option<f32>,
@@ -59,6 +60,22 @@ pub(crate) struct Label {
     pub(crate) line: u32,
     pub(crate) mask: Option<WrittenMask>,
 }
+
+impl Label {
+    pub(crate) fn new(xyxy: [f64; 4], class: u32, line: u32) -> Self {
+        Self { xyxy, class, area: None, role: Role::Ordinary, line, mask: None }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Units {
+    Pixels,
+    /// Of the image's width and height.
+    Fractions,
+}
+
+/// Beyond this a value is not a fraction that overshoots the image, but another unit.
+pub(crate) const LARGEST_FRACTION: f64 = 2.0;
 
 /// One image and its labels.
 #[derive(Debug)]
@@ -70,13 +87,17 @@ pub(crate) struct Draft {
     /// The image size that `source` states, and on which line.
     pub(crate) declared: Option<(Size, u32)>,
     pub(crate) labels: Vec<Label>,
+    pub(crate) units: Units,
+    /// Some of its labels were errors. If none is left it is not a background, and so is left out.
+    pub(crate) lost_labels: bool,
     /// For an image inside a shard, which is then `image`.
     pub(crate) record: Option<Box<(Record, Header)>>,
 }
 
 impl Draft {
     pub(crate) fn background(split: SplitName, image: PathBuf) -> Self {
-        Self { split, source: image.clone(), image, declared: None, labels: Vec::new(), record: None }
+        let (source, units) = (image.clone(), Units::Pixels);
+        Self { split, source, image, declared: None, labels: Vec::new(), units, lost_labels: false, record: None }
     }
 }
 
@@ -86,11 +107,52 @@ pub(crate) fn declared_size(width: Option<f64>, height: Option<f64>) -> Option<S
     Some(Size::new(side(width)?, side(height)?))
 }
 
+/// The dataset's one class map. Files may number their classes independently, so they are matched by name.
+#[derive(Default)]
+pub(crate) struct Classes {
+    pub(crate) names: Vec<String>,
+    numbers: HashMap<String, u32>,
+}
+
+impl Classes {
+    pub(crate) fn number(&mut self, name: &str) -> u32 {
+        if let Some(&number) = self.numbers.get(name) {
+            return number;
+        }
+        self.names.push(name.to_owned());
+        *self.numbers.entry(name.to_owned()).or_insert(self.names.len() as u32 - 1)
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct Reading {
     pub(crate) format: Format,
     pub(crate) classes: Vec<String>,
     pub(crate) drafts: Vec<Draft>,
+}
+
+/// The split of each label file under `root`, by its name, in the order of the splits.
+pub(crate) fn by_split<'a>(
+    root: &Path,
+    files: &'a [PathBuf],
+    findings: &mut Vec<Finding>,
+) -> Vec<(SplitName, &'a Path)> {
+    let split_of = |file: &Path| file.strip_prefix(root).ok().and_then(SplitName::of_path);
+    let has_train = files.iter().any(|file| split_of(file) == Some(SplitName::Train));
+    let mut placed = Vec::new();
+    for file in files {
+        match split_of(file) {
+            // Usually the whole set that the splits were cut from.
+            None if has_train => {
+                let message = "this file's name gives no split and others do, so it is not used";
+                let remedy = "to use it, give it instead of the folder";
+                findings.push(Finding::warning("labels-unused", file, message, remedy));
+            }
+            split => placed.push((split.unwrap_or(SplitName::Train), file.as_path())),
+        }
+    }
+    placed.sort_by_key(|(split, _)| *split as usize);
+    placed
 }
 
 #[cfg(test)]

@@ -1,11 +1,13 @@
 //! Listing a dataset's files.
 
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::io;
 use std::path::{Path, PathBuf};
-use std::{fs, io};
 
-use crate::Finding;
+use crate::{Finding, limits};
 
-/// In the order of preference among images with one stem. Those after `webp` cannot be decoded: they are listed so
+/// In the order of preference among images with one stem. Those after `tiff` cannot be decoded: they are listed so
 /// that they are reported rather than passed over.
 pub(crate) const IMAGE_EXTENSIONS: [&str; 14] =
     ["jpg", "jpeg", "jfif", "mpo", "png", "bmp", "webp", "tif", "tiff", "gif", "heic", "avif", "jp2", "dng"];
@@ -18,10 +20,19 @@ pub(crate) fn unreadable(path: &Path, error: &io::Error) -> Finding {
     }
 }
 
+/// With its length. Reading a pipe or a device might never end.
+pub(crate) fn open(path: &Path) -> io::Result<(File, u64)> {
+    match fs::metadata(path)? {
+        found if found.is_file() => Ok((File::open(path)?, found.len())),
+        _ => Err(io::Error::other("it is not a regular file")),
+    }
+}
+
 /// An absolute path in a canonical folder. A link to a file is kept: its neighbours are where the link is.
 pub(crate) fn anchor(path: &Path) -> Result<PathBuf, Finding> {
     let resolve = || match path.file_name() {
         Some(name) if !fs::metadata(path)?.is_dir() => {
+            open(path)?;
             Ok(folder_of(&std::path::absolute(path)?).canonicalize()?.join(name))
         }
         _ => path.canonicalize(),
@@ -33,7 +44,6 @@ pub(crate) fn folder_of(path: &Path) -> &Path {
     path.parent().unwrap_or(path)
 }
 
-/// The last component in lower case, for comparing with conventional names.
 /// Files that lie loose in the home folder do not make all of it a dataset.
 pub(crate) fn is_home(folder: &Path) -> bool {
     std::env::home_dir()
@@ -41,6 +51,7 @@ pub(crate) fn is_home(folder: &Path) -> bool {
         .is_some_and(|home| folder.canonicalize().is_ok_and(|own| own == home))
 }
 
+/// The last component in lower case, for comparing with conventional names.
 pub(crate) fn lower_name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().to_lowercase()
 }
@@ -72,7 +83,7 @@ impl Listing {
             let (path, kind) = (entry.path(), entry.file_type()?);
             if kind.is_dir() || kind.is_symlink() && path.is_dir() {
                 listing.folders.push(path);
-            } else if kind.is_file() || kind.is_symlink() {
+            } else if kind.is_file() || kind.is_symlink() && (path.is_file() || !path.exists()) {
                 listing.files.push(path);
             }
         }
@@ -90,23 +101,38 @@ impl Listing {
 
 /// Every file under `root` in a fixed order, through symbolic links but never round a loop.
 pub(crate) fn walk(root: &Path, findings: &mut Vec<Finding>) -> Vec<PathBuf> {
-    let mut files = Vec::new();
-    descend(root, &mut Vec::new(), &mut files, findings);
-    files
+    let mut walk = Walk::default();
+    walk.descend(root, findings);
+    walk.files
 }
 
-fn descend(folder: &Path, above: &mut Vec<PathBuf>, files: &mut Vec<PathBuf>, findings: &mut Vec<Finding>) {
-    match folder.canonicalize().and_then(|real| Ok((real, Listing::read(folder)?))) {
-        Ok((real, _)) if above.iter().any(|visited| visited.starts_with(&real)) => {}
-        Ok((real, listing)) => {
-            files.extend(listing.files);
-            above.push(real);
-            for child in listing.folders.iter().filter(|child| !child.ends_with("lost+found")) {
-                descend(child, above, files, findings);
-            }
-            above.pop();
+#[derive(Default)]
+struct Walk {
+    files: Vec<PathBuf>,
+    /// Both hold canonical paths.
+    above: Vec<PathBuf>,
+    visits: HashMap<PathBuf, u32>,
+}
+
+impl Walk {
+    fn descend(&mut self, folder: &Path, findings: &mut Vec<Finding>) {
+        let (real, listing) = match folder.canonicalize().and_then(|real| Ok((real, Listing::read(folder)?))) {
+            Ok((real, _)) if self.above.iter().any(|visited| visited.starts_with(&real)) => return,
+            Ok(found) => found,
+            Err(error) => return findings.push(unreadable(folder, &error)),
+        };
+        let visits = self.visits.entry(real.clone()).or_default();
+        *visits += 1;
+        if *visits > limits::PATHS_A_FOLDER {
+            let found = format!("{visits} paths lead to this folder");
+            return findings.push(limits::exceeded(&real, &found, limits::PATHS_A_FOLDER, "remove the links to it"));
         }
-        Err(error) => findings.push(unreadable(folder, &error)),
+        self.files.extend(listing.files);
+        self.above.push(real);
+        for child in listing.folders.iter().filter(|child| !child.ends_with("lost+found")) {
+            self.descend(child, findings);
+        }
+        self.above.pop();
     }
 }
 

@@ -1,12 +1,15 @@
 //! What is wrong with a dataset, where, and what to do about it.
 
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+
+use serde::{Serialize, Serializer};
 
 /// How many findings of one kind a [`Refusal`] prints.
 const PLACES_SHOWN: usize = 3;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Severity {
     /// Something unambiguous that was repaired in memory.
     Warning,
@@ -23,17 +26,26 @@ impl fmt::Display for Severity {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Finding {
     pub severity: Severity,
-    /// The kind, such as `class-out-of-range`. `docs/datasets.md` lists them.
+    /// The kind, such as `class-out-of-range`. `docs/check.md` lists them.
     pub code: &'static str,
+    #[serde(serialize_with = "lossy")]
     pub file: PathBuf,
     /// Counted from 1.
     pub line: Option<u32>,
     /// What was found, with the offending value.
     pub message: String,
     pub remedy: String,
+    /// Whether an error concerns only some images or objects, so that the rest can be used without them.
+    #[serde(skip)]
+    pub is_skippable: bool,
+}
+
+/// A file's name need not be UTF-8.
+fn lossy<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(&path.display())
 }
 
 impl Finding {
@@ -44,7 +56,7 @@ impl Finding {
         remedy: impl Into<String>,
     ) -> Self {
         let (file, message, remedy) = (file.into(), message.into(), remedy.into());
-        Self { severity: Severity::Error, code, file, line: None, message, remedy }
+        Self { severity: Severity::Error, code, file, line: None, message, remedy, is_skippable: false }
     }
 
     pub fn warning(
@@ -60,7 +72,15 @@ impl Finding {
         Self { line: line.into(), ..self }
     }
 
-    fn place(&self) -> String {
+    pub fn skippable(self) -> Self {
+        Self { is_skippable: true, ..self }
+    }
+
+    pub fn is_error(&self) -> bool {
+        self.severity == Severity::Error
+    }
+
+    pub fn place(&self) -> String {
         match self.line {
             Some(line) => format!("{}:{line}", self.file.display()),
             None => self.file.display().to_string(),
@@ -90,21 +110,46 @@ impl std::error::Error for Refusal {}
 
 impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut lines = Vec::new();
-        for kind in by_kind(&self.findings) {
-            let first = kind[0];
-            lines.push(format!("{} ({}):", first.code, counted(kind.len(), &first.severity.to_string())));
-            let shown = &kind[..kind.len().min(PLACES_SHOWN)];
-            lines.extend(shown.iter().map(|finding| format!("  {}: {}", finding.place(), finding.message)));
-            if kind.len() > shown.len() {
-                lines.push(format!("  and {} more", kind.len() - shown.len()));
-            }
-            let mut remedies: Vec<_> = shown.iter().map(|finding| format!("  fix: {}", finding.remedy)).collect();
-            remedies.dedup();
-            lines.extend(remedies);
-        }
-        f.write_str(&lines.join("\n"))
+        f.write_str(&grouped(&self.findings))
     }
+}
+
+/// Each kind with its count, its first places and their remedies.
+pub fn grouped(findings: &[Finding]) -> String {
+    let mut lines = Vec::new();
+    for kind in by_kind(findings) {
+        let first = kind[0];
+        lines.push(format!("{} ({}):", first.code, counted(kind.len(), &first.severity.to_string())));
+        let shown = &kind[..kind.len().min(PLACES_SHOWN)];
+        lines.extend(shown.iter().map(|finding| format!("  {}: {}", finding.place(), finding.message)));
+        if kind.len() > shown.len() {
+            lines.push(format!("  and {} more", kind.len() - shown.len()));
+        }
+        let mut remedies: Vec<_> = shown.iter().map(|finding| format!("  fix: {}", finding.remedy)).collect();
+        remedies.dedup();
+        lines.extend(remedies);
+    }
+    lines.iter().map(|line| printable(line)).collect::<Vec<_>>().join("\n")
+}
+
+/// Names and values come from files, and must not steer a terminal.
+pub fn printable(text: &str) -> String {
+    text.replace(|c: char| c.is_control() && c != '\t', "\u{fffd}")
+}
+
+/// Runs `work` on images or objects that are left out if it finds an error in them.
+pub(crate) fn of_samples<T>(findings: &mut Vec<Finding>, work: impl FnOnce(&mut Vec<Finding>) -> T) -> T {
+    let earlier = findings.len();
+    let outcome = work(findings);
+    findings[earlier..].iter_mut().for_each(|finding| finding.is_skippable = true);
+    outcome
+}
+
+/// What `work` gives, and whether it found an error.
+pub(crate) fn noting_errors<T>(findings: &mut Vec<Finding>, work: impl FnOnce(&mut Vec<Finding>) -> T) -> (T, bool) {
+    let earlier = findings.len();
+    let outcome = work(findings);
+    (outcome, findings[earlier..].iter().any(Finding::is_error))
 }
 
 /// One short message a kind, with its count and first place.
@@ -116,7 +161,7 @@ pub fn summarise(findings: &[Finding]) -> Vec<String> {
             count => format!("{} ({count} times), first at {}: {}", first.code, first.place(), first.message),
         }
     };
-    by_kind(findings).into_iter().map(summary).collect()
+    by_kind(findings).into_iter().map(|kind| printable(&summary(kind))).collect()
 }
 
 /// Non-empty groups, errors first and otherwise in the order met.
@@ -132,7 +177,7 @@ fn by_kind(findings: &[Finding]) -> Vec<Vec<&Finding>> {
     kinds
 }
 
-pub(crate) fn counted(count: usize, noun: &str) -> String {
+pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 

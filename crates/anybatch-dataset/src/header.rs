@@ -1,6 +1,5 @@
 //! An image's size and orientation, and whether it is whole, without decoding it.
 
-use std::fs::File;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, BufRead, BufReader, Cursor, Read, Seek, SeekFrom};
 use std::path::Path;
@@ -8,7 +7,7 @@ use std::path::Path;
 use image::metadata::Orientation;
 use image::{ImageDecoder, ImageError, ImageFormat, ImageReader};
 
-use crate::{Finding, Size};
+use crate::{Finding, Size, files, limits};
 
 const TAIL_BYTES: u64 = 512;
 const EXIF_PREFIX: &[u8] = b"Exif\0\0";
@@ -33,6 +32,7 @@ impl Header {
 enum Fault {
     Missing,
     Truncated,
+    TooLarge(Size),
     Unreadable(String),
 }
 
@@ -56,7 +56,7 @@ impl From<ImageError> for Fault {
 }
 
 pub(crate) fn read(path: &Path) -> Result<Header, Finding> {
-    File::open(path).map_err(Fault::from).and_then(probe).map_err(|fault| finding(fault, path))
+    files::open(path).map_err(Fault::from).and_then(|(file, _)| probe(file)).map_err(|fault| finding(fault, path))
 }
 
 /// Of an image that is stored in `holder`.
@@ -75,11 +75,15 @@ fn finding(fault: Fault, path: &Path) -> Finding {
             "the file ends before the image does",
             "copy it again, or remove it",
         ),
+        Fault::TooLarge(size) => {
+            let found = format!("the {size} image has {} pixels", size.pixels());
+            limits::exceeded(path, &found, limits::PIXELS_AN_IMAGE, "cut it into tiles")
+        }
         Fault::Unreadable(why) => Finding::error(
             "unreadable-image",
             path,
             format!("the image cannot be read: {why}"),
-            "replace it with a JPEG, PNG, WebP or BMP file, or remove it",
+            "replace it with a JPEG, PNG, WebP, BMP or TIFF file, or remove it",
         ),
     }
 }
@@ -102,10 +106,14 @@ fn probe(mut file: impl Read + Seek) -> Result<Header, Fault> {
         Ok(format @ ImageFormat::Png) => (other(&mut reader, format)?, reaches(&mut reader, &tail, PNG_END)?),
         Ok(format @ ImageFormat::WebP) => (other(&mut reader, format)?, length >= stated(4) + 8),
         Ok(format @ ImageFormat::Bmp) => (other(&mut reader, format)?, length >= stated(2)),
+        // Its parts lie anywhere, so only decoding shows that one is missing.
+        Ok(format @ ImageFormat::Tiff) => (other(&mut reader, format)?, true),
         Ok(format) => return Err(Fault::Unreadable(format!("{} is not supported", format.to_mime_type()))),
         Err(_) => return Err(Fault::Unreadable(format!("it begins `{}`", start.escape_ascii()))),
     };
-    if !is_whole {
+    if stored.pixels() > limits::PIXELS_AN_IMAGE {
+        return Err(Fault::TooLarge(stored));
+    } else if !is_whole {
         return Err(Fault::Truncated);
     }
     if stored.pixels() == 0 {
@@ -122,9 +130,14 @@ fn reaches(reader: &mut impl Read, tail: &[u8], marker: &[u8]) -> io::Result<boo
     if tail.ends_with(marker) {
         return Ok(true);
     }
-    let mut rest = Vec::new();
-    reader.read_to_end(&mut rest)?;
-    Ok(rest.windows(marker.len()).any(|window| window == marker))
+    let mut window = Vec::new();
+    while reader.take(1 << 20).read_to_end(&mut window)? > 0 {
+        if memchr::memmem::find(&window, marker).is_some() {
+            return Ok(true);
+        }
+        window.drain(..window.len().saturating_sub(marker.len()));
+    }
+    Ok(false)
 }
 
 fn other(reader: &mut BufReader<impl Read + Seek>, format: ImageFormat) -> Result<(Size, Orientation), Fault> {
@@ -133,6 +146,8 @@ fn other(reader: &mut BufReader<impl Read + Seek>, format: ImageFormat) -> Resul
     // Some writers keep JPEG's prefix in other containers, where `ImageDecoder::orientation` does not expect it.
     let exif = decoder.exif_metadata().ok().flatten().unwrap_or_default();
     let orientation = Orientation::from_exif_chunk(exif.strip_prefix(EXIF_PREFIX).unwrap_or(&exif));
+    // TIFF has it among its own tags.
+    let orientation = orientation.or_else(|| decoder.orientation().ok());
     drop(decoder);
     reader.rewind()?;
     Ok((Size::new(width, height), orientation.unwrap_or(Orientation::NoTransforms)))

@@ -5,8 +5,11 @@ use std::path::{Path, PathBuf};
 use unicode_normalization::UnicodeNormalization;
 
 use crate::Finding;
-use crate::files::folder_of;
-use crate::text::quoted;
+use crate::files::{IMAGE_EXTENSIONS, folder_of, is_image};
+use crate::text::{self, quoted};
+
+/// Trying every tail takes time by the square of this.
+const MOST_COMPONENTS: usize = 64;
 
 #[derive(Debug)]
 pub(crate) struct Found {
@@ -18,7 +21,8 @@ pub(crate) struct Found {
 /// What `written` may mean from `base`, best first: the path itself, then ever shorter tails of it. Either kind of
 /// slash separates.
 pub(crate) fn candidates<'a>(base: &'a Path, written: &'a str) -> impl Iterator<Item = Found> + 'a {
-    let parts: Vec<_> = written.split(['/', '\\']).filter(|part| !["", "."].contains(part)).collect();
+    let mut parts: Vec<_> = written.split(['/', '\\']).filter(|part| !["", "."].contains(part)).collect();
+    parts.drain(..parts.len().saturating_sub(MOST_COMPONENTS));
     let as_written = join(if written.starts_with('/') { Path::new("/") } else { base }, &parts);
     let first_tail = usize::from(!written.starts_with('/'));
     let tails = (first_tail..parts.len()).map(move |start| (join(base, &parts[start..]), start + 1 - first_tail));
@@ -51,6 +55,13 @@ pub(crate) fn file(base: &Path, written: &str) -> Option<Found> {
     spellings(written).iter().find_map(|spelling| file_spelled(base, spelling))
 }
 
+/// As [`file`], but the name may lack its extension.
+pub(crate) fn image(base: &Path, written: &str) -> Option<Found> {
+    let guesses = IMAGE_EXTENSIONS.iter().filter(|_| !is_image(written.as_ref()));
+    file(base, written)
+        .or_else(|| guesses.into_iter().find_map(|extension| file(base, &format!("{written}.{extension}"))))
+}
+
 /// Lists made on Windows and macOS often have the extension in the wrong case.
 fn file_spelled(base: &Path, written: &str) -> Option<Found> {
     candidates(base, written).find_map(|found| {
@@ -69,7 +80,7 @@ fn file_spelled(base: &Path, written: &str) -> Option<Found> {
 pub(crate) fn best_base<'a>(bases: &'a [PathBuf], written: &[&str]) -> Option<&'a Path> {
     let score = |base: &Path| {
         let sample = written.iter().step_by(written.len().div_ceil(32).max(1));
-        let found: Vec<_> = sample.filter_map(|written| file(base, written)).collect();
+        let found: Vec<_> = sample.filter_map(|written| image(base, written)).collect();
         (found.len(), std::cmp::Reverse(found.iter().map(|found| found.dropped).sum::<usize>()))
     };
     let (best, (found, _)) = bases.iter().rev().map(|base| (base, score(base))).max_by_key(|(_, score)| *score)?;
@@ -84,5 +95,10 @@ pub(crate) fn relocated(source: &Path, written: &str, found: &Path) -> Finding {
 
 pub(crate) fn missing_image(source: &Path, written: &str, searched: &Path) -> Finding {
     let message = format!("image {} is not in {}", quoted(written), searched.display());
-    Finding::error("missing-image", source, message, "restore the image, or remove its entry")
+    let remedy = if written.to_uppercase().contains("E+") && text::number(written).is_some() {
+        "a spreadsheet has turned the name into a number: import that column as text"
+    } else {
+        "restore the image, or remove its entry"
+    };
+    Finding::error("missing-image", source, message, remedy).skippable()
 }

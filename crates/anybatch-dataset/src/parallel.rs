@@ -23,6 +23,9 @@ pub(crate) fn map_in_shares<T: Sync, U: Send>(
     findings: &mut Vec<Finding>,
     work: impl Fn(&T, &mut Vec<Finding>) -> U + Sync,
 ) -> Vec<U> {
+    if items.len() <= least_share {
+        return items.iter().map(|item| work(item, findings)).collect();
+    }
     // The threads mostly wait for the disk, so there are more of them than cores.
     let threads = thread::available_parallelism().map_or(4, |cores| (2 * cores.get()).min(16));
     let work_through = |share: &[T]| {

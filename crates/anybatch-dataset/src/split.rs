@@ -40,6 +40,16 @@ pub enum Role {
     Difficult,
 }
 
+impl Role {
+    pub(crate) fn of(is_crowd: bool, is_difficult: bool) -> Self {
+        match (is_crowd, is_difficult) {
+            (true, _) => Self::Crowd,
+            (_, true) => Self::Difficult,
+            _ => Self::Ordinary,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Object {
     /// Left, top, right, bottom in pixels, inside the image and with area. Pixel `i` spans `i..i + 1`.

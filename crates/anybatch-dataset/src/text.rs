@@ -1,17 +1,28 @@
 //! Text files as editors, spreadsheets and Windows save them.
 
-use std::fs::{self, File};
-use std::io::Read;
+use std::borrow::Cow;
+use std::io::{Cursor, Read};
 use std::path::Path;
 
 use encoding_rs::{Encoding, UTF_16BE, UTF_16LE, WINDOWS_1252};
+use encoding_rs_io::DecodeReaderBytesBuilder;
 
-use crate::Finding;
-use crate::files::unreadable;
+use crate::files::{self, unreadable};
+use crate::{Finding, limits};
 
 /// The file's text, with `\n` line ends and no byte-order mark.
 pub(crate) fn read(path: &Path) -> Result<String, Finding> {
-    let text = decode(fs::read(path).map_err(|error| unreadable(path, &error))?);
+    let (mut file, length) = files::open(path).map_err(|error| unreadable(path, &error))?;
+    if length > limits::TEXT_BYTES {
+        let found = format!("the file has {length} bytes");
+        return Err(limits::exceeded(path, &found, limits::TEXT_BYTES, "export the labels as COCO"));
+    }
+    let mut bytes = Vec::new();
+    file.read_to_end(&mut bytes).map_err(|error| unreadable(path, &error))?;
+    refuse_binary(path, decode(bytes))
+}
+
+fn refuse_binary(path: &Path, text: String) -> Result<String, Finding> {
     if text.contains('\0') {
         let message = "the file is binary, or text in an encoding that is not read, such as UTF-32";
         return Err(Finding::error("unreadable-file", path, message, "save it as UTF-8 text"));
@@ -19,23 +30,43 @@ pub(crate) fn read(path: &Path) -> Result<String, Finding> {
     Ok(text)
 }
 
-/// The start of a file, for telling what it is. Empty if it cannot be read.
-pub(crate) fn peek(path: &Path) -> String {
-    let mut bytes = Vec::new();
-    match File::open(path).and_then(|file| file.take(1 << 16).read_to_end(&mut bytes)) {
-        Ok(_) => decode(bytes),
-        Err(_) => String::new(),
-    }
+/// For a file of any size. UTF-16 becomes UTF-8 and a byte-order mark is dropped; [`of_bytes`] reads the pieces.
+pub(crate) fn open(path: &Path) -> Result<Box<dyn Read>, Finding> {
+    let (file, _) = files::open(path).map_err(|error| unreadable(path, &error))?;
+    let mut start = Vec::new();
+    (&file).take(256).read_to_end(&mut start).map_err(|error| unreadable(path, &error))?;
+    refuse_binary(path, decode(start.clone()))?;
+    let mut builder = DecodeReaderBytesBuilder::new();
+    builder.encoding(marked(&start).filter(|&encoding| encoding != encoding_rs::UTF_8));
+    Ok(Box::new(builder.utf8_passthru(true).strip_bom(true).build(Cursor::new(start).chain(file))))
 }
 
-fn decode(bytes: Vec<u8>) -> String {
+pub(crate) fn of_bytes(bytes: &[u8]) -> Cow<'_, str> {
+    str::from_utf8(bytes).map_or_else(|_| WINDOWS_1252.decode_without_bom_handling(bytes).0, Cow::Borrowed)
+}
+
+/// The start of a file, for telling what it is. Empty if it cannot be read.
+pub(crate) fn peek(path: &Path) -> String {
+    decode(peek_raw(path))
+}
+
+pub(crate) fn peek_raw(path: &Path) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    files::open(path).and_then(|(file, _)| file.take(1 << 16).read_to_end(&mut bytes)).ok();
+    bytes
+}
+
+fn marked(bytes: &[u8]) -> Option<&'static Encoding> {
     // UTF-16 without a mark shows in the zero half of its first character.
-    let marked = Encoding::for_bom(&bytes).map(|(encoding, _)| encoding).or(match bytes[..] {
+    Encoding::for_bom(bytes).map(|(encoding, _)| encoding).or(match bytes {
         [1..=255, 0, ..] => Some(UTF_16LE),
         [0, 1..=255, ..] => Some(UTF_16BE),
         _ => None,
-    });
-    let mut text = match marked {
+    })
+}
+
+fn decode(bytes: Vec<u8>) -> String {
+    let mut text = match marked(&bytes) {
         Some(encoding) => encoding.decode(&bytes).0.into_owned(),
         None => String::from_utf8(bytes).unwrap_or_else(|error| {
             let bytes = error.as_bytes();

@@ -10,21 +10,25 @@ use crate::decode::Decoder;
 use crate::error::{LoadError, blame};
 use crate::report::Clocks;
 
-/// Decodes every image in full, and returns the failures in the split's order.
+/// Decodes the `chosen` images in full, and returns the failures with their indices, in the split's order.
 ///
 /// `progress` gets the number of images done, on the calling thread. If it breaks, the failures so far are returned.
-pub fn verify(split: &Split, threads: usize, progress: &(dyn Fn(usize) -> ControlFlow<()> + Sync)) -> Vec<LoadError> {
+pub fn verify(
+    split: &Split,
+    chosen: &[usize],
+    threads: usize,
+    progress: &(dyn Fn(usize) -> ControlFlow<()> + Sync),
+) -> Vec<(usize, LoadError)> {
     let next = &AtomicUsize::new(0);
     let mut failures = Vec::new();
     std::thread::scope(|scope| {
         // Bounded, so that threads stay close to what `progress` has seen.
         let (sender, outcomes) = sync_channel(threads);
-        for _ in 0..threads.max(1).min(split.len()) {
+        for _ in 0..threads.max(1).min(chosen.len()) {
             let sender = sender.clone();
             scope.spawn(move || {
                 let (mut decoder, clocks) = (Decoder::default(), Clocks::default());
-                let indices = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
-                for index in indices.take_while(|&index| index < split.len()) {
+                while let Some(&index) = chosen.get(next.fetch_add(1, Ordering::Relaxed)) {
                     let sample = split.sample(index);
                     let failure = sample
                         .files()
@@ -44,5 +48,5 @@ pub fn verify(split: &Split, threads: usize, progress: &(dyn Fn(usize) -> Contro
         }
     });
     failures.sort_unstable_by_key(|&(index, _)| index);
-    failures.into_iter().map(|(_, failure)| failure).collect()
+    failures
 }

@@ -1,16 +1,15 @@
 //! A dataset, made ready for a run.
 
-use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use anybatch_dataset::{Dataset, Finding, Object, Options, Refusal, Role, Sample, Split, summarise};
-use anybatch_memory::pager::cache_folder;
+use anybatch_dataset::{Dataset, Object, Role, Sample, Split};
 use rand::rngs::ChaCha8Rng;
 use rand::{Rng, SeedableRng};
 
+use crate::check::{self, Decoding};
 use crate::recipe::Holds;
-use crate::{Error, Event, Observer, Result, Runtime};
+use crate::{Error, Observer, Result, Runtime};
 
 /// Keeps the hold-out's draws apart from every other use of the seed.
 const HOLD_OUT_STREAM: u64 = 0x686f_6c64;
@@ -23,6 +22,7 @@ pub(crate) struct Data {
     pub(crate) test: Arc<Split>,
     pub(crate) folders: Vec<PathBuf>,
     format: String,
+    skips_bad: bool,
 }
 
 impl Data {
@@ -30,22 +30,28 @@ impl Data {
         path: &Path,
         masks: bool,
         clips: Option<bool>,
+        skips_bad: bool,
         runtime: &dyn Runtime,
         observer: &dyn Observer,
     ) -> Result<Self> {
-        let (watch, cache) = (Watch::new("reading MiB", runtime, observer), cache_folder());
-        let progress = |done: u64, total: u64| watch.progress((done >> 20) as usize, (total >> 20) as usize);
-        let opened =
-            anybatch_dataset::open(path, &Options { masks, clips, cache: Some(&cache), progress: Some(&progress) });
-        watch.finish()?;
-        let Dataset { format, classes, train, val, test, folders, warnings } =
-            opened.map_err(|refusal| Error::Refused(refusal.to_string()))?;
-        for warning in summarise(&warnings) {
-            observer.on(Event::Warning(&warning));
-        }
+        let inspection = check::inspect(path, masks, clips, runtime, observer)?;
+        let Dataset { format, classes, train, val, test, folders, .. } =
+            check::accept(inspection, skips_bad, observer)?;
         let path = path.canonicalize().or_else(|_| std::path::absolute(path)).unwrap_or_else(|_| path.to_owned());
         let (train, val, test) = (train.into(), val.into(), test.into());
-        Ok(Self { path, classes, train, val, test, folders, format: format.to_string() })
+        Ok(Self { path, classes, train, val, test, folders, format: format.to_string(), skips_bad })
+    }
+
+    /// Decodes each image that is not known to be good. Call it before [`Data::hold_out`], which depends on what is left.
+    pub(crate) fn decode(&mut self, threads: usize, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<()> {
+        let splits = [&mut self.train, &mut self.val, &mut self.test].map(Arc::make_mut);
+        let decoding = Decoding { folders: &self.folders, threads, trusts_memory: true };
+        let errors = check::leave_out_undecodable(splits, &decoding, runtime, observer)?;
+        if !errors.is_empty() && (!self.skips_bad || self.train.is_empty()) {
+            return Err(check::refuse(&errors));
+        }
+        check::tell(&errors, observer);
+        Ok(())
     }
 
     /// The split with this name. If data that comes in one piece is `meant_whole`, that piece stands for `val`.
@@ -139,47 +145,4 @@ impl Data {
         }
         Ok(renumbered)
     }
-}
-
-/// Shows a pass's progress, and stops it on Ctrl-C.
-struct Watch<'a> {
-    task: &'a str,
-    runtime: &'a dyn Runtime,
-    observer: &'a dyn Observer,
-    interrupt: Mutex<Result<()>>,
-}
-
-impl<'a> Watch<'a> {
-    fn new(task: &'a str, runtime: &'a dyn Runtime, observer: &'a dyn Observer) -> Self {
-        Self { task, runtime, observer, interrupt: Mutex::new(Ok(())) }
-    }
-
-    fn progress(&self, done: usize, total: usize) -> ControlFlow<()> {
-        self.observer.on(Event::Progress { task: self.task, done, total });
-        let mut interrupt = self.interrupt.lock().expect("only this thread locks it");
-        if interrupt.is_ok() {
-            *interrupt = self.runtime.check_interrupt();
-        }
-        if interrupt.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-    }
-
-    fn finish(self) -> Result<()> {
-        self.interrupt.into_inner().expect("only this thread locked it")
-    }
-}
-
-/// Decodes every image, so that a damaged one is found now and not hours in.
-pub(crate) fn verify(splits: &[&Split], threads: usize, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<()> {
-    let total = splits.iter().map(|split| split.len()).sum();
-    let (mut earlier, mut findings) = (0, Vec::new());
-    for split in splits {
-        let watch = Watch::new("checking", runtime, observer);
-        let errors = anybatch_loader::verify(split, threads, &|done| watch.progress(earlier + done, total));
-        watch.finish()?;
-        let remedy = "replace the image, or remove it and its labels";
-        findings.extend(errors.into_iter().map(|error| Finding::error("bad-image", error.path, error.reason, remedy)));
-        earlier += split.len();
-    }
-    observer.on(Event::Progress { task: "checking", done: total, total });
-    if findings.is_empty() { Ok(()) } else { Err(Error::Refused(Refusal { findings }.to_string())) }
 }

@@ -69,7 +69,7 @@ impl Feed {
             let remedy = "for the last epochs, make another with mosaic 0";
             return Err(Error::Refused(format!("a loader has no end, and so no close_mosaic; {remedy}")));
         }
-        let data = Data::open(&request.data, masks, Some(false), runtime, observer)?;
+        let data = Data::open(&request.data, masks, Some(false), false, runtime, observer)?;
         let split = Arc::clone(data.split(&request.split, false)?.1);
         if masks {
             data.require_masks(&split, "pass masks=False")?;

@@ -1,6 +1,7 @@
 //! A training run: its recipe, its schedule, the loop over a [`Backend`], evaluation and the run folder.
 
 mod backend;
+mod check;
 mod checkpoint;
 mod crew;
 mod data;
@@ -27,6 +28,7 @@ mod worker;
 
 pub use anybatch_memory::{Error, Result};
 pub use backend::{Backend, DeviceInfo, Gradient, Images, Link, Prediction, Runtime, TorchBuild};
+pub use check::{Report, check, convert};
 pub use event::{EvalRow, Event, Observer, StepRow};
 pub use feed::{Feed, FeedRequest};
 pub use forecast::{Forecast, duration};

@@ -9,7 +9,7 @@ use anybatch_memory::Bytes;
 
 use crate::checkpoint::Progress;
 use crate::crew::Crew;
-use crate::data::{Data, verify};
+use crate::data::Data;
 use crate::evaluate::Evaluation;
 use crate::folder::{self, RunFolder};
 use crate::framing::{Framing, check_clips, orientation_hint};
@@ -79,7 +79,9 @@ fn describe_recipe(recipe: &Recipe, framing: &Framing, length: Length) -> String
 
 /// A job with its data read, and with nothing that can be refused before PyTorch loads.
 fn open(job: &Job, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<(Data, Recipe)> {
-    let mut data = Data::open(&job.data, job.choices.may_want_masks(), job.choices.wants_clips(), runtime, observer)?;
+    let Job { choices, placement, .. } = job;
+    let mut data =
+        Data::open(&job.data, choices.may_want_masks(), choices.wants_clips(), choices.skips_bad(), runtime, observer)?;
     if data.train.is_empty() {
         return Err(Error::Refused(format!("{} has no training images; name a train split", job.data.display())));
     }
@@ -90,6 +92,7 @@ fn open(job: &Job, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<(Da
         data.require_masks(&data.train, "train --model faster-rcnn")?;
     }
     folder::keep_out_of_dataset(&job.placement.page_folder(), "--page-dir", &data.folders)?;
+    data.decode(placement.workers.unwrap_or_else(default_threads), runtime, observer)?;
     match data.hold_out(draft.seed) {
         0 if data.val.is_empty() => observer.on(Event::Warning("with one image, there is none to evaluate on")),
         0 => {}
@@ -171,9 +174,6 @@ pub fn train(job: &Job, runtime: &dyn Runtime, observer: &dyn Observer) -> Resul
     let (steps, digest) = (Length::of(&recipe, data.train.len()).steps, data.digest());
     let destination =
         worker.leads().then(|| folder::choose(job, &recipe, steps, &digest, &data.folders)).transpose()?;
-    if worker.local_rank == 0 {
-        verify(&[&data.train, &data.val], job.placement.workers.unwrap_or_else(default_threads), runtime, observer)?;
-    }
     let Prepared { framing, length, augment, mut placed, forecast } = prepare(job, &data, &recipe, runtime, observer)?;
     for (heading, text) in forecast.lines() {
         observer.on(Event::Fact(heading, &text));
@@ -260,9 +260,13 @@ pub fn evaluate_run(
         data.unwrap_or(&recipe.data),
         recipe.model.predicts_masks(),
         Some(recipe.degradation.is_some()),
+        recipe.skip_bad,
         runtime,
         observer,
     )?;
+    if recipe.skip_bad {
+        data.decode(default_threads(), runtime, observer)?;
+    }
     if data.path == recipe.data {
         data.hold_out(recipe.seed);
     }

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -17,7 +16,7 @@ from .._engine import RunError, shortage
 from ..step import private
 from ..step.gradients import Gradients
 from ..step.meeting import DivergedError
-from ..step.runner import Layout, Loss, Part, Runner, Values
+from ..step.runner import Layout, Loss, Part, Runner, Values, release_graph
 from ..step.statistics import Statistics
 from .buckets import Buckets
 from .peers import Peers, talking
@@ -89,12 +88,12 @@ class Joint:
         # NCCL can deadlock if ranks start two groups' collectives in different orders.
         last = nullcontext() if self._joined else self._buckets.overlapping()
         try:
-            totals = self._runner.run(loss, self._parts, layout, gradients, scale, last)
+            totals = self._runner.run(loss, self._parts, layout, gradients, scale, statistics, last)
         except Exception as error:
             if shortage(error) is None and not isinstance(error, DivergedError):
                 raise
-            # The frames hold the graph, and concluding needs a little memory.
-            traceback.clear_frames(error.__traceback__)
+            # Concluding needs a little memory.
+            release_graph(error)
             failure = error
         try:
             with past_retrying():

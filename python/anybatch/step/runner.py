@@ -65,6 +65,17 @@ def _add(totals: Values, values: Values, weight: float = 1.0) -> None:
         totals[name] = totals.get(name, 0.0) + value * weight
 
 
+def release_graph(error: BaseException) -> None:
+    """Frees the activations that a failed step's traceback and autograd still hold."""
+    traceback.clear_frames(error.__traceback__)
+    # A cleared frame still holds its closure. Nobody reads a shortage's traceback, so that is taken apart.
+    entry = error.__traceback__ if shortage(error) is not None else None
+    while entry is not None:
+        entry.tb_next, entry = None, entry.tb_next
+    # A failed backward leaves tasks in this thread's queue, with their graph, until another backward drops them.
+    torch.zeros((), device="cpu", requires_grad=True).backward()
+
+
 @contextmanager
 def paged(paging: Paging | None) -> Iterator[None]:
     """One step under `paging`, if there is one."""
@@ -75,14 +86,8 @@ def paged(paging: Paging | None) -> Iterator[None]:
         with paging.active():
             yield
     except BaseException as error:
-        # The frames hold the graph, and restoring all of it could take many times the budget.
-        traceback.clear_frames(error.__traceback__)
-        # A cleared frame still holds its closure. Nobody reads a shortage's traceback, so that is taken apart.
-        entry = error.__traceback__ if shortage(error) is not None else None
-        while entry is not None:
-            entry.tb_next, entry = None, entry.tb_next
-        # A failed backward leaves tasks in this thread's queue, with their graph, until another backward drops them.
-        torch.zeros((), device="cpu", requires_grad=True).backward()
+        # Restoring all of the graph could take many times the budget.
+        release_graph(error)
         raise
     finally:
         paging.finish()
@@ -100,7 +105,7 @@ class Runner:
         Groups count by their size. If the step fails, it leaves no gradient, and has moved no running statistic.
         """
         groups = [Part(start, stop, (stop - start) / batch) for start, stop in _spans(0, batch, layout.group)]
-        return self.run(loss, groups, layout, gradients, scale, nullcontext())
+        return self.run(loss, groups, layout, gradients, scale, Statistics(self.model), nullcontext())
 
     def run(
         self,
@@ -109,11 +114,11 @@ class Runner:
         layout: Layout,
         gradients: Gradients,
         scale: float,
+        statistics: Statistics,
         last: AbstractContextManager[object],
     ) -> Values:
         """As `backward`. `last` surrounds the last group if its one backward leaves each gradient final."""
         totals: Values = {}
-        statistics = Statistics(self.model)
         # Compiled code would pass meetings and the pager by.
         eager = (
             torch.compiler.set_stance("force_eager")

@@ -1,74 +1,84 @@
-//! The JSON of COCO files, borrowed from the text and lenient about how numbers are spelled.
+//! The entries of COCO files, lenient about how numbers and ids are spelled.
 
-use std::borrow::Cow;
 use std::fmt;
-use std::path::Path;
 
 use serde::Deserialize;
 use serde::de::{Deserializer, Error, Unexpected, Visitor};
 use serde_json::value::RawValue;
 
-use crate::Finding;
-use crate::text::{self, LineIndex};
+use crate::text::{self, quoted};
 
 #[derive(Deserialize)]
-#[serde(expecting = "an object with `images`, `annotations` and `categories`")]
-pub(super) struct Instances<'a> {
-    #[serde(borrow)]
-    pub(super) images: Vec<Image<'a>>,
-    #[serde(borrow)]
-    pub(super) annotations: Option<Vec<Annotation<'a>>>,
-    #[serde(borrow)]
-    pub(super) categories: Vec<Category<'a>>,
-}
-
-#[derive(Deserialize)]
-pub(super) struct Image<'a> {
-    #[serde(borrow)]
-    pub(super) id: Id<'a>,
+#[serde(expecting = "an object with `id` and `file_name`")]
+pub(super) struct Image {
+    pub(super) id: Id,
     pub(super) file_name: Option<String>,
+    /// LVIS has this instead of a name.
+    pub(super) coco_url: Option<Id>,
     pub(super) width: Option<Number>,
     pub(super) height: Option<Number>,
 }
 
 #[derive(Deserialize)]
-pub(super) struct Category<'a> {
-    #[serde(borrow)]
-    pub(super) id: Id<'a>,
-    #[serde(borrow)]
-    pub(super) name: Option<Id<'a>>,
+#[serde(expecting = "an object with `id` and `name`")]
+pub(super) struct Category {
+    pub(super) id: Id,
+    pub(super) name: Option<Id>,
 }
 
 /// An object or a detection. Its own `id` is not read, so may be anything.
 #[derive(Deserialize)]
 #[serde(expecting = "an object with `image_id`, `category_id` and `bbox`")]
 pub(super) struct Annotation<'a> {
-    #[serde(borrow)]
-    pub(super) image_id: Id<'a>,
-    #[serde(borrow)]
-    pub(super) category_id: Id<'a>,
+    pub(super) image_id: Id,
+    pub(super) category_id: Id,
     pub(super) bbox: Option<Vec<Number>>,
     #[serde(borrow)]
     pub(super) segmentation: Option<&'a RawValue>,
     pub(super) area: Option<Number>,
     pub(super) iscrowd: Option<Number>,
+    /// Pascal VOC's flag, as `convert` writes it.
+    pub(super) difficult: Option<Id>,
     pub(super) score: Option<Number>,
 }
 
-/// A number of any size or a string. It stays a slice of the text, which also tells its line.
-#[derive(Clone, Copy, Deserialize)]
-#[serde(transparent)]
-pub(super) struct Id<'a>(#[serde(borrow)] &'a RawValue);
+/// What may still be known of an annotation that cannot be read.
+#[derive(Deserialize)]
+pub(super) struct Owner {
+    pub(super) image_id: Id,
+}
 
-impl<'a> Id<'a> {
-    /// The same for `7`, `7.0` and `"7"`.
-    pub(super) fn key(self) -> Cow<'a, str> {
-        let raw = self.0.get();
+/// A number of any size or a string: the same for `7`, `7.0` and `"7"`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Id {
+    Whole(i64),
+    Text(Box<str>),
+}
+
+impl Id {
+    fn of(text: &str) -> Self {
+        let is_plain = text == "0" || !text.trim_start_matches('-').starts_with(['0', '+']);
+        text.parse().ok().filter(|_| is_plain).map_or_else(|| Self::Text(text.into()), Self::Whole)
+    }
+}
+
+impl<'de> Deserialize<'de> for Id {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let raw = <&RawValue>::deserialize(deserializer)?.get();
         if raw.starts_with('"') {
-            return serde_json::from_str(raw).map_or(Cow::Borrowed(raw), Cow::Owned);
+            return Ok(Self::of(serde_json::from_str::<String>(raw).as_deref().unwrap_or(raw)));
         }
         let whole = raw.split_once('.').filter(|(_, fraction)| fraction.bytes().all(|digit| digit == b'0'));
-        Cow::Borrowed(whole.map_or(raw, |(whole, _)| whole))
+        Ok(Self::of(whole.map_or(raw, |(whole, _)| whole)))
+    }
+}
+
+impl fmt::Display for Id {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Whole(number) => number.fmt(f),
+            Self::Text(text) => text.fmt(f),
+        }
     }
 }
 
@@ -112,34 +122,28 @@ impl Visitor<'_> for NumberVisitor {
     }
 }
 
-/// A JSON file's text, which parsed values borrow from.
-pub(super) struct Source<'p> {
-    pub(super) path: &'p Path,
-    text: String,
-    lines: LineIndex,
+/// An error says why, with the lines that lie before the fault.
+pub(super) fn parse<'a, T: Deserialize<'a>>(entry: &'a str) -> Result<T, (u32, String)> {
+    serde_json::from_str(entry).map_err(|error| {
+        let (lines, reason) = (error.line().saturating_sub(1) as u32, error.to_string());
+        let reason = reason.rsplit_once(" at line ").map_or(&*reason, |(reason, _)| reason);
+        let start = entry.split_whitespace().take(40).collect::<Vec<_>>().join(" ");
+        (lines, format!("{reason:.200}, in {}", quoted(&start)))
+    })
 }
 
-impl<'p> Source<'p> {
-    pub(super) fn read(path: &'p Path) -> Result<Self, Finding> {
-        let text = text::read(path)?;
-        Ok(Self { path, lines: LineIndex::new(&text), text })
+/// Python writes `NaN` and `Infinity`, which JSON lacks. As `null` they spoil only the values that matter.
+pub(super) fn with_nulls(entry: &str) -> String {
+    let (mut in_string, mut mended) = (false, String::with_capacity(entry.len()));
+    for piece in entry.split_inclusive('"') {
+        if in_string {
+            mended.push_str(piece);
+            let backslashes = piece.bytes().rev().skip(1).take_while(|&byte| byte == b'\\').count();
+            in_string = backslashes % 2 == 1;
+        } else {
+            mended.push_str(&piece.replace("-Infinity", "null").replace("Infinity", "null").replace("NaN", "null"));
+            in_string = true;
+        }
     }
-
-    /// `what` completes "this is not ...".
-    pub(super) fn parse<'a, T: Deserialize<'a>>(&'a self, what: &str) -> Result<T, Finding> {
-        serde_json::from_str(&self.text).map_err(|error| {
-            let remedy = match error.classify() {
-                serde_json::error::Category::Eof => "the file is cut short: copy or export it again",
-                serde_json::error::Category::Syntax => "correct it; JSON has no comments, trailing commas or NaN",
-                _ => "correct it, or export it again in COCO's format",
-            };
-            Finding::error("bad-json", self.path, format!("this is not {what}: {error}"), remedy)
-                .at(error.line() as u32)
-        })
-    }
-
-    /// `id` must have been parsed from this source.
-    pub(super) fn line(&self, id: Id<'_>) -> u32 {
-        self.lines.line(id.0.get().as_ptr().addr() - self.text.as_ptr().addr())
-    }
+    mended
 }

@@ -15,6 +15,8 @@ pub(crate) use scan::RowScanner;
 
 use crate::Size;
 
+/// Far outside any image, and within what the rasteriser's grid counts.
+const LARGEST_COORDINATE: f64 = 1e8;
 /// Ends each ring of a shape's points.
 const END_OF_RING: [f32; 2] = [f32::NAN; 2];
 
@@ -32,12 +34,23 @@ impl Shape {
     /// The union of `rings`, each given as `x y x y ...`. Those of under three points enclose nothing, and if all are
     /// so there is no shape.
     pub fn of_polygons(rings: &[impl AsRef<[f64]>]) -> Option<Self> {
-        let mut points = Vec::new();
+        let mut points = Vec::with_capacity(rings.iter().map(|ring| ring.as_ref().len() / 2 + 1).sum());
         for ring in rings.iter().map(|ring| ring.as_ref().as_chunks::<2>().0).filter(|ring| ring.len() >= 3) {
             points.extend(ring.iter().map(|point| point.map(raster::narrow)));
             points.push(END_OF_RING);
         }
         points.pop().map(|_| Self(Form::Polygons(points.into())))
+    }
+
+    /// As [`Shape::of_polygons`], for numbers from a file.
+    pub(crate) fn of_written(rings: &[Vec<f64>]) -> Result<Option<Self>, String> {
+        if let Some(ring) = rings.iter().find(|ring| ring.len() % 2 == 1) {
+            return Err(format!("a polygon has {} numbers, which are not pairs of x and y", ring.len()));
+        }
+        match rings.iter().flatten().find(|coordinate| coordinate.is_nan() || coordinate.abs() > LARGEST_COORDINATE) {
+            Some(far) => Err(format!("a polygon has the coordinate {far:e}")),
+            None => Ok(Self::of_polygons(rings)),
+        }
     }
 
     pub fn of_runs(runs: &Runs) -> Self {

@@ -23,8 +23,12 @@ fn on_grid(coordinate: f64) -> i64 {
 /// An `f32` beside `coordinate` that has the same place on the grid. The nearest may not: 12.3 is a tie.
 pub(super) fn narrow(coordinate: f64) -> f32 {
     let nearest = coordinate as f32;
-    let beside = [nearest, nearest.next_up(), nearest.next_down()];
-    beside.into_iter().find(|&near| on_grid(near.into()) == on_grid(coordinate)).unwrap_or(nearest)
+    let agrees = |near: &f32| on_grid((*near).into()) == on_grid(coordinate);
+    if agrees(&nearest) {
+        nearest
+    } else {
+        [nearest.next_up(), nearest.next_down()].into_iter().find(agrees).unwrap_or(nearest)
+    }
 }
 
 /// The union of `rings` in an image of `size`, after `place` has moved each point.

@@ -2,11 +2,10 @@
 
 use super::{Runs, Span};
 use crate::Size;
+use crate::limits::LONGEST_MASK_SIDE;
 
 /// A count has 32 bits and a sign, which seven digits of five bits hold.
 const MOST_DIGITS: usize = 7;
-/// A few bytes of counts can describe a mask of any width, and each of its columns takes memory.
-const LONGEST_SIDE: u32 = 1 << 17;
 
 /// The counts of the compressed form.
 ///
@@ -32,8 +31,8 @@ pub fn expand(text: &str) -> Result<Vec<u64>, String> {
 }
 
 pub fn decode(counts: &[u64], size: Size) -> Result<Runs, String> {
-    if size.width.max(size.height) > LONGEST_SIDE {
-        return Err(format!("its `size` is {size}, and the longest side that is read is {LONGEST_SIDE}"));
+    if size.width.max(size.height) > LONGEST_MASK_SIDE {
+        return Err(format!("its `size` is {size}, and the longest side that is read is {LONGEST_MASK_SIDE}"));
     }
     let total = counts.iter().fold(0, |total: u64, &count| total.saturating_add(count));
     if total != size.pixels() {
@@ -51,6 +50,20 @@ pub fn decode(counts: &[u64], size: Size) -> Result<Runs, String> {
         }
     }
     Ok(Runs::union_of(spans))
+}
+
+/// Undoes [`expand`].
+pub fn compress(counts: &[u64]) -> String {
+    let mut text = String::new();
+    for (index, count) in counts.iter().enumerate() {
+        let mut rest = count.wrapping_sub(if index > 2 { counts[index - 2] } else { 0 }).cast_signed();
+        while !(-16..16).contains(&rest) {
+            text.push(char::from(b'0' + (rest & 0x1F | 0x20) as u8));
+            rest >>= 5;
+        }
+        text.push(char::from(b'0' + (rest & 0x1F) as u8));
+    }
+    text
 }
 
 /// The counts of a mask that lies in an image of `size`.

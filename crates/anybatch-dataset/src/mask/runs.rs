@@ -121,7 +121,8 @@ mod tests {
             prop_assert_eq!(painted, own.iter().map(|&level| level.min(1)).collect::<Vec<_>>());
             let shared = own.iter().zip(&other).filter(|(own, other)| **own > 0 && **other > 0).count();
             prop_assert_eq!(runs.shared_area(&scanned(&other)), shared as u64);
-            prop_assert_eq!(&rle::decode(&rle::counts(&runs, SIZE), SIZE).unwrap(), &runs);
+            let counts = rle::expand(&rle::compress(&rle::counts(&runs, SIZE))).unwrap();
+            prop_assert_eq!(&rle::decode(&counts, SIZE).unwrap(), &runs);
         }
 
         #[test]

@@ -56,7 +56,7 @@ pub(super) fn find_inflated(folder: &Path, hash: u128) -> Option<PathBuf> {
 pub(super) fn store_inflated(folder: &Path, shard: &Path, hash: u128) -> io::Result<PathBuf> {
     let changed = || io::Error::new(io::ErrorKind::ResourceBusy, "it changed while it was read");
     let copy = write_whole(folder, |writer| {
-        let length = io::copy(&mut frames::inflated(shard)?.ok_or_else(changed)?, writer)?;
+        let length = frames::copy_records(frames::inflated(shard)?.ok_or_else(changed)?, writer)?;
         if hash_of(shard)? == hash { Ok(inflated_name(hash, length)) } else { Err(changed()) }
     })?;
     let is_older = |file: &PathBuf| *file != copy && lower_name(file).starts_with(INFLATED);

@@ -71,7 +71,8 @@ impl Resolver {
         let text = quoted(naming.text.as_deref().unwrap_or_default());
         let mut report = |severity, code, message: String| {
             let remedy = "correct the label map, or write the records again";
-            let finding = Finding::error(code, shard, format!("record {record}: {message}"), remedy).at(record);
+            let finding =
+                Finding::error(code, shard, format!("record {record}: {message}"), remedy).at(record).skippable();
             findings.push(Finding { severity, ..finding });
         };
         let id = match (by_id, by_text) {

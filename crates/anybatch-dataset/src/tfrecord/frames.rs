@@ -1,10 +1,12 @@
 //! A shard's framing: each record is a length, its checksum, the payload and its checksum.
 
 use std::fs::File;
-use std::io::{self, BufReader, Read};
+use std::io::{self, BufReader, Read, Write};
 use std::path::Path;
 
 use flate2::read::{MultiGzDecoder, ZlibDecoder};
+
+use crate::limits::RECORD_BYTES;
 
 const HEADER_BYTES: usize = 12;
 const CHECKSUM_BYTES: usize = 4;
@@ -84,7 +86,9 @@ impl Frames {
         let (mut header, mut checksum) = ([0; HEADER_BYTES], [0; CHECKSUM_BYTES]);
         read(&mut header)?;
         let length = stated_length(&header).ok_or("its length has a bad checksum")?;
-        if length > room {
+        if length > RECORD_BYTES {
+            return Err(format!("it has {length} bytes, past the limit of {RECORD_BYTES}"));
+        } else if length > room {
             return Err(CUT_SHORT.into());
         }
         let mut payload = vec![0; length as usize];
@@ -93,6 +97,22 @@ impl Frames {
         let offset = self.offset + HEADER_BYTES as u64;
         self.offset = offset + length + CHECKSUM_BYTES as u64;
         Ok(Some(Frame { number: self.number, offset, payload, checksum }))
+    }
+}
+
+/// Returns the bytes copied. It stops after a header that reading will refuse, or a small file could fill the disk.
+pub(super) fn copy_records(mut reader: impl Read, writer: &mut dyn Write) -> io::Result<u64> {
+    let mut copied = 0;
+    loop {
+        let header = start_of(&mut reader)?;
+        writer.write_all(&header)?;
+        copied += header.len() as u64;
+        match stated_length(&header) {
+            Some(length @ ..=RECORD_BYTES) => {
+                copied += io::copy(&mut reader.by_ref().take(length + CHECKSUM_BYTES as u64), writer)?
+            }
+            _ => return Ok(copied),
+        }
     }
 }
 

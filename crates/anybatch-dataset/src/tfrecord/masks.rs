@@ -11,15 +11,15 @@ use crate::mask::{RowScanner, Runs, Shape};
 
 const KEY: &str = "image/object/mask";
 
-/// One for each of `objects`, or none at all.
+/// One for each of `objects`, or none at all. A fault in one PNG is that object's alone.
 pub(super) fn read(
     example: &Example<'_>,
     objects: usize,
     image: Size,
     cache: &MaskCache,
-) -> Result<Vec<Shape>, String> {
+) -> Result<Vec<Result<Shape, String>>, String> {
     if example.kind(KEY) == Some(FLOATS) {
-        return of_floats(&example.float_pieces(KEY)?, objects, image);
+        return Ok(of_floats(&example.float_pieces(KEY)?, objects, image)?.into_iter().map(Ok).collect());
     }
     let pngs = example.bytes(KEY)?;
     if !pngs.is_empty() && pngs.len() != objects {
@@ -28,7 +28,7 @@ pub(super) fn read(
     let shape = |(index, png): (usize, &[u8])| {
         cache.shape(png, image, || of_png(png, image)).map_err(|why| format!("mask {} {why}", index + 1))
     };
-    pngs.into_iter().enumerate().map(shape).collect()
+    Ok(pngs.into_iter().enumerate().map(shape).collect())
 }
 
 /// The size of the first mask, if it is a PNG.

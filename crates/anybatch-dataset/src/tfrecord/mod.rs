@@ -15,7 +15,6 @@ mod wire;
 
 use std::collections::BTreeMap;
 use std::num::NonZero;
-use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, io, thread};
@@ -28,7 +27,7 @@ pub(crate) use shards::{is_shard, of_pattern, report_gaps};
 
 use crate::draft::{Draft, Label, Reading};
 use crate::files::{folder_of, is_home, unreadable};
-use crate::{Finding, Format, Options, parallel};
+use crate::{Finding, Format, Options, Stage, parallel};
 
 /// Records are read until they are this many bytes, or a few for each core, and then parsed side by side.
 const MOST_BYTES_IN_HAND: usize = 64 << 20;
@@ -46,10 +45,7 @@ pub(crate) fn read(shards: &[PathBuf], options: &Options<'_>, findings: &mut Vec
     let sizes: Vec<u64> = shards.iter().map(|shard| fs::metadata(shard).map_or(0, |file| file.len())).collect();
     let (mut entries, mut done, total) = (Vec::new(), 0, sizes.iter().sum());
     for (shard, size) in shards.iter().zip(sizes) {
-        let progress = |share: f64| {
-            let flow = options.progress.map(|report| report(done + (share * size as f64) as u64, total));
-            flow.unwrap_or(ControlFlow::Continue(()))
-        };
+        let progress = |share: f64| options.report(shard, Stage::Labels, done + (share * size as f64) as u64, total);
         let cache = cache.map(|cache| cache::folder_for(cache, shard));
         entries.push(Shard { path: shard, cache, masks: options.masks, progress: &progress }.read(findings)?);
         done += size;
@@ -69,13 +65,14 @@ pub(crate) fn read(shards: &[PathBuf], options: &Options<'_>, findings: &mut Vec
     for ((split, shard), entries) in splits.into_iter().zip(shards).zip(entries) {
         let map = || maps[folder_of(shard)].as_ref().unwrap_or(&implied).clone();
         let resolver = resolvers.entry(folder_of(shard)).or_insert_with(|| Resolver::new(map(), &mut classes));
-        for Entry { record, header, size, labels } in entries {
-            let number = record.number;
+        for Entry { record, header, size, labels, lost_labels } in entries {
+            let (number, count) = (record.number, labels.len());
             let classed =
                 |(naming, label)| Some(Label { class: resolver.class(&naming, shard, number, findings)?, ..label });
-            let labels = labels.into_iter().filter_map(classed).collect();
+            let labels: Vec<_> = labels.into_iter().filter_map(classed).collect();
+            let lost_labels = lost_labels || labels.len() < count;
             let (declared, record) = (Some((size, number)), Some(Box::new((record, header))));
-            drafts.push(Draft { declared, labels, record, ..Draft::background(split, shard.clone()) });
+            drafts.push(Draft { declared, labels, lost_labels, record, ..Draft::background(split, shard.clone()) });
         }
     }
     Ok(Reading { format: Format::Tfrecord, classes, drafts })
@@ -87,7 +84,7 @@ struct Shard<'a> {
     cache: Option<PathBuf>,
     masks: bool,
     /// Takes the share of the shard that has been read.
-    progress: &'a dyn Fn(f64) -> ControlFlow<()>,
+    progress: &'a dyn Fn(f64) -> Result<(), Finding>,
 }
 
 impl Shard<'_> {
@@ -144,14 +141,15 @@ impl Shard<'_> {
                 }
             }
             let read = parallel::map_in_shares(&in_hand, 1, findings, |frame, findings| {
-                record::read(frame, shard, &file, masks.as_ref()).map_err(|error| findings.push(error)).ok()
+                record::read(frame, shard, &file, masks.as_ref(), findings).map_err(|error| findings.push(error)).ok()
             });
             entries.extend(read.into_iter().flatten());
-            if (self.progress)(frames.offset as f64 / frames.length.max(1) as f64).is_break() {
-                return Err(Finding::error("interrupted", shard, "reading was stopped", "open the dataset again"));
-            }
+            (self.progress)(frames.offset as f64 / frames.length.max(1) as f64)?;
         }
-        findings.extend(end.flatten().map(|what| record::damaged(shard, frames.number, &what)));
+        findings
+            .extend(end.flatten().map(|what| {
+                record::damaged(shard, frames.number, &format!("{what}, so it and any after it are lost"))
+            }));
         if let Some((masks, folder)) = masks.zip(self.cache.as_ref())
             && let Err(error) = masks.store(folder)
         {

@@ -8,12 +8,10 @@ use super::classes::Naming;
 use super::example::Example;
 use super::frames::Frame;
 use super::masks;
-use crate::draft::{Label, WrittenMask, declared_size};
+use crate::draft::{LARGEST_FRACTION, Label, WrittenMask, declared_size};
 use crate::header::{self, Header};
 use crate::{Finding, Record, Role, Size};
 
-/// Beyond this a value is not a fraction that overshoots the image, but another unit.
-const LARGEST_FRACTION: f32 = 2.0;
 const WRITE_AGAIN: &str = "write the records again";
 
 /// A record whose labels have no classes yet.
@@ -23,18 +21,25 @@ pub(super) struct Entry {
     /// The size that the labels are for.
     pub(super) size: Size,
     pub(super) labels: Vec<(Naming, Label)>,
+    pub(super) lost_labels: bool,
 }
 
 pub(super) fn damaged(shard: &Path, number: u32, what: &str) -> Finding {
     let remedy = "copy the shard again, or write the records again";
-    Finding::error("bad-record", shard, format!("record {number}: {what}"), remedy).at(number)
+    Finding::error("bad-record", shard, format!("record {number}: {what}"), remedy).at(number).skippable()
 }
 
 /// `file` holds the shard's uncompressed bytes. Masks are read if there is a `cache`.
-pub(super) fn read(frame: &Frame, shard: &Path, file: &Arc<Path>, cache: Option<&MaskCache>) -> Result<Entry, Finding> {
+pub(super) fn read(
+    frame: &Frame,
+    shard: &Path,
+    file: &Arc<Path>,
+    cache: Option<&MaskCache>,
+    findings: &mut Vec<Finding>,
+) -> Result<Entry, Finding> {
     let number = frame.number;
     let error = |code, what: String, remedy: &str| {
-        Finding::error(code, shard, format!("record {number}: {what}"), remedy).at(number)
+        Finding::error(code, shard, format!("record {number}: {what}"), remedy).at(number).skippable()
     };
     let malformed = |what| error("bad-object", what, WRITE_AGAIN);
     if !frame.is_intact() {
@@ -57,37 +62,43 @@ pub(super) fn read(frame: &Frame, shard: &Path, file: &Arc<Path>, cache: Option<
     let is_turned = stated == Some(header.upright()) && header.upright() != header.stored;
     let size = if is_turned { header.upright() } else { header.stored };
 
-    let mut labels = labels(&example, size, number).map_err(|(code, what, remedy)| error(code, what, remedy))?;
-    if let Some(cache) = cache {
-        let shapes =
-            masks::read(&example, labels.len(), size, cache).map_err(|what| error("bad-mask", what, WRITE_AGAIN))?;
-        labels
-            .iter_mut()
-            .zip(shapes)
-            .for_each(|((_, label), shape)| label.mask = Some(WrittenMask::Pixels(shape, None)));
+    let written = labels(&example, size, number).map_err(malformed)?;
+    let shapes = cache.map(|cache| masks::read(&example, written.len(), size, cache)).transpose();
+    let mut shapes = shapes.map_err(|what| error("bad-mask", what, WRITE_AGAIN))?.unwrap_or_default().into_iter();
+    let (count, mut labels) = (written.len(), Vec::new());
+    for (naming, label) in written {
+        let sides = [size.width, size.height].map(f64::from).into_iter().cycle();
+        let mut fractions = label.xyxy.into_iter().zip(sides).map(|(pixels, side)| pixels / side);
+        match (fractions.find(|side| side.is_nan() || side.abs() > LARGEST_FRACTION), shapes.next().transpose()) {
+            (Some(side), _) => {
+                let what = format!("a box has the side {}, but boxes are fractions of the image, 0 to 1", side as f32);
+                findings.push(error("wrong-units", what, "divide x by the image's width and y by its height"));
+            }
+            (_, Err(what)) => findings.push(error("bad-mask", what, WRITE_AGAIN)),
+            (_, Ok(shape)) => {
+                labels.push((naming, Label { mask: shape.map(|shape| WrittenMask::Pixels(shape, None)), ..label }))
+            }
+        }
     }
     let offset = frame.offset + (image.as_ptr().addr() - frame.payload.as_ptr().addr()) as u64;
     let record =
         Record { number, file: Arc::clone(file), offset, length: image.len(), checksum: crc32c::crc32c(image) };
-    Ok(Entry { record, header, size, labels })
+    Ok(Entry { record, header, size, lost_labels: labels.len() < count, labels })
 }
 
-type Failure = (&'static str, String, &'static str);
-
-fn labels(example: &Example<'_>, size: Size, line: u32) -> Result<Vec<(Naming, Label)>, Failure> {
-    let malformed = |what| ("bad-object", what, WRITE_AGAIN);
-    let count = example.floats("image/object/bbox/xmin").map_err(malformed)?.len();
+fn labels(example: &Example<'_>, size: Size, line: u32) -> Result<Vec<(Naming, Label)>, String> {
+    let count = example.floats("image/object/bbox/xmin")?.len();
     let column = |name: &str| format!("image/object/{name}");
     let fits = |name: &str, found: usize, is_optional: bool| {
-        let what = || malformed(format!("it has {count} of `bbox/xmin` and {found} of `{name}`"));
+        let what = || format!("it has {count} of `bbox/xmin` and {found} of `{name}`");
         (found == count || is_optional && found == 0).then_some(()).ok_or_else(what)
     };
     let floats = |name, is_optional| {
-        let values = example.floats(&column(name)).map_err(malformed)?;
+        let values = example.floats(&column(name))?;
         fits(name, values.len(), is_optional).map(|()| values)
     };
     let integers = |name| {
-        let values = example.integers(&column(name)).map_err(malformed)?;
+        let values = example.integers(&column(name))?;
         fits(name, values.len(), true).map(|()| values)
     };
     let sides = [
@@ -98,20 +109,12 @@ fn labels(example: &Example<'_>, size: Size, line: u32) -> Result<Vec<(Naming, L
     ];
     let (ids, crowds, groups) = (integers("class/label")?, integers("is_crowd")?, integers("group_of")?);
     let (difficult, areas) = (integers("difficult")?, floats("area", true)?);
-    let texts = example.bytes(&column("class/text")).map_err(malformed)?;
+    let texts = example.bytes(&column("class/text"))?;
     fits("class/text", texts.len(), true)?;
-    if let Some(side) = sides.iter().flatten().find(|side| side.is_nan() || side.abs() > LARGEST_FRACTION) {
-        let what = format!("a box has the side {side}, but boxes are fractions of the image, 0 to 1");
-        return Err(("wrong-units", what, "divide x by the image's width and y by its height"));
-    }
 
     let label = |index: usize| {
         let is_set = |flags: &[i64]| flags.get(index).is_some_and(|&flag| flag != 0);
-        let role = match (is_set(&crowds) || is_set(&groups), is_set(&difficult)) {
-            (true, _) => Role::Crowd,
-            (_, true) => Role::Difficult,
-            _ => Role::Ordinary,
-        };
+        let role = Role::of(is_set(&crowds) || is_set(&groups), is_set(&difficult));
         let xyxy =
             [0, 1, 2, 3].map(|side| f64::from(sides[side][index]) * f64::from([size.width, size.height][side % 2]));
         // Some writers give the area as a fraction of the image, which no object's pixels could be mistaken for.

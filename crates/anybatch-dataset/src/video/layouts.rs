@@ -37,6 +37,21 @@ pub(crate) fn is_laid_out(root: &Path) -> bool {
     septuplet_root(root).is_some() || has_pair(root, 2)
 }
 
+/// Whether all files under `root` are images, numbered without a gap in each folder.
+pub fn holds_only_frames(root: &Path) -> bool {
+    let number = |file: &PathBuf| {
+        let stem = file.file_stem().filter(|_| is_image(file))?.to_str()?;
+        stem.rsplit(|c: char| !c.is_ascii_digit()).next()?.parse::<u64>().ok()
+    };
+    let is_clip = |siblings: &[PathBuf]| {
+        let mut numbers = siblings.iter().map(number).collect::<Option<Vec<_>>>().unwrap_or_default();
+        numbers.sort_unstable();
+        numbers.len() >= super::Clip::WINDOW && numbers.windows(2).all(|pair| pair[1] - pair[0] == 1)
+    };
+    let files = crate::files::walk(root, &mut Vec::new());
+    !files.is_empty() && files.chunk_by(|a, b| a.parent() == b.parent()).all(is_clip)
+}
+
 /// By name, with numbers by their value, so that `frame2` comes before `frame10`.
 fn in_order(mut frames: Vec<PathBuf>) -> Vec<PathBuf> {
     frames.retain(|file| is_image(file));
@@ -62,8 +77,11 @@ fn septuplets(root: &Path, findings: &mut Vec<Finding>) -> Result<Vec<Draft>, Fi
                 drafts.push(Draft { split, folder, high, low: Vec::new(), scores_only_centre: true });
             } else {
                 let message = format!("the clip {} is not at {}", text::quoted(key.trim()), folder.display());
-                findings
-                    .push(Finding::error("missing-path", &list, message, "restore it, or delete the line").at(line));
+                findings.push(
+                    Finding::error("missing-path", &list, message, "restore it, or delete the line")
+                        .at(line)
+                        .skippable(),
+                );
             }
         }
     }

@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub use layouts::holds_only_frames;
 pub(crate) use layouts::is_laid_out;
 
 use crate::draft::SplitName;
@@ -59,7 +60,15 @@ impl Draft {
         for (file, wanted) in wanted {
             let found = header::read(file)?.stored;
             if found != wanted {
-                let message = format!("the frame is {found}, and must be {wanted} to go with {}", high[0].display());
+                let ratio = [(found.width, size.width), (found.height, size.height)]
+                    .map(|(own, large)| f64::from(own) / f64::from(large));
+                let ratio = if wanted == size {
+                    String::new()
+                } else {
+                    format!(": its sides are {:.3} and {:.3} of that one's, not 0.25", ratio[0], ratio[1])
+                };
+                let message =
+                    format!("the frame is {found}, and must be {wanted} to go with {}{ratio}", high[0].display());
                 return Err(Finding::error("size-mismatch", file, message, "make the clip's frames again"));
             }
         }
@@ -75,7 +84,7 @@ pub(crate) fn read(root: &Path, findings: &mut Vec<Finding>) -> Result<Dataset, 
     }
     let has_low = drafts.iter().any(|draft| !draft.low.is_empty());
     let sizes = parallel::map(&drafts, findings, |draft, findings| {
-        draft.check(has_low).map_err(|error| findings.push(error)).ok()
+        draft.check(has_low).map_err(|error| findings.push(error.skippable())).ok()
     });
     let mut splits: [Split; 3] = Default::default();
     for (Draft { split, high, low, scores_only_centre, .. }, size) in drafts.into_iter().zip(sizes) {

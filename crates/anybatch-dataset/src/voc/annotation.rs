@@ -2,10 +2,11 @@
 
 use std::path::Path;
 
-use roxmltree::{Document, Node, ParsingOptions};
+use roxmltree::Node;
 
 use crate::draft::{Label, declared_size};
-use crate::text::{self, LineIndex, quoted};
+use crate::text::{self, quoted};
+use crate::xml::{self, child, is_named, value};
 use crate::{Finding, Role, Size};
 
 #[derive(Default)]
@@ -14,6 +15,7 @@ pub(super) struct Annotation {
     pub(super) declared: Option<(Size, u32)>,
     /// Class names and their labels, whose `class` is set once every name is known.
     pub(super) objects: Vec<(String, Label)>,
+    pub(super) lost_labels: bool,
 }
 
 pub(crate) fn is_annotation(contents: &str) -> bool {
@@ -22,39 +24,31 @@ pub(crate) fn is_annotation(contents: &str) -> bool {
 }
 
 pub(super) fn read(file: &Path, findings: &mut Vec<Finding>) -> Result<Annotation, Finding> {
-    let contents = text::read(file)?;
-    let lines = LineIndex::new(&contents);
-    // The parser allows nothing before the XML declaration, but editors and templates leave blank lines there.
-    let xml = contents.trim_start();
-    let skipped = contents.len() - xml.len();
-    let line_of = |node: Node<'_, '_>| lines.line(skipped + node.range().start);
-    let invalid = |message: String| Finding::error("bad-xml", file, message, "correct the file, or export it again");
+    xml::read(file, "annotation", |root, line_of| of_root(file, root, line_of, findings))
+}
 
-    let options = ParsingOptions { allow_dtd: true, ..ParsingOptions::default() };
-    let document = Document::parse_with_options(xml, options).map_err(|error| {
-        invalid(format!("the XML cannot be read: {error}")).at(error.pos().row + lines.line(skipped) - 1)
-    })?;
-    let root = document.root_element();
-    if !is_named(root, "annotation") {
-        let message = format!("the root element is <{}>, not <annotation>", root.tag_name().name());
-        return Err(invalid(message).at(line_of(root)));
-    }
-
+fn of_root(
+    file: &Path,
+    root: Node<'_, '_>,
+    line_of: &dyn Fn(Node<'_, '_>) -> u32,
+    findings: &mut Vec<Finding>,
+) -> Annotation {
     let declared = child(root, "size").and_then(|size| {
         let side = |name| value(size, name).and_then(|side| text::number(&side));
         Some((declared_size(side("width"), side("height"))?, line_of(size)))
     });
-    let mut objects = Vec::new();
+    let (mut objects, mut lost_labels) = (Vec::new(), false);
     for node in root.descendants().filter(|node| is_named(*node, "object")) {
         match object(node, line_of(node)) {
             Ok(object) => objects.push(object),
             Err((place, message)) => {
                 let remedy = "give the object a <name>, and a <bndbox> with xmin, ymin, xmax and ymax in pixels";
                 findings.push(Finding::error("bad-object", file, message, remedy).at(line_of(place)));
+                lost_labels = true;
             }
         }
     }
-    Ok(Annotation { filename: value(root, "filename"), declared, objects })
+    Annotation { filename: value(root, "filename"), declared, objects, lost_labels }
 }
 
 /// Only direct children are read: a person's `<part>`s have names and boxes of their own.
@@ -73,19 +67,5 @@ fn object<'a, 'x>(node: Node<'a, 'x>, line: u32) -> Result<(String, Label), (Nod
         Some(false) => Role::Ordinary,
         None => return Err((node, format!("<difficult> is {}, not 0 or 1", quoted(&difficult)))),
     };
-    Ok((name, Label { xyxy, class: 0, area: None, role, line, mask: None }))
-}
-
-fn is_named(node: Node<'_, '_>, name: &str) -> bool {
-    node.tag_name().name().eq_ignore_ascii_case(name)
-}
-
-fn child<'a, 'x>(parent: Node<'a, 'x>, name: &str) -> Option<Node<'a, 'x>> {
-    parent.children().find(|node| is_named(*node, name))
-}
-
-/// A child's trimmed text, which comments may interrupt, unless it is empty.
-fn value(parent: Node<'_, '_>, name: &str) -> Option<String> {
-    let text: String = child(parent, name)?.children().filter(Node::is_text).filter_map(|node| node.text()).collect();
-    Some(text.trim().to_owned()).filter(|text| !text.is_empty())
+    Ok((name, Label { role, ..Label::new(xyxy, 0, line) }))
 }

@@ -13,7 +13,7 @@ use images::ImageIndex;
 
 use crate::draft::{Draft, Label, Reading, SplitName};
 use crate::files::{Listing, folder_of, has_extension, lower_name};
-use crate::finding::counted;
+use crate::finding::{counted, of_samples};
 use crate::text::{self, quoted};
 use crate::{Finding, Format, files, locate, parallel};
 
@@ -32,27 +32,34 @@ pub(crate) fn read(root: &Path, files: &[PathBuf], findings: &mut Vec<Finding>) 
         }
     }
 
-    let annotations = parallel::map(&chosen, findings, |(_, xml), findings| {
-        annotation::read(xml, findings).map_err(|error| findings.push(error)).ok()
+    let annotations = of_samples(findings, |findings| {
+        parallel::map(&chosen, findings, |(_, xml), findings| {
+            annotation::read(xml, findings).map_err(|error| findings.push(error)).ok()
+        })
     });
     let classes = classes(root, annotations.iter().flatten(), findings);
     let class_of: HashMap<_, _> = classes.iter().zip(0..).collect();
     let mut drafts = Vec::new();
-    let mut is_complete = true;
+    let mut spoilt = Vec::new();
     for ((split, xml), annotation) in chosen.into_iter().zip(annotations) {
-        is_complete &= annotation.is_some();
-        let Some(Annotation { filename, declared, objects }) = annotation else { continue };
+        let Some(Annotation { filename, declared, objects, lost_labels }) = annotation else {
+            spoilt.extend(index.find(xml, None));
+            continue;
+        };
         let Some(image) = index.find(xml, filename.as_deref()) else {
             let name = filename.unwrap_or_else(|| xml.file_stem().unwrap_or_default().to_string_lossy().into_owned());
             let message = format!("image {} is not beside this file, or in JPEGImages or images", quoted(&name));
-            findings.push(Finding::error("missing-image", xml, message, "restore the image, or remove its annotation"));
+            findings.push(
+                Finding::error("missing-image", xml, message, "restore the image, or remove its annotation")
+                    .skippable(),
+            );
             continue;
         };
         let labels = objects.iter().map(|(name, label)| Label { class: class_of[name], ..label.clone() }).collect();
-        drafts.push(Draft { split, image, source: xml.to_owned(), declared, labels, record: None });
+        drafts.push(Draft { source: xml.to_owned(), declared, labels, lost_labels, ..Draft::background(split, image) });
     }
-    if !has_lists && is_complete {
-        backgrounds = unannotated(root, files, &drafts, findings);
+    if !has_lists {
+        backgrounds = unannotated(root, files, &drafts, &spoilt, findings);
     }
     drafts.extend(backgrounds);
     Reading { format: Format::Voc, classes, drafts }
@@ -100,22 +107,23 @@ fn choose_listed<'a>(
             findings.push(Finding::warning("image-unlabelled", list, message, remedy).at(line));
             backgrounds.push(Draft::background(split, image));
         } else {
-            findings.push(Finding::error("missing-path", list, message, remedy).at(line));
+            findings.push(Finding::error("missing-path", list, message, remedy).at(line).skippable());
         }
-    }
-
-    let used: HashSet<_> = chosen.iter().map(|(_, xml)| xml).collect();
-    let unused: Vec<_> = xmls.iter().filter(|xml| !used.contains(xml)).collect();
-    if let Some(first) = unused.first() {
-        let message = format!("the lists in ImageSets leave out {}, such as this", counted(unused.len(), "annotation"));
-        findings.push(Finding::warning("labels-unused", first, message, "to use them, add them to a list"));
     }
     chosen
 }
 
 /// Images with no XML file among those that have one. Labelling tools write none for an image with no objects.
-fn unannotated(root: &Path, files: &[PathBuf], drafts: &[Draft], findings: &mut Vec<Finding>) -> Vec<Draft> {
-    let annotated: HashSet<_> = drafts.iter().map(|draft| draft.image.with_extension("")).collect();
+/// The `spoilt` have one that cannot be read.
+fn unannotated(
+    root: &Path,
+    files: &[PathBuf],
+    drafts: &[Draft],
+    spoilt: &[PathBuf],
+    findings: &mut Vec<Finding>,
+) -> Vec<Draft> {
+    let annotated = drafts.iter().map(|draft| &draft.image).chain(spoilt);
+    let annotated: HashSet<_> = annotated.map(|image| image.with_extension("")).collect();
     let folders: HashSet<_> = drafts.iter().map(|draft| folder_of(&draft.image)).collect();
     let images = files.iter().filter(|file| files::is_image(file) && folders.contains(folder_of(file)));
     let background = |image: &PathBuf| {
@@ -146,9 +154,17 @@ fn classes<'a>(
     let contents = text::read(list).map_err(|error| findings.push(error)).unwrap_or_default();
     let is_cvat = lower_name(list) == "labelmap.txt";
     let (mut classes, mut seen) = (Vec::new(), BTreeSet::new());
-    for (_, line) in text::lines(&contents).filter(|(_, line)| !(is_cvat && line.starts_with('#'))) {
-        // CVAT writes `name:colour:parts:actions`.
-        let name = line.split_once(':').filter(|_| is_cvat).map_or(line, |(name, _)| name);
+    let lines = text::lines(&contents).map(|(_, line)| line).filter(|line| !(is_cvat && line.starts_with('#')));
+    // CVAT writes `name:colour:parts:actions`.
+    let mut names: Vec<_> =
+        lines.map(|line| line.split_once(':').filter(|_| is_cvat).map_or(line, |(name, _)| name)).collect();
+    // pytorch-ssd once took all names on one line.
+    if let [line] = names[..]
+        && !unlisted.contains_key(line)
+    {
+        names = line.split(',').map(str::trim).filter(|name| !name.is_empty()).collect();
+    }
+    for name in names {
         let is_used = unlisted.remove(name).is_some();
         let is_placeholder = !is_used && name.trim_matches('_').eq_ignore_ascii_case("background");
         if !is_placeholder && seen.insert(name) {

@@ -10,10 +10,7 @@ use serde_saphyr::Spanned;
 use crate::draft::SplitName;
 use crate::files::{folder_of, has_extension};
 use crate::text::{self, quoted};
-use crate::{Finding, locate};
-
-/// More classes than this are a slip, and would be allocated for.
-pub(super) const MOST_CLASSES: usize = 100_000;
+use crate::{Finding, limits, locate};
 
 /// A folder or list of images, as written.
 pub(super) struct Source {
@@ -50,11 +47,6 @@ pub(super) fn read(file: &Path) -> Result<Config, Finding> {
     Ok(config)
 }
 
-/// One name a line.
-pub(super) fn read_names(file: &Path) -> Result<Vec<String>, Finding> {
-    Ok(text::lines(&text::read(file)?).map(|(_, name)| name.to_owned()).collect())
-}
-
 pub(super) fn numbered(count: usize) -> Vec<String> {
     (0..count).map(|class| class.to_string()).collect()
 }
@@ -74,7 +66,7 @@ fn darknet(file: &Path, contents: &str) -> Result<Config, Finding> {
                 let message = format!("the names file {} does not exist", quoted(value));
                 Finding::error("missing-path", file, message, "put it beside this file").at(line)
             })?;
-            names = Some(read_names(&found.path)?);
+            names = Some(super::names::read(&found.path)?);
         }
     }
     Ok(Config { root: None, sources, classes: classes(file, names, count)?, has_keypoints: false, has_download: false })
@@ -131,7 +123,7 @@ fn classes(file: &Path, names: Option<Vec<String>>, count: Option<(String, u32)>
     let count = text::number(&written).filter(|count| count.fract() == 0.0).map(|count| count as usize);
     match (names, count) {
         (Some(names), Some(count)) if names.len() == count => Ok(names),
-        (None, Some(count @ 1..=MOST_CLASSES)) => Ok(numbered(count)),
+        (None, Some(count @ 1..=limits::CLASSES)) => Ok(numbered(count)),
         (Some(names), Some(_)) => {
             Err(error(format!("the number of classes is {written}, but the names number {}", names.len())).at(line))
         }

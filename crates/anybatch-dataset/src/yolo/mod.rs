@@ -1,26 +1,31 @@
 //! YOLO: a text file of rows for each image, described by a configuration or by the layout alone.
 
 mod config;
+mod names;
 mod rows;
 mod sources;
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 pub(crate) use config::is_config;
+use names::Lists;
 use rows::Schema;
+pub(crate) use rows::resembles;
 use sources::Entry;
 
-use crate::draft::{Draft, Reading, SplitName};
-use crate::files::{Listing, folder_of, has_extension, is_image, lower_name};
-use crate::finding::counted;
-use crate::{Finding, Format, Severity, parallel, text};
+use crate::draft::{Draft, Reading, SplitName, Units};
+use crate::files::{folder_of, has_extension, is_image, lower_name};
+use crate::finding::{counted, noting_errors, of_samples};
+use crate::{Finding, Format, Severity, limits, parallel, text};
 
 pub(crate) fn read_config(file: &Path, masks: bool, findings: &mut Vec<Finding>) -> Result<Reading, Finding> {
     let config = config::read(file)?;
     let entries = sources::of_config(file, &config, findings);
     let schema = Schema { classes: config.classes.len(), has_keypoints: config.has_keypoints, masks };
-    Ok(Reading { format: Format::Yolo, classes: config.classes, drafts: read_labels(&entries, schema, findings) })
+    let drafts = read_labels(&entries, |_| schema, findings);
+    names::report_disagreement(file, &config.classes, &drafts, findings);
+    Ok(Reading { format: Format::Yolo, classes: config.classes, drafts })
 }
 
 /// A folder with no configuration. Lists at its top give the splits, or else the names of its folders do.
@@ -43,90 +48,78 @@ pub(crate) fn read_folder(
         entries.extend(images.map(|image| Entry::in_folder(SplitName::of_file(image, root), image.clone())));
     }
 
-    let names_file = files.iter().filter(|file| is_names_file(file)).min_by_key(|file| file.components().count());
-    let names = names_file.map(|file| config::read_names(file)).transpose()?.or_else(|| names_above(root));
-    let schema = Schema { classes: names.as_ref().map_or(config::MOST_CLASSES, Vec::len), has_keypoints: false, masks };
-    let drafts = read_labels(&entries, schema, findings);
-    let classes = names.unwrap_or_else(|| {
+    let lists = Lists::of(root, files)?;
+    let schema = |file: &Path| Schema {
+        classes: lists.classes_for(file).map_or(limits::CLASSES, <[u32]>::len),
+        has_keypoints: false,
+        masks,
+    };
+    let mut drafts = read_labels(&entries, schema, findings);
+    for draft in &mut drafts {
+        if let Some(classes) = lists.classes_for(&draft.source) {
+            draft.labels.iter_mut().for_each(|label| label.class = classes[label.class as usize]);
+        }
+    }
+    let mut classes = lists.names;
+    if classes.is_empty() {
         let remedy = "add a data.yaml, or a classes.txt with one name a line";
         findings.push(Finding::warning("classes-unnamed", root, "the classes have no names, so are numbered", remedy));
         let counts = drafts.iter().flat_map(|draft| &draft.labels).map(|label| label.class as usize + 1);
-        config::numbered(counts.max().unwrap_or(0))
-    });
+        classes = config::numbered(counts.max().unwrap_or(0));
+    }
     Ok(Reading { format: Format::Yolo, classes, drafts })
 }
 
-/// A label file of one of the images among `files`, if any has one with rows in it.
-pub(crate) fn any_label_file(files: &[PathBuf]) -> Option<PathBuf> {
+/// Whether one of the images among `files` has a label file with rows in it.
+pub(crate) fn has_label_files(files: &[PathBuf]) -> bool {
     // With no rows in the folder, a sample of the images is enough to find labels beside it.
-    let has_text = files.iter().any(|file| has_extension(file, &["txt"]) && rows::resembles(&text::peek(file)));
+    let has_text = files.iter().any(|file| has_extension(file, &["txt"]) && resembles(&text::peek(file)));
     let images = files.iter().filter(|file| is_image(file)).take(if has_text { usize::MAX } else { 100 });
-    images.filter_map(|image| sources::label_file(image)).find(|file| rows::resembles(&text::peek(file)))
+    images.filter_map(|image| sources::label_file(image)).any(|file| resembles(&text::peek(&file)))
 }
 
-/// The names of the dataset that `root` is a part of, such as its `valid` or `images/val` folder.
-fn names_above(root: &Path) -> Option<Vec<String>> {
-    let is_part = |folder: &&Path| lower_name(folder) == "images" || SplitName::of_word(&lower_name(folder)).is_some();
-    let mut above = root.ancestors().take_while(is_part).flat_map(|part| Listing::of(folder_of(part)).files);
-    above.find_map(|file| match lower_name(&file).as_str() {
-        "data.yaml" | "data.yml" => config::read(&file).ok().map(|config| config.classes),
-        _ if is_names_file(&file) => config::read_names(&file).ok(),
-        _ => None,
-    })
-}
-
-fn is_names_file(file: &Path) -> bool {
-    has_extension(file, &["names", "labels"]) || ["classes.txt", "labels.txt"].contains(&lower_name(file).as_str())
-}
-
-fn read_labels(entries: &[Entry], schema: Schema, findings: &mut Vec<Finding>) -> Vec<Draft> {
-    let drafts = parallel::map(entries, findings, |entry, findings| {
+fn read_labels(entries: &[Entry], schema: impl Fn(&Path) -> Schema + Sync, findings: &mut Vec<Finding>) -> Vec<Draft> {
+    let read = |entry: &Entry, findings: &mut Vec<Finding>| {
         let background = Draft::background(entry.split, entry.image.clone());
         let Some(source) = entry.labels.clone().or_else(|| sources::label_file(&entry.image)) else {
             return background;
         };
-        let contents = text::read(&source).map_err(|error| findings.push(error)).unwrap_or_default();
-        Draft { labels: rows::parse(&source, &contents, schema, findings), source, ..background }
-    });
-    report_unlabelled_splits(&drafts, findings);
-    report_labels_without_images(entries, &drafts, findings);
+        let (labels, lost_labels) = noting_errors(findings, |findings| {
+            let contents = text::read(&source).map_err(|error| findings.push(error)).unwrap_or_default();
+            rows::parse(&source, &contents, schema(&source), findings)
+        });
+        Draft { labels, lost_labels, source, units: Units::Fractions, ..background }
+    };
+    let drafts = of_samples(findings, |findings| parallel::map(entries, findings, read));
+    report_unlabelled(&drafts, findings);
     drafts
 }
 
-/// An image with no label file is a background, but a whole split of them means that the labels are elsewhere.
-fn report_unlabelled_splits(drafts: &[Draft], findings: &mut Vec<Finding>) {
+/// An image with no label file is a background, but a whole split or folder of them may have its labels elsewhere.
+fn report_unlabelled(drafts: &[Draft], findings: &mut Vec<Finding>) {
+    let is_unlabelled =
+        |drafts: &[&Draft]| !drafts.is_empty() && drafts.iter().all(|draft| draft.source == draft.image);
+    let finding = |code, place: &str, drafts: &[&Draft]| {
+        let (expected, count) = (sources::label_paths(&drafts[0].image).next(), counted(drafts.len(), "image"));
+        let message = format!(
+            "{place} has {count} and no label files; this image's would be {}",
+            expected.unwrap_or_default().display()
+        );
+        let remedy = "unless they show no objects, put the labels in a `labels` folder that mirrors `images`, or beside the images";
+        Finding::warning(code, &drafts[0].image, message, remedy)
+    };
     for split in SplitName::ALL {
         let of_split: Vec<_> = drafts.iter().filter(|draft| draft.split == split).collect();
-        if let Some(first) = of_split.first()
-            && of_split.iter().all(|draft| draft.source == draft.image)
-        {
-            let expected = sources::label_paths(&first.image).next().unwrap_or_default();
-            let (name, count) = (split.as_str(), counted(of_split.len(), "image"));
-            let message =
-                format!("{name} has {count} and no label files; this image's would be {}", expected.display());
-            let remedy = "put the labels in a `labels` folder that mirrors `images`, or beside the images";
+        if is_unlabelled(&of_split) {
             let severity = if split == SplitName::Test { Severity::Warning } else { Severity::Error };
-            findings.push(Finding { severity, ..Finding::error("no-labels", &first.image, message, remedy) });
+            findings.push(Finding { severity, ..finding("no-labels", split.as_str(), &of_split) });
+            continue;
         }
-    }
-}
-
-fn report_labels_without_images(entries: &[Entry], drafts: &[Draft], findings: &mut Vec<Finding>) {
-    let used: HashSet<_> = drafts.iter().map(|draft| draft.source.as_os_str()).collect();
-    let walked = entries.iter().zip(drafts).filter(|(entry, _)| !entry.is_listed);
-    let folders: HashSet<_> = walked.map(|(_, draft)| folder_of(&draft.source)).collect();
-    for folder in BTreeSet::from_iter(folders) {
-        for file in Listing::of(folder).files {
-            if has_extension(&file, &["txt"]) && !used.contains(file.as_os_str()) && rows::resembles(&text::peek(&file))
-            {
-                let message = "no image uses this label file, so its boxes are left out";
-                findings.push(Finding::warning(
-                    "labels-unused",
-                    file,
-                    message,
-                    "restore the image, or delete the file",
-                ));
-            }
+        let mut folders = BTreeMap::<_, Vec<_>>::new();
+        for draft in of_split {
+            folders.entry(folder_of(&draft.image).as_os_str()).or_default().push(draft);
         }
+        let unlabelled = folders.values().filter(|drafts| is_unlabelled(drafts));
+        findings.extend(unlabelled.map(|drafts| finding("image-unlabelled", "a folder", drafts)));
     }
 }

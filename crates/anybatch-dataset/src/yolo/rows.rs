@@ -3,12 +3,10 @@
 use std::collections::HashSet;
 use std::path::Path;
 
-use crate::draft::{Label, WrittenMask};
+use crate::draft::{LARGEST_FRACTION, Label, WrittenMask};
 use crate::text::{self, quoted};
-use crate::{Finding, Role};
+use crate::{Finding, limits};
 
-/// Beyond this a value is not a fraction that overshoots the image, but another unit.
-const LARGEST_FRACTION: f64 = 2.0;
 const ROW_FORM: &str = "write `class x_centre y_centre width height`, or a class and three or more `x y` points";
 
 /// What the configuration says about rows.
@@ -23,6 +21,10 @@ pub(super) struct Schema {
 
 pub(super) fn parse(file: &Path, contents: &str, schema: Schema, findings: &mut Vec<Finding>) -> Vec<Label> {
     let mut labels = Vec::new();
+    if let Err(error) = limits::check_objects(file, rows(contents).count()) {
+        findings.push(error);
+        return labels;
+    }
     let mut seen = HashSet::new();
     for (line, row) in rows(contents) {
         match parse_row(file, row, schema) {
@@ -30,7 +32,7 @@ pub(super) fn parse(file: &Path, contents: &str, schema: Schema, findings: &mut 
                 if seen.insert(values.iter().map(|value| value.to_bits()).collect::<Vec<_>>()) =>
             {
                 let mask = (schema.masks && values.len() > 5).then(|| WrittenMask::Fractions(values[1..].into()));
-                labels.push(Label { xyxy, class, area: None, role: Role::Ordinary, line, mask });
+                labels.push(Label { mask, ..Label::new(xyxy, class, line) });
             }
             Ok(_) => {
                 let message = format!("{} repeats an earlier row and is read once", quoted(row));
@@ -43,7 +45,7 @@ pub(super) fn parse(file: &Path, contents: &str, schema: Schema, findings: &mut 
 }
 
 /// Whether `contents` begins like a label file, rather than a list of names or a note.
-pub(super) fn resembles(contents: &str) -> bool {
+pub(crate) fn resembles(contents: &str) -> bool {
     rows(contents).next().is_some_and(|(_, row)| fields(row).into_iter().filter_map(text::number).count() >= 4)
 }
 
@@ -67,6 +69,8 @@ fn fields(row: &str) -> Vec<&str> {
 /// The class, the box and all the numbers.
 fn parse_row(file: &Path, row: &str, schema: Schema) -> Result<(u32, [f64; 4], Vec<f64>), Finding> {
     let bad_row = |what: String| Finding::error("bad-row", file, format!("{what} in {}", quoted(row)), ROW_FORM);
+    let pieces = row.split(|c: char| c.is_whitespace() || ",;".contains(c)).filter(|field| !field.is_empty());
+    limits::check_vertices(pieces.count() / 2).map_err(bad_row)?;
     let fields = fields(row);
     let number =
         |field: &&str| text::number(field).ok_or_else(|| bad_row(format!("{} is not a number", quoted(field))));

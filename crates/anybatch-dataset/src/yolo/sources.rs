@@ -8,28 +8,31 @@ use crate::files::{self, Listing, folder_of, is_image, swap_component};
 use crate::text::{self, quoted};
 use crate::{Finding, locate};
 
+const IMAGE_FOLDERS: [&str; 5] = ["images", "JPEGImages", "image", "imgs", "img"];
+const LABEL_FOLDERS: [&str; 5] = ["labels", "Labels", "label", "annotations", "Annotations"];
+
 pub(super) struct Entry {
     pub(super) split: SplitName,
     pub(super) image: PathBuf,
     /// Set where the labels cannot be found from the image's path.
     pub(super) labels: Option<PathBuf>,
-    /// Chosen by a list, so other label files beside its own are left out on purpose.
-    pub(super) is_listed: bool,
 }
 
 impl Entry {
     pub(super) fn in_folder(split: SplitName, image: PathBuf) -> Self {
-        Self { split, image, labels: None, is_listed: false }
+        Self { split, image, labels: None }
     }
 }
 
 /// Where an image's labels may be: in the `labels` twin of its `images` folder, or beside it.
 pub(super) fn label_paths(image: &Path) -> impl Iterator<Item = PathBuf> {
     let twins =
-        ["labels", "Labels"].into_iter().filter_map(|twin| swap_component(image, &["images", "JPEGImages"], twin));
+        // The conventional names come first, since `images/img/a.jpg` has two that could be meant.
+        [&IMAGE_FOLDERS[..2], &IMAGE_FOLDERS[2..]].into_iter().flat_map(|names| LABEL_FOLDERS.into_iter().filter_map(|twin| swap_component(image, names, twin)));
     let subfolder = image.file_name().map(|name| folder_of(image).join("labels").join(name));
-    let places = twins.chain([image.to_owned()]).chain(subfolder);
-    places.flat_map(|place| ["txt", "TXT"].map(|extension| place.with_extension(extension)))
+    let places = twins.clone().take(2).chain([image.to_owned()]).chain(subfolder).chain(twins.skip(2));
+    places
+        .flat_map(|place| [place.with_extension("txt"), place.with_extension("TXT"), place.with_added_extension("txt")])
 }
 
 /// A broken link counts, so that it is reported instead of making its image a background.
@@ -137,7 +140,7 @@ pub(super) fn of_list(list: &Path, split: SplitName, findings: &mut Vec<Finding>
                 labels = locate::candidates(home, written).find_map(|found| label_file(&found.path));
             }
         }
-        entries.push(Entry { split, image, labels, is_listed: true });
+        entries.push(Entry { split, image, labels });
     }
     findings.extend(relocation);
     entries

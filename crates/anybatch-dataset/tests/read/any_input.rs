@@ -4,9 +4,10 @@ use anybatch_dataset::Severity;
 use image::ImageFormat;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
+use proptest::test_runner::RngSeed;
 
 use crate::scratch::{Scratch, encoded, open};
-use crate::{coco, images, masks, tfrecord, voc, yolo};
+use crate::{coco, cvat, images, masks, tables, tfrecord, voc, yolo};
 
 /// A valid dataset, and the file to damage.
 fn subject(kind: usize) -> (Scratch, &'static str) {
@@ -23,6 +24,14 @@ fn subject(kind: usize) -> (Scratch, &'static str) {
         4 => images::turned_jpeg(),
         8 => return (masks::with_every_form(), "labels.json"),
         9 => return (tfrecord::with_shard(&[tfrecord::record(0)]), "label_map.pbtxt"),
+        10 => return (tables::with_rows("a,cat,0.1,0.3,0.2,0.4,0,0\n"), "boxes.csv"),
+        11 => {
+            return (
+                cvat::with_shapes("<ellipse label='cat' cx='50' cy='50' rx='20' ry='10' rotation='9'/>"),
+                "annotations.xml",
+            );
+        }
+        12 => encoded(ImageFormat::Tiff, "a"),
         _ => encoded([ImageFormat::Png, ImageFormat::WebP, ImageFormat::Bmp][kind - 5], "a"),
     };
     set.write("train/images/a.png", image);
@@ -35,9 +44,11 @@ fn damage() -> impl Strategy<Value = Vec<u8>> {
 }
 
 proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(6), ..ProptestConfig::default() })]
+
     #[test]
     fn damage_never_breaks_the_invariants(
-        kind in 0..10_usize,
+        kind in 0..13_usize,
         edits in prop::collection::vec((any::<Index>(), 0..3_usize, damage()), 1..3),
     ) {
         let (set, file) = subject(kind);

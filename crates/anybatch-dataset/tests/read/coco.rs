@@ -50,16 +50,16 @@ fn crowds_areas_and_polygons_are_read() {
 #[test]
 fn a_bad_entry_is_named_with_its_line() {
     for (pointer, value, code, line, words) in [
-        ("/annotations/0/category_id", json!(8), "class-out-of-range", 28, "8 is not among the known ids: 0, 7"),
-        ("/annotations/0/image_id", json!(3), "unknown-image", 27, "`3`"),
-        ("/annotations/0/bbox", json!([1, 2, 3]), "bad-object", 27, "3 numbers"),
-        ("/annotations/0/bbox", json!(null), "bad-object", 27, "no `bbox`"),
-        ("/annotations/0/bbox/0", json!("left"), "bad-json", 30, "left"),
-        ("/annotations/0/bbox", json!([0.1, 0.2, 0.3, 0.4]), "wrong-units", 27, "pixels"),
-        ("/images/1/id", json!(1), "ambiguous-id", 27, "more than one image"),
-        ("/images/1/file_name", json!("c.png"), "missing-image", 10, "`c.png`"),
-        ("/images/0/width", json!(400), "size-mismatch", 4, "400x100"),
-        ("/categories/1/id", json!(7), "ambiguous-id", 20, "both `dog` and `cat`"),
+        ("/annotations/0/category_id", json!(8), "class-out-of-range", 25, "8 is not among the known ids: 0, 7"),
+        ("/annotations/0/image_id", json!(3), "unknown-image", 25, "`3`"),
+        ("/annotations/0/bbox", json!([1, 2, 3]), "bad-object", 25, "3 numbers"),
+        ("/annotations/0/bbox", json!(null), "bad-object", 25, "no `bbox`"),
+        ("/annotations/0/bbox/0", json!("left"), "bad-object", 30, "left"),
+        ("/annotations/0/bbox", json!([0.1, 0.2, 0.3, 0.4]), "wrong-units", 25, "pixels"),
+        ("/images/1/id", json!(1), "ambiguous-id", 25, "more than one image"),
+        ("/images/1/file_name", json!("c.png"), "missing-image", 9, "`c.png`"),
+        ("/images/0/width", json!(400), "size-mismatch", 3, "400x100"),
+        ("/categories/1/id", json!(7), "ambiguous-id", 19, "both `dog` and `cat`"),
     ] {
         let mut json = instances();
         *json.pointer_mut(pointer).unwrap() = value;
@@ -81,7 +81,7 @@ fn with_splits() -> Scratch {
 #[test]
 fn splits_share_classes_by_name() {
     let dataset = with_splits().open("");
-    assert_eq!((sizes(&dataset), warnings(&dataset)), ([2, 2, 0], vec![]));
+    assert_eq!((sizes(&dataset), warnings(&dataset)), ([2, 2, 0], vec!["class-untrained", "labels-unused"]));
     assert_eq!(dataset.classes, ["cat", "dog", "fox"]);
     assert_eq!([boxes(&dataset.train), boxes(&dataset.val)], [[(1, [10, 20, 40, 60])], [(0, [10, 20, 40, 60])]]);
 }

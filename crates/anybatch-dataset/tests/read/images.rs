@@ -57,7 +57,7 @@ fn what_is_no_image_is_named() {
         None,
         "<html>",
     );
-    assert_says(&set.write("train/images/a.png", b"II*\0".repeat(9)).error(""), "unreadable-image", None, "tiff");
+    assert_says(&set.write("train/images/a.png", b"GIF89a".repeat(9)).error(""), "unreadable-image", None, "gif");
 }
 
 #[test]

@@ -2,10 +2,16 @@
 
 mod any_input;
 mod coco;
+mod cvat;
+mod every_format;
+mod folders;
 mod images;
+mod limits;
 mod masks;
 mod real_data;
 mod scratch;
+mod tables;
 mod tfrecord;
 mod voc;
+mod writers;
 mod yolo;

@@ -40,7 +40,7 @@ pub(crate) fn outlines(dataset: &Dataset) -> Vec<Option<([u32; 4], u64)>> {
 #[test]
 fn every_form_in_one_file_gives_the_same_pixels() {
     let dataset = with_every_form().open("");
-    assert_eq!((outlines(&dataset), warnings(&dataset)), (vec![Some(([10, 20, 13, 24], 12)); 4], vec![]));
+    assert_eq!((outlines(&dataset), warnings(&dataset)), (vec![Some(([10, 20, 13, 24], 12)); 4], vec!["duplicate-box"; 2]));
 }
 
 #[test]
@@ -73,9 +73,9 @@ fn a_bad_mask_is_refused_only_if_masks_are_wanted() {
 fn missing_and_stray_masks_are_reported() {
     let dataset =
         with_masks(&[json!([[0.1, 0.1, 0.5, 0.1, 0.5, 0.5]]), json!([]), json!([[1, 2, 3, 4]]), json!(null)]).open("");
-    assert_eq!(warnings(&dataset), ["mask-outside-box", "mask-missing"]);
-    assert_says(&dataset.warnings[1], "mask-missing", 1, "3 of 4 objects");
-    assert_eq!(warnings(&with_masks(&[json!([]), json!([[]])]).open("")), [""; 0]);
+    assert_eq!(warnings(&dataset), ["mask-outside-box", "duplicate-box", "duplicate-box", "mask-missing"]);
+    assert_says(&dataset.warnings[3], "mask-missing", 1, "3 of 4 objects");
+    assert_eq!(warnings(&with_masks(&[json!([]), json!([[]])]).open("")), ["duplicate-box"]);
 }
 
 #[test]

@@ -35,6 +35,7 @@ fn images_and_objects_are_all_found() {
         ("coco-tiny", Format::Coco, 80, [(50, 470), (27, 224), none]),
         ("coco-tiny/annotations/instances_train2017.json", Format::Coco, 80, [(50, 470), none, none]),
         ("datumaro-samples/coco_dataset/coco_instances", Format::Coco, 3, [(1, 1), (1, 2), none]),
+        ("datumaro-samples/open_images_dataset/v6", Format::OpenImages, 2, [(2, 1), none, (1, 1)]),
         ("datumaro-samples/voc_dataset/voc_dataset1", Format::Voc, 2, [(1, 2), none, (1, 0)]),
         ("datumaro-samples/yolo_dataset/labels", Format::Yolo, 10, [(1, 2), (1, 2), none]),
         ("datumaro-samples/yolo_dataset/strict", Format::Yolo, 10, [(1, 2), none, none]),
@@ -54,7 +55,7 @@ fn only_the_known_quirks_are_reported() {
     assert_eq!(warnings(&read(&data.join("bccd-voc"))), ["box-without-area"; 2]);
     assert_eq!(warnings(&read(&data.join("football-yolo"))), ["path-relocated"; 3]);
     let coco = read(&data.join("coco-tiny"));
-    assert_eq!(warnings(&coco), [""; 0]);
+    assert_eq!(warnings(&coco), ["class-untrained"]);
     assert_eq!(coco.val.objects().iter().filter(|object| object.role == Role::Crowd).count(), 5);
 }
 
@@ -75,7 +76,9 @@ fn one_set_is_the_same_in_every_format() {
     };
     let original = objects("pascalvoc_format");
     assert_eq!(original.len(), 10);
-    for name in ["imagenet_format", "coco_format_v1", "coco_format_v2/instances_v2.json", "yolo_format"] {
+    for name in
+        ["imagenet_format", "coco_format_v1", "coco_format_v2/instances_v2.json", "yolo_format", "openimages_format"]
+    {
         assert_eq!(objects(name), original, "{name}");
     }
     assert_eq!(open(&data.join("multi-format")).unwrap_err().findings[0].code, "several-datasets");

@@ -301,7 +301,7 @@ fn the_cache_is_reused_and_follows_the_shard() {
 #[test]
 fn a_cache_inside_the_dataset_is_not_used_and_reading_can_be_stopped() {
     let set = with_shard(&[record(0)]);
-    let (cache, stop) = (set.path("cache"), |_, _| ControlFlow::Break(()));
+    let (cache, stop) = (set.path("cache"), |_, _, _| ControlFlow::Break(()));
     let options = Options { masks: true, cache: Some(&cache), ..Options::default() };
     assert!(anybatch_dataset::open(&set.path(""), &options).is_ok() && !cache.exists());
     assert!(anybatch_dataset::open(&set.path(""), &Options { progress: Some(&stop), ..options }).is_err());

@@ -47,7 +47,8 @@ fn lists_give_the_splits() {
 fn lists_that_disagree_with_the_files_are_reported() {
     let set = with_ids(&["a", "b", "c"]);
     let dataset = set.write("ImageSets/Main/train.txt", "a").open("");
-    assert_says(&dataset.warnings[0], "labels-unused", None, "2 annotations");
+    assert_eq!(warnings(&dataset), ["labels-unused"; 2]);
+    assert_says(&dataset.warnings[1], "labels-unused", None, "c.xml");
     assert_says(&set.write("ImageSets/Main/val.txt", "b\nz").error(""), "missing-path", 2, "z.xml");
 }
 

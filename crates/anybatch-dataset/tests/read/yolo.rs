@@ -135,7 +135,7 @@ fn lists_choose_images_and_name_those_missing() {
     set.image("train/images/b.png").write("train/labels/b.txt", ROW);
     set.write("data.yaml", "train: train.txt\nnc: 2").write("train.txt", ".\\train\\images\\a.PNG\r\n");
     let dataset = set.open("");
-    assert_eq!((boxes(&dataset.train), warnings(&dataset)), (vec![BOX], vec![]));
+    assert_eq!((boxes(&dataset.train), warnings(&dataset)), (vec![BOX], vec!["labels-unused"]));
 
     set.write("train.txt", "train/images/a.png\ntrain/images/c.png");
     assert_says(&set.error(""), "missing-image", 2, "c.png");
@@ -181,7 +181,7 @@ fn a_configuration_does_not_make_its_project_a_dataset() {
 fn what_is_no_dataset_is_refused() {
     let set = Scratch::new();
     set.image("a.png").write("notes.txt", "to do");
-    assert_says(&set.error(""), "unknown-format", None, "images: 1");
+    assert_says(&set.error(""), "unknown-format", None, "1 image (a.png)");
     assert_says(&set.error("notes.txt"), "unknown-format", None, "notes.txt");
     assert_says(&set.error("typo"), "missing-path", None, "typo");
     set.write("a.yaml", "train: .\nnc: 1").write("b.yaml", "train: .\nnc: 2");

@@ -1,4 +1,4 @@
-//! PNG, WebP and BMP, through the image crate.
+//! PNG, WebP, BMP and TIFF, through the image crate.
 
 use std::io::{BufRead, Seek};
 
@@ -16,10 +16,10 @@ const COLUMN_BYTES: usize = 128;
 fn open<'a>(reader: impl BufRead + Seek + 'a) -> Result<(ImageFormat, impl ImageDecoder + 'a), String> {
     let reader = ImageReader::new(reader).with_guessed_format().map_err(|error| error.to_string())?;
     match reader.format() {
-        Some(format @ (ImageFormat::Png | ImageFormat::WebP | ImageFormat::Bmp)) => {
+        Some(format @ (ImageFormat::Png | ImageFormat::WebP | ImageFormat::Bmp | ImageFormat::Tiff)) => {
             Ok((format, reader.into_decoder().map_err(|error| describe(&error))?))
         }
-        _ => Err("the file is not a JPEG, PNG, WebP or BMP image".to_owned()),
+        _ => Err("the file is not a JPEG, PNG, WebP, BMP or TIFF image".to_owned()),
     }
 }
 
@@ -51,6 +51,8 @@ pub(super) fn colour_and_codec_bytes(reader: impl BufRead + Seek, file_bytes: us
     // PNG and BMP stream by rows. WebP holds the coded data and a whole RGBA or YUV frame, and codes alpha as another.
     let frame_bytes = match format {
         ImageFormat::WebP => 2 * file_bytes + width as usize * height as usize * if colour.has_alpha() { 8 } else { 5 },
+        // Its decoder fills a frame of its own, at four channels if it is CMYK.
+        ImageFormat::Tiff => file_bytes + 2 * decoder.total_bytes() as usize,
         _ => 0,
     };
     Some((colour, TABLE_BYTES + COLUMN_BYTES * width as usize + frame_bytes))

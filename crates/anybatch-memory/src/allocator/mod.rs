@@ -167,6 +167,8 @@ pub(crate) struct Reading {
     /// In the pool's blocks: now, and at most since [`mark`].
     pub(crate) live: u64,
     pub(crate) highest_live: u64,
+    /// What the process may still grow by before it passes the ceiling.
+    pub(crate) headroom: u64,
 }
 
 /// Also sheds free memory if growth outside the pool has taken the process past the ceiling.
@@ -175,7 +177,12 @@ pub(crate) fn read(resident: impl FnOnce() -> std::io::Result<Resident>) -> std:
     let Resident { total, private } = resident()?;
     let outside = Resident { total: total.saturating_sub(pool.mapped), private: private.saturating_sub(pool.mapped) };
     pool.shrink_to(ceiling.saturating_sub(outside.total));
-    Ok(Reading { outside, live: pool.live, highest_live: pool.highest_since_mark })
+    Ok(Reading {
+        outside,
+        live: pool.live,
+        highest_live: pool.highest_since_mark,
+        headroom: ceiling.saturating_sub(total),
+    })
 }
 
 pub(crate) fn is_pooling() -> bool {

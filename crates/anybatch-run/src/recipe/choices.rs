@@ -118,6 +118,10 @@ impl Choices {
         self.keys.get("model").is_none_or(|name| name.clone().try_into().is_ok_and(Model::predicts_masks))
     }
 
+    pub(crate) fn skips_bad(&self) -> bool {
+        self.keys.get("skip_bad").and_then(Value::as_bool).unwrap_or(false)
+    }
+
     pub(crate) fn has(&self, key: &str) -> bool {
         self.keys.contains_key(key)
     }

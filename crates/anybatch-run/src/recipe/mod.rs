@@ -26,6 +26,8 @@ pub struct Recipe {
     pub format_version: u32,
     pub data: PathBuf,
     pub classes: Vec<String>,
+    #[serde(default)]
+    pub skip_bad: bool,
     pub model: Model,
     pub backbone: Option<String>,
     pub weights: String,

@@ -1,0 +1,68 @@
+//! `anybatch check` and `anybatch convert`, which need no model and no device.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use anybatch_run::recipe::ImageSize;
+use anybatch_run::{Error, Result, Runtime, Worker};
+use clap::Args;
+
+use crate::console::Console;
+
+#[derive(Args)]
+#[command(after_help = "\
+Examples:
+  anybatch check VOC2007
+  anybatch check data.yaml --classes 4 --imgsz 1920x1080 --json")]
+pub(crate) struct CheckArgs {
+    /// A dataset: a folder, a data.yaml, a file of labels, a shard or a shard pattern
+    data: PathBuf,
+    /// The number of classes that the data should have, without a background
+    #[arg(long, value_name = "N")]
+    classes: Option<usize>,
+    /// The size at which to count objects that are too small to learn
+    #[arg(long, value_name = "WxH|N|native", default_value = "640")]
+    imgsz: ImageSize,
+    /// Print JSON, with every finding
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Args)]
+#[command(after_help = "\
+Example:
+  anybatch convert VOC2007 --format coco --out voc-as-coco")]
+pub(crate) struct ConvertArgs {
+    /// A dataset: a folder, a data.yaml, a file of labels, a shard or a shard pattern
+    data: PathBuf,
+    /// The format to write
+    #[arg(long, value_name = "NAME", default_value = "coco", value_parser = ["coco"])]
+    format: String,
+    /// A folder outside the dataset, for train.json, val.json, test.json and links to the images
+    #[arg(long, value_name = "DIR")]
+    out: PathBuf,
+    /// Leave out the images and objects that are errors
+    #[arg(long)]
+    skip_bad: bool,
+}
+
+impl CheckArgs {
+    /// With errors, the report is still the result, so it is printed before the refusal.
+    pub(crate) fn run(&self, runtime: &dyn Runtime) -> Result<String> {
+        let report =
+            anybatch_run::check(&self.data, self.classes, self.imgsz, runtime, &Console::new(&Worker::default()))?;
+        let text =
+            if self.json { serde_json::to_string(&report).expect("it has string keys") } else { report.to_string() };
+        let Some(first) = report.first_error() else { return Ok(text) };
+        writeln!(io::stdout(), "{text}").ok();
+        Err(Error::Refused(first))
+    }
+}
+
+impl ConvertArgs {
+    pub(crate) fn run(&self, runtime: &dyn Runtime) -> Result<String> {
+        let files =
+            anybatch_run::convert(&self.data, &self.out, self.skip_bad, runtime, &Console::new(&Worker::default()))?;
+        Ok(files.iter().map(|file| file.display().to_string()).collect::<Vec<_>>().join("\n"))
+    }
+}

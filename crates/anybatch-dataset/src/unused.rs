@@ -1,0 +1,121 @@
+//! Accounts for every label file: one that gave no image its labels is named in a finding.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+
+use crate::draft::Reading;
+use crate::files::{self, folder_of, has_extension, is_image};
+use crate::kind::Kind;
+use crate::{Finding, Format, parallel};
+
+/// Past this, a folder's files of one kind are counted in one finding.
+const MOST_NAMED: usize = 100;
+
+/// What the user gave.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Scope {
+    /// One label file or some shards. Their neighbours were not asked for.
+    File,
+    /// A dataset that says itself which files belong to it.
+    Configured,
+    /// A folder whose format was told from its files.
+    Guessed,
+}
+
+/// Files by the canonical path of their folder, so that links do not hide that two are one.
+#[derive(Default)]
+struct Files<'a>(HashMap<PathBuf, HashSet<&'a OsStr>>);
+
+impl<'a> Files<'a> {
+    fn of(paths: impl Iterator<Item = &'a Path>) -> Self {
+        let mut written = HashMap::<_, HashSet<_>>::new();
+        paths.for_each(|path| written.entry(folder_of(path).as_os_str()).or_default().extend(path.file_name()));
+        let mut files = Self::default();
+        for (folder, names) in written {
+            files.0.entry(Path::new(folder).canonicalize().unwrap_or_default()).or_default().extend(names);
+        }
+        files
+    }
+
+    fn lacking<'b>(&self, siblings: &'b [PathBuf]) -> impl Iterator<Item = &'b PathBuf> {
+        let names = folder_of(&siblings[0]).canonicalize().ok().and_then(|folder| self.0.get(&folder));
+        siblings
+            .iter()
+            .filter(move |file| names.zip(file.file_name()).is_none_or(|(names, name)| !names.contains(name)))
+    }
+}
+
+/// `folders` are those that hold the dataset.
+pub(crate) fn report(data: &Path, reading: &Reading, scope: Scope, folders: &[PathBuf], findings: &mut Vec<Finding>) {
+    if scope == Scope::File {
+        return;
+    }
+    let all: Vec<_> = folders.iter().flat_map(|folder| files::walk(folder, &mut Vec::new())).collect();
+    let sources = reading.drafts.iter().map(|draft| draft.source.as_path());
+    let accounted = Files::of(sources.chain(findings.iter().map(|finding| finding.file.as_path())));
+    let rest = all.chunk_by(|a, b| a.parent() == b.parent()).flat_map(|siblings| accounted.lacking(siblings));
+    let rest: Vec<_> = rest.filter(|file| !is_image(file)).collect();
+
+    let mut unused = BTreeMap::<_, Vec<_>>::new();
+    for (file, kind) in rest.iter().zip(parallel::map(&rest, &mut Vec::new(), |file, _| Kind::of(file))) {
+        // An empty label file has no boxes to lose, and a damaged one shows only in where it lies.
+        let kind = kind.or_else(|| is_among_sources(file, reading, &accounted).then(|| own_kind(reading.format)));
+        kind.into_iter().for_each(|kind| unused.entry((folder_of(file), kind)).or_default().push(*file));
+    }
+    let mut apart = HashMap::new();
+    for ((folder, kind), files) in unused {
+        let own = own_kind(reading.format);
+        let (message, remedy) = match kind {
+            Kind::Foreign(_) => {
+                (format!("{kind} labels are not read"), "if they are the ones wanted, export them as COCO")
+            }
+            _ if kind == own => (
+                "its boxes are left out: its image is missing, or no list or split names it".to_owned(),
+                "restore the image, add it to a split, or delete the file",
+            ),
+            _ => (
+                format!("the dataset is read as {own}, so these {kind} labels are not used"),
+                "to use them, give their own file or folder",
+            ),
+        };
+        let is_whole_dataset = scope == Scope::Guessed && kind != own && !matches!(kind, Kind::Foreign(_));
+        if let Some(branch) = folder.ancestors().find(|above| above.parent() == Some(data)).filter(|_| is_whole_dataset)
+            && *apart.entry(branch).or_insert_with(|| has_other_images(branch, &all, reading))
+        {
+            let message =
+                format!("{} has {kind} labels and images of its own, beside {own} labels elsewhere", branch.display());
+            findings.push(Finding::error("several-datasets", files[0], message, "give the folder of one of them"));
+        } else if files.len() > MOST_NAMED || kind != own && files.len() > 1 {
+            let message = format!("{message}; the same holds for {} more in its folder", files.len() - 1);
+            findings.push(Finding::warning("labels-unused", files[0], message, remedy));
+        } else {
+            findings.extend(files.into_iter().map(|file| Finding::warning("labels-unused", file, &message, remedy)));
+        }
+    }
+}
+
+fn own_kind(format: Format) -> Kind {
+    match format {
+        Format::Yolo => Kind::Yolo,
+        Format::Voc => Kind::Voc,
+        Format::Coco => Kind::Coco,
+        Format::Cvat => Kind::Cvat,
+        Format::OpenImages | Format::Csv => Kind::Table,
+        Format::Tfrecord | Format::Frames => Kind::Shard,
+    }
+}
+
+/// Whether `file` is a damaged XML file in a folder of annotations.
+fn is_among_sources(file: &Path, reading: &Reading, accounted: &Files<'_>) -> bool {
+    reading.format == Format::Voc
+        && has_extension(file, &["xml"])
+        && folder_of(file).canonicalize().is_ok_and(|folder| accounted.0.contains_key(&folder))
+}
+
+/// Whether `branch` holds images, and nothing of the dataset. Trainers keep their predictions in `runs`.
+fn has_other_images(branch: &Path, all: &[PathBuf], reading: &Reading) -> bool {
+    !branch.ends_with("runs")
+        && all.iter().any(|file| is_image(file) && file.starts_with(branch))
+        && !reading.drafts.iter().any(|draft| draft.image.starts_with(branch) || draft.source.starts_with(branch))
+}

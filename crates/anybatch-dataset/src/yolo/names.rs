@@ -1,0 +1,102 @@
+//! Lists of class names, one a line. labelImg writes one into every folder, each in the order that it met the classes.
+
+use std::collections::{BTreeSet, HashMap};
+use std::path::{Path, PathBuf};
+
+use super::config;
+use crate::Finding;
+use crate::draft::{Draft, SplitName};
+use crate::files::{Listing, folder_of, has_extension, lower_name};
+use crate::text::{self, quoted};
+
+pub(super) fn read(file: &Path) -> Result<Vec<String>, Finding> {
+    Ok(text::lines(&text::read(file)?).map(|(_, name)| name.to_owned()).collect())
+}
+
+fn is_list(file: &Path) -> bool {
+    has_extension(file, &["names", "labels"]) || ["classes.txt", "labels.txt"].contains(&lower_name(file).as_str())
+}
+
+/// All of a dataset's lists, joined by name.
+#[derive(Default)]
+pub(super) struct Lists {
+    pub(super) names: Vec<String>,
+    /// The class of each line of each list. The first list is the one nearest the top, and serves where no other does.
+    lists: Vec<Vec<u32>>,
+    by_folder: HashMap<PathBuf, usize>,
+}
+
+impl Lists {
+    pub(super) fn of(root: &Path, files: &[PathBuf]) -> Result<Self, Finding> {
+        let mut found: Vec<_> = files.iter().filter(|file| is_list(file)).collect();
+        found.sort_by_key(|file| file.components().count());
+        let mut lists = Self::default();
+        for file in found {
+            lists.add(folder_of(file), read(file)?);
+        }
+        if lists.names.is_empty() {
+            lists.add(root, names_above(root).unwrap_or_default());
+        }
+        Ok(lists)
+    }
+
+    fn add(&mut self, folder: &Path, names: Vec<String>) {
+        if names.is_empty() || self.by_folder.contains_key(folder) {
+            return;
+        }
+        let known: HashMap<String, u32> = self.names.iter().cloned().zip(0..).collect();
+        let class_of = |(line, name): (usize, String)| match known.get(&name) {
+            _ if self.names.get(line) == Some(&name) => line as u32,
+            Some(&class) => class,
+            None => {
+                self.names.push(name);
+                self.names.len() as u32 - 1
+            }
+        };
+        let classes = names.into_iter().enumerate().map(class_of).collect();
+        self.by_folder.insert(folder.to_owned(), self.lists.len());
+        self.lists.push(classes);
+    }
+
+    /// The class that each id of this label file stands for, by the list nearest above it.
+    pub(super) fn classes_for(&self, labels: &Path) -> Option<&[u32]> {
+        let nearest = labels.ancestors().filter(|_| self.lists.len() > 1).find_map(|folder| self.by_folder.get(folder));
+        self.lists.get(nearest.copied().unwrap_or(0)).map(Vec::as_slice)
+    }
+}
+
+/// The names of the dataset that `root` is a part of, such as its `valid` or `images/val` folder.
+fn names_above(root: &Path) -> Option<Vec<String>> {
+    let is_part = |folder: &&Path| lower_name(folder) == "images" || SplitName::of_word(&lower_name(folder)).is_some();
+    let mut above = root.ancestors().take_while(is_part).flat_map(|part| Listing::of(folder_of(part)).files);
+    above.find_map(|file| match lower_name(&file).as_str() {
+        "data.yaml" | "data.yml" => config::read(&file).ok().map(|config| config.classes),
+        _ if is_list(&file) => read(&file).ok(),
+        _ => None,
+    })
+}
+
+/// A list beside the labels that gives one of the configuration's `classes` another number.
+pub(super) fn report_disagreement(config: &Path, classes: &[String], drafts: &[Draft], findings: &mut Vec<Finding>) {
+    let ids: HashMap<_, _> = classes.iter().enumerate().map(|(id, name)| (name, id)).collect();
+    for folder in drafts.iter().map(|draft| folder_of(&draft.source).as_os_str()).collect::<BTreeSet<_>>() {
+        let list = Path::new(folder).join("classes.txt");
+        let names = read(&list).unwrap_or_default();
+        if let Some((own, name)) =
+            names.iter().enumerate().find(|(own, name)| ids.contains_key(name) && classes.get(*own) != Some(name))
+        {
+            let message = format!(
+                "{} is class {own} here, but {} in {}, which decides",
+                quoted(name),
+                ids[name],
+                config.display()
+            );
+            findings.push(Finding::warning(
+                "class-renamed",
+                list,
+                message,
+                "list the names in the order that the labels were made with",
+            ));
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! Looking through a dataset: for `check`, for `convert`, and before every run.
+
+mod convert;
+mod decoding;
+mod report;
+mod summary;
+
+use std::ops::ControlFlow;
+use std::path::Path;
+use std::sync::Mutex;
+
+use anybatch_dataset::{Dataset, Finding, Inspection, Options, Stage, counted, printable, summarise};
+use anybatch_memory::pager::cache_folder;
+
+pub use self::convert::convert;
+pub(crate) use self::decoding::{Decoding, leave_out_undecodable};
+pub use self::report::Report;
+use crate::placement::default_threads;
+use crate::recipe::ImageSize;
+use crate::{Error, Event, Observer, Result, Runtime};
+
+/// A run lists this many of the errors that it skips.
+const MOST_SKIPPED_SHOWN: usize = 50;
+
+/// Reads every label and decodes every image. `classes` is how many the user expects.
+pub fn check(
+    data: &Path,
+    classes: Option<usize>,
+    imgsz: ImageSize,
+    runtime: &dyn Runtime,
+    observer: &dyn Observer,
+) -> Result<Report> {
+    let mut inspection = inspect_whole(data, None, runtime, observer)?;
+    if inspection.dataset.is_none() && anybatch_dataset::holds_only_frames(data) {
+        inspection = inspect_whole(data, Some(true), runtime, observer)?;
+        let message = "there are no labels, only numbered images, so they are read as clips of video";
+        let remedy = "train on them with --model tdan; for a detector, add labels";
+        inspection.findings.push(Finding::warning("no-labels", data, message, remedy));
+    }
+    let found = inspection.dataset.as_ref().map(|dataset| &dataset.classes[..]);
+    inspection.findings.extend(found.zip(classes).and_then(|(found, expected)| compare_classes(data, found, expected)));
+    Ok(Report::of(inspection, imgsz))
+}
+
+fn compare_classes(data: &Path, found: &[String], expected: usize) -> Option<Finding> {
+    let more = if found.len() > 12 { ", ..." } else { "" };
+    let message = format!(
+        "--classes is {expected}, but the data has {}: {}{more}",
+        found.len(),
+        found[..found.len().min(12)].join(", ")
+    );
+    let remedy = if expected == found.len() + 1 {
+        "do not count the background"
+    } else {
+        "correct the number, or the data's list of classes"
+    };
+    (expected != found.len()).then(|| Finding::error("class-count", data, message, remedy))
+}
+
+/// The labels, and the headers of the images.
+pub(crate) fn inspect(
+    data: &Path,
+    masks: bool,
+    clips: Option<bool>,
+    runtime: &dyn Runtime,
+    observer: &dyn Observer,
+) -> Result<Inspection> {
+    let (watch, cache) = (Watch::new(runtime, observer), cache_folder());
+    let progress = |stage, done: u64, total: u64| match stage {
+        Stage::Labels => watch.progress("reading MiB", (done >> 20) as usize, (total >> 20) as usize),
+        Stage::Headers => watch.progress("finding images", done as usize, total as usize),
+    };
+    let inspection =
+        anybatch_dataset::inspect(data, &Options { masks, clips, cache: Some(&cache), progress: Some(&progress) });
+    watch.finish().map(|()| inspection)
+}
+
+fn inspect_whole(
+    data: &Path,
+    clips: Option<bool>,
+    runtime: &dyn Runtime,
+    observer: &dyn Observer,
+) -> Result<Inspection> {
+    let mut inspection = inspect(data, true, clips, runtime, observer)?;
+    if let Some(Dataset { train, val, test, folders, .. }) = &mut inspection.dataset {
+        let decoding = Decoding { folders, threads: default_threads(), trusts_memory: false };
+        inspection.findings.extend(leave_out_undecodable([train, val, test], &decoding, runtime, observer)?);
+    }
+    Ok(inspection)
+}
+
+pub(crate) fn refuse(findings: &[Finding]) -> Error {
+    let is_bearable = findings.iter().all(|finding| finding.is_skippable || !finding.is_error());
+    let hint = if is_bearable { "\nWith --skip-bad, the images and objects that are errors are left out." } else { "" };
+    Error::Refused(format!("{}{hint}", anybatch_dataset::grouped(findings)))
+}
+
+/// Tells of the warnings, and of the errors that are skipped.
+pub(crate) fn accept(inspection: Inspection, skip_bad: bool, observer: &dyn Observer) -> Result<Dataset> {
+    let dataset = inspection
+        .accept(skip_bad)
+        .map_err(|refusal| if skip_bad { Error::Refused(refusal.to_string()) } else { refuse(&refusal.findings) })?;
+    tell(&dataset.warnings, observer);
+    Ok(dataset)
+}
+
+pub(crate) fn tell(findings: &[Finding], observer: &dyn Observer) {
+    let (skipped, warnings): (Vec<_>, Vec<_>) = findings.iter().cloned().partition(Finding::is_error);
+    let mut lines = summarise(&warnings);
+    let line = |error: &Finding| printable(&format!("skipped {}: {}: {}", error.code, error.place(), error.message));
+    lines.extend(skipped.iter().take(MOST_SKIPPED_SHOWN).map(line));
+    if skipped.len() > MOST_SKIPPED_SHOWN {
+        let rest = counted(skipped.len() - MOST_SKIPPED_SHOWN, "more error");
+        lines.push(format!("skipped {rest}; `anybatch check DATA --json` lists all"));
+    }
+    lines.iter().for_each(|line| observer.on(Event::Warning(line)));
+}
+
+/// Shows a pass's progress, and stops it on Ctrl-C.
+struct Watch<'a> {
+    runtime: &'a dyn Runtime,
+    observer: &'a dyn Observer,
+    interrupt: Mutex<Result<()>>,
+}
+
+impl<'a> Watch<'a> {
+    fn new(runtime: &'a dyn Runtime, observer: &'a dyn Observer) -> Self {
+        Self { runtime, observer, interrupt: Mutex::new(Ok(())) }
+    }
+
+    fn progress(&self, task: &str, done: usize, total: usize) -> ControlFlow<()> {
+        self.observer.on(Event::Progress { task, done, total });
+        let mut interrupt = self.interrupt.lock().expect("only this thread locks it");
+        if interrupt.is_ok() {
+            *interrupt = self.runtime.check_interrupt();
+        }
+        if interrupt.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+    }
+
+    fn finish(self) -> Result<()> {
+        self.interrupt.into_inner().expect("only this thread locked it")
+    }
+}

@@ -1,0 +1,150 @@
+//! What `check` prints, for people and as JSON.
+
+use std::fmt;
+
+use anybatch_dataset::{Finding, Inspection, counted, grouped, printable};
+use serde::Serialize;
+
+use super::summary::{SplitSummary, Spread, Summary, TINY_SIDE};
+use crate::recipe::ImageSize;
+
+/// Of more classes than this, only the most and the least frequent are shown.
+const MOST_CLASSES_SHOWN: usize = 30;
+
+#[derive(Serialize)]
+pub struct Report {
+    #[serde(flatten)]
+    summary: Summary,
+    /// Errors first.
+    findings: Vec<Finding>,
+}
+
+impl Report {
+    pub(super) fn of(Inspection { dataset, mut findings }: Inspection, imgsz: ImageSize) -> Self {
+        findings.sort_by_key(|finding| !finding.is_error());
+        Self { summary: dataset.map(|dataset| Summary::of(&dataset, imgsz)).unwrap_or_default(), findings }
+    }
+
+    pub fn first_error(&self) -> Option<String> {
+        self.findings.first().filter(|first| first.is_error()).map(|first| printable(&first.to_string()))
+    }
+
+    fn errors(&self) -> usize {
+        self.findings.iter().filter(|finding| finding.is_error()).count()
+    }
+
+    fn verdict(&self) -> String {
+        let (errors, warnings) = (self.errors(), self.findings.len() - self.errors());
+        let is_bearable = self.findings.iter().all(|finding| finding.is_skippable || !finding.is_error());
+        let advice = match errors {
+            0 => "",
+            _ if is_bearable && !self.summary.splits.is_empty() => {
+                "; the counts leave the errors out, as --skip-bad does"
+            }
+            _ => "; the data cannot be trained on as it is",
+        };
+        format!("{}, {}{advice}", counted(errors, "error"), counted(warnings, "warning"))
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if !self.summary.splits.is_empty() {
+            writeln!(f, "{}", self.summary)?;
+        }
+        if !self.findings.is_empty() {
+            writeln!(f, "{}\n", grouped(&self.findings))?;
+        }
+        f.write_str(&self.verdict())
+    }
+}
+
+impl fmt::Display for Spread {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [smallest, median, largest] = [self.smallest, self.median, self.largest].map(|[w, h]| format!("{w}x{h}"));
+        if smallest == largest {
+            write!(f, "all {median}")
+        } else {
+            write!(f, "from {smallest} to {largest}, median {median}")
+        }
+    }
+}
+
+impl Summary {
+    /// Numbers come first, since names are of any width.
+    fn row(&self, f: &mut fmt::Formatter<'_>, name: &str, count: impl Fn(&SplitSummary) -> usize) -> fmt::Result {
+        self.splits.iter().try_for_each(|(_, split)| write!(f, "{:>9}", count(split)))?;
+        writeln!(f, "  {}", printable(name))
+    }
+
+    fn class_rows(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut classes: Vec<_> = (0..self.classes.len()).collect();
+        let hidden = if classes.len() > MOST_CLASSES_SHOWN {
+            MOST_CLASSES_SHOWN / 3..classes.len() - MOST_CLASSES_SHOWN / 3
+        } else {
+            0..0
+        };
+        if !hidden.is_empty() {
+            classes.sort_by_key(|&class| std::cmp::Reverse(self.splits[0].1.per_class[class]));
+        }
+        for (place, class) in classes.into_iter().enumerate() {
+            if !hidden.contains(&place) {
+                self.row(f, &self.classes[class], |split| split.per_class[class])?;
+            } else if place == hidden.start {
+                writeln!(
+                    f,
+                    "{:>1$}  {2} more classes, which --json lists",
+                    "...",
+                    9 * self.splits.len(),
+                    hidden.len()
+                )?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (format, has_clips) =
+            (self.format.as_deref().unwrap_or_default(), self.splits.iter().any(|(_, split)| split.frames.is_some()));
+        match self.classes.len() {
+            0 => writeln!(f, "{format}\n"),
+            1 => writeln!(f, "{format}, 1 class\n"),
+            count => writeln!(f, "{format}, {count} classes\n"),
+        }?;
+        self.splits.iter().try_for_each(|(name, _)| write!(f, "{name:>9}"))?;
+        writeln!(f)?;
+        self.row(f, if has_clips { "clips" } else { "images" }, |split| split.images)?;
+        let rows: [(_, fn(&SplitSummary) -> usize); 6] = [
+            ("frames", |split| split.frames.unwrap_or(0)),
+            ("backgrounds", |split| split.backgrounds),
+            ("objects", |split| split.objects),
+            ("with masks", |split| split.masks),
+            ("crowds", |split| split.crowds),
+            ("difficult", |split| split.difficult),
+        ];
+        for (name, count) in rows.into_iter().filter(|(_, count)| self.splits.iter().any(|(_, split)| count(split) > 0))
+        {
+            self.row(f, name, count)?;
+        }
+        if !self.classes.is_empty() {
+            writeln!(f)?;
+            self.class_rows(f)?;
+        }
+        writeln!(f)?;
+        for (heading, spread) in [("images", self.image_sizes), ("objects", self.object_sizes)] {
+            spread.map_or(Ok(()), |spread| writeln!(f, "{heading:<8} {spread}"))?;
+        }
+        if let Some((densest, tiny)) = self.densest.as_ref().zip(self.tiny.as_ref()) {
+            writeln!(f, "densest  {} in {}", counted(densest.objects, "object"), printable(&densest.file))?;
+            let total: usize = self.splits.iter().map(|(_, split)| split.objects).sum();
+            writeln!(
+                f,
+                "tiny     {} of {total} objects have a side under {TINY_SIDE} px at --imgsz {}",
+                tiny.objects, tiny.imgsz
+            )?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,139 @@
+//! What a dataset holds, in numbers. The field names are those of `check --json`.
+
+use std::collections::BTreeMap;
+
+use anybatch_dataset::{Dataset, Role, Sample, Size, Split};
+use serde::Serialize;
+
+use crate::recipe::ImageSize;
+
+/// An object with a side under this many pixels is smaller than a cell of any of the detectors' feature maps.
+pub(super) const TINY_SIDE: f32 = 4.0;
+
+#[derive(Serialize)]
+pub(super) struct SplitSummary {
+    /// Or clips.
+    pub(super) images: usize,
+    pub(super) objects: usize,
+    pub(super) masks: usize,
+    /// Images with no objects.
+    pub(super) backgrounds: usize,
+    pub(super) crowds: usize,
+    pub(super) difficult: usize,
+    /// In the order of the classes.
+    pub(super) per_class: Vec<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) frames: Option<usize>,
+}
+
+/// Widths and heights in pixels, ranked by area.
+#[derive(Clone, Copy, Serialize)]
+pub(super) struct Spread {
+    pub(super) smallest: [u32; 2],
+    pub(super) median: [u32; 2],
+    pub(super) largest: [u32; 2],
+}
+
+#[derive(Serialize)]
+pub(super) struct Densest {
+    pub(super) file: String,
+    pub(super) objects: usize,
+}
+
+#[derive(Serialize)]
+pub(super) struct Tiny {
+    pub(super) imgsz: ImageSize,
+    pub(super) objects: usize,
+}
+
+#[derive(Default, Serialize)]
+pub(super) struct Summary {
+    pub(super) format: Option<String>,
+    pub(super) classes: Vec<String>,
+    /// Only those that have images, in the order train, val, test.
+    #[serde(serialize_with = "as_map")]
+    pub(super) splits: Vec<(&'static str, SplitSummary)>,
+    pub(super) image_sizes: Option<Spread>,
+    pub(super) object_sizes: Option<Spread>,
+    pub(super) densest: Option<Densest>,
+    pub(super) tiny: Option<Tiny>,
+}
+
+fn as_map<S: serde::Serializer>(pairs: &[(&str, SplitSummary)], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(pairs.iter().map(|(name, split)| (name, split)))
+}
+
+impl SplitSummary {
+    fn of(split: &Split, classes: usize) -> Self {
+        let mut per_class = vec![0; classes];
+        split.objects().iter().for_each(|object| per_class[object.class as usize] += 1);
+        let with_role = |role| split.objects().iter().filter(|object| object.role == role).count();
+        Self {
+            images: split.len(),
+            objects: split.objects().len(),
+            masks: split.masks(),
+            backgrounds: split.samples().filter(|sample| sample.objects.is_empty() && sample.clip.is_none()).count(),
+            crowds: with_role(Role::Crowd),
+            difficult: with_role(Role::Difficult),
+            per_class,
+            frames: split.samples().map(|sample| sample.clip.map(|clip| clip.high.len())).sum(),
+        }
+    }
+}
+
+impl Spread {
+    fn of(sizes: impl Iterator<Item = [u32; 2]>) -> Option<Self> {
+        let mut counts = BTreeMap::<_, usize>::new();
+        sizes.for_each(|size @ [width, height]| {
+            *counts.entry((Size::new(width, height).pixels(), size)).or_default() += 1
+        });
+        let (total, mut below) = (counts.values().sum::<usize>(), 0);
+        let median = counts.iter().find(|(_, count)| {
+            below += **count;
+            2 * below > total
+        });
+        Some(Self {
+            smallest: counts.first_key_value()?.0.1,
+            median: median?.0.1,
+            largest: counts.last_key_value()?.0.1,
+        })
+    }
+}
+
+fn sides([left, top, right, bottom]: [f32; 4]) -> [f32; 2] {
+    [right - left, bottom - top]
+}
+
+fn tiny_objects(sample: Sample<'_>, imgsz: ImageSize) -> usize {
+    let within = |limit: Size| {
+        (limit.width as f32 / sample.size.width as f32).min(limit.height as f32 / sample.size.height as f32)
+    };
+    let scale = match imgsz {
+        ImageSize::Inside(size) => within(size),
+        ImageSize::LongSide(side) => within(Size::new(side, side)),
+        ImageSize::Native => 1.0,
+    };
+    sample.objects.iter().filter(|object| sides(object.xyxy).iter().any(|side| side * scale < TINY_SIDE)).count()
+}
+
+impl Summary {
+    pub(super) fn of(dataset: &Dataset, imgsz: ImageSize) -> Self {
+        let splits = || dataset.splits().into_iter().filter(|(_, split)| !split.is_empty());
+        let samples = || splits().flat_map(|(_, split)| split.samples());
+        let boxes = splits()
+            .flat_map(|(_, split)| split.objects())
+            .map(|object| sides(object.xyxy).map(|side| side.round() as u32));
+        let densest = samples()
+            .min_by_key(|sample| std::cmp::Reverse(sample.objects.len()))
+            .filter(|sample| !sample.objects.is_empty());
+        Self {
+            format: Some(dataset.format.to_string()),
+            classes: dataset.classes.clone(),
+            splits: splits().map(|(name, split)| (name, SplitSummary::of(split, dataset.classes.len()))).collect(),
+            image_sizes: Spread::of(samples().map(|sample| [sample.size.width, sample.size.height])),
+            object_sizes: Spread::of(boxes),
+            densest: densest.map(|sample| Densest { file: sample.to_string(), objects: sample.objects.len() }),
+            tiny: densest.map(|_| Tiny { imgsz, objects: samples().map(|sample| tiny_objects(sample, imgsz)).sum() }),
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! Reads a tiny dataset some of whose files are the fuzzer's, and checks what must hold of any result.
+
+use std::fs;
+use std::sync::LazyLock;
+
+use anybatch_dataset::{Finding, Options, Split, inspect};
+use tempfile::TempDir;
+
+/// Stands between the files of one input.
+const SEPARATOR: &[u8] = b"\n%%\n";
+/// Larger images are not rasterised, which would take all of the fuzzer's time.
+const MOST_PIXELS: u64 = 1 << 16;
+
+/// The dataset lies a level down, since readers also look in the folder above.
+static FOLDER: LazyLock<TempDir> = LazyLock::new(|| {
+    let folder = tempfile::tempdir().unwrap();
+    fs::create_dir(folder.path().join("set")).unwrap();
+    image::GrayImage::new(20, 16).save(folder.path().join("set/a.png")).unwrap();
+    folder
+});
+
+/// A fuzzer cannot guess checksums.
+fn framed(payload: &[u8]) -> Vec<u8> {
+    let checksum = |bytes: &[u8]| crc32c::crc32c(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes();
+    let length = (payload.len() as u64).to_le_bytes();
+    [&length[..], &checksum(&length), payload, &checksum(payload)].concat()
+}
+
+/// Shares `bytes` out among `files`, and opens `data`.
+pub fn read(data: &str, files: &[&str], mut bytes: &[u8]) {
+    let root = FOLDER.path().join("set");
+    // A configuration could lead the reader anywhere on the disk.
+    if files.contains(&"data.yaml") && bytes.iter().any(|byte| b"/\\\0".contains(byte)) || bytes.windows(2).any(|pair| pair == b".." && files.contains(&"data.yaml")) {
+        return;
+    }
+    if files == ["a.png"] {
+        fs::write(root.join("data.yaml"), "train: .\nnc: 1").unwrap();
+        fs::write(root.join("a.txt"), "0 0.1 0.1 0.9 0.1 0.5 0.8").unwrap();
+    }
+    for (index, file) in files.iter().enumerate() {
+        let end = bytes.windows(SEPARATOR.len()).position(|window| window == SEPARATOR).filter(|_| index + 1 < files.len());
+        let own = &bytes[..end.unwrap_or(bytes.len())];
+        fs::write(root.join(file), if *file == "a.record" { framed(own) } else { own.to_vec() }).unwrap();
+        bytes = end.map_or(&[], |end| &bytes[end + SEPARATOR.len()..]);
+    }
+    let inspection = inspect(&root.join(data), &Options { masks: true, ..Options::default() });
+    let Some(dataset) = inspection.dataset else {
+        return assert!(inspection.findings.iter().any(Finding::is_error));
+    };
+    for sample in dataset.splits().into_iter().map(|(_, split)| split).flat_map(Split::samples) {
+        for (index, object) in sample.objects.iter().enumerate() {
+            let [left, top, right, bottom] = object.xyxy;
+            assert!(0.0 <= left && left < right && right <= sample.size.width as f32);
+            assert!(0.0 <= top && top < bottom && bottom <= sample.size.height as f32);
+            assert!((object.class as usize) < dataset.classes.len() && object.area.is_finite());
+            sample.mask(index).filter(|_| sample.size.pixels() <= MOST_PIXELS).map(|shape| shape.runs(sample.size));
+        }
+    }
+}
