@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
@@ -30,6 +30,15 @@ class Candidates(NamedTuple):
     segment: Callable[[int, Tensor, Tensor], Tensor] | None = None
 
 
+class ClassLayer(NamedTuple):
+    """A layer whose outputs belong to classes. They are laid out as `repeats` × classes × `values`."""
+
+    name: str
+    repeats: int = 1
+    values: int = 1
+    background: Literal["first", "last"] | None = None  # where it is among the classes
+
+
 class Model(Protocol):
     @property
     def network(self) -> nn.Module:
@@ -38,6 +47,9 @@ class Model(Protocol):
     @property
     def backbone(self) -> Sequence[str]:
         """The names of the modules that make up the backbone."""
+
+    @property
+    def class_layers(self) -> Sequence[ClassLayer]: ...
 
     @property
     def scales_with_batch(self) -> bool:

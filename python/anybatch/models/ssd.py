@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..step.terms import Mean, Terms
-from .detector import Candidates, Target
+from .detector import Candidates, ClassLayer, Target
 
+PUBLISHED_SIZE = (300, 300)
 # Output channels and stride of each depthwise-separable block.
 _BLOCKS = [(64, 1), (128, 2), (128, 1), (256, 2), (256, 1), (512, 2), *[(512, 1)] * 5, (1024, 2), (1024, 1)]
 _TAPS = (11, 13)
@@ -90,8 +91,10 @@ class Network(nn.Module):
                 levels.append(x)
 
         def by_prior(heads: nn.ModuleList) -> Tensor:
-            maps = [head(level).flatten(2).transpose(1, 2) for head, level in zip(heads, levels, strict=True)]
-            return torch.unflatten(torch.cat(maps, dim=1), 2, (_PRIORS_A_CELL, -1)).flatten(1, 2)
+            maps = [head(level).permute(0, 2, 3, 1) for head, level in zip(heads, levels, strict=True)]
+            # With plain numbers for sizes, an export has no operations on shapes, which TensorRT reads poorly.
+            values = int(maps[0].shape[3]) // _PRIORS_A_CELL
+            return torch.cat([each.reshape(len(x), -1, values) for each in maps], dim=1)
 
         return by_prior(self.classification_headers), by_prior(self.regression_headers)
 
@@ -99,7 +102,7 @@ class Network(nn.Module):
 @lru_cache(maxsize=4)
 def priors(width: int, height: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Centre x, centre y, width and height of each prior, as shares of the image, row by row."""
-    published = width == height == 300
+    published = (width, height) == PUBLISHED_SIZE
     sides = _SIDES_AT_300 if published else _SIDES
     rows = []
     for level in range(len(_STRIDES_AT_300)):
@@ -121,6 +124,13 @@ def priors(width: int, height: int, dtype: torch.dtype, device: torch.device) ->
 def _corners(centred: Tensor) -> Tensor:
     centre, size = centred.split(2, dim=-1)
     return torch.cat([centre - size / 2, centre + size / 2], dim=-1)
+
+
+def decode(offsets: Tensor, centred: Tensor) -> Tensor:
+    """Each prior's box, as corners in shares of the image."""
+    centre = offsets[..., :2] * _CENTRE_VARIANCE * centred[..., 2:] + centred[..., :2]
+    half = (offsets[..., 2:] * _SIZE_VARIANCE).exp() * centred[..., 2:] / 2
+    return torch.cat([centre - half, centre + half], dim=2)
 
 
 def _overlaps(boxes: Tensor, others: Tensor) -> Tensor:
@@ -156,6 +166,10 @@ def match(boxes: Tensor, labels: Tensor, centred: Tensor, threshold: float) -> t
 
 class Ssd:
     backbone = ("base_net",)
+    class_layers = tuple(
+        ClassLayer(f"classification_headers.{level}", repeats=_PRIORS_A_CELL, background="first")
+        for level in range(len(_STRIDES_AT_300))
+    )
     scales_with_batch = False
     freezes_statistics = False
 
@@ -193,6 +207,4 @@ class Ssd:
 
     def predict(self, network: nn.Module, images: Tensor, sizes: Sequence[tuple[int, int]]) -> Candidates:
         logits, offsets, centred, extent = self._run(network, images)
-        centre = offsets[..., :2] * _CENTRE_VARIANCE * centred[:, 2:] + centred[:, :2]
-        size = (offsets[..., 2:] * _SIZE_VARIANCE).exp() * centred[:, 2:]
-        return Candidates(_corners(torch.cat([centre, size], dim=2)) * extent, logits.softmax(dim=2)[..., 1:])
+        return Candidates(decode(offsets, centred) * extent, logits.softmax(dim=2)[..., 1:])

@@ -12,10 +12,19 @@ import torch
 from torch import Tensor, nn
 
 from ..step.terms import Mean, Terms
-from .detector import Candidates, Target
+from .detector import Candidates, ClassLayer, Target
 from .ultralytics_import import ultralytics
 
 _TERMS = ("box_loss", "cls_loss", "dfl_loss")
+# More classes than this widen a class branch no further.
+_MOST_CLASSES_WIDE = 100
+
+
+def _network(name: str, classes: int) -> Any:
+    tasks = ultralytics("nn.tasks")
+    # A bare name would be looked for in the working directory first.
+    layout = Path(str(tasks.__file__)).parents[1] / "cfg" / "models" / "v8" / f"{name}.yaml"
+    return tasks.DetectionModel(str(layout), nc=classes, verbose=False)
 
 
 class Yolo:
@@ -23,14 +32,31 @@ class Yolo:
     freezes_statistics = True
 
     def __init__(self, name: str, classes: int, *, box: float, cls: float, dfl: float) -> None:
-        tasks = ultralytics("nn.tasks")
-        # A bare name would be looked for in the working directory first.
-        layout = Path(str(tasks.__file__)).parents[1] / "cfg" / "models" / "v8" / f"{name}.yaml"
-        network = tasks.DetectionModel(str(layout), nc=classes, verbose=False)
+        network = _network(name, classes)
         network.args = SimpleNamespace(box=box, cls=cls, dfl=dfl)
         self.network: nn.Module = network
         self.backbone = [f"model.{index}" for index in range(len(network.yaml["backbone"]))]
-        self._score_sum = torch.zeros(())
+        self._name, self._head, self._score_sum = name, network.model[-1], torch.zeros(())
+        self.class_layers = [
+            ClassLayer(f"model.{len(network.model) - 1}.cv3.{level}.{len(branch) - 1}")
+            for level, branch in enumerate(self._head.cv3)
+        ]
+
+    def resize_class_branches(self, width: int) -> None:
+        """Gives them fresh layers of this width, if some number of classes would.
+
+        A branch is as wide as there are classes, within limits. Fine-tuning keeps the width of the weights, as in
+        Ultralytics, or `yolov8n` would lose all of COCO's branches to data with fewer classes.
+        """
+        last = self._head.cv3[0][-1]
+        if width == last.in_channels or width > _MOST_CLASSES_WIDE:
+            return
+        branches = _network(self._name, width).model[-1].cv3
+        if branches[0][-1].in_channels == width:
+            for branch, own in zip(branches, self._head.cv3, strict=True):
+                branch[-1] = nn.Conv2d(width, last.out_channels, 1)
+                branch[-1].bias = own[-1].bias
+            self._head.cv3 = branches.to(last.weight)
 
     @cached_property
     def _criterion(self) -> Any:

@@ -25,6 +25,7 @@ from ..step.precision import computing_at, weight_type
 from ..step.runner import Layout, Runner, Values, paged
 from ..step.statistics import Statistics
 from ..step.survey import Findings, has_live_norms, survey
+from ..weights import load, warn
 from . import update, weights
 from .clips import Enlarging
 from .detections import Detecting
@@ -59,10 +60,12 @@ class Trainer:
         with torch.random.fork_rng(devices=[]), computing_at("fp32", torch.device("cpu")):
             torch.default_generator.manual_seed(recipe["seed"])
             self._model = model = models.build(recipe)
-        self._network = self._model.network.to(self._like)
+            self._network = model.network.to(self._like)
+            is_file = recipe["weights"] not in ("none", "imagenet")
+            self.fresh_tensors, notes = load(model, recipe["weights"], recipe["classes"]) if is_file else ([], [])
+        if peers is None or peers.rank == 0:
+            warn(*notes)
         self._task = Enlarging(model, self._like) if isinstance(model, Tdan) else Detecting(model, self._like, recipe)
-        is_file = recipe["weights"] not in ("none", "imagenet")
-        self.fresh_tensors = weights.load(self._network, recipe["weights"]) if is_file else []
         self._still = _freeze(self._model, recipe["freeze"])
         self._average = update.WeightAverage(self._network) if recipe["ema_decay"] else None
         self._optimizer = update.build_optimizer(self._model, recipe)
@@ -135,7 +138,7 @@ class Trainer:
             return list(self._task.predict(self._final_network().eval(), images, fills_every_place))
 
     def save(self, path: str) -> None:
-        weights.save(self._final_network().state_dict(), path)
+        weights.save(self._final_network().state_dict(), path, self._recipe["classes"])
 
     def _state(self) -> dict[str, dict[str, Tensor]]:
         """All that a step changes, in sections no larger than the weights, since a file is made in memory."""

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._engine import RefusedError, RunError
+from ..weights import metadata_for
 
 
-def save(tensors: Mapping[str, Tensor], path: str) -> None:
+def save(tensors: Mapping[str, Tensor], path: str, classes: Sequence[str] = ()) -> None:
     state = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     if broken := [name for name, tensor in state.items() if not tensor.isfinite().all()]:
         raise RunError(f"{broken[0]} is not finite, so the weights were not saved; lower --lr or raise --precision")
     try:
-        save_file(state, path)
+        save_file(state, path, metadata_for(classes))
     except (OSError, SafetensorError) as error:
         raise RunError(f"cannot write {path}: {error}; free space there, or choose another --out") from error
 
@@ -31,19 +32,3 @@ def restore(tensors: Mapping[str, Tensor], path: str) -> None:
         raise RefusedError(f"{path} holds another model's tensors")
     for name, tensor in tensors.items():
         tensor.detach().copy_(stored[name])
-
-
-def load(network: nn.Module, path: str) -> list[str]:
-    """Returns the names that keep their fresh values, such as those of a head for another number of classes."""
-    try:
-        stored = {name.removeprefix("module."): tensor for name, tensor in load_file(path).items()}
-    except (OSError, SafetensorError) as error:
-        raise RefusedError(f"cannot read {path} ({error}); --weights takes a .safetensors file, or none") from error
-    state = network.state_dict()
-    usable = {name: stored[name] for name in state if name in stored and stored[name].shape == state[name].shape}
-    if len(usable) * 2 < len(state):
-        raise RefusedError(
-            f"{path} has only {len(usable)} of this model's {len(state)} tensors; pass the --model that it is for"
-        )
-    network.load_state_dict(usable, strict=False)
-    return [name for name in state if name not in usable]

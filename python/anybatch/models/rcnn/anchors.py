@@ -26,12 +26,17 @@ class Anchors(NamedTuple):
     counts: list[int]  # by level
 
 
+def side_of(level: int, scale: float) -> float:
+    """Of a level's square anchor, in pixels."""
+    return (_SIDE_IN_STRIDES << level) * scale
+
+
 def anchors_of(maps: Sequence[Tensor], scale: float, dtype: torch.dtype) -> Anchors:
     """Unrounded, and centred on the top left corner of each cell."""
     boxes, identities = [], []
     for level, features in zip(LEVELS, maps, strict=True):
         stride, device = 1 << level, features.device
-        area = (_SIDE_IN_STRIDES * stride * scale) ** 2
+        area = side_of(level, scale) ** 2
         halves = [(math.sqrt(area / aspect) / 2, aspect * math.sqrt(area / aspect) / 2) for aspect in ASPECTS]
         around_origin = torch.tensor([(-x, -y, x, y) for x, y in halves], dtype=dtype, device=device)
         rows, columns = torch.meshgrid([torch.arange(n, device=device) for n in features.shape[2:]], indexing="ij")

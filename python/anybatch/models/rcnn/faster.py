@@ -8,7 +8,7 @@ from functools import partial
 from torch import Tensor, nn
 
 from ...step.terms import Terms
-from ..detector import Candidates, Target
+from ..detector import Candidates, ClassLayer, Target
 from .anchors import anchors_of
 from .backbone import Backbone, resnet50
 from .fpn import Pyramid
@@ -24,13 +24,13 @@ class Network(nn.Module):
         self.backbone = Pyramid(backbone)
         self.proposal_generator = rpn
         self.roi_heads = roi_heads
-        self._pixels = backbone.pixels
+        self.pixels = backbone.pixels
 
     def forward(self, images: Tensor, sizes: Sequence[tuple[int, int]]) -> list[Tensor]:
         """The pyramid's maps."""
-        if self._pixels.bgr:
+        if self.pixels.bgr:
             images = images.flip(1)
-        mean, std = images.new_tensor([self._pixels.mean, self._pixels.std])[:, :, None, None]
+        mean, std = images.new_tensor([self.pixels.mean, self.pixels.std])[:, :, None, None]
         images.sub_(mean).div_(std)
         for image, (width, height) in zip(images, sizes, strict=True):
             image[:, height:] = 0
@@ -74,12 +74,18 @@ class FasterRcnn:
             Rpn(RpnSettings(anchor_sampler, rpn_negative_iou, rpn_positive_iou, rpn_nms_iou, proposals)),
             RoiHeads(classes, Sampler("regions", roi_regions, roi_positive_share), roi_positive_iou, masks),
         )
-        self._anchor_scale, self._candidates = anchor_scale, rpn_candidates
+        self.class_layers = [
+            ClassLayer("roi_heads.box_predictor.cls_score", background="last"),
+            ClassLayer("roi_heads.box_predictor.bbox_pred", values=4),
+            *[ClassLayer("roi_heads.mask_head.predictor")] * masks,
+        ]
+        self.anchor_scale, self._candidates = anchor_scale, rpn_candidates
+        self.candidates_in_evaluation = max(rpn_candidates // 2, 1)
 
     def loss(self, images: Tensor, targets: Sequence[Target]) -> Terms:
         rpn, heads, sizes = self.network.proposal_generator, self.network.roi_heads, [each.size for each in targets]
         maps = self.network(images, sizes)
-        anchors = anchors_of(maps, self._anchor_scale, images.dtype)
+        anchors = anchors_of(maps, self.anchor_scale, images.dtype)
         # The loss comes first: autocast caches its copy of a weight, and one made while proposing has no gradient.
         rpn_terms = rpn.loss(maps, anchors, targets)
         proposals = rpn.propose(maps, anchors, sizes, self._candidates)
@@ -90,8 +96,8 @@ class FasterRcnn:
         """Boxes, N×regions×classes×4, and scores, N×regions×classes, which are 0 past an image's last region."""
         assert isinstance(network, Network)
         maps = network(images, sizes)
-        anchors = anchors_of(maps, self._anchor_scale, images.dtype)
-        proposals = network.proposal_generator.propose(maps, anchors, sizes, max(self._candidates // 2, 1))
+        anchors = anchors_of(maps, self.anchor_scale, images.dtype)
+        proposals = network.proposal_generator.propose(maps, anchors, sizes, self.candidates_in_evaluation)
         heads = network.roi_heads
         segment = partial(heads.mask_head.predict, maps) if heads.mask_head else None
         return Candidates(*heads.predict(maps, proposals, sizes), segment)

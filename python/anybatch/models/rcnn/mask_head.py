@@ -14,7 +14,7 @@ from .boxes import widened
 from .fpn import WIDTH, with_spread
 from .pooling import pool
 
-_CROP_SIDE, MASK_SIDE = 14, 28
+MASK_CROP_SIDE, MASK_SIDE = 14, 28
 # Predicting this many regions at a time holds about 30 MiB.
 _REGIONS_A_CHUNK = 16
 
@@ -37,7 +37,7 @@ class MaskHead(nn.Module):
         *layers, predictor = self.children()
         for layer in layers:
             crops = layer(crops).relu_()
-        return widened(predictor(crops)[torch.arange(len(classes), device=classes.device), classes])
+        return widened(predictor(crops)[torch.arange(classes.shape[0], device=classes.device), classes])
 
     def loss(
         self, maps: Sequence[Tensor], boxes: Sequence[Tensor], owners: Sequence[Tensor], targets: Sequence[Target]
@@ -50,7 +50,7 @@ class MaskHead(nn.Module):
             regions.append(own_boxes[kept])
             classes.append(target.labels[own_owners[kept]])
             wanted.append(target.masks.crop(regions[-1], MASK_SIDE, own_owners[kept]))
-        logits = self(pool(maps, regions, _CROP_SIDE), torch.cat(classes))
+        logits = self(pool(maps, regions, MASK_CROP_SIDE), torch.cat(classes))
         errors = F.binary_cross_entropy_with_logits(logits, torch.cat(wanted).to(logits.dtype), reduction="sum")
         return Mean(errors, logits.numel())
 
@@ -58,4 +58,4 @@ class MaskHead(nn.Module):
         """Probabilities inside the `boxes` of one image of `maps`."""
         own = [level[image : image + 1] for level in maps]
         chunks = zip(boxes.split(_REGIONS_A_CHUNK), classes.split(_REGIONS_A_CHUNK), strict=True)
-        return torch.cat([self(pool(own, [some], _CROP_SIDE), kinds).sigmoid() for some, kinds in chunks])
+        return torch.cat([self(pool(own, [some], MASK_CROP_SIDE), kinds).sigmoid() for some, kinds in chunks])

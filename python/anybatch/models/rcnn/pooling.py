@@ -22,7 +22,8 @@ def pool(maps: Sequence[Tensor], boxes: Sequence[Tensor], side: int) -> Tensor:
     regions = torch.cat([F.pad(each, (1, 0), value=image) for image, each in enumerate(boxes)])
     octaves = (areas(regions[:, 1:]).sqrt() / _CANONICAL_SIDE + 1e-8).log2()
     levels = (_CANONICAL_LEVEL + octaves).floor().clamp(_POOLED_LEVELS[0], _POOLED_LEVELS[-1])
-    crops = maps[0].new_zeros(len(regions), maps[0].shape[1], side, side)
+    # An export would take `len` for a constant.
+    crops = maps[0].new_zeros(regions.shape[0], maps[0].shape[1], side, side)
     for level, features in zip(_POOLED_LEVELS, maps, strict=False):
         here = (levels == level).nonzero()[:, 0]
         crops[here] = roi_align(features, regions[here], side, 1 / (1 << level), sampling_ratio=0, aligned=True)

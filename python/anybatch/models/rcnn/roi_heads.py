@@ -19,8 +19,8 @@ from .pooling import pool
 from .rpn import Proposals
 from .sampling import Sampler
 
-_CODER = Coder(shift_gain=10, stretch_gain=5)
-_CROP_SIDE, _HIDDEN = 7, 1024
+REGION_CODER = Coder(shift_gain=10, stretch_gain=5)
+BOX_CROP_SIDE, _HIDDEN = 7, 1024
 
 
 class Regions(NamedTuple):
@@ -37,7 +37,7 @@ class Regions(NamedTuple):
 class BoxHead(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.fc1 = with_unit_gain(nn.Linear(WIDTH * _CROP_SIDE**2, _HIDDEN))
+        self.fc1 = with_unit_gain(nn.Linear(WIDTH * BOX_CROP_SIDE**2, _HIDDEN))
         self.fc2 = with_unit_gain(nn.Linear(_HIDDEN, _HIDDEN))
 
     def forward(self, crops: Tensor) -> Tensor:
@@ -74,12 +74,12 @@ class RoiHeads(nn.Module):
         return Regions(boxes[torch.cat([positives, negatives])], matches.owner[positives])
 
     def loss(self, maps: Sequence[Tensor], samples: Sequence[Regions], targets: Sequence[Target]) -> Terms:
-        logits, deltas = self.box_predictor(self.box_head(pool(maps, [each.boxes for each in samples], _CROP_SIDE)))
+        logits, deltas = self.box_predictor(self.box_head(pool(maps, [each.boxes for each in samples], BOX_CROP_SIDE)))
         classes, wanted = [], []
         for regions, target in zip(samples, targets, strict=True):
             negatives = len(regions.boxes) - len(regions.owners)
             classes.append(F.pad(target.labels[regions.owners], (0, negatives), value=self._background))
-            wanted.append(_CODER.encode(target.boxes[regions.owners], regions.foreground))
+            wanted.append(REGION_CODER.encode(target.boxes[regions.owners], regions.foreground))
         labels = torch.cat(classes)
         foreground = (labels != self._background).nonzero()[:, 0]
         distance = (deltas[foreground, labels[foreground]] - torch.cat(wanted)).abs().sum()
@@ -96,8 +96,8 @@ class RoiHeads(nn.Module):
         self, maps: Sequence[Tensor], proposals: Sequence[Proposals], sizes: Sequence[tuple[int, int]]
     ) -> tuple[Tensor, Tensor]:
         references, counts = [each.boxes for each in proposals], [len(each.boxes) for each in proposals]
-        logits, deltas = self.box_predictor(self.box_head(pool(maps, references, _CROP_SIDE)))
-        boxes, scores = _CODER.decode(deltas, torch.cat(references)[:, None]), logits.softmax(dim=1)[:, :-1]
+        logits, deltas = self.box_predictor(self.box_head(pool(maps, references, BOX_CROP_SIDE)))
+        boxes, scores = REGION_CODER.decode(deltas, torch.cat(references)[:, None]), logits.softmax(dim=1)[:, :-1]
         broken = ~(boxes.isfinite().flatten(1).all(dim=1) & scores.isfinite().all(dim=1))
         boxes, scores = boxes.masked_fill(broken[:, None, None], 0), scores.masked_fill(broken[:, None], 0)
         by_image = [clipped(each, size) for each, size in zip(boxes.split(counts), sizes, strict=True)]

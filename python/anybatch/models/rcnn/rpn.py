@@ -17,7 +17,7 @@ from .boxes import Coder, clipped, match, widened
 from .fpn import WIDTH, with_spread
 from .sampling import Sampler
 
-_CODER = Coder(shift_gain=1, stretch_gain=1)
+ANCHOR_CODER = Coder(shift_gain=1, stretch_gain=1)
 
 
 class RpnSettings(NamedTuple):
@@ -89,15 +89,15 @@ class Rpn(nn.Module):
     def __init__(self, settings: RpnSettings) -> None:
         super().__init__()
         self.rpn_head = RpnHead()
-        self._settings = settings
+        self.settings = settings
 
     def _sample(self, anchors: Anchors, target: Target) -> tuple[Tensor, Tensor, Tensor]:
         """The chosen anchors' indices, whether each is positive, and its wanted deltas, which are 0 if it is not."""
-        settings, matches = self._settings, match(target.boxes, anchors.boxes)
+        settings, matches = self.settings, match(target.boxes, anchors.boxes)
         positive = ((matches.iou >= settings.positive_iou) & (matches.iou > 0)) | matches.closest
         negative = (matches.iou < settings.negative_iou) & ~positive
         positives, negatives = settings.sampler.draw(positive, negative, anchors.identities, target.key)
-        wanted = _CODER.encode(target.boxes[matches.owner[positives]], anchors.boxes[positives])
+        wanted = ANCHOR_CODER.encode(target.boxes[matches.owner[positives]], anchors.boxes[positives])
         chosen = torch.cat([positives, negatives])
         return chosen, positive[chosen], F.pad(wanted, (0, 0, 0, len(negatives)))
 
@@ -112,7 +112,7 @@ class Rpn(nn.Module):
             errors.append(F.binary_cross_entropy_with_logits(logits, positive[here].to(logits.dtype), reduction="none"))
             distances.append((deltas - wanted[here]).abs().sum(dim=1) * positive[here])
             first += count
-        quota = self._settings.sampler.regions * len(targets)
+        quota = self.settings.sampler.regions * len(targets)
         return {
             "rpn_cls_loss": Mean(torch.cat(errors).sum(), quota),
             "rpn_box_loss": Mean(torch.cat(distances).sum(), quota),
@@ -123,7 +123,7 @@ class Rpn(nn.Module):
         inside = clipped(boxes, size)
         usable = boxes.isfinite().all(dim=1) & logits.isfinite() & (inside[:, 2:] > inside[:, :2]).all(dim=1)
         indices = usable.nonzero()[:, 0]
-        kept: Tensor = nms(inside[indices], -indices.to(boxes.dtype), self._settings.nms_iou)
+        kept: Tensor = nms(inside[indices], -indices.to(boxes.dtype), self.settings.nms_iou)
         return indices[kept]
 
     @torch.no_grad()
@@ -137,13 +137,13 @@ class Rpn(nn.Module):
             logits, deltas = self.rpn_head(features)
             best = _best_first(logits, candidates)
             logits = logits.gather(1, best)
-            boxes = _CODER.decode(deltas.take_along_dim(best[:, :, None], dim=1), references[best])
+            boxes = ANCHOR_CODER.decode(deltas.take_along_dim(best[:, :, None], dim=1), references[best])
             for image, size in enumerate(sizes):
                 kept = self._suppress(boxes[image], logits[image], size)
                 survivors[image].append((boxes[image, kept], logits[image, kept], identities[best[image, kept]]))
         proposals = []
         for by_level, size in zip(survivors, sizes, strict=True):
             boxes, logits, identities = (torch.cat(each) for each in zip(*by_level, strict=True))
-            best = _best_first(logits, self._settings.proposals)
+            best = _best_first(logits, self.settings.proposals)
             proposals.append(Proposals(clipped(boxes[best], size), identities[best]))
         return proposals

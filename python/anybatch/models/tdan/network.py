@@ -80,6 +80,7 @@ class Tdan:
 
     scales_with_batch = freezes_statistics = False
     backbone = ("conv_first", "residual_layer")
+    class_layers = ()
 
     def __init__(self, *, output: float, alignment: float) -> None:
         self.network: nn.Module = _Network()

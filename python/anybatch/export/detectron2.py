@@ -1,0 +1,96 @@
+"""R-CNN, as a Detectron2 checkpoint with a config that needs no `_BASE_`."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml  # type: ignore[import-untyped]
+
+from .._engine import RefusedError
+from ..models.rcnn import FasterRcnn
+from ..models.rcnn.anchors import ASPECTS, side_of
+from ..models.rcnn.fpn import LEVELS
+from ..models.rcnn.mask_head import MASK_CROP_SIDE
+from ..models.rcnn.roi_heads import BOX_CROP_SIDE
+from ..weights.files import CLASSES
+from .outputs import Export, labels, saved_by_pytorch
+from .sizes import trained_size
+
+
+def _model(model: FasterRcnn, recipe: Mapping[str, Any]) -> dict[str, object]:
+    settings, evaluation = recipe["rcnn"], recipe["eval"]
+    stages, maps = [f"res{level}" for level in LEVELS[:-1]], [f"p{level}" for level in LEVELS]
+    return {
+        "META_ARCHITECTURE": "GeneralizedRCNN",
+        "MASK_ON": model.network.roi_heads.mask_head is not None,
+        "BACKBONE": {"NAME": "build_resnet_fpn_backbone", "FREEZE_AT": settings["freeze_at"]},
+        "RESNETS": {"DEPTH": 50, "OUT_FEATURES": stages},
+        "FPN": {"IN_FEATURES": list(stages)},
+        "ANCHOR_GENERATOR": {
+            "SIZES": [[side_of(level, model.anchor_scale)] for level in LEVELS],
+            "ASPECT_RATIOS": [list(ASPECTS)],
+        },
+        "RPN": {
+            "IN_FEATURES": maps,
+            "BATCH_SIZE_PER_IMAGE": settings["rpn_regions"],
+            "POSITIVE_FRACTION": settings["rpn_positive_share"],
+            "IOU_THRESHOLDS": [settings["rpn_negative_iou"], settings["rpn_positive_iou"]],
+            "NMS_THRESH": settings["rpn_nms_iou"],
+            "PRE_NMS_TOPK_TRAIN": settings["rpn_candidates"],
+            "PRE_NMS_TOPK_TEST": model.candidates_in_evaluation,
+            "POST_NMS_TOPK_TRAIN": settings["proposals"],
+            "POST_NMS_TOPK_TEST": settings["proposals"],
+        },
+        "ROI_HEADS": {
+            "NAME": "StandardROIHeads",
+            "IN_FEATURES": maps[:-1],
+            "NUM_CLASSES": len(recipe["classes"]),
+            "BATCH_SIZE_PER_IMAGE": settings["roi_regions"],
+            "POSITIVE_FRACTION": settings["roi_positive_share"],
+            "IOU_THRESHOLDS": [settings["roi_positive_iou"]],
+            "SCORE_THRESH_TEST": evaluation["conf"],
+            "NMS_THRESH_TEST": evaluation["iou"],
+        },
+        "ROI_BOX_HEAD": {"NAME": "FastRCNNConvFCHead", "NUM_FC": 2, "POOLER_RESOLUTION": BOX_CROP_SIDE},
+        "ROI_MASK_HEAD": {"NAME": "MaskRCNNConvUpsampleHead", "NUM_CONV": 4, "POOLER_RESOLUTION": MASK_CROP_SIDE},
+    }
+
+
+def _input(recipe: Mapping[str, Any]) -> dict[str, object]:
+    """Detectron2 has only a short side and a cap on the long one. A short side of 0 leaves images as they are."""
+    if recipe["min_size"]:
+        short_sides, longest = recipe["min_size"], recipe["max_size"]
+    else:
+        shortest, longest = sorted(trained_size(recipe) or (0, 0))
+        short_sides = [shortest]
+    return {
+        "MIN_SIZE_TRAIN": short_sides,
+        "MAX_SIZE_TRAIN": longest,
+        "MIN_SIZE_TEST": max(short_sides),
+        "MAX_SIZE_TEST": longest,
+    }
+
+
+def as_checkpoint(model: FasterRcnn, recipe: Mapping[str, Any], path: Path) -> Export:
+    if recipe["backbone"] != "resnet50":
+        raise RefusedError(
+            f"Detectron2 has no backbone `{recipe['backbone']}`; use --format onnx, or train with --backbone resnet50"
+        )
+    config = {
+        "VERSION": 2,
+        "MODEL": {"WEIGHTS": str(path.absolute())} | _model(model, recipe),
+        "INPUT": _input(recipe),
+        "TEST": {"DETECTIONS_PER_IMAGE": recipe["eval"]["max_det"]},
+    }
+    state, names = dict(model.network.state_dict()), {CLASSES: list(recipe["classes"])}
+    # Detectron2 tells its two kinds of file apart by their names.
+    if path.suffix == ".pkl":
+        arrays = {name: tensor.numpy() for name, tensor in state.items()}
+        content = pickle.dumps({"model": arrays, "__author__": "anybatch"} | names, protocol=4)
+    else:
+        content = saved_by_pytorch({"model": state} | names)
+    text = yaml.safe_dump(config, sort_keys=False, default_flow_style=None)
+    return Export(content, {f"{path.stem}.yaml": text} | labels(recipe["classes"]))

@@ -1,0 +1,101 @@
+"""Finds the tensors and the class names in a weights file, whose kind is told by its content."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import IO, Any, Literal, NamedTuple
+
+from safetensors import safe_open
+from torch import Tensor
+
+from .._engine import RefusedError
+from .pickles import Record, tensor_of, unpickle
+from .renaming import renamed
+
+# Under this key, our safetensors and our Detectron2 checkpoints name their classes.
+CLASSES = "classes"
+# Where a checkpoint keeps its weights. Ultralytics' average is better than its model.
+_SECTIONS = ("ema", "model", "state_dict", "model_state_dict", "blobs")
+_KINDS = "a .safetensors file, or a checkpoint of Ultralytics, pytorch-ssd, Detectron2 or TDAN"
+
+
+class WeightsFile(NamedTuple):
+    path: str
+    kind: Literal["safetensors", "pickle", "detectron2-zoo"]
+    tensors: dict[str, Tensor]  # under our models' names
+    classes: list[str] | None  # without a background
+
+
+def metadata_for(classes: Sequence[str]) -> dict[str, str] | None:
+    return {CLASSES: json.dumps(list(classes))} if classes else None
+
+
+def _names(stored: object) -> list[str] | None:
+    """Ultralytics has a list, or a map from indices."""
+    if isinstance(stored, dict):
+        stored = [stored[index] for index in sorted(stored, key=int)]
+    if isinstance(stored, list | tuple) and all(isinstance(name, str | int) for name in stored):
+        return list(map(str, stored))
+    return None
+
+
+def _attributes(value: object) -> dict[str, Any]:
+    return value.state if isinstance(value, Record) and isinstance(value.state, dict) else {}
+
+
+def _state_of(value: object, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+    """Of a state dict, or of a whole pickled module."""
+    module = _attributes(value)
+    for members in [value] if isinstance(value, dict) else (module.get("_parameters", {}), module.get("_buffers", {})):
+        for name, member in members.items():
+            if (tensor := tensor_of(member)) is not None:
+                yield f"{prefix}{name}", tensor
+    for name, child in module.get("_modules", {}).items():
+        yield from _state_of(child, f"{prefix}{name}.")
+
+
+def _from_pickle(path: str, file: IO[bytes]) -> WeightsFile:
+    content = unpickle(file)
+    top = content if isinstance(content, dict) else {}
+    for section in [*(top.get(key) for key in _SECTIONS), content]:
+        if tensors := dict(_state_of(section)):
+            break
+    else:
+        raise ValueError("it holds no named tensors")
+    classes = _names(_attributes(section).get("names", top.get(CLASSES)))
+    is_zoo = top.get("__author__") == "Detectron2 Model Zoo"
+    return WeightsFile(path, "detectron2-zoo" if is_zoo else "pickle", renamed(tensors), classes)
+
+
+def _from_safetensors(path: str) -> WeightsFile:
+    with safe_open(path, "pt") as file:
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        classes = _names(json.loads((file.metadata() or {}).get(CLASSES, "null")))
+    return WeightsFile(path, "safetensors", renamed(tensors), classes)
+
+
+def _likely_cause(start: bytes) -> str | None:
+    if start.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer, so run `git lfs pull`"
+    if start.lstrip().startswith(b"<"):
+        return "it is a web page, so its download failed"
+    return None if start else "it is empty"
+
+
+def read(path: str) -> WeightsFile:
+    cause = None
+    try:
+        with open(path, "rb") as file:
+            start = file.read(32)
+            # Safetensors begins with the length of its JSON, in eight bytes.
+            if start[4:9] == b"\0\0\0\0{":
+                return _from_safetensors(path)
+            cause = _likely_cause(start)
+            file.seek(0)
+            return _from_pickle(path, file)
+    # A damaged pickle can raise nearly anything.
+    except Exception as error:
+        raise RefusedError(
+            f"cannot read {path} ({cause or str(error) or type(error).__name__}); --weights takes {_KINDS}, or none"
+        ) from error

@@ -1,0 +1,146 @@
+"""Exported files, in onnxruntime and in Ultralytics."""
+
+from pathlib import Path
+
+import onnx
+import onnxruntime
+import pytest
+import torch
+from anybatch import RefusedError
+from anybatch.export import write
+from anybatch.models.ultralytics_import import ultralytics
+from torch.nn import functional as F
+from torchvision.ops import batched_nms
+from trained import CLASSES, detect, pictures, recipe_for, saved, trained
+
+# Each is in the operator table of TensorRT 8.2's ONNX parser.
+PLAIN_OPERATORS = {"Add", "Concat", "Constant", "Conv", "Div", "Exp", "Mul", "Relu", "Reshape", "Slice", "Softmax"}
+PLAIN_OPERATORS |= {"Sub", "Transpose"}
+
+
+def run_of(name, folder, **changes):
+    model = trained(recipe := recipe_for(name, **changes))
+    return model, saved(model, recipe, folder)
+
+
+@pytest.fixture(scope="module")
+def ssd(tmp_path_factory):
+    return run_of("ssd-mobilenet", tmp_path_factory.mktemp("ssd"), imgsz="300")
+
+
+@pytest.fixture(scope="module")
+def yolo(tmp_path_factory):
+    return run_of("yolov8n", tmp_path_factory.mktemp("yolo"), imgsz="128x90")
+
+
+def session_of(path):
+    onnx.checker.check_model(path)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+
+    def run(**inputs):
+        outputs = session.run(None, {name: each.numpy() for name, each in inputs.items()})
+        return {each.name: torch.from_numpy(value) for each, value in zip(session.get_outputs(), outputs, strict=True)}
+
+    return run
+
+
+def test_ssd_in_onnx_is_what_jetson_inference_expects(ssd, tmp_path):
+    model, recipe = ssd
+    path, labels = write(recipe, "onnx", str(tmp_path / "new" / "ssd.onnx"), (300, 300), None)
+    assert Path(labels).read_text() == "BACKGROUND\nball\nplayer\nreferee\n"
+    stored = onnx.load(path)
+    assert stored.opset_import[0].version <= 13
+    assert {node.op_type for node in stored.graph.node} <= PLAIN_OPERATORS
+    ports = [*stored.graph.input, *stored.graph.output]
+    shapes = [(each.name, [axis.dim_value for axis in each.type.tensor_type.shape.dim]) for each in ports]
+    assert shapes == [("input_0", [1, 3, 300, 300]), ("scores", [1, 3000, 4]), ("boxes", [1, 3000, 4])]
+    images = pictures(1, 300, 300, seed=1)
+    found = session_of(path)(input_0=(images - 127) / 128)
+    with torch.no_grad():
+        wanted = model.predict(model.network, images, [(300, 300)])
+    torch.testing.assert_close(found["scores"][..., 1:], wanted.scores, rtol=0, atol=1e-4)
+    torch.testing.assert_close(found["boxes"] * 300, wanted.boxes, rtol=0, atol=0.02)
+
+
+def assert_ultralytics_finds(path, model, recipe):
+    images = pictures(1, 128, 96, seed=1)
+    with torch.no_grad():
+        found = model.predict(model.network, images.clone(), [(128, 96)])
+    scores, classes = found.scores[0].max(dim=1)
+    kept = batched_nms(found.boxes[0], scores, classes, 0.4)
+    boxes, scores, classes = (each[kept[scores[kept] > 0.2]] for each in (found.boxes[0], scores, classes))
+    picture = images[0].permute(1, 2, 0).flip(2).byte().numpy()
+    result = ultralytics("models").YOLO(path).predict(picture, conf=0.2, iou=0.4, max_det=300, device="cpu")[0]
+    assert list(result.names.values()) == CLASSES
+    print(len(scores), len(result.boxes), scores)
+    assert len(scores) > 3
+    assert result.boxes.cls.tolist() == classes.tolist()
+    torch.testing.assert_close(result.boxes.conf, scores, rtol=0, atol=1e-4)
+    inside = boxes.clamp(min=0).minimum(torch.tensor([128, 96] * 2))
+    torch.testing.assert_close(result.boxes.xyxy, inside, rtol=0, atol=0.02)
+
+
+def test_yolo_in_onnx_gives_our_outputs(yolo, tmp_path, capfd):
+    model, recipe = yolo
+    path, _ = write(recipe, "onnx", str(tmp_path / "yolo.onnx"), (128, 90), 13)
+    assert "the input is 128x96" in capfd.readouterr().err
+    images = pictures(1, 128, 96, seed=2) / 255
+    with torch.no_grad():
+        wanted = model.network(images)[0]
+    torch.testing.assert_close(session_of(path)(images=images)["output0"], wanted, rtol=1e-4, atol=1e-4)
+    assert_ultralytics_finds(path, model, recipe)
+
+
+def test_ultralytics_opens_its_checkpoint(yolo, tmp_path):
+    model, recipe = yolo
+    (path,) = write(recipe, "ultralytics", str(tmp_path / "yolo.pt"), None, None)
+    assert_ultralytics_finds(path, model, recipe)
+
+
+@pytest.mark.parametrize(("name", "backbone"), [("faster-rcnn", "resnet50"), ("mask-rcnn", "resnet10t")])
+def test_rcnn_in_onnx_gives_our_detections(tmp_path, name, backbone):
+    model, recipe = run_of(name, tmp_path, backbone=backbone)
+    run = session_of(write(recipe, "onnx", str(tmp_path / "rcnn.onnx"), (150, 90), None)[0])
+    for seed in (1, 2):
+        images = pictures(1, 150, 90, seed)
+        boxes, scores, classes, masks = detect(model, F.pad(images, (0, 10, 0, 6)), [(150, 90)], recipe["eval"])[0]
+        found = run(images=images)
+        assert len(scores) > 3
+        assert torch.equal(found.pop("labels"), classes)
+        torch.testing.assert_close(found.pop("boxes"), boxes, rtol=0, atol=0.01)
+        wanted = {"scores": scores} | ({"masks": masks} if name == "mask-rcnn" else {})
+        torch.testing.assert_close(found, wanted, rtol=0, atol=1e-4)
+
+
+def test_rcnn_in_onnx_may_find_nothing(tmp_path):
+    _, recipe = run_of("mask-rcnn", tmp_path, eval={"conf": 1.0, "iou": 0.5, "max_det": 5})
+    found = session_of(write(recipe, "onnx", str(tmp_path / "rcnn.onnx"), (64, 64), 17)[0])(images=pictures(1, 64, 64))
+    assert [each.shape for each in found.values()] == [(0, 4), (0,), (0,), (0, 28, 28)]
+    with pytest.raises(RefusedError, match="Detectron2 has no backbone `resnet10t`"):
+        write(recipe, "detectron2", str(tmp_path / "model.pth"), None, None)
+
+
+@pytest.mark.parametrize(
+    ("changes", "arguments", "message"),
+    [
+        ({}, ("onnx", "a.onnx", (512, 512), None), "other priors at 300x300"),
+        ({}, ("onnx", "a.onnx", (300, 300), 9), "an opset from 11 to 20"),
+        ({}, ("detectron2", "a.pth", None, None), "cannot be exported with --format detectron2"),
+        ({}, ("pytorch-ssd", "labels.txt", None, None), "a file name of its own"),
+        ({"classes": ["cat"]}, ("pytorch-ssd", "a.pth", None, None), "lacks classification_headers"),
+    ],
+)
+def test_refusals_write_nothing(ssd, tmp_path, changes, arguments, message):
+    kind, name, size, opset = arguments
+    with pytest.raises(RefusedError, match=message):
+        write(ssd[1] | changes, kind, str(tmp_path / name), size, opset)
+    assert not list(tmp_path.iterdir())
+
+
+def test_someone_elses_labels_are_not_replaced(ssd, tmp_path):
+    (tmp_path / "labels.txt").write_text("cat\n")
+    with pytest.raises(RefusedError, match=r"labels\.txt exists"):
+        write(ssd[1], "pytorch-ssd", str(tmp_path / "ssd.pth"), None, None)
+    assert [(each.name, each.read_text()) for each in tmp_path.iterdir()] == [("labels.txt", "cat\n")]
