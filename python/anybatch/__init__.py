@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from . import _environment
 from ._engine import VERSION as __version__  # noqa: N811
 from ._engine import AnybatchError, LoaderReport, Plan, RefusedError, RunError
-from .run import Run, train
+from .run import Predictions, Run, load, train
 
 _environment.prepare()
 
@@ -42,10 +42,12 @@ __all__ = [
     "Masks",
     "Mean",
     "Plan",
+    "Predictions",
     "RefusedError",
     "Run",
     "RunError",
     "Step",
     "__version__",
+    "load",
     "train",
 ]

@@ -1,17 +1,34 @@
-"""Training from Python."""
+"""Training from Python, and using what was trained."""
 
 from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from . import _engine
 
+Location = str | os.PathLike[str]
 Option = str | int | float | os.PathLike[str] | Sequence[str | int] | None
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """The folder that `Run.predict` wrote."""
+
+    path: Path
+
+    @property
+    def results(self) -> list[dict[str, Any]]:
+        """COCO results: `image_id`, `category_id`, `bbox`, `score` and any `segmentation`, in the image's own pixels.
+
+        Each also has `file_name` and `category_name`, and in a video `frame`. TDAN has none.
+        """
+        results = self.path / "results.json"
+        return json.loads(results.read_text("utf-8")) if results.exists() else []
 
 
 @dataclass(frozen=True)
@@ -36,6 +53,32 @@ class Run:
         best = self.path / "best.safetensors"
         return best if best.exists() else self.last
 
+    def predict(self, *inputs: Location | Sequence[Location], **options: Option) -> Predictions:
+        """Runs the best weights on images, videos and folders, as `anybatch predict` does.
+
+        Each of that command's flags is a keyword, such as `out="shown"`, `conf=0.5` or `memory="2GiB"`.
+        """
+        paths = [path for each in inputs for path in ([each] if isinstance(each, (str, os.PathLike)) else each)]
+        return Predictions(Path(_call("predict", _flags(options), self.path, *paths)).absolute())
+
+    def export(self, format: str, **options: Option) -> Path:
+        """Writes the best weights as `onnx`, `pytorch-ssd`, `ultralytics` or `detectron2`, as `anybatch export` does.
+
+        The keywords are `out`, `imgsz` and `opset`. Returns the model's file; any that go with it lie beside it.
+        """
+        return Path(_call("export", _flags({"format": format, **options}), self.path).split("\n")[0]).absolute()
+
+
+def load(path: Location) -> Run:
+    """The run in a folder that training wrote. Raises `RefusedError` if there is none."""
+    if not Path(path, "recipe.toml").is_file():
+        raise _engine.RefusedError(f"{os.fspath(path)} has no recipe.toml; give the folder of a run")
+    return Run(Path(path).absolute())
+
+
+def _call(command: str, flags: Iterable[str], *paths: Location) -> str:
+    return _engine.call([command, *flags, "--", *map(os.fspath, paths)])
+
 
 def _flags(options: Mapping[str, Option]) -> Iterator[str]:
     for name, value in options.items():
@@ -47,7 +90,7 @@ def _flags(options: Mapping[str, Option]) -> Iterator[str]:
             yield f"--{name.replace('_', '-')}={os.fspath(value) if isinstance(value, os.PathLike) else value}"
 
 
-def train(data: str | os.PathLike[str], *, set: Mapping[str, object] | None = None, **options: Option) -> Run:
+def train(data: Location, *, set: Mapping[str, object] | None = None, **options: Option) -> Run:
     """Trains a model, as `anybatch train` does.
 
     Each of that command's flags is a keyword, such as `model="yolov8n"`, `memory="4GiB"` or `micro_batch=2`.

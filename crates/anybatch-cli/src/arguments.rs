@@ -10,6 +10,9 @@ use anybatch_run::recipe::{AugmentPreset, Choices};
 use anybatch_run::{Budget, Error, Interval, Job, Placement, Result, Worker};
 use clap::{ArgAction, Args, Parser, Subcommand};
 
+use crate::export::ExportArgs;
+use crate::predict::PredictArgs;
+
 /// Train vision models at any batch and any resolution, in the memory there is.
 #[derive(Parser)]
 #[command(name = "anybatch", version, arg_required_else_help = true)]
@@ -45,6 +48,10 @@ pub(crate) enum Command {
     Train(Box<TrainArgs>),
     /// Score a run, or a COCO results file
     Eval(Box<EvalArgs>),
+    /// Find objects in images and videos, or enlarge them, and print the folder of results
+    Predict(Box<PredictArgs>),
+    /// Write a run's model as ONNX, or as its source tool's checkpoint, and print the files
+    Export(ExportArgs),
 }
 
 #[derive(Parser)]
@@ -53,8 +60,8 @@ pub(crate) enum Command {
     allow_negative_numbers = true,
     after_help = "\
 Examples:
-  anybatch train data.yaml --model yolov8n --weights none --imgsz 1920x1080 --batch 16 --memory 2GiB
-  anybatch train coco --model faster-rcnn --backbone resnet50.a1_in1k --batch 28 --memory 3GiB
+  anybatch train data.yaml --model yolov8n --imgsz 1920x1080 --batch 16 --memory 2GiB
+  anybatch train coco --model faster-rcnn --batch 28 --memory 3GiB
   anybatch train train.record@10 --model mask-rcnn --backbone resnet18.a1_in1k
   anybatch train VOC2007 --model ssd-mobilenet --weights none --batch 64 --group 8 --set augment.crop=0.5
   anybatch train vimeo_septuplet --model tdan --batch 64 --devices 0 1 2"
@@ -105,8 +112,8 @@ struct RecipeArgs {
     /// For R-CNN: resnet50, which is Detectron2's, or a timm name such as resnet18.a1_in1k
     #[arg(long, value_name = "NAME")]
     backbone: Option<String>,
-    /// none, to start from scratch; a .safetensors file; or imagenet, the default for a timm backbone
-    #[arg(long)]
+    /// The source tool's published detector, an R-CNN's ImageNet backbone, nothing, or any source tool's checkpoint [default: coco; imagenet for a timm backbone]
+    #[arg(long, value_name = "coco|imagenet|none|FILE|URL")]
     weights: Option<String>,
     /// Images a step, over all devices
     #[arg(long, visible_alias = "batch-size", value_name = "N")]

@@ -16,6 +16,8 @@ const SMOOTHING: f64 = 0.2;
 pub(crate) struct Console {
     bar: ProgressBar,
     run: Mutex<Option<Run>>,
+    /// When a pass that is not training began, or was last reported in a log.
+    pass_logged: Mutex<Option<Instant>>,
     worker: Worker,
 }
 
@@ -70,7 +72,7 @@ impl Run {
 impl Console {
     pub(crate) fn new(worker: &Worker) -> Self {
         let bar = if worker.leads() { ProgressBar::new(0) } else { ProgressBar::hidden() };
-        Self { bar, run: Mutex::new(None), worker: worker.clone() }
+        Self { bar, run: Mutex::new(None), pass_logged: Mutex::new(None), worker: worker.clone() }
     }
 
     fn line(&self, text: &str) {
@@ -85,6 +87,17 @@ impl Console {
             state.set_pos(done);
         });
         self.bar.set_prefix(prefix);
+    }
+
+    /// A log has no bar, so there a long download or prediction gets a line now and then.
+    fn log_pass(&self, task: &str, done: usize, total: usize) {
+        let mut logged = self.pass_logged.lock().expect("nothing panics while showing an event");
+        if done == total {
+            *logged = None;
+        } else if logged.get_or_insert_with(Instant::now).elapsed() >= LOG_EVERY {
+            self.line(&format!("{task} {done}/{total}"));
+            *logged = Some(Instant::now());
+        }
     }
 
     fn stepped(&self, run: &mut Run, row: &StepRow) {
@@ -111,6 +124,7 @@ impl Observer for Console {
             (Event::Warning(text) | Event::Trouble(text), _) => {
                 self.line(&format!("warning: {}", text.trim_start_matches("warning: ")));
             }
+            (Event::Progress { task, done, total }, None) if self.bar.is_hidden() => self.log_pass(task, done, total),
             (Event::Progress { done, total, .. }, None) if done == total => {
                 self.bar.set_style(ProgressStyle::with_template("").expect("a valid template"));
                 self.bar.force_draw();

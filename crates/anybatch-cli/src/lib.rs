@@ -4,13 +4,14 @@ mod arguments;
 mod check;
 mod console;
 mod devices;
+mod export;
 mod machine;
+mod predict;
 mod workers;
 
 use std::ffi::OsString;
 use std::fmt::Write as _;
 use std::io::{self, Write};
-use std::path::PathBuf;
 
 use anybatch_run::{Error, FrameScores, ObjectScores, Placement, Result, Runtime, Scores, Worker, scenes};
 use clap::Parser;
@@ -52,14 +53,13 @@ pub fn main(arguments: &[OsString], runtime: &dyn Runtime) -> Result<u8> {
     Ok(status)
 }
 
-/// `anybatch train` for a program: takes that command's arguments, and returns the run folder or the error.
-pub fn train(arguments: Vec<OsString>, runtime: &dyn Runtime) -> Result<PathBuf> {
-    let arguments: Vec<_> = [OsString::from("train")].into_iter().chain(arguments).collect();
-    let cli = Cli::try_parse_from([OsString::from("anybatch")].iter().chain(&arguments)).map_err(|usage| {
+/// A command for a program: returns what would go to stdout, or the error.
+pub fn call(arguments: &[OsString], runtime: &dyn Runtime) -> Result<String> {
+    let cli = Cli::try_parse_from([OsString::from("anybatch")].iter().chain(arguments)).map_err(|usage| {
         let text = usage.to_string();
         Error::Refused(text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default().to_owned())
     })?;
-    execute(cli.command, &arguments, Worker::from_environment()?.as_ref(), runtime).map(PathBuf::from)
+    execute(cli.command, arguments, Worker::from_environment()?.as_ref(), runtime)
 }
 
 /// `worker` is this process, if it was started as one.
@@ -73,14 +73,19 @@ fn execute(command: Command, arguments: &[OsString], worker: Option<&Worker>, ru
         Command::Eval(eval) if eval.run.is_none() => {
             return score_results(eval).map(|scores| shown(&scores, eval.json));
         }
+        Command::Export(export) => return export.run(runtime),
         Command::Demo { devices, .. } => &MachineArgs::on(devices.as_ref()),
         Command::Train(train) => &train.machine,
         Command::Plan(plan) => &plan.train.machine,
         Command::Eval(eval) => &eval.machine,
+        Command::Predict(predict) => &predict.machine,
     };
     let devices = devices::choose(&wanted.devices, &inspect(), worker)?;
     let placement = wanted.placement(&devices, worker.cloned().unwrap_or_default())?;
-    if worker.is_none() && devices.len() > 1 {
+    if matches!(command, Command::Predict(_)) && devices.len().max(placement.worker.ranks) > 1 {
+        let remedy = "name one, or give each a command with inputs of its own";
+        return Err(Error::Refused(format!("predict runs on one device; {remedy}")));
+    } else if worker.is_none() && devices.len() > 1 {
         return workers::supervise(arguments, devices.len(), runtime);
     }
     run_here(command, placement, runtime)
@@ -101,7 +106,13 @@ fn run_here(command: Command, placement: Placement, runtime: &dyn Runtime) -> Re
             let scores = anybatch_run::evaluate_run(run, data, &eval.split, &placement, runtime, &console)?;
             return Ok(shown(&scores, eval.json));
         }
-        Command::Check(_) | Command::Convert(_) | Command::Devices { .. } => unreachable!("it needs no placement"),
+        Command::Predict(predict) => {
+            return anybatch_run::predict(&predict.job(placement), runtime, &console)
+                .map(|out| out.display().to_string());
+        }
+        Command::Check(_) | Command::Convert(_) | Command::Export(_) | Command::Devices { .. } => {
+            unreachable!("it needs no placement")
+        }
     };
     anybatch_run::train(&job, runtime, &console).map(|out| out.display().to_string())
 }

@@ -8,7 +8,7 @@ use anybatch_memory::{Gauge, Phase, Plan, Profile, host};
 use anybatch_metrics::Detection;
 use anybatch_run::recipe::Recipe;
 use anybatch_run::{
-    Backend, DeviceInfo, Error, Gradient, Images, Link, Prediction, Rates, Result, Runtime, TorchBuild, Worker,
+    Backend, DeviceInfo, Error, Export, Gradient, Images, Link, Prediction, Rates, Result, Runtime, TorchBuild, Worker,
 };
 use numpy::{PyReadonlyArray1, PyReadonlyArray2, PyReadonlyArray3};
 use pyo3::prelude::*;
@@ -67,6 +67,16 @@ impl Runtime for PyRuntime {
             Ok((trainer.unbind(), device.clone_ref(py), gpu))
         })?;
         Ok(Box::new(PyBackend { trainer, device, gauge: gauge(gpu)?, backing }))
+    }
+
+    fn export(&self, recipe: &Recipe, Export { format, path, size, opset }: &Export) -> Result<Vec<PathBuf>> {
+        let recipe = serde_json::to_string(recipe).expect("a recipe has string keys");
+        in_python(|py| {
+            let recipe = py.import("json")?.call_method1("loads", (recipe,))?;
+            let arguments =
+                (recipe, format.name(), path.as_os_str(), size.map(|size| (size.width, size.height)), opset);
+            py.import("anybatch.export")?.call_method1("write", arguments)?.extract()
+        })
     }
 
     fn torch_build(&self) -> Option<TorchBuild> {

@@ -57,6 +57,11 @@ impl PyImages {
         self.0.ragged
     }
 
+    #[getter]
+    fn best_class_only(&self) -> bool {
+        self.0.best_class_only
+    }
+
     /// Where these images begin in the batch of all workers.
     #[getter]
     fn first(&self) -> usize {

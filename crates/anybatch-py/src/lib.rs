@@ -45,7 +45,13 @@ mod _engine {
     }
 
     #[pyfunction]
+    #[expect(clippy::needless_pass_by_value, reason = "PyO3 extracts arguments by value")]
+    fn call(py: Python<'_>, arguments: Vec<OsString>) -> PyResult<String> {
+        py.detach(|| anybatch_cli::call(&arguments, &PyRuntime::default())).map_err(to_python)
+    }
+
+    #[pyfunction]
     fn train(py: Python<'_>, arguments: Vec<OsString>) -> PyResult<PathBuf> {
-        py.detach(|| anybatch_cli::train(arguments, &PyRuntime::default())).map_err(to_python)
+        call(py, [vec!["train".into()], arguments].concat()).map(PathBuf::from)
     }
 }

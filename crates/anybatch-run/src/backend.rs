@@ -5,14 +5,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anybatch_dataset::Size;
-use anybatch_loader::{Batch, Mask};
+use anybatch_loader::{Batch, Frame, Mask};
 use anybatch_memory::pager::{Backing, Limits};
 use anybatch_memory::{Phase, Plan, Profile};
 use anybatch_metrics::{Detection, SoftMask};
 
 use crate::framing::padded;
 use crate::recipe::Recipe;
-use crate::{Error, Rates, Result, Worker};
+use crate::{Error, Export, Rates, Result, Worker};
 
 /// A batch, as a model sees it.
 pub struct Images {
@@ -34,6 +34,8 @@ pub struct Images {
     pub masks: Vec<Option<Mask>>,
     /// Objects in each image.
     pub counts: Vec<u32>,
+    /// Whether a predicted box stands for its likeliest class alone, rather than for each.
+    pub best_class_only: bool,
 }
 
 impl Images {
@@ -41,7 +43,40 @@ impl Images {
         let Batch { pixels, canvas, sizes, first, all_sizes, seeds, boxes, labels, masks, counts, .. } = batch;
         let layers = pixels.len().checked_div(3 * canvas.pixels() as usize * counts.len()).unwrap_or(1);
         let pixels = Box::new(pixels);
-        Self { pixels, canvas, ragged, sizes, first, all_sizes, layers, seeds, boxes, labels, masks, counts }
+        Self {
+            pixels,
+            canvas,
+            ragged,
+            sizes,
+            first,
+            all_sizes,
+            layers,
+            seeds,
+            boxes,
+            labels,
+            masks,
+            counts,
+            best_class_only: false,
+        }
+    }
+
+    /// `count` images that fill the canvas and have no objects.
+    pub(crate) fn unlabelled(pixels: Vec<u8>, canvas: Size, layers: usize, count: usize) -> Self {
+        Self {
+            pixels: Box::new(pixels),
+            canvas,
+            ragged: false,
+            sizes: vec![canvas; count],
+            first: 0,
+            all_sizes: vec![canvas; count],
+            layers,
+            seeds: vec![0; count],
+            boxes: Vec::new(),
+            labels: Vec::new(),
+            masks: Vec::new(),
+            counts: vec![0; count],
+            best_class_only: false,
+        }
     }
 
     /// The size of the tensor that holds these images, of all workers', together.
@@ -60,6 +95,11 @@ pub struct Prediction {
 }
 
 impl Prediction {
+    /// The detections in the pixels of the image's file.
+    pub(crate) fn on_source(&self, frame: Frame) -> Vec<Detection> {
+        self.detections.iter().map(|found| Detection { xyxy: frame.to_source(found.xyxy), ..*found }).collect()
+    }
+
     pub(crate) fn masks(&self) -> impl Iterator<Item = SoftMask<'_>> {
         self.masks.chunks(self.mask_side.pow(2).max(1)).map(|rows| SoftMask { rows, side: self.mask_side })
     }
@@ -149,6 +189,8 @@ pub trait Runtime: Sync {
     fn open_device(&self, name: &str) -> Result<DeviceInfo>;
     /// Joins the other workers, if there are any, and builds the recipe's model on the device that was opened last.
     fn load(&self, recipe: &Recipe, budget: u64, backing: Backing, worker: &Worker) -> Result<Box<dyn Backend>>;
+    /// Writes the recipe's model with its weights, and returns the files, the model's first.
+    fn export(&self, recipe: &Recipe, export: &Export) -> Result<Vec<PathBuf>>;
     fn torch_build(&self) -> Option<TorchBuild>;
     /// The interpreter that workers run in.
     fn python(&self) -> Result<PathBuf>;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anybatch_dataset::{Clip, Sample, Split};
 use anybatch_loader::{Appetite, Augment, Batch, Clips, Loader, Reuse, Share, enlarge, enlarged};
-use anybatch_metrics::{Detection, Evaluator, Quality};
+use anybatch_metrics::{Evaluator, Quality};
 use serde::{Deserialize, Serialize};
 
 use crate::framing::Framing;
@@ -101,8 +101,7 @@ impl<'a> Evaluation<'a> {
         let predictions = backend.predict(Arc::new(Images::new(batch, self.framing.is_ragged())))?;
         for ((prediction, sample), frame) in predictions.iter().zip(samples).zip(frames) {
             let sample = self.split.sample(sample);
-            let on_source = |found: &Detection| Detection { xyxy: frame.to_source(found.xyxy), ..*found };
-            let found: Vec<_> = prediction.detections.iter().map(on_source).collect();
+            let found = prediction.on_source(frame);
             tally.boxes.add(sample.objects, &found);
             if self.recipe.model.predicts_masks() {
                 let pasted = found.iter().zip(prediction.masks());

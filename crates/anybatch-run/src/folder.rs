@@ -15,9 +15,12 @@ pub(crate) const LAST: &str = "last.safetensors";
 pub(crate) const BEST: &str = "best.safetensors";
 const METRICS: &str = "metrics.jsonl";
 const CHECKPOINTS: &str = "checkpoints";
+pub(crate) const CONTENTS: [&str; 5] = [RECIPE, LAST, BEST, METRICS, CHECKPOINTS];
+/// Where runs go unless `--out` says.
+const RUNS: &str = "runs";
 
 /// Where `path` is or would be, with links followed as far as it exists.
-fn resolved(path: &Path) -> PathBuf {
+pub(crate) fn resolved(path: &Path) -> PathBuf {
     let mut real = PathBuf::new();
     for component in std::path::absolute(path).unwrap_or_else(|_| path.to_owned()).components() {
         if component == Component::ParentDir {
@@ -46,14 +49,23 @@ fn is_vacant(path: &Path) -> bool {
     !path.exists() || fs::read_dir(path).is_ok_and(|mut entries| entries.next().is_none())
 }
 
-fn numbered(name: &str) -> impl Iterator<Item = PathBuf> {
+fn numbered(parent: &Path, name: &str) -> impl Iterator<Item = PathBuf> {
     let later = (2..u32::MAX).map(move |number| format!("{name}-{number}"));
-    [name.to_owned()].into_iter().chain(later).map(|name| Path::new("runs").join(name))
+    [name.to_owned()].into_iter().chain(later).map(|name| parent.join(name))
 }
 
 /// `runs/NAME`, or `runs/NAME-2` and so on if that is taken.
 pub(crate) fn next_vacant(name: &str) -> PathBuf {
-    numbered(name).find(|path| is_vacant(path)).expect("some number is free")
+    next_vacant_in(RUNS.as_ref(), name)
+}
+
+pub(crate) fn next_vacant_in(parent: &Path, name: &str) -> PathBuf {
+    numbered(parent, name).find(|path| is_vacant(path)).expect("some number is free")
+}
+
+/// Makes a folder for what the user asked to have written.
+pub(crate) fn make(folder: &Path) -> Result<()> {
+    fs::create_dir_all(folder).map_err(|error| Error::Refused(cannot_write(folder, &error)))
 }
 
 /// The lock ends with the process, however that ends. A file system without locks goes without.
@@ -111,8 +123,12 @@ pub(crate) fn choose(
         let is_finished = Checkpoints(path.join(CHECKPOINTS)).newest().is_some_and(|progress| progress.step == steps);
         job.resume || !is_finished && obstacle(path, recipe, steps, digest).is_none()
     };
-    let latest =
-        || numbered(&name).take_while(|path| !is_vacant(path)).last().filter(|path| may_resume && is_this_run(path));
+    let latest = || {
+        numbered(RUNS.as_ref(), &name)
+            .take_while(|path| !is_vacant(path))
+            .last()
+            .filter(|path| may_resume && is_this_run(path))
+    };
     let path = job.out.clone().or_else(latest).unwrap_or_else(|| next_vacant(&name));
     keep_out_of_dataset(&path, "--out", dataset_folders)?;
     let (resumes, shown) = (!is_vacant(&path), path.display());

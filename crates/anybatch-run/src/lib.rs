@@ -1,4 +1,5 @@
-//! A training run: its recipe, its schedule, the loop over a [`Backend`], evaluation and the run folder.
+//! A training run: its recipe, its schedule, the loop over a [`Backend`], evaluation and the run folder; and
+//! predicting with it and exporting it.
 
 mod backend;
 mod check;
@@ -7,12 +8,15 @@ mod crew;
 mod data;
 mod evaluate;
 mod event;
+mod export;
 mod feed;
 mod folder;
 mod forecast;
 mod framing;
 mod placed;
 mod placement;
+mod predict;
+mod pretrained;
 mod probe;
 pub mod recipe;
 pub mod scenes;
@@ -23,6 +27,7 @@ mod site;
 mod stall;
 mod start;
 mod suppress;
+mod trained;
 mod training;
 mod worker;
 
@@ -30,9 +35,11 @@ pub use anybatch_memory::{Error, Result};
 pub use backend::{Backend, DeviceInfo, Gradient, Images, Link, Prediction, Runtime, TorchBuild};
 pub use check::{Report, check, convert};
 pub use event::{EvalRow, Event, Observer, StepRow};
+pub use export::{Export, ExportJob, Format, export};
 pub use feed::{Feed, FeedRequest};
 pub use forecast::{Forecast, duration};
 pub use placement::{Budget, Placement};
+pub use predict::{PredictJob, predict};
 pub use schedule::Rates;
 pub use scores::{FrameScores, ObjectScores, Scores};
 pub use start::{Job, evaluate_run, plan, train};

@@ -57,17 +57,24 @@ impl Placed {
         )
     }
 
-    pub(crate) fn evaluate(&mut self, evaluation: &Evaluation<'_>, observer: &dyn Observer) -> Result<Scores> {
-        let own = self.persist(
+    /// `work` gets the most images to predict at once, and the loader's threads.
+    pub(crate) fn infer<T>(
+        &mut self,
+        observer: &dyn Observer,
+        work: impl Fn(&mut dyn Backend, usize, usize) -> Result<T>,
+    ) -> Result<T> {
+        self.persist(
             observer,
-            |Self { backend, fitting, feeding, .. }| {
-                evaluation.run(backend.as_mut(), fitting.plan().eval_batch, feeding.threads, observer)
-            },
+            |Self { backend, fitting, feeding, .. }| work(backend.as_mut(), fitting.plan().eval_batch, feeding.threads),
             |Self { fitting, .. }, cause| {
                 fitting.retreat_in_evaluation(cause)?;
                 Ok(format!("evaluating again, in batches of {}", fitting.plan().eval_batch))
             },
-        )?;
+        )
+    }
+
+    pub(crate) fn evaluate(&mut self, evaluation: &Evaluation<'_>, observer: &dyn Observer) -> Result<Scores> {
+        let own = self.infer(observer, |backend, batch, threads| evaluation.run(backend, batch, threads, observer))?;
         evaluation.finish(own, self.backend.as_mut())
     }
 }

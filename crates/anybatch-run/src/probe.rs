@@ -60,17 +60,10 @@ impl Hardest {
         };
         Images {
             masks: boxes.iter().map(mask).collect(),
-            pixels: Box::new(pixels),
-            canvas,
-            ragged: false,
-            sizes: vec![canvas; count],
-            first: 0,
-            all_sizes: vec![canvas; count],
-            layers: self.layers,
-            seeds: vec![0; count],
             boxes,
             labels: vec![0; self.objects * count],
             counts: vec![self.objects as u32; count],
+            ..Images::unlabelled(pixels, canvas, self.layers, count)
         }
     }
 }

@@ -16,12 +16,14 @@ use crate::framing::{Framing, check_clips, orientation_hint};
 use crate::placed::Placed;
 use crate::placement::{Feeding, default_threads};
 use crate::probe::{Hardest, most_coverage};
-use crate::recipe::{Choices, Degradation, Facts, Family, Precision, Recipe, word};
+use crate::recipe::{Choices, Degradation, Facts, Precision, Recipe, word};
 use crate::schedule::Length;
 use crate::site::Site;
 use crate::training::Training;
 use crate::worker::hear_leader;
-use crate::{Backend, Error, Event, Forecast, Interval, Observer, Placement, Result, Runtime, Scores, stall};
+use crate::{
+    Backend, Error, Event, Forecast, Interval, Observer, Placement, Result, Runtime, Scores, pretrained, stall, trained,
+};
 
 #[derive(Clone, Debug)]
 pub struct Job {
@@ -38,23 +40,6 @@ pub struct Job {
 const STALL_STEPS: f64 = 20.0;
 const STALL_TIME: Duration = Duration::from_mins(5);
 
-fn check_weights(recipe: &mut Recipe) -> Result<()> {
-    let remedy = "pass --weights none to start from scratch, or a .safetensors file";
-    let weights = &recipe.weights;
-    let is_rcnn = recipe.model.family() == Family::Rcnn;
-    if weights == "imagenet" && is_rcnn && recipe.backbone.as_deref() != Some("resnet50") {
-        return Ok(());
-    } else if ["coco", "imagenet"].contains(&weights.as_str()) || weights.contains("://") {
-        let timm = if is_rcnn { ", or take ImageNet weights with --backbone resnet50.a1_in1k" } else { "" };
-        return Err(Error::Refused(format!("--weights {weights}: this release cannot download these; {remedy}{timm}")));
-    } else if weights != "none" {
-        let file = Path::new(weights).canonicalize();
-        let file = file.map_err(|error| Error::Refused(format!("--weights {weights}: {error}; {remedy}")))?;
-        recipe.weights = file.to_string_lossy().into_owned();
-    }
-    Ok(())
-}
-
 fn resolve(job: &Job, data: &Data) -> Result<Recipe> {
     let facts = Facts {
         data: &data.path,
@@ -64,7 +49,7 @@ fn resolve(job: &Job, data: &Data) -> Result<Recipe> {
         on_gpu: job.placement.is_on_gpu(),
     };
     let mut recipe = job.choices.resolve(&facts)?;
-    check_weights(&mut recipe)?;
+    pretrained::check(&mut recipe)?;
     Ok(recipe)
 }
 
@@ -161,6 +146,7 @@ fn prepare(
 /// How [`train`] would run the job.
 pub fn plan(job: &Job, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<Forecast> {
     let (data, recipe) = open(job, runtime, observer)?;
+    let recipe = pretrained::without_download(&recipe)?;
     let Prepared { length, placed, forecast, .. } = prepare(job, &data, &recipe, runtime, observer)?;
     if let Err(refusal) = job.placement.check_paging(placed.fitting.plan(), length.steps) {
         observer.on(Event::Trouble(&format!("train would refuse this: {refusal}")));
@@ -174,7 +160,8 @@ pub fn train(job: &Job, runtime: &dyn Runtime, observer: &dyn Observer) -> Resul
     let (steps, digest) = (Length::of(&recipe, data.train.len()).steps, data.digest());
     let destination =
         worker.leads().then(|| folder::choose(job, &recipe, steps, &digest, &data.folders)).transpose()?;
-    let Prepared { framing, length, augment, mut placed, forecast } = prepare(job, &data, &recipe, runtime, observer)?;
+    let loaded = pretrained::downloaded(&recipe, runtime, observer)?;
+    let Prepared { framing, length, augment, mut placed, forecast } = prepare(job, &data, &loaded, runtime, observer)?;
     for (heading, text) in forecast.lines() {
         observer.on(Event::Fact(heading, &text));
     }
@@ -250,12 +237,7 @@ pub fn evaluate_run(
     runtime: &dyn Runtime,
     observer: &dyn Observer,
 ) -> Result<Scores> {
-    let stored = Recipe::read(&run.join(folder::RECIPE))?;
-    let weights = [folder::BEST, folder::LAST].into_iter().map(|name| run.join(name)).find(|path| path.exists());
-    let weights = weights.ok_or_else(|| Error::Refused(format!("{} has no weights yet", run.display())))?;
-    observer.on(Event::Fact("weights", &weights.display().to_string()));
-    let mut recipe = Recipe { weights: weights.to_string_lossy().into_owned(), ema_decay: 0.0, ..stored };
-
+    let mut recipe = trained::recipe_of(run, observer)?;
     let mut data = Data::open(
         data.unwrap_or(&recipe.data),
         recipe.model.predicts_masks(),

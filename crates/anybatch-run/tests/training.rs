@@ -10,8 +10,8 @@ use anybatch_memory::{MIB, Phase, Plan, Profile};
 use anybatch_metrics::Detection;
 use anybatch_run::recipe::{Choices, Recipe};
 use anybatch_run::{
-    Backend, Budget, DeviceInfo, Error, Event, Gradient, Images, Job, Link, Observer, Placement, Prediction, Rates,
-    Result, Runtime, TorchBuild, Worker,
+    Backend, Budget, DeviceInfo, Error, Event, Export, Gradient, Images, Job, Link, Observer, Placement, Prediction,
+    Rates, Result, Runtime, TorchBuild, Worker,
 };
 use tempfile::TempDir;
 
@@ -59,6 +59,9 @@ impl Runtime for Fake {
     }
     fn load(&self, _: &Recipe, _: u64, _: Backing, _: &Worker) -> Result<Box<dyn Backend>> {
         Ok(Box::new(self.clone()))
+    }
+    fn export(&self, _: &Recipe, _: &Export) -> Result<Vec<PathBuf>> {
+        unreachable!("nothing is exported")
     }
     fn torch_build(&self) -> Option<TorchBuild> {
         None

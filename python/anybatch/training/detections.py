@@ -23,8 +23,13 @@ _CANDIDATES = 30_000
 Detections = tuple[tuple[NDArray[np.float32], NDArray[np.float32], NDArray[np.int64]], NDArray[np.float32]]
 
 
-def detections_of(found: Candidates, *, conf: float, iou: float, max_det: int) -> Iterator[Detections]:
+def detections_of(
+    found: Candidates, *, conf: float, iou: float, max_det: int, best_class_only: bool = False
+) -> Iterator[Detections]:
     for image, (boxes, scores) in enumerate(zip(found.boxes, found.scores, strict=True)):
+        if best_class_only:
+            top, likeliest = scores.max(dim=1, keepdim=True)
+            scores = torch.zeros_like(scores).scatter_(1, likeliest, top)
         best, places = scores.flatten().topk(min(_CANDIDATES, scores.numel()))
         best, places = best[best > conf], places[best > conf]
         candidates, classes = places // scores.shape[1], places % scores.shape[1]
@@ -46,7 +51,8 @@ class Detecting:
         return self._detector.loss(pixels, targets_of(images, start, stop, self._like))
 
     def predict(self, network: nn.Module, images: Images, fills_every_place: bool) -> Iterator[Detections]:
-        settings = self._settings | ({"conf": -1.0} if fills_every_place else {})
+        hardest = {"conf": -1.0} if fills_every_place else {}
+        settings = self._settings | {"best_class_only": images.best_class_only} | hardest
         # No image is padded for another's sake, so the scores do not depend on how many are predicted at once.
         for extent, run in groupby(range(len(images.counts)), lambda image: images.extent(image, image + 1)):
             alike = list(run)

@@ -1,0 +1,55 @@
+//! `anybatch predict`'s arguments. Doc comments here are the help text.
+
+use std::path::PathBuf;
+
+use anybatch_run::{Placement, PredictJob};
+use clap::{Args, value_parser};
+
+use crate::arguments::MachineArgs;
+
+#[derive(Args)]
+#[command(
+    allow_negative_numbers = true,
+    after_help = "\
+Examples:
+  anybatch predict runs/football match.mp4 stills/ --conf 0.5
+  anybatch predict runs/coco val2017 --conf 0.05 --results-only --ids instances_val2017.json"
+)]
+pub(crate) struct PredictArgs {
+    /// A run folder
+    run: PathBuf,
+    /// Images, videos, or folders of them. Videos need ffmpeg
+    #[arg(required = true, value_name = "INPUT")]
+    inputs: Vec<PathBuf>,
+    /// Where the results go [default: RUN/predict]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// The score that a detection must pass [default: 0.25]
+    #[arg(long, value_name = "X", value_parser = share)]
+    conf: Option<f64>,
+    /// The overlap above which the worse of two boxes of a class is dropped [default: the run's]
+    #[arg(long, value_name = "X", value_parser = share)]
+    iou: Option<f64>,
+    /// The most detections in an image [default: the run's]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=30_000))]
+    max_det: Option<u16>,
+    /// A COCO file whose image and category ids the results take, so that they can be scored against it
+    #[arg(long, value_name = "FILE")]
+    ids: Option<PathBuf>,
+    /// Write no annotated pictures or videos
+    #[arg(long)]
+    results_only: bool,
+    #[command(flatten)]
+    pub(crate) machine: MachineArgs,
+}
+
+fn share(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|value| (0.0..=1.0).contains(value)).ok_or("it must be a number from 0 to 1")
+}
+
+impl PredictArgs {
+    pub(crate) fn job(self, placement: Placement) -> PredictJob {
+        let Self { run, inputs, out, conf, iou, max_det, ids, results_only, .. } = self;
+        PredictJob { run, inputs, out, conf, iou, max_det: max_det.map(usize::from), ids, results_only, placement }
+    }
+}

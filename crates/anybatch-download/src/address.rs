@@ -1,0 +1,116 @@
+//! Where weights are published.
+
+use anybatch_memory::{Error, Result};
+use md5::{Digest, Md5};
+use ureq::http::Uri;
+
+const DETECTRON2: &str = "https://dl.fbaipublicfiles.com/detectron2/";
+const ULTRALYTICS: &str = "https://github.com/ultralytics/assets/releases/download/";
+const PYTORCH_SSD: &str = "https://nvidia.box.com/shared/static/";
+
+/// The release of its assets that Ultralytics 8.4 takes.
+const ULTRALYTICS_RELEASE: &str = "v8.4.0";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Address {
+    pub(crate) url: String,
+    /// Its path in the cache and on a mirror: the host, and then the URL's own.
+    pub(crate) place: String,
+}
+
+impl Address {
+    /// An `http://`, `https://` or `detectron2://` address.
+    pub fn parse(text: &str) -> Result<Self> {
+        let refuse =
+            |why: &str| Error::Refused(format!("{text} {why}; give an https://, http:// or detectron2:// URL"));
+        let url = match text.strip_prefix("detectron2://") {
+            // A query there is for Detectron2's loader, and not for the server.
+            Some(name) => format!("{DETECTRON2}{}", name.split('?').next().unwrap_or_default()),
+            None => text.replace(' ', "%20"),
+        };
+        let uri: Uri = url.parse().map_err(|_| refuse("is not a URL"))?;
+        let (Some("http" | "https"), Some(host)) = (uri.scheme_str(), uri.host()) else {
+            return Err(refuse("cannot be downloaded"));
+        };
+        let mut parts: Vec<_> = uri.path().split('/').filter(|part| !part.is_empty()).map(str::to_owned).collect();
+        if parts.is_empty()
+            || parts.iter().map(String::as_str).chain([host]).any(|part| ["", ".", ".."].contains(&part))
+        {
+            return Err(refuse("does not name a file"));
+        }
+        // Two queries may give two files, and a query may be long or secret.
+        if let Some(query) = uri.query() {
+            let hash = u128::from_be_bytes(Md5::digest(query).into());
+            parts.insert(parts.len() - 1, format!("{:016x}", hash as u64));
+        }
+        let host = uri.port().map_or_else(|| host.to_owned(), |port| format!("{host}_{port}"));
+        Ok(Self { place: format!("{}/{}", host.to_lowercase(), parts.join("/")), url })
+    }
+
+    fn published(base: &str, name: &str) -> Self {
+        Self::parse(&format!("{base}{name}")).expect("a publisher's address is a URL")
+    }
+
+    /// R50-FPN after the 3x schedule on COCO.
+    pub fn detectron2_detector(with_masks: bool) -> Self {
+        let name = if with_masks {
+            "COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_3x/137849600/model_final_f10217.pkl"
+        } else {
+            "COCO-Detection/faster_rcnn_R_50_FPN_3x/137849458/model_final_280758.pkl"
+        };
+        Self::published(DETECTRON2, name)
+    }
+
+    /// MSRA's ResNet-50, trained on ImageNet.
+    pub fn detectron2_backbone() -> Self {
+        Self::published(DETECTRON2, "ImageNetPretrained/MSRA/R-50.pkl")
+    }
+
+    /// `model` is `yolov8n` to `yolov8x`.
+    pub fn ultralytics(model: &str) -> Self {
+        Self::published(ULTRALYTICS, &format!("{ULTRALYTICS_RELEASE}/{model}.pt"))
+    }
+
+    /// `mobilenet-v1-ssd-mp-0_675.pth`, which was trained on Pascal VOC.
+    pub fn pytorch_ssd() -> Self {
+        Self::published(PYTORCH_SSD, "djf5w54rjvpqocsiztzaandq1m3avr7c.pth")
+    }
+
+    /// Whether it is one of the source tools' own, which a mirror stands in for.
+    pub(crate) fn is_published(&self) -> bool {
+        let bases = [DETECTRON2, ULTRALYTICS, PYTORCH_SSD];
+        bases.iter().any(|base| self.place.starts_with(base.trim_start_matches("https://")))
+    }
+
+    /// Detectron2's model zoo ends a detector's name with the start of its MD5. The others publish no hash.
+    pub(crate) fn md5_prefix(&self) -> Option<&str> {
+        let name = self.place.strip_prefix(DETECTRON2.trim_start_matches("https://"))?;
+        let prefix = name.rsplit_once("/model_final_")?.1.strip_suffix(".pkl")?;
+        (prefix.len() == 6 && prefix.bytes().all(|digit| digit.is_ascii_hexdigit())).then_some(prefix)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_place_stays_in_the_cache_and_holds_no_secret() {
+        let place = |text| Address::parse(text).map(|address| address.place);
+        assert_eq!(place("https://me:secret@Example.test:8443/a b/w.pt").unwrap(), "example.test_8443/a%20b/w.pt");
+        let [one, other] = ["http://h.test/w.pt?token=1", "http://h.test/w.pt?token=2"].map(|url| place(url).unwrap());
+        assert!(one != other && one.ends_with("/w.pt") && !one.contains("token"), "{one}");
+        for bad in ["http://h.test/../w.pt", "http://../w.pt", "http://h.test/", "s3://bucket/w.pt", "https://"] {
+            assert!(place(bad).is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn only_the_model_zoos_detectors_have_a_hash() {
+        let zoo = "detectron2://COCO-Detection/faster_rcnn_R_50_FPN_3x/137849458/model_final_280758.pkl?matching=True";
+        assert_eq!(Address::parse(zoo).unwrap(), Address::detectron2_detector(false));
+        assert_eq!(Address::detectron2_detector(true).md5_prefix(), Some("f10217"));
+        assert_eq!(Address::detectron2_backbone().md5_prefix(), None);
+        assert_eq!(Address::parse("https://h.test/model_final_202401.pkl").unwrap().md5_prefix(), None);
+    }
+}

@@ -1,0 +1,74 @@
+//! An image file that belongs to no dataset.
+
+use std::fs::File;
+use std::io::{BufWriter, Write};
+use std::path::{Path, PathBuf};
+
+use anybatch_dataset::{Sample, Size};
+use anybatch_memory::{Error, Result};
+use image::codecs::bmp::BmpEncoder;
+use image::codecs::jpeg::JpegEncoder;
+use image::codecs::png::PngEncoder;
+use image::metadata::Orientation;
+use image::{ExtendedColorType, ImageDecoder, ImageEncoder, ImageFormat, ImageReader, ImageResult};
+
+/// High enough that thin lines and small text stay clean.
+const JPEG_QUALITY: u8 = 92;
+
+#[derive(Clone, Debug)]
+pub struct Picture {
+    pub path: PathBuf,
+    /// Upright.
+    pub size: Size,
+    /// EXIF's 1 to 8.
+    orientation: u8,
+}
+
+impl Picture {
+    /// Reads the header only.
+    pub fn open(path: &Path) -> Result<Self> {
+        let header = || -> ImageResult<Self> {
+            let mut reader = ImageReader::open(path)?.with_guessed_format()?;
+            reader.no_limits();
+            let mut decoder = reader.into_decoder()?;
+            // Some writers keep JPEG's prefix in other containers.
+            let exif = decoder.exif_metadata().ok().flatten().unwrap_or_default();
+            let orientation = Orientation::from_exif_chunk(exif.strip_prefix(b"Exif\0\0").unwrap_or(&exif));
+            let (orientation, (width, height)) = (orientation.map_or(1, Orientation::to_exif), decoder.dimensions());
+            let size = if orientation >= 5 { Size::new(height, width) } else { Size::new(width, height) };
+            Ok(Self { path: path.to_owned(), size, orientation })
+        };
+        let refuse = |why: String| {
+            let (path, why) = (path.display(), why.trim());
+            Error::Refused(format!("cannot read {path}: {why}; replace it with a JPEG, PNG, WebP or BMP image"))
+        };
+        match header() {
+            Ok(picture) if picture.size.pixels() == 0 => Err(refuse(format!("its size is {}", picture.size))),
+            outcome => outcome.map_err(|error| refuse(error.to_string())),
+        }
+    }
+
+    /// Writes a new file, as JPEG or BMP if its name says so, and otherwise as PNG.
+    pub fn write(path: &Path, rgb: &[u8], size: Size) -> Result<Self> {
+        let write = || -> ImageResult<()> {
+            let (mut file, Size { width, height }) = (BufWriter::new(File::create_new(path)?), size);
+            let colour = ExtendedColorType::Rgb8;
+            match ImageFormat::from_path(path) {
+                Ok(ImageFormat::Jpeg) => {
+                    JpegEncoder::new_with_quality(&mut file, JPEG_QUALITY).write_image(rgb, width, height, colour)?;
+                }
+                Ok(ImageFormat::Bmp) => BmpEncoder::new(&mut file).write_image(rgb, width, height, colour)?,
+                _ => PngEncoder::new(&mut file).write_image(rgb, width, height, colour)?,
+            }
+            Ok(file.flush()?)
+        };
+        write()
+            .map_err(|error| Error::Failed(format!("cannot write {}: {error}; free space there", path.display())))?;
+        Ok(Self { path: path.to_owned(), size, orientation: 1 })
+    }
+
+    /// As the loader takes it.
+    pub fn sample(&self) -> Sample<'_> {
+        Sample { orientation: self.orientation, ..Sample::new(&self.path, self.size, &[]) }
+    }
+}

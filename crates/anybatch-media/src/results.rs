@@ -1,0 +1,157 @@
+//! COCO results, and the images and categories that their ids stand for. Both are written as they come.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
+
+use anybatch_dataset::Size;
+use anybatch_dataset::mask::{Runs, rle};
+use anybatch_memory::{Error, Result};
+use anybatch_metrics::Detection;
+use serde_json::{Value, json};
+
+use crate::Ids;
+
+/// A picture, or one frame of a video.
+#[derive(Clone, Copy, Debug)]
+pub struct Source<'a> {
+    pub path: &'a Path,
+    /// From 0.
+    pub frame: Option<usize>,
+    pub size: Size,
+    /// Its annotated copy, from the output folder.
+    pub output: Option<&'a Path>,
+}
+
+/// A JSON array with an element a line. Its file gets its name once it is whole.
+struct Array {
+    file: BufWriter<File>,
+    draft: PathBuf,
+    length: usize,
+}
+
+impl Array {
+    fn create(path: &Path, opening: &str) -> io::Result<Self> {
+        let draft = path.with_added_extension("partial");
+        let mut file = BufWriter::new(File::create_new(&draft)?);
+        write!(file, "{opening}[").map(|()| Self { file, draft, length: 0 })
+    }
+
+    fn push(&mut self, element: &Value) -> io::Result<()> {
+        self.length += 1;
+        write!(self.file, "{}\n{element}", if self.length > 1 { "," } else { "" })
+    }
+
+    fn finish(mut self, closing: &str) -> io::Result<()> {
+        writeln!(self.file, "\n]{closing}").and_then(|()| self.file.flush())?;
+        fs::rename(&self.draft, self.draft.with_extension(""))
+    }
+}
+
+impl Drop for Array {
+    fn drop(&mut self) {
+        fs::remove_file(&self.draft).ok();
+    }
+}
+
+/// COCO's compressed `counts`: the reverse of [`rle::expand`].
+fn compress(counts: &[u64]) -> String {
+    let mut text = String::new();
+    for (index, &count) in counts.iter().enumerate() {
+        let mut rest = count as i64 - if index > 2 { counts[index - 2] as i64 } else { 0 };
+        // A last digit's fifth bit is the sign.
+        while !(-16..16).contains(&rest) {
+            text.push(char::from(b'0' + 0x20 + (rest & 0x1F) as u8));
+            rest >>= 5;
+        }
+        text.push(char::from(b'0' + (rest & 0x1F) as u8));
+    }
+    text
+}
+
+/// With the digits that tell it from other `f32`s, and no more.
+fn shortest(value: f32) -> Value {
+    value.to_string().parse::<f64>().map_or(Value::Null, Value::from)
+}
+
+pub struct Results<'a> {
+    results: Array,
+    images: Array,
+    ids: Ids,
+    classes: &'a [String],
+    folder: &'a Path,
+}
+
+fn cannot_write(folder: &Path, error: &io::Error) -> Error {
+    let folder = folder.display();
+    Error::Failed(format!("cannot write the results to {folder}: {error}; free space there, or choose another --out"))
+}
+
+impl<'a> Results<'a> {
+    pub const FILES: [&'static str; 2] = ["results.json", "images.json"];
+
+    pub fn create(folder: &'a Path, ids: Ids, classes: &'a [String]) -> Result<Self> {
+        let categories: Value =
+            ids.categories.iter().zip(classes).map(|(id, name)| json!({"id": id, "name": name})).collect();
+        // With these keys it is a COCO file that has no objects, and pycocotools loads the results against it.
+        let opening = format!(r#"{{"info":{{}},"annotations":[],"categories":{categories},"images":"#);
+        let create =
+            |name, opening| Array::create(&folder.join(name), opening).map_err(|error| cannot_write(folder, &error));
+        Ok(Self {
+            results: create(Self::FILES[0], "")?,
+            images: create(Self::FILES[1], &opening)?,
+            ids,
+            classes,
+            folder,
+        })
+    }
+
+    /// Pictures come in their order, and before any frame. There is a mask for each detection, or for none.
+    pub fn add(&mut self, source: Source<'_>, detections: &[Detection], masks: &[Runs]) -> Result<()> {
+        self.write(source, detections, masks).map_err(|error| cannot_write(self.folder, &error))
+    }
+
+    fn write(&mut self, source: Source<'_>, detections: &[Detection], masks: &[Runs]) -> io::Result<()> {
+        let Source { path, frame, size, output } = source;
+        let id = self.ids.images.get(self.images.length).cloned().unwrap_or_else(|| (self.images.length + 1).into());
+        let placed = |mut row: Value| {
+            row["file_name"] = path.to_string_lossy().into();
+            frame.inspect(|&frame| row["frame"] = frame.into());
+            row
+        };
+        let mut image = placed(json!({"id": id, "width": size.width, "height": size.height}));
+        output.inspect(|output| image["annotated"] = output.to_string_lossy().into());
+        self.images.push(&image)?;
+        for (index, &Detection { xyxy: [left, top, right, bottom], score, class }) in detections.iter().enumerate() {
+            let bbox = [left, top, right - left, bottom - top].map(shortest);
+            let (category, name) = (&self.ids.categories[class as usize], &self.classes[class as usize]);
+            let mut result = placed(
+                json!({"image_id": id, "category_id": category, "bbox": bbox, "score": shortest(score), "category_name": name}),
+            );
+            if let Some(mask) = masks.get(index) {
+                let counts = compress(&rle::counts(mask, size));
+                result["segmentation"] = json!({"size": [size.height, size.width], "counts": counts});
+            }
+            self.results.push(&result)?;
+        }
+        Ok(())
+    }
+
+    /// Returns the number of detections.
+    pub fn finish(self) -> Result<usize> {
+        let count = self.results.length;
+        let finished = self.images.finish("}").and_then(|()| self.results.finish(""));
+        finished.map(|()| count).map_err(|error| cannot_write(self.folder, &error))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn counts_that_rise_and_fall_across_each_digit_are_read_back() {
+        let counts = [0, 15, 16, 31, 0, 14, 512, 526, 1, 13, u64::from(u32::MAX), 3, 0];
+        assert_eq!(rle::expand(&compress(&counts)).unwrap(), counts);
+    }
+}

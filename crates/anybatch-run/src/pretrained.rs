@@ -1,0 +1,83 @@
+//! From a recipe's `weights` to what the tensor side loads. The recipe keeps the word or the URL, which mean the same
+//! on every machine.
+
+use std::env;
+use std::path::Path;
+
+use anybatch_download::{Address, Download, MIRROR};
+use anybatch_memory::pager::cache_folder;
+
+use crate::recipe::{Family, Recipe, word};
+use crate::{Error, Event, Observer, Result, Runtime};
+
+const NONE: &str = "none";
+
+fn has_timm_backbone(recipe: &Recipe) -> bool {
+    recipe.backbone.as_deref().is_some_and(|name| name != "resnet50")
+}
+
+fn other_choices(recipe: &Recipe) -> String {
+    let imagenet = match recipe.model.family() {
+        Family::Rcnn if !has_timm_backbone(recipe) => ", or take ImageNet weights with --backbone resnet50.a1_in1k",
+        Family::Rcnn => ", or --weights imagenet",
+        _ => "",
+    };
+    format!("pass --weights none to start from scratch, or --weights FILE{imagenet}")
+}
+
+/// `None` unless the weights are ours to download. timm fetches its own.
+fn address(recipe: &Recipe) -> Result<Option<Address>> {
+    let (weights, model) = (recipe.weights.as_str(), word(recipe.model));
+    let unpublished = |what: &str| {
+        Err(Error::Refused(format!("--weights {weights}: none are published for {what}; {}", other_choices(recipe))))
+    };
+    match (weights, recipe.model.family()) {
+        ("imagenet", Family::Rcnn) if has_timm_backbone(recipe) => Ok(None),
+        ("coco", Family::Rcnn) if has_timm_backbone(recipe) => unpublished("a timm backbone"),
+        ("imagenet", Family::Rcnn) => Ok(Some(Address::detectron2_backbone())),
+        ("coco", Family::Rcnn) => Ok(Some(Address::detectron2_detector(recipe.model.predicts_masks()))),
+        ("coco", Family::Yolo) => Ok(Some(Address::ultralytics(&model))),
+        ("coco", Family::Ssd) => Ok(Some(Address::pytorch_ssd())),
+        ("coco" | "imagenet", _) => unpublished(&model),
+        (url, _) if url.contains("://") => {
+            Address::parse(url).map(Some).map_err(|refusal| Error::Refused(format!("--weights {refusal}")))
+        }
+        _ => Ok(None),
+    }
+}
+
+/// Refuses weights that cannot exist, and makes a file's path absolute.
+pub(crate) fn check(recipe: &mut Recipe) -> Result<()> {
+    let weights = &recipe.weights;
+    if address(recipe)?.is_none() && ![NONE, "imagenet"].contains(&weights.as_str()) {
+        let refuse = |error| Error::Refused(format!("--weights {weights}: {error}; {}", other_choices(recipe)));
+        recipe.weights = Path::new(weights).canonicalize().map_err(refuse)?.to_string_lossy().into_owned();
+    }
+    Ok(())
+}
+
+/// The recipe as it is loaded for measuring, which no download is worth: weights hardly change what a step takes.
+pub(crate) fn without_download(recipe: &Recipe) -> Result<Recipe> {
+    let weights = if address(recipe)?.is_some() { NONE } else { &recipe.weights };
+    Ok(Recipe { weights: weights.to_owned(), ..recipe.clone() })
+}
+
+/// The recipe as it is loaded for training: weights that have an address are a file in the cache.
+pub(crate) fn downloaded(recipe: &Recipe, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<Recipe> {
+    let Some(address) = address(recipe)? else { return Ok(recipe.clone()) };
+    let download = Download::new(address, &cache_folder().join("weights"), env::var(MIRROR).ok().as_deref());
+    if !download.is_cached() {
+        observer.on(Event::Fact("download", &download.origin()));
+        let show = |done, total| observer.on(Event::Progress { task: "downloading MiB", done, total });
+        let watch = |done: u64, total: Option<u64>| {
+            let done = (done >> 20) as usize;
+            show(done, (total.unwrap_or(0).div_ceil(1 << 20) as usize).max(done + 1));
+            runtime.check_interrupt()
+        };
+        download.fetch(&watch, &format!("Otherwise {}", other_choices(recipe)))?;
+        show(0, 0);
+    }
+    let weights = download.path.to_string_lossy().into_owned();
+    observer.on(Event::Fact("weights", &weights));
+    Ok(Recipe { weights, ..recipe.clone() })
+}

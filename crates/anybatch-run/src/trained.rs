@@ -1,0 +1,42 @@
+//! A run that has weights, as it is evaluated, predicted with and exported.
+
+use std::path::{Path, PathBuf};
+
+use anybatch_dataset::Options;
+use anybatch_memory::pager::cache_folder;
+
+use crate::folder::{self, resolved};
+use crate::recipe::{Optimizer, Recipe};
+use crate::{Error, Event, Observer, Result};
+
+/// The run's recipe with its best weights, or its last if it has no best.
+pub(crate) fn recipe_of(run: &Path, observer: &dyn Observer) -> Result<Recipe> {
+    if !run.join(folder::RECIPE).is_file() {
+        return Err(Error::Refused(format!(
+            "{} is not a run folder, since it has no {}; give the folder that `anybatch train` printed",
+            run.display(),
+            folder::RECIPE
+        )));
+    }
+    let stored = Recipe::read(&run.join(folder::RECIPE))?;
+    let weights = [folder::BEST, folder::LAST].into_iter().map(|name| run.join(name)).find(|path| path.exists());
+    let weights = weights.ok_or_else(|| Error::Refused(format!("{} has no weights yet", run.display())))?;
+    observer.on(Event::Fact("weights", &weights.display().to_string()));
+    // Nothing is trained, so no memory should go to an average of the weights or to an optimizer's state.
+    let weights = weights.to_string_lossy().into_owned();
+    Ok(Recipe { weights, ema_decay: 0.0, optimizer: Optimizer::Sgd, momentum: 0.0, ..stored })
+}
+
+/// Refuses to write files inside the data that the run was trained on. Only reading that data tells where all of it lies.
+pub(crate) fn keep_out_of_its_data(files: &[PathBuf], run: &Path, recipe: &Recipe) -> Result<()> {
+    if files.iter().all(|file| resolved(file).starts_with(resolved(run))) {
+        return Ok(());
+    }
+    let (cache, clips) = (cache_folder(), Some(recipe.degradation.is_some()));
+    let folders: Vec<PathBuf> =
+        match anybatch_dataset::open(&recipe.data, &Options { clips, cache: Some(&cache), ..Options::default() }) {
+            Ok(dataset) => dataset.folders,
+            Err(_) => recipe.data.canonicalize().into_iter().collect(),
+        };
+    files.iter().try_for_each(|file| folder::keep_out_of_dataset(file, "--out", &folders))
+}
