@@ -20,6 +20,7 @@ mod locate;
 pub mod mask;
 mod overlap;
 mod parallel;
+pub mod pbtxt;
 mod record;
 mod split;
 mod table;

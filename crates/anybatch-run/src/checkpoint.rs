@@ -27,6 +27,9 @@ pub(crate) struct Progress {
     pub(crate) steps_at_this_scale: u64,
     pub(crate) skipped_in_a_row: u32,
     pub(crate) best_score: Option<f64>,
+    /// Evaluations since the score last rose. Checkpoints that lack it are of runs without a `patience`.
+    #[serde(default)]
+    pub(crate) evaluations_without_gain: u32,
     /// The length of `metrics.jsonl`.
     pub(crate) metrics_bytes: u64,
 }

@@ -68,8 +68,13 @@ impl Progress {
             steps_at_this_scale: 0,
             skipped_in_a_row: 0,
             best_score: None,
+            evaluations_without_gain: 0,
             metrics_bytes: 0,
         }
+    }
+
+    pub(crate) fn is_out_of_patience(&self, recipe: &Recipe) -> bool {
+        recipe.patience > 0 && self.evaluations_without_gain >= recipe.patience
     }
 }
 
@@ -79,8 +84,17 @@ impl Training<'_> {
         if self.length.steps == 0 {
             return self.save_weights(LAST);
         }
+        if self.recipe.patience > 0 && (self.eval_every == Interval::Never || self.evaluation.images == 0) {
+            self.observer.on(Event::Warning("patience counts evaluations, and this run has none"));
+        }
         let (mut has_warned, mut evaluated, mut checkpointed) = (false, Instant::now(), Instant::now());
         for step in progress.step + 1..=self.length.steps {
+            if progress.is_out_of_patience(self.recipe) {
+                let (done, patience) = (progress.step, self.recipe.patience);
+                let why = format!("after step {done}: the score has not risen, and patience is {patience}");
+                self.observer.on(Event::Fact("stopped", &why));
+                break;
+            }
             let row = self.step(step, &mut loader, &mut progress)?;
             progress.step = step;
             self.folder.iter_mut().try_for_each(|folder| folder.record(&row))?;
@@ -103,9 +117,9 @@ impl Training<'_> {
                 self.evaluate(&row, &mut progress)?;
                 evaluated = Instant::now();
             }
-            if let Some(folder) =
-                self.folder.as_ref().filter(|_| self.is_due(self.checkpoint_every, step, checkpointed))
-            {
+            let ends_early = progress.is_out_of_patience(self.recipe) && self.checkpoint_every != Interval::Never;
+            let checkpoints = ends_early || self.is_due(self.checkpoint_every, step, checkpointed);
+            if let Some(folder) = self.folder.as_ref().filter(|_| checkpoints) {
                 folder.save_checkpoint(&progress, self.placed.backend.as_mut())?;
                 checkpointed = Instant::now();
             }
@@ -197,7 +211,10 @@ impl Training<'_> {
 
     fn evaluate(&mut self, after: &StepRow, progress: &mut Progress) -> Result<()> {
         let eval = self.placed.evaluate(self.evaluation, self.observer)?;
-        let score = eval.merit().unwrap_or(0.0);
+        // Workers on different machines may round differently, and all must stop at the same step.
+        let score = f64::from_bits(hear_leader(self.placed.backend.as_mut(), &eval.merit().unwrap_or(0.0).to_bits())?);
+        let has_risen = progress.best_score.is_none_or(|best| score > best);
+        progress.evaluations_without_gain = if has_risen { 0 } else { progress.evaluations_without_gain + 1 };
         // A tie goes to the weights that have trained longer.
         let is_best = progress.best_score.is_none_or(|best| score >= best);
         if is_best {

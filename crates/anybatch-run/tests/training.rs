@@ -171,13 +171,23 @@ fn train(script: &[Outcome], precision: &str) -> (Result<()>, Log, TempDir) {
 }
 
 fn train_in(folder: &TempDir, script: &[Outcome], precision: &str, resume: bool) -> (Result<()>, Log) {
+    train_with(folder, script, &[&format!("precision={precision}")], "2step", resume)
+}
+
+fn train_with(
+    folder: &TempDir,
+    script: &[Outcome],
+    settings: &[&str],
+    checkpoint_every: &str,
+    resume: bool,
+) -> (Result<()>, Log) {
     let mut choices = Choices::default();
-    for setting in ["weights=none", "imgsz=64", "batch=4", "epochs=3", &format!("precision={precision}")] {
+    for setting in ["weights=none", "imgsz=64", "batch=4", "epochs=3"].iter().chain(settings) {
         choices.assign(setting).unwrap();
     }
     let (data, out) = (folder.path().join("data"), Some(folder.path().join("run")));
     let placement = Placement { memory: Budget::Bytes(4096 * MIB), ..Placement::default() };
-    let [eval_every, checkpoint_every] = ["1ep", "2step"].map(|interval| interval.parse().unwrap());
+    let [eval_every, checkpoint_every] = ["1ep", checkpoint_every].map(|interval| interval.parse().unwrap());
     let job = Job { data, choices, placement, out, eval_every, checkpoint_every, resume };
     let log = Log { script: script.iter().copied().collect(), best_at: 4, largest_prediction: 2, ..Log::default() };
     let fake = Fake(Arc::new(Mutex::new(log)));
@@ -265,4 +275,56 @@ fn an_overflow_is_redone_at_a_lower_scale_in_fp16_and_is_an_error_otherwise() {
     outcome.unwrap();
     assert_eq!((&log.attempts[1].0, log.attempts[1].1, log.updates), (&log.attempts[0].0, 32_768.0, 6));
     assert!(train(&[Outcome::Overflow], "fp32").0.unwrap_err().to_string().contains("at step 1"));
+}
+
+/// Its score rises at the second evaluation, after step 4, and never again.
+fn patient_run(folder: &TempDir, script: &[Outcome], checkpoint_every: &str) -> (Result<()>, Log) {
+    write_data(&folder.path().join("data")).unwrap();
+    train_with(folder, script, &["epochs=20", "patience=3"], checkpoint_every, true)
+}
+
+#[test]
+fn patience_ends_a_run_for_good() {
+    let folder = TempDir::new().unwrap();
+    for steps in [10, 0] {
+        let (outcome, log) = patient_run(&folder, &[], "60min");
+        outcome.unwrap();
+        assert_eq!(log.attempts.len(), steps);
+        let read = |name| fs::read_to_string(folder.path().join("run").join(name)).unwrap();
+        assert_eq!((read("best.safetensors"), read("last.safetensors")), ("4".into(), "10".into()));
+    }
+}
+
+#[test]
+fn patience_that_was_spent_stays_spent_on_resume() {
+    let folder = TempDir::new().unwrap();
+    patient_run(&folder, &[[Outcome::Fine; 8].as_slice(), &[Outcome::GpuFault]].concat(), "2step").0.unwrap_err();
+    let (outcome, log) = patient_run(&folder, &[], "2step");
+    outcome.unwrap();
+    assert_eq!((log.attempts.len(), log.updates), (2, 10));
+}
+
+#[test]
+fn an_equal_score_is_not_a_better_one() {
+    let folder = TempDir::new().unwrap();
+    write_data(&folder.path().join("data")).unwrap();
+    // In epochs of three steps, the weights of step 4 are never scored.
+    let (outcome, log) = train_with(&folder, &[], &["batch=2", "epochs=20", "patience=2"], "never", false);
+    outcome.unwrap();
+    assert_eq!(log.updates, 9);
+}
+
+#[test]
+fn a_run_whose_files_know_no_patience_resumes() {
+    let folder = broken_run();
+    for (file, key) in [("recipe.toml", "patience"), ("checkpoints/step-4/progress.json", "evaluations_without_gain")] {
+        let file = folder.path().join("run").join(file);
+        let text = fs::read_to_string(&file).unwrap();
+        let kept: Vec<_> = text.lines().filter(|line| !line.contains(key)).collect();
+        assert_eq!(kept.len() + 1, text.lines().count());
+        fs::write(file, kept.join("\n")).unwrap();
+    }
+    let (outcome, log) = train_in(&folder, &[], "fp16", true);
+    outcome.unwrap();
+    assert_eq!((log.attempts.len(), log.updates), (2, 6));
 }

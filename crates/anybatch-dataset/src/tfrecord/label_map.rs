@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use super::wire::{self, Value};
 use crate::Finding;
 use crate::files::{Listing, folder_of, has_extension, lower_name};
+use crate::pbtxt::{Failure, Token, tokens};
 use crate::text::{self, quoted};
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -101,78 +102,6 @@ fn parse_binary(bytes: &[u8]) -> Option<Vec<(i64, Item)>> {
         Some((id?, item))
     };
     wire::repeated(bytes, 1).filter(|items| !items.is_empty())?.into_iter().map(item).collect()
-}
-
-#[derive(Debug, PartialEq)]
-enum Token {
-    Open,
-    Close,
-    Word(String),
-}
-
-type Failure = (u32, String);
-
-fn tokens(text: &str) -> Result<Vec<(u32, Token)>, Failure> {
-    let mut tokens = Vec::new();
-    for (line, mut rest) in text::lines(text) {
-        let is_gap = |c: char| c.is_whitespace() || ":,;".contains(c);
-        while let Some(first) = rest.chars().next().filter(|&first| first != '#') {
-            let mut length = first.len_utf8();
-            match first {
-                '{' | '<' => tokens.push((line, Token::Open)),
-                '}' | '>' => tokens.push((line, Token::Close)),
-                '"' | '\'' => {
-                    let unclosed =
-                        || (line, format!("the quote in {} is not closed, or has a bad escape", quoted(rest)));
-                    let (word, inside) = unquoted(&rest.as_bytes()[1..], first as u8).ok_or_else(unclosed)?;
-                    tokens.push((line, Token::Word(word)));
-                    length = inside + 2;
-                }
-                // A list, such as `descendant_ids`, is one value that is not used.
-                '[' if rest.contains(']') => {
-                    length = rest.find(']').unwrap_or(0) + 1;
-                    tokens.push((line, Token::Word(rest[..length].to_owned())));
-                }
-                _ if is_gap(first) => {}
-                _ => {
-                    length = rest.find(|c: char| is_gap(c) || "{}<>#\"'".contains(c)).unwrap_or(rest.len());
-                    tokens.push((line, Token::Word(rest[..length].to_owned())));
-                }
-            }
-            rest = &rest[length..];
-        }
-    }
-    Ok(tokens)
-}
-
-fn hexadecimal(digits: &[u8]) -> Option<u32> {
-    u32::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()
-}
-
-/// The string up to `quote`, and the bytes that it took. Protobuf writes what is not ASCII as octal escapes.
-fn unquoted(text: &[u8], quote: u8) -> Option<(String, usize)> {
-    let (mut bytes, mut rest) = (Vec::new(), text);
-    loop {
-        let (byte, length) = match *rest {
-            [byte, ..] if byte == quote => {
-                return Some((String::from_utf8_lossy(&bytes).into(), text.len() - rest.len()));
-            }
-            [b'\\', high @ b'0'..=b'3', middle @ b'0'..=b'7', low @ b'0'..=b'7', ..] => {
-                ((high & 7) << 6 | (middle & 7) << 3 | low & 7, 4)
-            }
-            [b'\\', b'x', high, low, ..] => (hexadecimal(&[high, low])? as u8, 4),
-            [b'\\', b'u', ..] => {
-                bytes.extend(char::from_u32(hexadecimal(rest.get(2..6)?)?)?.to_string().bytes());
-                rest = &rest[6..];
-                continue;
-            }
-            [b'\\', byte, ..] => (byte, 2),
-            [byte, ..] => (byte, 1),
-            [] => return None,
-        };
-        bytes.push(byte);
-        rest = &rest[length..];
-    }
 }
 
 fn parse_text(text: &str) -> Result<Vec<(i64, Item)>, Failure> {

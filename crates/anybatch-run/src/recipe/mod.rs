@@ -42,6 +42,9 @@ pub struct Recipe {
     /// Exactly one of `epochs` and `steps` is set.
     pub epochs: Option<u64>,
     pub steps: Option<u64>,
+    /// Evaluations in a row without a better score that end the run. 0, as in files that lack it, is no limit.
+    #[serde(default)]
+    pub patience: u32,
     pub seed: u64,
     pub precision: Precision,
     pub freeze: Vec<String>,

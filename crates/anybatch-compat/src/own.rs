@@ -1,0 +1,114 @@
+//! The user's own arguments for `anybatch train`. They are passed on as they are, and read only to see what they replace.
+
+use std::collections::BTreeMap;
+
+use anybatch_run::{Error, Result};
+
+use crate::flags::is_flag;
+use crate::value;
+
+/// The keys that have a flag of their own, in the order in which they are printed.
+pub(crate) const FLAGGED_KEYS: [&str; 18] = [
+    "model",
+    "backbone",
+    "weights",
+    "imgsz",
+    "min_size",
+    "max_size",
+    "batch",
+    "group",
+    "epochs",
+    "steps",
+    "optimizer",
+    "lr",
+    "lr_schedule",
+    "warmup",
+    "weight_decay",
+    "freeze",
+    "seed",
+    "precision",
+];
+const SWITCHES: [&str; 5] = ["resume", "no_cache", "skip_bad", "help", "h"];
+const LISTS: [&str; 4] = ["devices", "memory", "min_size", "freeze"];
+
+#[derive(Debug, Default)]
+pub(crate) struct Own {
+    pub(crate) data: Option<String>,
+    /// All but the dataset.
+    pub(crate) words: Vec<String>,
+    /// By recipe key, or by flag with `_` for `-`. A key's value is as `--set` takes it.
+    values: BTreeMap<String, String>,
+    assigned: Vec<String>,
+}
+
+impl Own {
+    pub(crate) fn read(words: &[String]) -> Result<Self> {
+        let (mut own, mut words) = (Self::default(), words.iter().peekable());
+        while let Some(word) = words.next() {
+            if !is_flag(word) {
+                if let Some(first) = own.data.replace(word.clone()) {
+                    return Err(Error::Refused(format!("both `{first}` and `{word}` stand for the dataset; give one")));
+                }
+                continue;
+            }
+            own.words.push(word.clone());
+            let (flag, attached) = word.split_once('=').map_or((&word[..], None), |(flag, text)| (flag, Some(text)));
+            let name = match flag.trim_start_matches('-') {
+                "batch-size" => "batch".into(),
+                "device" | "gpu-devices" => "devices".into(),
+                "recipe" => {
+                    let why = "--recipe would lose to every translated flag; give its keys by --set KEY=VALUE";
+                    return Err(Error::Refused(why.into()));
+                }
+                name => name.replace('-', "_"),
+            };
+            let (is_list, mut values) = (LISTS.contains(&name.as_str()), Vec::from_iter(attached));
+            while attached.is_none() && !SWITCHES.contains(&name.as_str()) && (is_list || values.is_empty()) {
+                let Some(next) = words.next_if(|next| !is_flag(next)) else { break };
+                own.words.push(next.clone());
+                values.push(next);
+            }
+            own.record(name, values.join(","));
+        }
+        Ok(own)
+    }
+
+    fn record(&mut self, name: String, text: String) {
+        match (name.as_str(), text.split_once('=')) {
+            ("set", Some((key, text))) => {
+                self.assigned.push(key.trim().to_owned());
+                self.values.insert(key.trim().to_owned(), text.trim().to_owned())
+            }
+            ("min_size", _) => self.values.insert(name, format!("[{text}]")),
+            // A flag takes `.01`, and TOML does not.
+            ("lr" | "weight_decay", _) => {
+                self.values.insert(name, value::number(&text).map_or(text, |x| x.to_string()))
+            }
+            _ => self.values.insert(name, text),
+        };
+    }
+
+    pub(crate) fn get(&self, key: &str) -> Option<&str> {
+        self.values.get(key).map(|text| value::unquoted(text))
+    }
+
+    /// Whether a translated key or flag has to give way.
+    pub(crate) fn replaces(&self, key: &str) -> bool {
+        let rivals: &[&str] = match key {
+            "epochs" | "steps" => &["epochs", "steps"],
+            "imgsz" => &["imgsz", "min_size", "max_size"],
+            "min_size" | "max_size" => &["imgsz", key],
+            // No detector is published on another backbone.
+            "weights" if self.get("backbone").is_some_and(|name| name != "resnet50") => return true,
+            _ if key.starts_with("augment.") => &["augment", key],
+            _ => &[key],
+        };
+        rivals.iter().any(|rival| self.values.contains_key(*rival))
+    }
+
+    /// What it says of the recipe, as `KEY=VALUE`.
+    pub(crate) fn assignments(&self) -> impl Iterator<Item = String> {
+        let is_key = |(key, _): &(&String, _)| FLAGGED_KEYS.contains(&key.as_str()) || self.assigned.contains(key);
+        self.values.iter().filter(is_key).map(|(key, text)| format!("{key}={text}"))
+    }
+}

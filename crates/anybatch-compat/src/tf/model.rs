@@ -1,0 +1,186 @@
+//! `model`. The network is replaced; how it samples, suppresses and resizes carries over.
+
+use anybatch_run::Result;
+
+use crate::NoteKind::{Differs, Translated, Unneeded};
+use crate::translator::{Translator, amount};
+use crate::value;
+
+const RCNN: &str = "model.faster_rcnn.";
+const PREDICTOR: &str = "model.faster_rcnn.second_stage_box_predictor.mask_rcnn_box_predictor";
+const SUPPRESSION: &str = "second_stage_post_processing.batch_non_max_suppression";
+const REPLACED: &str = "it describes the network that is replaced";
+
+/// A field, its default, and the key that means the same.
+const SAME: [(&str, f64, &str); 6] = [
+    ("first_stage_minibatch_size", 256.0, "rcnn.rpn_regions"),
+    ("first_stage_positive_balance_fraction", 0.5, "rcnn.rpn_positive_share"),
+    ("first_stage_nms_iou_threshold", 0.7, "rcnn.rpn_nms_iou"),
+    ("first_stage_max_proposals", 300.0, "rcnn.proposals"),
+    ("second_stage_batch_size", 64.0, "rcnn.roi_regions"),
+    ("second_stage_balance_fraction", 0.25, "rcnn.roi_positive_share"),
+];
+
+const OF_THE_NETWORK: &str = "first_stage_atrous_rate first_stage_box_predictor_conv_hyperparams \
+    first_stage_box_predictor_kernel_size first_stage_box_predictor_depth initial_crop_size maxpool_kernel_size \
+    maxpool_stride second_stage_box_predictor clip_anchors_to_image";
+const FOR_SPEED: &str = "inplace_batchnorm_update use_matmul_crop_and_resize use_matmul_gather_in_matcher \
+    use_static_balanced_label_sampler use_static_shapes use_static_shapes_for_eval use_partitioned_nms_in_first_stage \
+    use_combined_nms_in_first_stage resize_masks";
+const LOSS_WEIGHTS: &str = "first_stage_localization_loss_weight first_stage_objectness_loss_weight \
+    second_stage_localization_loss_weight second_stage_classification_loss_weight \
+    second_stage_mask_prediction_loss_weight";
+
+fn field(name: &str) -> String {
+    format!("{RCNN}{name}")
+}
+
+pub(super) fn translate(t: &mut Translator<'_>) -> Result<()> {
+    require_rcnn(t)?;
+    let predicts_masks = format!("{PREDICTOR}.predict_instance_masks");
+    let has_masks = t.switch(&predicts_masks, false);
+    t.set("model", if has_masks { "mask-rcnn" } else { "faster-rcnn" }, &predicts_masks);
+    replace_network(t);
+    weight_decay(t);
+    for (name, default, key) in SAME {
+        t.copy(&field(name), default, key);
+    }
+    suppression(t);
+    resizer(t);
+
+    t.note_any(Unneeded, RCNN, "num_classes", "the classes are the dataset's");
+    t.note_any(Unneeded, RCNN, OF_THE_NETWORK, REPLACED);
+    t.note_any(Unneeded, RCNN, FOR_SPEED, "anybatch chooses how a step runs");
+    t.note_any(Differs, RCNN, LOSS_WEIGHTS, "the losses are Detectron2's, which are scaled otherwise and each weigh 1");
+    let anchors =
+        "anchors are 32 to 512 pixels, in three shapes; `-- --set rcnn.anchor_scale=X` multiplies their sides";
+    t.note_any(Differs, RCNN, "first_stage_anchor_generator", anchors);
+    t.note_any(Unneeded, RCNN, "second_stage_classification_loss.weighted_softmax", "the class loss is a softmax");
+    t.only(&field("first_stage_nms_score_threshold"), "0", "proposals are chosen by rank");
+    for name in [
+        "hard_example_miner",
+        "second_stage_classification_loss.weighted_sigmoid",
+        "second_stage_classification_loss.weighted_sigmoid_focal",
+    ] {
+        if t.has(&field(name)) {
+            t.refuse(&field(name), "anybatch samples regions at random, and its class loss is a softmax; remove it");
+        }
+    }
+    Ok(())
+}
+
+/// Another kind of model differs in dozens of fields, and one line says more than a list of them.
+fn require_rcnn(t: &mut Translator<'_>) -> Result<()> {
+    const STAGES: &str = "model.faster_rcnn.number_of_stages";
+    let other = t.within("model").into_iter().find(|name| !name.starts_with("model.faster_rcnn"));
+    if let Some(kind) = other.as_ref().and_then(|name| name.split('.').nth(1)) {
+        let why = "only Faster and Mask R-CNN configs are translated; to train another model on the records, run \
+                   `anybatch train RECORDS --model ssd-mobilenet`";
+        t.refuse(&format!("model.{kind}"), why);
+    } else if !t.has("model.faster_rcnn") {
+        t.refuse("model.faster_rcnn", "the file has no such block; give a Faster or Mask R-CNN pipeline config");
+    }
+    if !(2..=3).contains(&t.count(STAGES, 2)) {
+        t.refuse(STAGES, "anybatch trains a whole detector; set it to 2, or to 3 with masks");
+    }
+    t.only(&field("first_stage_only"), "false", "anybatch trains a whole detector");
+    let rfcn = field("second_stage_box_predictor.rfcn_box_predictor");
+    if t.has(&rfcn) {
+        t.refuse(&rfcn, "anybatch has no R-FCN; start from a Faster R-CNN config");
+    }
+    t.verdict()
+}
+
+fn replace_network(t: &mut Translator<'_>) {
+    const CHECKPOINT: &str = "train_config.fine_tune_checkpoint";
+    let extractor = t.text(&field("feature_extractor.type")).unwrap_or("the feature extractor".into());
+    let extractor = if extractor == "faster_rcnn_inception_v2" { "Inception v2".into() } else { extractor };
+    let network =
+        t.own.get("backbone").map_or("ResNet-50 with an FPN (R50-FPN)".into(), |name| format!("{name} with an FPN"));
+    let checkpoint = t.text(CHECKPOINT);
+    let readable =
+        checkpoint.clone().filter(|file| [".safetensors", ".pth", ".pkl"].iter().any(|end| file.ends_with(end)));
+    let start = match (&readable, &checkpoint) {
+        _ if t.own.replaces("weights") => "",
+        (Some(_), _) => ", from fine_tune_checkpoint",
+        (None, Some(_)) => ", COCO-pretrained by Detectron2, and does not read the TensorFlow checkpoint",
+        (None, None) => ", COCO-pretrained by Detectron2; `-- --weights none` starts from scratch, as the config does",
+    };
+    let text = format!("{extractor} is replaced: anybatch trains {network}{start}");
+    t.note(Differs, &field("feature_extractor"), text);
+    t.set("weights", readable.unwrap_or("coco".into()), CHECKPOINT);
+    let restoring = "fine_tune_checkpoint_type fine_tune_checkpoint_version from_detection_checkpoint \
+                     load_all_detection_checkpoint_vars run_fine_tune_checkpoint_dummy_computation";
+    t.note_any(Unneeded, "train_config.", restoring, REPLACED);
+}
+
+/// TensorFlow gives each head a regularizer. `l2_regularizer`'s weight is a weight decay.
+fn weight_decay(t: &mut Translator<'_>) {
+    let (mut decays, mut source) = (Vec::new(), field("first_stage_box_predictor_conv_hyperparams"));
+    for name in t.within("model") {
+        if name.ends_with(".l2_regularizer.weight") || name.ends_with(".l2_regularizer") {
+            decays.push(if name.ends_with("weight") { t.number(&name, 1.0) } else { 1.0 });
+            source = name;
+        } else if name.contains(".l1_regularizer") {
+            t.refuse(&name, "anybatch has only weight decay; make it an l2_regularizer");
+        }
+    }
+    let applies = t.switch("train_config.add_regularization_loss", true);
+    let decay = decays.into_iter().filter(|_| applies).fold(0.0, f64::max);
+    t.set("weight_decay", amount(decay), &source);
+    if decay > 0.0 {
+        t.set("decay_norms_and_biases", false, &source);
+        t.note(Differs, &source, format!("the largest of the regularizers, {decay}, decays the whole network"));
+    }
+}
+
+fn suppression(t: &mut Translator<'_>) {
+    let section = field(&format!("{SUPPRESSION}."));
+    t.copy(&format!("{section}score_threshold"), 0.0, "eval.conf");
+    t.copy(&format!("{section}iou_threshold"), 0.6, "eval.iou");
+    t.copy(&format!("{section}max_total_detections"), 100.0, "eval.max_det");
+    t.note_any(Unneeded, &section, "max_detections_per_class", "COCO's scores count the best 100 of each class");
+    t.note_any(Unneeded, &section, "use_static_shapes use_combined_nms", "anybatch chooses how a step runs");
+    let converter = field("second_stage_post_processing.score_converter");
+    if t.text(&converter).is_some_and(|name| !value::means(&name, "SOFTMAX")) {
+        t.note(Differs, &converter, "scores are a softmax");
+    }
+}
+
+fn resizer(t: &mut Translator<'_>) {
+    let [keeping, fixed, identity, padding] = ["keep_aspect_ratio", "fixed_shape", "identity", "pad_to_multiple"]
+        .map(|kind| field(&format!("image_resizer.{kind}_resizer")));
+    let given: Vec<_> = [&keeping, &fixed, &identity, &padding].into_iter().filter(|kind| t.has(kind)).collect();
+    let [kind] = given[..] else {
+        let why = "it must hold one keep_aspect_ratio_resizer, fixed_shape_resizer, identity_resizer or pad_to_multiple_resizer";
+        return t.refuse(&field("image_resizer"), why);
+    };
+    t.written(kind);
+    if *kind == keeping {
+        let least = t.count(&format!("{kind}.min_dimension"), 600);
+        t.set("min_size", vec![least], &format!("{kind}.min_dimension"));
+        t.copy(&format!("{kind}.max_dimension"), 1024.0, "max_size");
+    } else if *kind == fixed {
+        let [width, height] = ["width", "height"].map(|side| t.count(&format!("{kind}.{side}"), 300));
+        t.set("imgsz", format!("{width}x{height}"), kind);
+        t.note(
+            Differs,
+            &format!("{kind}.width"),
+            format!("images are fitted inside {width}x{height}, and not stretched"),
+        );
+    } else {
+        t.set("imgsz", "native", kind);
+        t.note(Translated, kind, "images keep their own size");
+    }
+    let section = format!("{kind}.");
+    t.only(&format!("{section}convert_to_grayscale"), "false", "the network takes colour");
+    t.note_any(
+        Unneeded,
+        &section,
+        "pad_to_max_dimension per_channel_pad_value multiple",
+        "each group is padded as it needs",
+    );
+    if t.text(&format!("{section}resize_method")).is_some_and(|method| method != "BILINEAR") {
+        t.note(Differs, &format!("{section}resize_method"), "images are resized by the loader's one filter");
+    }
+}

@@ -1,0 +1,73 @@
+//! The dataset, and the image size, whose meaning depends on it.
+
+use std::cell::OnceCell;
+use std::path::PathBuf;
+
+use anybatch_dataset::{Dataset, Options};
+
+use crate::NoteKind::{Differs, Translated};
+use crate::translator::Translator;
+
+const STRIDE: u32 = 32;
+
+/// Opened only if a setting needs it.
+pub(super) struct Data {
+    path: Option<PathBuf>,
+    opened: OnceCell<Option<Dataset>>,
+}
+
+impl Data {
+    pub(super) fn named(t: &mut Translator<'_>) -> Self {
+        match t.text("data") {
+            Some(path) => t.set_data(path, "data"),
+            None if t.dataset().is_none() => t.refuse("data", "no dataset is downloaded; add data=data.yaml"),
+            None => {}
+        }
+        Self { path: t.dataset().map(PathBuf::from), opened: OnceCell::new() }
+    }
+
+    /// Why it cannot be opened is for `anybatch train` to say.
+    pub(super) fn get(&self) -> Option<&Dataset> {
+        self.opened.get_or_init(|| anybatch_dataset::open(self.path.as_ref()?, &Options::default()).ok()).as_ref()
+    }
+}
+
+pub(super) fn image_size(t: &mut Translator<'_>, data: &Data) {
+    match t.counts("imgsz").unwrap_or(vec![640])[..] {
+        [side] => {
+            let rounded = u64::from(side).next_multiple_of(STRIDE.into());
+            t.set("imgsz", rounded.to_string(), "imgsz");
+            if rounded != u64::from(side) {
+                t.note(Translated, "imgsz", format!("rounded up to {rounded}, as Ultralytics does"));
+            }
+        }
+        [first, second] if first == second || t.own.replaces("imgsz") => {
+            t.set("imgsz", format!("{first}x{second}"), "imgsz");
+        }
+        [first, second] => orient(t, data, first, second),
+        _ => t.refuse("imgsz", "it must be one side or two"),
+    }
+    if t.switch("rect", false) {
+        let text = "no longer needed, since the tensor always takes the images' shape; Ultralytics gives up mosaic \
+                    and shuffling for it, and here both stay, so add mosaic=0 to train without";
+        t.note(Differs, "rect", text);
+    }
+}
+
+/// Ultralytics trains at the longer side alone, so its users write a pair in either order.
+fn orient(t: &mut Translator<'_>, data: &Data, first: u32, second: u32) {
+    let (long, short) = (first.max(second), first.min(second));
+    let shapes = data.get().map(|data| {
+        let count =
+            |shape| data.train.samples().filter(|image| image.size.width.cmp(&image.size.height) == shape).count();
+        (count(std::cmp::Ordering::Greater), count(std::cmp::Ordering::Less), data.train.len())
+    });
+    let ((width, height), why) = match shapes {
+        Some((wide, tall, all)) if wide > tall => ((long, short), format!("{wide} of {all} training images are wide")),
+        Some((wide, tall, all)) if tall > wide => ((short, long), format!("{tall} of {all} training images are tall")),
+        Some(_) => ((first, second), "it has none, so the order stays".into()),
+        None => ((first, second), "it cannot be read, so the order stays".into()),
+    };
+    t.set("imgsz", format!("{width}x{height}"), "imgsz");
+    t.note(Translated, "imgsz", format!("read in the data's orientation, as {width} wide and {height} high ({why})"));
+}

@@ -1,0 +1,185 @@
+//! Ultralytics' `yolo train`, as of 8.4.
+
+mod data;
+mod model;
+mod optimizer;
+mod words;
+
+use std::path::{Path, PathBuf};
+
+use anybatch_run::Result;
+
+use self::data::Data;
+use crate::NoteKind::{Differs, Translated};
+use crate::own::Own;
+use crate::translator::Translator;
+use crate::value;
+
+/// A setting, its default, and the key that means the same.
+const SAME: [(&str, f64, &str); 18] = [
+    ("patience", 100.0, "patience"),
+    ("seed", 0.0, "seed"),
+    ("box", 7.5, "loss.box"),
+    ("cls", 0.5, "loss.cls"),
+    ("dfl", 1.5, "loss.dfl"),
+    ("hsv_h", 0.015, "augment.hue"),
+    ("hsv_s", 0.7, "augment.saturation"),
+    ("hsv_v", 0.4, "augment.value"),
+    ("degrees", 0.0, "augment.degrees"),
+    ("translate", 0.1, "augment.translate"),
+    ("scale", 0.5, "augment.scale"),
+    ("shear", 0.0, "augment.shear"),
+    ("flipud", 0.0, "augment.flip_vertical"),
+    ("fliplr", 0.5, "augment.flip"),
+    ("mosaic", 1.0, "augment.mosaic"),
+    ("iou", 0.7, "eval.iou"),
+    ("max_det", 300.0, "eval.max_det"),
+    ("lrf", 0.01, "lr_final"),
+];
+
+/// Settings, the default that they must keep, and why.
+const FIXED: [(&str, &str, &str); 12] = [
+    ("task", "detect", "anybatch's YOLO finds boxes, and `--model mask-rcnn` masks"),
+    ("mode", "train", "only training is translated, and `anybatch eval`, `predict` and `export` do the rest"),
+    ("time", "None", "a recipe's length is in epochs or steps, so that the hardware cannot change it"),
+    ("perspective bgr mixup cutmix copy_paste multi_scale", "0", "anybatch lacks this augmentation"),
+    ("fraction", "1", "anybatch trains on every image"),
+    ("single_cls", "False", "anybatch trains the data's own classes"),
+    ("classes", "None", "anybatch trains the data's own classes"),
+    ("cls_pw", "0", "classes are not weighted"),
+    ("cls_remap", "True", "a checkpoint's classes are always matched by name"),
+    ("distill_model", "None", "anybatch does not distil"),
+    ("split", "val", "training evaluates on val, and `anybatch eval --split` on another"),
+    ("augment agnostic_nms", "False", "evaluation makes one plain pass, and suppresses within each class"),
+];
+
+const UNNEEDED: [(&str, &str); 6] = [
+    ("verbose plots profile save save_dir", "a run always writes its weights and metrics"),
+    ("deterministic", "the order of the data and its augmentation always follow the seed"),
+    ("compile channels_last", "anybatch chooses how a step runs"),
+    (
+        "overlap_mask mask_ratio dropout dis pose kobj rle angle dlog dgrad dlam copy_paste_mode auto_augment erasing \
+         crop_fraction",
+        "training a detector does not use it",
+    ),
+    (
+        "save_json save_hybrid half int8 dnn nms end2end source vid_stride stream_buffer visualize retina_masks embed \
+         show save_frames save_txt save_conf save_crop show_labels show_conf show_boxes line_width boxes hide_labels \
+         hide_conf line_thickness format keras optimize dynamic simplify opset workspace tracker",
+        "it is for validating, predicting or exporting",
+    ),
+    ("label_smoothing v5loader", "Ultralytics has dropped it"),
+];
+
+pub(crate) fn translate<'a>(words: &[String], own: &'a Own) -> Result<Translator<'a>> {
+    let mut t = Translator::new(words::read(words)?, own);
+    for (names, wanted, why) in FIXED {
+        names.split(' ').for_each(|name| t.only(name, wanted, why));
+    }
+    for (names, why) in UNNEEDED {
+        t.unneeded(names, why);
+    }
+    for (name, default, key) in SAME {
+        t.copy(name, default, key);
+    }
+    if t.text("conf").is_some() {
+        t.copy("conf", 0.001, "eval.conf");
+    }
+    let closing = t.count("close_mosaic", 10);
+    t.set("augment.close_mosaic", format!("{closing}ep"), "close_mosaic");
+
+    let data = Data::named(&mut t);
+    data::image_size(&mut t, &data);
+    model::translate(&mut t);
+    let devices = devices(&mut t);
+    optimizer::translate(&mut t, &data, devices);
+    precision(&mut t);
+    keeping(&mut t);
+    run_folder(&mut t);
+    Ok(t)
+}
+
+/// Returns how many.
+fn devices(t: &mut Translator<'_>) -> u32 {
+    let Some(text) = t.text("device").map(|text| text.to_lowercase()) else { return 1 };
+    let names = value::items(&text);
+    let indices: Option<Vec<_>> = names.iter().map(|name| value::count(name.trim_start_matches("cuda:"))).collect();
+    match indices {
+        _ if names.is_empty() => {}
+        Some(indices) => t.flag("devices", indices, "device"),
+        None if names == ["cpu"] => t.flag("devices", ["cpu"], "device"),
+        None if names == ["cuda"] => t.flag("devices", [0], "device"),
+        None if names.iter().all(|name| *name == "-1") => {
+            t.flag("devices", 0..names.len(), "device");
+            t.note(
+                Differs,
+                "device",
+                "the first GPUs are taken, not the idlest; `anybatch devices` shows which are free",
+            );
+        }
+        None => t.refuse("device", "anybatch trains on CUDA GPUs and on the CPU; give indices, or cpu"),
+    }
+    names.len().max(1) as u32
+}
+
+fn precision(t: &mut Translator<'_>) {
+    match t.word("amp", &["True", "fp16", "False", "fp32", "bf16"]) {
+        // Both tools then mix precisions on a GPU, and not on a CPU.
+        "True" | "fp16" => {}
+        "bf16" => t.set("precision", "bf16", "amp"),
+        _ => t.set("precision", "fp32", "amp"),
+    }
+    if t.text("quantize").is_some_and(|bits| bits.contains('8')) {
+        t.refuse("quantize", "anybatch does not train for int8; remove it, and quantize the exported model");
+    }
+    t.unneeded("quantize", "evaluation is always at full precision");
+}
+
+/// What is kept in memory and on disk, and how often it is scored.
+fn keeping(t: &mut Translator<'_>) {
+    t.workers("workers");
+    if t.text("cache").is_some_and(|text| value::switch(&text) == Some(false)) {
+        t.flag("no_cache", [""; 0], "cache");
+    } else {
+        t.unneeded("cache", "decoded images are kept in the memory that is spare");
+    }
+    if !t.switch("val", true) {
+        t.flag("eval_every", ["100%"], "val");
+    }
+    let period = t.number("save_period", -1.0);
+    if period >= 1.0 {
+        t.flag("checkpoint_every", [format!("{period}ep")], "save_period");
+        t.note(Differs, "save_period", "only the newest two checkpoints are kept");
+    }
+}
+
+fn run_folder(t: &mut Translator<'_>) {
+    let resumes = t.text("resume").is_some_and(|text| value::switch(&text) != Some(false));
+    if resumes && t.text("model").is_some_and(|model| model::size_named(&model).is_none()) {
+        let why = "only the weights of Ultralytics' checkpoints are read; remove it to fine-tune them in a new run";
+        t.refuse("resume", why);
+    } else if t.switch("resume", false) {
+        t.flag("resume", [""; 0], "resume");
+        t.note(Translated, "resume", "it goes on with anybatch's own run of this command");
+    }
+    let (project, name, reuses) = (t.text("project"), t.text("name"), t.switch("exist_ok", false));
+    if reuses {
+        t.note(Differs, "exist_ok", "a run is never overwritten, so a folder that is taken is refused");
+    }
+    let source = match (&project, &name) {
+        (None, None) => return,
+        (_, Some(_)) => "name",
+        (Some(_), None) => "project",
+    };
+    let first = Path::new(project.as_deref().unwrap_or("runs/detect")).join(name.as_deref().unwrap_or("train"));
+    let numbered =
+        |number| if number == 1 { first.clone() } else { PathBuf::from(format!("{}-{number}", first.display())) };
+    let is_taken = |number: &u32| numbered(*number).read_dir().is_ok_and(|mut entries| entries.next().is_some());
+    let taken = (1..u32::MAX).take_while(is_taken).count() as u32;
+    let number = match (reuses, resumes || t.own.replaces("resume")) {
+        (true, _) => 1,
+        (false, true) => taken.max(1),
+        (false, false) => taken + 1,
+    };
+    t.flag("out", [numbered(number).display()], source);
+}

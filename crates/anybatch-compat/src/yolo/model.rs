@@ -1,0 +1,83 @@
+//! `model`, `pretrained` and `freeze`.
+
+use std::path::Path;
+
+use crate::NoteKind::{Differs, Translated};
+use crate::translator::Translator;
+use crate::{value, yaml};
+
+const MODELS: [&str; 5] = ["yolov8n", "yolov8s", "yolov8m", "yolov8l", "yolov8x"];
+/// A run may have begun with another run's weights, and that one with a third's.
+const MOST_RUNS_BACK: usize = 16;
+
+pub(super) fn size_named(model: &str) -> Option<&'static str> {
+    let stem = Path::new(model).file_stem()?;
+    MODELS.into_iter().find(|name| stem == *name)
+}
+
+/// For `RUN/weights/best.pt`, the model that `RUN/args.yaml` names.
+fn size_trained(weights: &str) -> Option<&'static str> {
+    let started_from = |weights: &String| {
+        let arguments = Path::new(weights).parent()?.parent()?.join("args.yaml");
+        Some(yaml::read(&arguments).ok()?.remove("model")?.text)
+    };
+    std::iter::successors(Some(weights.to_owned()), started_from)
+        .take(MOST_RUNS_BACK)
+        .find_map(|file| size_named(&file))
+}
+
+pub(super) fn translate(t: &mut Translator<'_>) {
+    let given = t.text("model");
+    let model = given.as_deref().unwrap_or_default();
+    let (is_layout, exists) =
+        (Path::new(model).extension().is_some_and(|end| end == "yaml" || end == "yml"), Path::new(model).is_file());
+    // Ultralytics downloads a published model that it does not find, and adds `.pt` to a bare name.
+    let is_published = given.is_none() || (size_named(model).is_some() && !exists);
+    let is_other_family =
+        !exists && Path::new(model).file_name().is_some_and(|name| name.to_string_lossy().starts_with("yolo"));
+    match size_named(model).or_else(|| size_trained(model)) {
+        Some(size) => t.set("model", size, "model"),
+        None if t.own.replaces("model") => {}
+        None if given.is_none() => t.refuse("model", "Ultralytics' default is not a YOLOv8; add model=yolov8n.pt"),
+        None if is_layout || is_other_family => {
+            t.refuse("model", "anybatch has yolov8n to yolov8x; choose one of those");
+        }
+        None => {
+            t.refuse("model", "its name does not tell the size; if it is a YOLOv8, say which by `-- --model NAME`");
+        }
+    }
+    if is_layout && exists {
+        t.note(Differs, "model", "the file is not read; the network has Ultralytics' standard layout");
+    }
+
+    let pretrained = t.text("pretrained").unwrap_or("True".into());
+    match value::switch(&pretrained) {
+        None if size_named(&pretrained) == size_named(model) && is_missing_but_published(&pretrained) => {
+            t.set("weights", "coco", "pretrained");
+        }
+        None => t.set("weights", pretrained, "pretrained"),
+        Some(false) => t.set("weights", "none", "pretrained"),
+        Some(true) if is_layout => {
+            t.set("weights", "none", "model");
+            t.note(Translated, "model", "a layout has no weights, so training starts from scratch, as in Ultralytics");
+        }
+        Some(true) => t.set("weights", if is_published || is_other_family { "coco" } else { model }, "model"),
+    }
+    freeze(t);
+}
+
+fn is_missing_but_published(weights: &str) -> bool {
+    size_named(weights).is_some() && !Path::new(weights).exists()
+}
+
+fn freeze(t: &mut Translator<'_>) {
+    let Some(text) = t.text("freeze") else { return };
+    let layers: Vec<_> = if value::is_list(&text) || text.contains(',') {
+        value::items(&text).iter().map(|layer| format!("model.{layer}")).collect()
+    } else {
+        Some(t.count("freeze", 0)).filter(|&count| count > 0).map(|count| count.to_string()).into_iter().collect()
+    };
+    if !layers.is_empty() {
+        t.set("freeze", layers, "freeze");
+    }
+}
