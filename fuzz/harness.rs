@@ -30,7 +30,9 @@ fn framed(payload: &[u8]) -> Vec<u8> {
 pub fn read(data: &str, files: &[&str], mut bytes: &[u8]) {
     let root = FOLDER.path().join("set");
     // A configuration could lead the reader anywhere on the disk.
-    if files.contains(&"data.yaml") && bytes.iter().any(|byte| b"/\\\0".contains(byte)) || bytes.windows(2).any(|pair| pair == b".." && files.contains(&"data.yaml")) {
+    if files.contains(&"data.yaml") && bytes.iter().any(|byte| b"/\\\0".contains(byte))
+        || bytes.windows(2).any(|pair| pair == b".." && files.contains(&"data.yaml"))
+    {
         return;
     }
     if files == ["a.png"] {
@@ -38,7 +40,8 @@ pub fn read(data: &str, files: &[&str], mut bytes: &[u8]) {
         fs::write(root.join("a.txt"), "0 0.1 0.1 0.9 0.1 0.5 0.8").unwrap();
     }
     for (index, file) in files.iter().enumerate() {
-        let end = bytes.windows(SEPARATOR.len()).position(|window| window == SEPARATOR).filter(|_| index + 1 < files.len());
+        let end =
+            bytes.windows(SEPARATOR.len()).position(|window| window == SEPARATOR).filter(|_| index + 1 < files.len());
         let own = &bytes[..end.unwrap_or(bytes.len())];
         fs::write(root.join(file), if *file == "a.record" { framed(own) } else { own.to_vec() }).unwrap();
         bytes = end.map_or(&[], |end| &bytes[end + SEPARATOR.len()..]);

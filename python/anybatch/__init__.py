@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from . import _environment
 from ._engine import VERSION as __version__  # noqa: N811
 from ._engine import AnybatchError, LoaderReport, Plan, RefusedError, RunError
+from .callbacks import StopTraining
 from .run import Predictions, Run, load, train
 
 _environment.prepare()
@@ -47,6 +48,7 @@ __all__ = [
     "Run",
     "RunError",
     "Step",
+    "StopTraining",
     "__version__",
     "load",
     "train",

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from . import _engine
+from .callbacks import Audience, Callback
 
 Location = str | os.PathLike[str]
 Option = str | int | float | os.PathLike[str] | Sequence[str | int] | None
@@ -53,6 +54,11 @@ class Run:
         best = self.path / "best.safetensors"
         return best if best.exists() else self.last
 
+    @property
+    def report(self) -> Path:
+        """The page of curves and pictures."""
+        return self.path / "report.html"
+
     def predict(self, *inputs: Location | Sequence[Location], **options: Option) -> Predictions:
         """Runs the best weights on images, videos and folders, as `anybatch predict` does.
 
@@ -76,8 +82,12 @@ def load(path: Location) -> Run:
     return Run(Path(path).absolute())
 
 
-def _call(command: str, flags: Iterable[str], *paths: Location) -> str:
-    return _engine.call([command, *flags, "--", *map(os.fspath, paths)])
+def _call(command: str, flags: Iterable[str], *paths: Location, callbacks: Iterable[Callback] = ()) -> str:
+    audience = Audience(callbacks)
+    result = _engine.call([command, *flags, "--", *map(os.fspath, paths)], audience)
+    if audience.failure:
+        raise audience.failure
+    return result
 
 
 def _flags(options: Mapping[str, Option]) -> Iterator[str]:
@@ -90,15 +100,16 @@ def _flags(options: Mapping[str, Option]) -> Iterator[str]:
             yield f"--{name.replace('_', '-')}={os.fspath(value) if isinstance(value, os.PathLike) else value}"
 
 
-def train(data: Location, *, set: Mapping[str, object] | None = None, **options: Option) -> Run:
+def train(data: Location, *, set: Mapping[str, object] | None = None, callbacks: Iterable[Callback] = (), **options: Option) -> Run:
     """Trains a model, as `anybatch train` does.
 
     Each of that command's flags is a keyword, such as `model="yolov8n"`, `memory="4GiB"` or `micro_batch=2`.
     `imgsz` may be `(width, height)`. `set` takes any recipe key: `set={"augment.mosaic": 0.5}`.
+    Each of `callbacks` gets every row of `Run.metrics` as it is written, and may raise `StopTraining`.
 
     Raises `RefusedError` if the run cannot begin, and `RunError` if it fails later.
     """
     settings = [
         f"--set={key}={json.dumps(value, default=os.fspath, ensure_ascii=False)}" for key, value in (set or {}).items()
     ]
-    return Run(_engine.train([*_flags(options), *settings, "--", os.fspath(data)]).absolute())
+    return Run(Path(_call("train", [*_flags(options), *settings], data, callbacks=callbacks)).absolute())

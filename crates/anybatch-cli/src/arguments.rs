@@ -15,7 +15,17 @@ use crate::predict::PredictArgs;
 
 /// Train vision models at any batch and any resolution, in the memory there is.
 #[derive(Parser)]
-#[command(name = "anybatch", version, arg_required_else_help = true)]
+#[command(
+    name = "anybatch",
+    version,
+    arg_required_else_help = true,
+    after_help = "\
+Examples:
+  anybatch demo
+  anybatch check VOC2007
+  anybatch train data.yaml --model yolov8n --imgsz 1920x1080 --batch 16 --memory 2GiB
+  anybatch predict runs/football-yolov8n match.mp4"
+)]
 pub(crate) struct Cli {
     #[command(subcommand)]
     pub(crate) command: Command,
@@ -52,6 +62,8 @@ pub(crate) enum Command {
     Predict(Box<PredictArgs>),
     /// Write a run's model as ONNX, or as its source tool's checkpoint, and print the files
     Export(ExportArgs),
+    /// Train by another tool's command line or config
+    Compat(crate::compat::CompatArgs),
 }
 
 #[derive(Parser)]
@@ -78,7 +90,7 @@ pub(crate) struct TrainArgs {
     /// How often to save all that --resume needs
     #[arg(long, value_name = "INTERVAL", default_value = "10min")]
     checkpoint_every: Interval,
-    /// Go on from the run folder's last checkpoint, if there is a run there; the recipe must be the same
+    /// Go on from the run folder's last checkpoint, if there is a run there; the recipe must be the same, or only longer
     #[arg(long)]
     resume: bool,
     #[command(flatten)]
@@ -136,6 +148,9 @@ struct RecipeArgs {
     /// The run's length in updates; 0 writes the initial weights
     #[arg(long, value_name = "N")]
     steps: Option<u32>,
+    /// Stop after this many evaluations without a better score; 0 never does
+    #[arg(long, value_name = "N")]
+    patience: Option<u32>,
     /// The learning rate
     #[arg(long)]
     lr: Option<f64>,
@@ -250,7 +265,9 @@ impl RecipeArgs {
                 }
             )*};
         }
-        flags_named_as_their_keys!(model, weights, batch, group, imgsz, epochs, steps, seed, precision, freeze);
+        flags_named_as_their_keys!(
+            model, weights, batch, group, imgsz, epochs, steps, patience, seed, precision, freeze
+        );
         flags_named_as_their_keys!(lr, lr_schedule, warmup, optimizer, weight_decay, backbone, min_size, max_size);
         if self.skip_bad {
             choices.set("skip_bad", true);

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use anybatch_run::recipe::ImageSize;
-use anybatch_run::{Error, Result, Runtime, Worker};
+use anybatch_run::{Error, Result, Runtime};
 use clap::Args;
 
 use crate::console::Console;
@@ -48,9 +48,8 @@ pub(crate) struct ConvertArgs {
 
 impl CheckArgs {
     /// With errors, the report is still the result, so it is printed before the refusal.
-    pub(crate) fn run(&self, runtime: &dyn Runtime) -> Result<String> {
-        let report =
-            anybatch_run::check(&self.data, self.classes, self.imgsz, runtime, &Console::new(&Worker::default()))?;
+    pub(crate) fn run(&self, runtime: &dyn Runtime, console: &Console<'_>) -> Result<String> {
+        let report = anybatch_run::check(&self.data, self.classes, self.imgsz, runtime, console)?;
         let text =
             if self.json { serde_json::to_string(&report).expect("it has string keys") } else { report.to_string() };
         let Some(first) = report.first_error() else { return Ok(text) };
@@ -60,9 +59,8 @@ impl CheckArgs {
 }
 
 impl ConvertArgs {
-    pub(crate) fn run(&self, runtime: &dyn Runtime) -> Result<String> {
-        let files =
-            anybatch_run::convert(&self.data, &self.out, self.skip_bad, runtime, &Console::new(&Worker::default()))?;
+    pub(crate) fn run(&self, runtime: &dyn Runtime, console: &Console<'_>) -> Result<String> {
+        let files = anybatch_run::convert(&self.data, &self.out, self.skip_bad, runtime, console)?;
         Ok(files.iter().map(|file| file.display().to_string()).collect::<Vec<_>>().join("\n"))
     }
 }

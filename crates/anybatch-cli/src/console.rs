@@ -1,19 +1,31 @@
 //! Shows a run on stderr: a bar on a terminal, and plain lines in a log.
 
+use std::ffi::OsString;
 use std::io::{self, Write};
+use std::path::Path;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use anybatch_compat::command_line;
 use anybatch_memory::Bytes;
+use anybatch_run::recipe::Recipe;
 use anybatch_run::{Event, FrameScores, Observer, Scores, StepRow, Worker, duration};
 use indicatif::{ProgressBar, ProgressStyle};
+use serde::Serialize;
+
+use crate::Audience;
 
 /// In a log, a step is reported at most this often, apart from the first and the last.
 const LOG_EVERY: Duration = Duration::from_secs(20);
 /// The weight of the newest step in the smoothed speed and loss.
 const SMOOTHING: f64 = 0.2;
 
-pub(crate) struct Console {
+pub(crate) struct Console<'a> {
+    audience: Option<&'a dyn Audience>,
+    /// The command line without the program's name, if it is `train`.
+    command: Option<&'a [OsString]>,
+    is_asked_to_stop: AtomicBool,
     bar: ProgressBar,
     run: Mutex<Option<Run>>,
     /// When a pass that is not training began, or was last reported in a log.
@@ -69,14 +81,57 @@ impl Run {
     }
 }
 
-impl Console {
-    pub(crate) fn new(worker: &Worker) -> Self {
-        let bar = if worker.leads() { ProgressBar::new(0) } else { ProgressBar::hidden() };
-        Self { bar, run: Mutex::new(None), pass_logged: Mutex::new(None), worker: worker.clone() }
+/// The same arguments, for this run folder.
+fn resume_command(arguments: &[OsString], run: &Path) -> String {
+    let mut words: Vec<_> = arguments.iter().skip(1).map(|word| word.to_string_lossy()).collect();
+    let mut operands = words.split_off(words.iter().position(|word| word == "--").unwrap_or(words.len()));
+    if !words.iter().any(|word| word == "--out" || word.starts_with("--out=")) {
+        words.extend(["--out".into(), run.to_string_lossy()]);
+    }
+    words.retain(|word| word != "--resume");
+    words.push("--resume".into());
+    words.append(&mut operands);
+    command_line(words.iter().map(|word| &**word))
+}
+
+impl<'a> Console<'a> {
+    pub(crate) fn new(worker: &Worker, audience: Option<&'a dyn Audience>) -> Self {
+        let draws = worker.leads() && !audience.is_some_and(Audience::has_screen);
+        Self {
+            audience,
+            command: None,
+            is_asked_to_stop: AtomicBool::new(false),
+            bar: if draws { ProgressBar::new(0) } else { ProgressBar::hidden() },
+            run: Mutex::new(None),
+            pass_logged: Mutex::new(None),
+            worker: worker.clone(),
+        }
+    }
+
+    pub(crate) fn resumes_by(&mut self, command: &'a [OsString]) {
+        self.command = Some(command);
     }
 
     fn line(&self, text: &str) {
-        self.bar.suspend(|| writeln!(io::stderr(), "{text}").ok());
+        match self.audience.filter(|audience| audience.has_screen()) {
+            Some(audience) => audience.show(text),
+            None => self.bar.suspend(|| writeln!(io::stderr(), "{text}").unwrap_or(())),
+        }
+    }
+
+    fn tell_audience(&self, row: &impl Serialize) {
+        let audience = self.audience.filter(|_| self.worker.leads());
+        if audience.is_some_and(|audience| audience.hear(&serde_json::to_string(row).expect("rows have string keys"))) {
+            self.is_asked_to_stop.store(true, Ordering::Relaxed);
+        }
+    }
+
+    fn resumable(&self, run: &Path, step: u64) {
+        let recipe = run.join("recipe.toml");
+        let stored = Recipe::read(&recipe).map(|stored| stored.data).unwrap_or_default();
+        let by_recipe = ["train".into(), stored.into(), "--recipe".into(), recipe.into()];
+        self.line(&format!("saved    after step {step}"));
+        self.line(&format!("resume   {}", resume_command(self.command.unwrap_or(&by_recipe), run)));
     }
 
     fn draw(&self, prefix: String, done: u64, total: u64) {
@@ -110,10 +165,8 @@ impl Console {
             run.logged = Some(Instant::now());
         }
     }
-}
 
-impl Observer for Console {
-    fn on(&self, event: Event<'_>) {
+    fn show(&self, event: Event<'_>) {
         let mut run = self.run.lock().expect("nothing panics while showing an event");
         match (event, run.as_mut()) {
             (Event::Trouble(text), _) if self.worker.ranks > 1 => {
@@ -143,12 +196,28 @@ impl Observer for Console {
                 headline(&row.eval),
                 if is_best { "  best" } else { "" }
             )),
+            (Event::Resumable { run, step }, _) => self.resumable(run, step),
             (Event::Stepped(_) | Event::Evaluated { .. }, None) => {}
         }
     }
 }
 
-impl Drop for Console {
+impl Observer for Console<'_> {
+    fn on(&self, event: Event<'_>) {
+        self.show(event);
+        match event {
+            Event::Stepped(row) => self.tell_audience(row),
+            Event::Evaluated { row, .. } => self.tell_audience(row),
+            _ => {}
+        }
+    }
+
+    fn wants_to_stop(&self) -> bool {
+        self.is_asked_to_stop.load(Ordering::Relaxed)
+    }
+}
+
+impl Drop for Console<'_> {
     fn drop(&mut self) {
         self.bar.finish_and_clear();
     }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anybatch_run::recipe::ImageSize;
-use anybatch_run::{ExportJob, Format, Result, Runtime, Worker};
+use anybatch_run::{ExportJob, Format, Result, Runtime};
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
@@ -38,10 +38,10 @@ fn formats() -> impl TypedValueParser<Value = Format> {
 
 impl ExportArgs {
     /// Returns the files written, one a line.
-    pub(crate) fn run(&self, runtime: &dyn Runtime) -> Result<String> {
+    pub(crate) fn run(&self, runtime: &dyn Runtime, console: &Console<'_>) -> Result<String> {
         let Self { format, imgsz, opset, .. } = *self;
         let job = ExportJob { run: self.run.clone(), format, out: self.out.clone(), imgsz, opset };
-        let files = anybatch_run::export(&job, runtime, &Console::new(&Worker::default()))?;
+        let files = anybatch_run::export(&job, runtime, console)?;
         Ok(files.iter().map(|file| file.to_string_lossy()).collect::<Vec<_>>().join("\n"))
     }
 }

@@ -1,7 +1,9 @@
 //! The `anybatch` command. Results go to stdout, progress and messages to stderr.
 
 mod arguments;
+mod audience;
 mod check;
+mod compat;
 mod console;
 mod devices;
 mod export;
@@ -13,10 +15,15 @@ use std::ffi::OsString;
 use std::fmt::Write as _;
 use std::io::{self, Write};
 
-use anybatch_run::{Error, FrameScores, ObjectScores, Placement, Result, Runtime, Scores, Worker, scenes};
+use anybatch_run::{
+    Error, Event, FrameScores, ObjectScores, Observer, Placement, Result, Runtime, Scores, Worker, scenes,
+};
 use clap::Parser;
 
 use crate::arguments::{Cli, Command, EvalArgs, MachineArgs, PlanArgs};
+pub use crate::audience::Audience;
+use crate::audience::Relay;
+use crate::compat::{CompatArgs, Translated};
 use crate::console::Console;
 use crate::machine::Machine;
 
@@ -35,13 +42,16 @@ pub fn main(arguments: &[OsString], runtime: &dyn Runtime) -> Result<u8> {
         }
     };
     let worker = Worker::from_environment();
+    let caller = Caller { arguments, runtime, audience: None };
     if let Ok(Some(worker @ Worker { meeting_place: Some(folder), .. })) = &worker {
         workers::die_with_parent();
-        let outcome = execute(cli.command, arguments, Some(worker), runtime);
+        let relay = Relay::from_environment();
+        let outcome =
+            execute(cli.command, Some(worker), Caller { audience: relay.as_ref().map(|relay| relay as _), ..caller });
         return Ok(if workers::report(outcome, worker, folder, runtime) { 0 } else { FAILED });
     }
     let leads = worker.iter().flatten().all(Worker::leads);
-    let (status, message) = match worker.and_then(|worker| execute(cli.command, arguments, worker.as_ref(), runtime)) {
+    let (status, message) = match worker.and_then(|worker| execute(cli.command, worker.as_ref(), caller)) {
         Ok(_) if !leads => return Ok(0),
         Ok(result) => return Ok(if writeln!(io::stdout(), "{result}").is_ok() { 0 } else { FAILED }),
         Err(Error::Refused(message)) => (REFUSED, format!("error: {}", message.trim_start_matches("error: "))),
@@ -54,26 +64,46 @@ pub fn main(arguments: &[OsString], runtime: &dyn Runtime) -> Result<u8> {
 }
 
 /// A command for a program: returns what would go to stdout, or the error.
-pub fn call(arguments: &[OsString], runtime: &dyn Runtime) -> Result<String> {
+pub fn call(arguments: &[OsString], runtime: &dyn Runtime, audience: Option<&dyn Audience>) -> Result<String> {
     let cli = Cli::try_parse_from([OsString::from("anybatch")].iter().chain(arguments)).map_err(|usage| {
         let text = usage.to_string();
         Error::Refused(text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default().to_owned())
     })?;
-    execute(cli.command, arguments, Worker::from_environment()?.as_ref(), runtime)
+    execute(cli.command, Worker::from_environment()?.as_ref(), Caller { arguments, runtime, audience })
+}
+
+#[derive(Clone, Copy)]
+struct Caller<'a> {
+    arguments: &'a [OsString],
+    runtime: &'a dyn Runtime,
+    audience: Option<&'a dyn Audience>,
+}
+
+fn run_translated(compat: &CompatArgs, console: &Console<'_>, caller: Caller<'_>) -> Result<String> {
+    let translated @ Translated { translation, only_prints } = &compat.translate()?;
+    translation.notes.iter().for_each(|note| console.on(Event::Fact("note", &note.to_string())));
+    if *only_prints {
+        return Ok(translation.command_line());
+    }
+    console.on(Event::Fact("command", &translation.command_line()));
+    call(&translated.arguments(), caller.runtime, caller.audience)
 }
 
 /// `worker` is this process, if it was started as one.
-fn execute(command: Command, arguments: &[OsString], worker: Option<&Worker>, runtime: &dyn Runtime) -> Result<String> {
+fn execute(command: Command, worker: Option<&Worker>, caller: Caller<'_>) -> Result<String> {
+    let Caller { arguments, runtime, audience } = caller;
+    let mut console = Console::new(&worker.cloned().unwrap_or_default(), audience);
     let inspect = || Machine::inspect(runtime.torch_build().as_ref());
     let wanted = match &command {
-        Command::Check(check) => return check.run(runtime),
-        Command::Convert(convert) => return convert.run(runtime),
+        Command::Check(check) => return check.run(runtime, &console),
+        Command::Convert(convert) => return convert.run(runtime, &console),
+        Command::Compat(compat) => return run_translated(compat, &console, caller),
         Command::Devices { json: true } => return Ok(serde_json::to_string(&inspect()).expect("it has string keys")),
         Command::Devices { json: false } => return Ok(inspect().table()),
         Command::Eval(eval) if eval.run.is_none() => {
             return score_results(eval).map(|scores| shown(&scores, eval.json));
         }
-        Command::Export(export) => return export.run(runtime),
+        Command::Export(export) => return export.run(runtime, &console),
         Command::Demo { devices, .. } => &MachineArgs::on(devices.as_ref()),
         Command::Train(train) => &train.machine,
         Command::Plan(plan) => &plan.train.machine,
@@ -86,35 +116,36 @@ fn execute(command: Command, arguments: &[OsString], worker: Option<&Worker>, ru
         let remedy = "name one, or give each a command with inputs of its own";
         return Err(Error::Refused(format!("predict runs on one device; {remedy}")));
     } else if worker.is_none() && devices.len() > 1 {
-        return workers::supervise(arguments, devices.len(), runtime);
+        return workers::supervise(arguments, devices.len(), runtime, audience);
+    } else if matches!(command, Command::Train(_)) {
+        console.resumes_by(arguments);
     }
-    run_here(command, placement, runtime)
+    run_here(command, placement, runtime, &console)
 }
 
-fn run_here(command: Command, placement: Placement, runtime: &dyn Runtime) -> Result<String> {
-    let console = Console::new(&placement.worker);
+fn run_here(command: Command, placement: Placement, runtime: &dyn Runtime, console: &Console<'_>) -> Result<String> {
     let job = match command {
         Command::Demo { out, .. } => scenes::demo(out, placement)?,
         Command::Train(train) => train.job(placement)?,
         Command::Plan(plan) => {
             let PlanArgs { json, train } = *plan;
-            let forecast = anybatch_run::plan(&train.job(placement)?, runtime, &console)?;
+            let forecast = anybatch_run::plan(&train.job(placement)?, runtime, console)?;
             return Ok(if json { forecast.to_json().to_string() } else { forecast.to_string() });
         }
         Command::Eval(eval) => {
             let (run, data) = (eval.run.as_deref().expect("results were scored before"), eval.data.as_deref());
-            let scores = anybatch_run::evaluate_run(run, data, &eval.split, &placement, runtime, &console)?;
+            let scores = anybatch_run::evaluate_run(run, data, &eval.split, &placement, runtime, console)?;
             return Ok(shown(&scores, eval.json));
         }
         Command::Predict(predict) => {
-            return anybatch_run::predict(&predict.job(placement), runtime, &console)
+            return anybatch_run::predict(&predict.job(placement), runtime, console)
                 .map(|out| out.display().to_string());
         }
-        Command::Check(_) | Command::Convert(_) | Command::Export(_) | Command::Devices { .. } => {
+        Command::Check(_) | Command::Convert(_) | Command::Compat(_) | Command::Export(_) | Command::Devices { .. } => {
             unreachable!("it needs no placement")
         }
     };
-    anybatch_run::train(&job, runtime, &console).map(|out| out.display().to_string())
+    anybatch_run::train(&job, runtime, console).map(|out| out.display().to_string())
 }
 
 fn score_results(eval: &EvalArgs) -> Result<Scores> {

@@ -10,9 +10,11 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::Duration;
 use std::{env, fs, io, thread};
 
-use anybatch_run::{Error, MEETING_PLACE, Result, Runtime, Worker};
-use rustix::process::{Signal, set_parent_process_death_signal};
+use anybatch_run::{Deferral, Error, MEETING_PLACE, Result, Runtime, Worker};
+use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal};
 use serde::{Deserialize, Serialize};
+
+use crate::audience::{Audience, Listener};
 
 /// Unlike `-m anybatch`, this imports nothing from the working directory.
 const WORKER: &str =
@@ -59,7 +61,7 @@ impl Drop for Crew {
     }
 }
 
-fn start(rank: usize, count: usize, arguments: &[OsString], folder: &Path, python: &Path) -> io::Result<Child> {
+fn command_for(rank: usize, count: usize, arguments: &[OsString], folder: &Path, python: &Path) -> Command {
     let mut command = Command::new(python);
     command.args(["-c", WORKER]).args(arguments).stdin(Stdio::null()).env(MEETING_PLACE, folder);
     for (name, number) in [("RANK", rank), ("LOCAL_RANK", rank), ("WORLD_SIZE", count), ("LOCAL_WORLD_SIZE", count)] {
@@ -72,7 +74,7 @@ fn start(rank: usize, count: usize, arguments: &[OsString], folder: &Path, pytho
             command.env(name, value);
         }
     }
-    command.spawn()
+    command
 }
 
 /// A worker that was killed could not say so, and the others' errors are only its echo.
@@ -98,19 +100,39 @@ fn first_error(statuses: &[Option<ExitStatus>], folder: &Path) -> Error {
 }
 
 /// Runs the command line on `count` workers, and returns the leader's result.
-pub(crate) fn supervise(arguments: &[OsString], count: usize, runtime: &dyn Runtime) -> Result<String> {
+pub(crate) fn supervise(
+    arguments: &[OsString],
+    count: usize,
+    runtime: &dyn Runtime,
+    audience: Option<&dyn Audience>,
+) -> Result<String> {
     let cannot = |error: io::Error| Error::Failed(format!("cannot run the workers: {error}"));
     let (folder, python) = (tempfile::Builder::new().prefix("anybatch-").tempdir().map_err(cannot)?, runtime.python()?);
-    let mut crew = Crew(Vec::new());
+    let (mut crew, mut listener) = (Crew(Vec::new()), None);
+    let (deferral, mut is_stopping) = (Deferral::begin(runtime, true)?, false);
     for rank in 0..count {
-        crew.0.push(start(rank, count, arguments, folder.path(), &python).map_err(cannot)?);
+        let mut command = command_for(rank, count, arguments, folder.path(), &python);
+        if let Some(audience) = audience.filter(|_| rank == 0) {
+            listener = Some(Listener::attach(&mut command, audience).map_err(cannot)?);
+        }
+        crew.0.push(command.spawn().map_err(cannot)?);
     }
     loop {
-        thread::sleep(POLL);
+        match &mut listener {
+            Some(listener) => listener.serve(POLL).map_err(cannot)?,
+            None => thread::sleep(POLL),
+        }
         let statuses = crew.0.iter_mut().map(Child::try_wait).collect::<io::Result<Vec<_>>>().map_err(cannot)?;
-        runtime.check_interrupt()?;
+        if deferral.is_interrupted()? && !is_stopping {
+            // Workers that are training save first. Before that there is nothing to save, and it ends them.
+            let living = crew.0.iter().zip(&statuses).filter(|(_, status)| status.is_none());
+            living.for_each(|(child, _)| kill_process(Pid::from_child(child), Signal::TERM).unwrap_or(()));
+            is_stopping = true;
+        }
         if statuses.iter().flatten().any(|status| !status.success()) {
-            return Err(first_error(&statuses, folder.path()));
+            let was_ended = |status: &ExitStatus| is_stopping && status.signal().is_some();
+            let has_no_cause = statuses.iter().flatten().any(was_ended);
+            return Err(if has_no_cause { Error::Interrupted } else { first_error(&statuses, folder.path()) });
         } else if statuses.iter().all(Option::is_some) {
             return fs::read_to_string(folder.path().join(RESULT)).map_err(cannot);
         }

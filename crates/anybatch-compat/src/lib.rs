@@ -93,14 +93,18 @@ pub struct Translation {
 }
 
 impl Translation {
-    /// `anybatch train ...`, quoted for a POSIX shell.
     pub fn command_line(&self) -> String {
-        let quoted = |word: &String| {
-            let is_plain = !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() || "-_./=:,+%@".contains(c));
-            if is_plain { word.clone() } else { format!("'{}'", word.replace('\'', r"'\''")) }
-        };
-        format!("anybatch train {}", self.arguments.iter().map(quoted).collect::<Vec<_>>().join(" "))
+        command_line(self.arguments.iter().map(String::as_str))
     }
+}
+
+/// `anybatch train` with these arguments, quoted for a POSIX shell.
+pub fn command_line<'a>(arguments: impl Iterator<Item = &'a str>) -> String {
+    let quoted = |word: &str| {
+        let is_plain = !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() || "-_./=:,+%@".contains(c));
+        if is_plain { word.to_owned() } else { format!("'{}'", word.replace('\'', r"'\''")) }
+    };
+    format!("anybatch train {}", arguments.map(quoted).collect::<Vec<_>>().join(" "))
 }
 
 /// `theirs` are the tool's arguments. `ours` are those after `--`: any of `anybatch train`'s, the dataset included,

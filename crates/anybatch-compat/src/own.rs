@@ -8,7 +8,7 @@ use crate::flags::is_flag;
 use crate::value;
 
 /// The keys that have a flag of their own, in the order in which they are printed.
-pub(crate) const FLAGGED_KEYS: [&str; 18] = [
+pub(crate) const FLAGGED_KEYS: [&str; 19] = [
     "model",
     "backbone",
     "weights",
@@ -19,6 +19,7 @@ pub(crate) const FLAGGED_KEYS: [&str; 18] = [
     "group",
     "epochs",
     "steps",
+    "patience",
     "optimizer",
     "lr",
     "lr_schedule",

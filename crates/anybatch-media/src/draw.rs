@@ -16,7 +16,7 @@ const HUE_STEP: f32 = 0.381_966;
 
 type Colour = [u8; 3];
 
-fn colour_of(class: u32) -> Colour {
+pub fn colour_of(class: u32) -> [u8; 3] {
     let sextant = (class as f32 * HUE_STEP).fract() * 6.0;
     [0.0, 4.0, 2.0].map(|shift: f32| {
         let level = (((sextant + shift) % 6.0 - 3.0).abs() - 1.0).clamp(0.0, 1.0);

@@ -9,7 +9,7 @@ mod picture;
 mod results;
 mod video;
 
-pub use draw::Pen;
+pub use draw::{Pen, colour_of};
 pub use ids::Ids;
 pub use inputs::{Input, Inputs};
 pub use picture::Picture;

@@ -1,9 +1,11 @@
 //! A plan in force: it holds the allocator to the budget, and gives way when memory runs out all the same.
 
 use crate::allocator::{self, Lease};
-use crate::planner::SAFETY;
-use crate::{Bytes, Coupling, Error, Measurements, Plan, Request, Result, plan};
+use crate::planner::{SAFETY, plan_by};
+use crate::{Bytes, Coupling, Error, Measurements, Method, Plan, Request, Result, plan};
 
+/// A plan that is kept for a resumed run is worth a word if it takes this many times as long as the fastest.
+const NOTABLY_SLOWER: f64 = 1.1;
 /// After a repeated failure, a step gets this share of the room that it had.
 const RETREAT_TO: f64 = 0.7;
 
@@ -48,6 +50,20 @@ impl Fitting {
 
     pub fn measured(&self) -> &Measurements {
         &self.measured
+    }
+
+    /// Goes back to an earlier method where that still fits, unless the user forced a way.
+    pub fn keep(&mut self, method: &Method) {
+        let is_free = self.request.strategy.is_none() && self.request.micro_batch.is_none();
+        let Some(mut kept) = plan_by(&self.request, &self.measured, method).filter(|_| is_free) else { return };
+        if kept.step_seconds > NOTABLY_SLOWER * self.plan.step_seconds {
+            kept.notes.push(format!(
+                "This is the checkpoint's plan, which rounds as before; --strategy {} would be {:.1}x as fast",
+                self.plan.strategy,
+                kept.step_seconds / self.plan.step_seconds
+            ));
+        }
+        self.plan = kept;
     }
 
     /// The plan for another request, under the same measurements.

@@ -3,6 +3,7 @@
 pub mod allocator;
 mod bytes;
 mod cache;
+mod duration;
 mod error;
 mod fitting;
 mod gauge;
@@ -16,10 +17,11 @@ mod ranges;
 
 pub use bytes::{Bytes, MIB};
 pub use cache::measure_once;
+pub use duration::duration;
 pub use error::{Error, Result};
 pub use fitting::Fitting;
 pub use gauge::{Gauge, HostGauge};
 pub use measure::{Measurements, PagingCosts, Phase, Probe, Workload, measure};
-pub use plan::{Plan, Strategy};
+pub use plan::{Method, Plan, Strategy};
 pub use planner::{Request, plan};
 pub use profile::{Call, Coupling, Profile, blocks_among};

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
+use serde::{Deserialize, Serialize};
+
 use crate::Bytes;
 use crate::pager::Limits;
 
@@ -66,7 +68,21 @@ pub struct Plan {
     pub notes: Vec<String>,
 }
 
+/// The choices in a plan, which with the thread count decide how a step rounds.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Method {
+    pub group: usize,
+    pub micro_batch: usize,
+    pub recomputed: Vec<String>,
+    pub paged: bool,
+}
+
 impl Plan {
+    pub fn choices(&self) -> Method {
+        let Self { group, micro_batch, .. } = *self;
+        Method { group, micro_batch, recomputed: self.recomputed.clone(), paged: self.limits.is_some() }
+    }
+
     pub fn slowdown(&self) -> f64 {
         self.step_seconds / self.whole_step_seconds.max(f64::MIN_POSITIVE)
     }

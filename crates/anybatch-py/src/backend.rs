@@ -38,12 +38,31 @@ pub(crate) fn describe(device: &Bound<'_, PyAny>) -> PyResult<DeviceInfo> {
 #[derive(Default)]
 pub(crate) struct PyRuntime {
     device: OnceLock<Py<PyAny>>,
+    /// A command defers interrupts once at most.
+    deferral: OnceLock<Py<PyAny>>,
 }
 
 impl Runtime for PyRuntime {
     fn check_interrupt(&self) -> Result<()> {
         #[expect(clippy::redundant_closure_for_method_calls, reason = "the method is not general over lifetimes")]
         in_python(|py| py.check_signals())
+    }
+
+    fn defer_interrupts(&self, speaks: bool) -> Result<()> {
+        let deferral =
+            in_python(|py| Ok(py.import("anybatch._interrupts")?.call_method1("Deferral", (speaks,))?.unbind()))?;
+        self.deferral.get_or_init(|| deferral);
+        Ok(())
+    }
+
+    fn has_deferred_interrupt(&self) -> Result<bool> {
+        self.deferral
+            .get()
+            .map_or(Ok(false), |deferral| in_python(|py| deferral.bind(py).getattr("heard")?.is_truthy()))
+    }
+
+    fn stop_deferring_interrupts(&self) {
+        self.deferral.get().map(|deferral| in_python(|py| deferral.call_method0(py, "end")));
     }
 
     fn open_device(&self, name: &str) -> Result<DeviceInfo> {

@@ -1,5 +1,6 @@
 //! `anybatch._engine`: the engine as Python sees it, and Python as the engine sees it.
 
+mod audience;
 mod backend;
 mod errors;
 mod feed;
@@ -12,10 +13,10 @@ mod plan;
 #[pyo3::pymodule]
 mod _engine {
     use std::ffi::OsString;
-    use std::path::PathBuf;
 
     use pyo3::prelude::*;
 
+    use crate::audience::PyAudience;
     use crate::backend::PyRuntime;
     #[pymodule_export]
     use crate::backend::{PyRates, py_suppress};
@@ -46,12 +47,8 @@ mod _engine {
 
     #[pyfunction]
     #[expect(clippy::needless_pass_by_value, reason = "PyO3 extracts arguments by value")]
-    fn call(py: Python<'_>, arguments: Vec<OsString>) -> PyResult<String> {
-        py.detach(|| anybatch_cli::call(&arguments, &PyRuntime::default())).map_err(to_python)
-    }
-
-    #[pyfunction]
-    fn train(py: Python<'_>, arguments: Vec<OsString>) -> PyResult<PathBuf> {
-        call(py, [vec!["train".into()], arguments].concat()).map(PathBuf::from)
+    fn call(py: Python<'_>, arguments: Vec<OsString>, audience: Py<PyAny>) -> PyResult<String> {
+        let audience = PyAudience(audience);
+        py.detach(|| anybatch_cli::call(&arguments, &PyRuntime::default(), Some(&audience))).map_err(to_python)
     }
 }

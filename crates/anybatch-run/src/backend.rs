@@ -185,6 +185,10 @@ pub struct DeviceInfo {
 pub trait Runtime: Sync {
     /// Fails with [`crate::Error::Interrupted`] after Ctrl-C.
     fn check_interrupt(&self) -> Result<()>;
+    /// These three are for [`crate::Deferral`].
+    fn defer_interrupts(&self, speaks: bool) -> Result<()>;
+    fn has_deferred_interrupt(&self) -> Result<bool>;
+    fn stop_deferring_interrupts(&self);
     /// `name` is `cpu`, `cuda:N` or a GPU's UUID.
     fn open_device(&self, name: &str) -> Result<DeviceInfo>;
     /// Joins the other workers, if there are any, and builds the recipe's model on the device that was opened last.

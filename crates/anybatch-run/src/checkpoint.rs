@@ -1,9 +1,11 @@
 //! All that a run needs to go on. The data's order and every random draw follow from the step, so neither is stored.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
+use anybatch_memory::Method;
 use serde::{Deserialize, Serialize};
 
 use crate::recipe::FORMAT_VERSION;
@@ -32,6 +34,15 @@ pub(crate) struct Progress {
     pub(crate) evaluations_without_gain: u32,
     /// The length of `metrics.jsonl`.
     pub(crate) metrics_bytes: u64,
+    /// The run stopped between this step and the end of its evaluation.
+    #[serde(default)]
+    pub(crate) owes_evaluation: bool,
+    /// Each worker's, by rank.
+    #[serde(default)]
+    pub(crate) plans: Vec<Method>,
+    /// The CRC-32C of each of the checkpoint's other files.
+    #[serde(default)]
+    pub(crate) checksums: BTreeMap<String, u32>,
 }
 
 /// A run's `checkpoints` folder. Each checkpoint is a folder in it, which appears whole.
@@ -44,6 +55,25 @@ fn read_progress(checkpoint: &Path) -> std::result::Result<Progress, String> {
         progress if progress.format_version <= FORMAT_VERSION => Ok(progress),
         _ => Err(format!("{} is from a later release of anybatch", file.display())),
     }
+}
+
+fn checksum(file: &Path) -> io::Result<u32> {
+    let mut sink = crc32c::Crc32cWriter::new(io::sink());
+    io::copy(&mut File::open(file)?, &mut sink).map(|_| sink.crc32c())
+}
+
+/// A tensor's file has no check of its own, so a damaged number would load.
+fn read_verified(checkpoint: &Path) -> std::result::Result<Progress, String> {
+    let progress = read_progress(checkpoint)?;
+    for (name, &written) in &progress.checksums {
+        let file = checkpoint.join(name);
+        match checksum(&file) {
+            Ok(found) if found == written => {}
+            Ok(_) => return Err(format!("{} is damaged (its checksum has changed)", file.display())),
+            Err(error) => return Err(format!("cannot read {} ({error})", file.display())),
+        }
+    }
+    Ok(progress)
 }
 
 impl Checkpoints {
@@ -63,12 +93,14 @@ impl Checkpoints {
     pub(crate) fn save(&self, progress: &Progress, backend: &mut dyn Backend) -> Result<()> {
         let (partial, whole) = (self.0.join(PARTIAL), self.0.join(format!("{PREFIX}{}", progress.step)));
         let failed = |error: io::Error| {
-            Error::Failed(format!("cannot write to {}: {error}; free space there, and --resume", self.0.display()))
+            Error::Failed(format!("cannot write to {}: {error}; free space there", self.0.display()))
         };
         let publish = || {
-            fs::write(partial.join(PROGRESS), serde_json::to_vec_pretty(progress)?)?;
+            let summed = |file: fs::DirEntry| Ok((file.file_name().display().to_string(), checksum(&file.path())?));
+            let checksums = fs::read_dir(&partial)?.map(|file| summed(file?)).collect::<io::Result<_>>()?;
+            fs::write(partial.join(PROGRESS), serde_json::to_vec_pretty(&Progress { checksums, ..progress.clone() })?)?;
             fs::read_dir(&partial)?.try_for_each(|file| File::open(file?.path())?.sync_all())?;
-            // Any from this step on are the damaged ones that a resumed run fell back from.
+            // Any from this step on are damaged ones that a resumed run fell back from, or owed an evaluation.
             self.newest_first()
                 .iter()
                 .filter(|(step, _)| *step >= progress.step)
@@ -77,6 +109,8 @@ impl Checkpoints {
             File::open(&self.0)?.sync_all()?;
             self.newest_first().iter().skip(KEPT).try_for_each(|(_, old)| fs::remove_dir_all(old))
         };
+        // A process that was killed may have left one.
+        fs::remove_dir_all(&partial).ok();
         let saved = fs::create_dir_all(&partial).map_err(failed).and_then(|()| backend.save_state(&partial));
         saved.and_then(|()| publish().map_err(failed)).inspect_err(|_| drop(fs::remove_dir_all(&partial)))
     }
@@ -85,7 +119,7 @@ impl Checkpoints {
     pub(crate) fn load(&self, backend: &mut dyn Backend, observer: &dyn Observer) -> Result<Option<Progress>> {
         let found = self.newest_first();
         for (_, checkpoint) in &found {
-            let loaded = read_progress(checkpoint).map_err(Error::Refused);
+            let loaded = read_verified(checkpoint).map_err(Error::Refused);
             match loaded.and_then(|progress| backend.load_state(checkpoint).map(|()| progress)) {
                 Err(Error::Refused(why)) => observer.on(Event::Warning(&format!("{why}, so it is passed over"))),
                 outcome => return outcome.map(Some),

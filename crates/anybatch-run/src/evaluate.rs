@@ -6,9 +6,11 @@ use std::sync::Arc;
 use anybatch_dataset::{Clip, Sample, Split};
 use anybatch_loader::{Appetite, Augment, Batch, Clips, Loader, Reuse, Share, enlarge, enlarged};
 use anybatch_metrics::{Evaluator, Quality};
+use anybatch_report::Figure;
 use serde::{Deserialize, Serialize};
 
 use crate::framing::Framing;
+use crate::glimpses::{SHOWN, short_name};
 use crate::recipe::Recipe;
 use crate::{Backend, Error, Event, FrameScores, Images, ObjectScores, Observer, Result, Scores, Worker};
 
@@ -35,6 +37,9 @@ pub(crate) struct Tally {
     masks: Evaluator,
     /// The model's and bicubic's, for each frame.
     frames: Vec<[Quality; 2]>,
+    /// For the report.
+    #[serde(skip)]
+    pub(crate) comparisons: Vec<Vec<Figure>>,
 }
 
 fn by_frame(split: &Split) -> Split {
@@ -73,34 +78,45 @@ impl<'a> Evaluation<'a> {
         appetite.bytes(&config, Reuse::default()) + scoring
     }
 
+    /// Returns early, with part of the tally, once `is_interrupted`.
     pub(crate) fn run(
         &self,
         backend: &mut dyn Backend,
         batch: usize,
         threads: usize,
         observer: &dyn Observer,
+        is_interrupted: &dyn Fn() -> Result<bool>,
     ) -> Result<Tally> {
         let [boxes, masks] = [(); 2].map(|()| Evaluator::new(self.recipe.classes.len()));
-        let (mut tally, mut done, total) = (Tally { boxes, masks, frames: Vec::new() }, 0, self.split.len());
+        let mut tally = Tally { boxes, masks, frames: Vec::new(), comparisons: Vec::new() };
+        let (mut done, total) = (0, self.split.len());
         // Clips are enlarged one at a time, so more of them only keep the loader's threads busy.
         let batch = if self.recipe.degradation.is_some() { threads.min(self.recipe.batch) } else { batch };
         for batch in Loader::evaluation(Arc::clone(&self.split), self.framing.loader(batch, threads, 0)) {
             let batch = batch.map_err(|error| Error::Failed(error.to_string()))?;
             done += batch.samples.len();
             match self.recipe.degradation {
-                Some(_) => tally.frames.extend(qualities(batch, backend)?),
+                Some(_) => self.add_frames(batch, backend, &mut tally)?,
                 None => self.add_objects(batch, backend, &mut tally)?,
             }
             observer.on(Event::Progress { task: "evaluating", done, total });
+            if is_interrupted()? {
+                break;
+            }
         }
         Ok(tally)
     }
 
     fn add_objects(&self, mut batch: Batch, backend: &mut dyn Backend, tally: &mut Tally) -> Result<()> {
         let (samples, frames) = (std::mem::take(&mut batch.samples), std::mem::take(&mut batch.frames));
-        let predictions = backend.predict(Arc::new(Images::new(batch, self.framing.is_ragged())))?;
-        for ((prediction, sample), frame) in predictions.iter().zip(samples).zip(frames) {
+        let (images, classes) = (Arc::new(Images::new(batch, self.framing.is_ragged())), &self.recipe.classes);
+        let predictions = backend.predict(Arc::clone(&images))?;
+        for (image, ((prediction, sample), frame)) in predictions.iter().zip(samples).zip(frames).enumerate() {
             let sample = self.split.sample(sample);
+            if tally.comparisons.len() < SHOWN {
+                let truth = images.labelled(image, classes, &short_name(sample));
+                tally.comparisons.push(vec![truth, images.predicted(image, classes, prediction)]);
+            }
             let found = prediction.on_source(frame);
             tally.boxes.add(sample.objects, &found);
             if self.recipe.model.predicts_masks() {
@@ -113,9 +129,23 @@ impl<'a> Evaluation<'a> {
         Ok(())
     }
 
+    fn add_frames(&self, mut batch: Batch, backend: &mut dyn Backend, tally: &mut Tally) -> Result<()> {
+        let samples = std::mem::take(&mut batch.samples);
+        let clips = Arc::new(Images::new(batch, false));
+        for (clip, found) in backend.enlarge(Arc::clone(&clips))?.into_iter().enumerate() {
+            if tally.comparisons.len() < SHOWN {
+                tally.comparisons.push(clips.enlargements(clip, &found, &short_name(self.split.sample(samples[clip]))));
+            }
+            let size = clips.sizes[clip];
+            let (small, truth) = Clips::centre_frames(clips.share_of(clip), size);
+            tally.frames.push([found, enlarge(small, size)].map(|frame| Quality::of(&frame, truth, enlarged(size))));
+        }
+        Ok(())
+    }
+
     /// Every worker must call it.
     pub(crate) fn finish(&self, own: Tally, backend: &mut dyn Backend) -> Result<Scores> {
-        let Tally { boxes, masks, frames } = if self.is_alone { own } else { own.gather(backend)? };
+        let Tally { boxes, masks, frames, .. } = if self.is_alone { own } else { own.gather(backend)? };
         if self.recipe.degradation.is_some() {
             let mean = |of: fn(&[Quality; 2]) -> f64| frames.iter().map(of).sum::<f64>() / frames.len() as f64;
             let (psnr, ssim) = (mean(|[own, _]| own.psnr), mean(|[own, _]| own.ssim));
@@ -128,16 +158,6 @@ impl<'a> Evaluation<'a> {
     }
 }
 
-fn qualities(batch: Batch, backend: &mut dyn Backend) -> Result<Vec<[Quality; 2]>> {
-    let clips = Arc::new(Images::new(batch, false));
-    let samples = clips.pixels.chunks(clips.pixels.len() / clips.sizes.len()).zip(&clips.sizes);
-    let score = |(found, (sample, &size)): (Vec<u8>, (&[u8], _))| {
-        let (small, truth) = Clips::centre_frames(sample, size);
-        [found, enlarge(small, size)].map(|frame| Quality::of(&frame, truth, enlarged(size)))
-    };
-    Ok(backend.enlarge(Arc::clone(&clips))?.into_iter().zip(samples).map(score).collect())
-}
-
 impl Tally {
     fn gather(self, backend: &mut dyn Backend) -> Result<Self> {
         let message = postcard::to_stdvec(&self).expect("a tally is numbers");
@@ -148,7 +168,7 @@ impl Tally {
         });
         let mut whole = tallies.next().expect("there is a leader")?;
         for tally in tallies {
-            let Self { boxes, masks, frames } = tally?;
+            let Self { boxes, masks, frames, .. } = tally?;
             whole.boxes.append(boxes);
             whole.masks.append(masks);
             whole.frames.extend(frames);

@@ -1,5 +1,7 @@
 //! What a run tells whoever is watching.
 
+use std::path::Path;
+
 use serde::Serialize;
 use serde_json::{Map, Value};
 
@@ -33,6 +35,7 @@ pub struct EvalRow {
     pub step: u64,
     pub epoch: u64,
     pub eval: Scores,
+    pub eval_seconds: f64,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -61,8 +64,18 @@ pub enum Event<'a> {
         row: &'a EvalRow,
         is_best: bool,
     },
+    /// The run was interrupted, and has a checkpoint after this step.
+    Resumable {
+        run: &'a Path,
+        step: u64,
+    },
 }
 
 pub trait Observer: Sync {
     fn on(&self, event: Event<'_>);
+
+    /// Asked after each step and each evaluation.
+    fn wants_to_stop(&self) -> bool {
+        false
+    }
 }

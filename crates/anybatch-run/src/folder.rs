@@ -2,8 +2,10 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path, PathBuf};
 
+use anybatch_dataset::counted;
 use serde::Serialize;
 
 use crate::checkpoint::{Checkpoints, Progress};
@@ -13,9 +15,12 @@ use crate::{Backend, Error, Job, Result};
 pub(crate) const RECIPE: &str = "recipe.toml";
 pub(crate) const LAST: &str = "last.safetensors";
 pub(crate) const BEST: &str = "best.safetensors";
-const METRICS: &str = "metrics.jsonl";
+pub(crate) const REPORT: &str = "report.html";
+pub(crate) const METRICS: &str = "metrics.jsonl";
 const CHECKPOINTS: &str = "checkpoints";
-pub(crate) const CONTENTS: [&str; 5] = [RECIPE, LAST, BEST, METRICS, CHECKPOINTS];
+pub(crate) const CONTENTS: [&str; 6] = [RECIPE, LAST, BEST, METRICS, CHECKPOINTS, REPORT];
+/// Begins the name of a recipe that is being written.
+const DRAFT: &str = "recipe.toml.partial-";
 /// Where runs go unless `--out` says.
 const RUNS: &str = "runs";
 
@@ -46,7 +51,8 @@ pub(crate) fn keep_out_of_dataset(path: &Path, flag: &str, dataset_folders: &[Pa
 }
 
 fn is_vacant(path: &Path) -> bool {
-    !path.exists() || fs::read_dir(path).is_ok_and(|mut entries| entries.next().is_none())
+    let is_draft = |entry: fs::DirEntry| entry.file_name().to_string_lossy().starts_with(DRAFT);
+    !path.exists() || fs::read_dir(path).is_ok_and(|mut entries| entries.all(|entry| entry.is_ok_and(is_draft)))
 }
 
 fn numbered(parent: &Path, name: &str) -> impl Iterator<Item = PathBuf> {
@@ -86,10 +92,11 @@ fn obstacle(path: &Path, recipe: &Recipe, steps: u64, digest: &str) -> Option<St
     let newest = Checkpoints(path.join(CHECKPOINTS)).newest();
     let has_last_row =
         || fs::read_to_string(path.join(METRICS)).is_ok_and(|rows| rows.contains(&format!("{{\"step\":{steps},")));
-    let differences = stored.differences(recipe);
+    let has_rows = fs::metadata(path.join(METRICS)).is_ok_and(|file| file.len() > 0);
+    let differences = stored.lengthened_to(recipe).differences(recipe);
     if !differences.is_empty() {
         Some(format!("its {}; pass its own values", differences.join(", its ")))
-    } else if !path.join(CHECKPOINTS).is_dir() || newest.is_none() && has_last_row() {
+    } else if has_rows && !path.join(CHECKPOINTS).is_dir() || newest.is_none() && has_last_row() {
         Some("it keeps no checkpoints; start another run from its last.safetensors, with --weights".into())
     } else if newest.is_some_and(|progress| progress.data != digest) {
         Some("the dataset's images or boxes have changed; restore them, or start another run with --weights".into())
@@ -104,6 +111,20 @@ fn obstacle(path: &Path, recipe: &Recipe, steps: u64, digest: &str) -> Option<St
 pub(crate) struct Destination {
     pub(crate) path: PathBuf,
     pub(crate) resumes: bool,
+}
+
+impl Destination {
+    pub(crate) fn newest_checkpoint(&self) -> Option<Progress> {
+        Checkpoints(self.path.join(CHECKPOINTS)).newest()
+    }
+
+    /// The length that the run had, if it is now longer.
+    pub(crate) fn outgrown_length(&self, recipe: &Recipe) -> Option<String> {
+        let stored = Recipe::read(&self.path.join(RECIPE)).ok().filter(|_| self.resumes)?;
+        let length = stored.epochs.map(|epochs| counted(epochs as usize, "epoch"));
+        ((stored.epochs, stored.steps) != (recipe.epochs, recipe.steps))
+            .then(|| length.unwrap_or_else(|| counted(stored.steps.unwrap_or(0) as usize, "step")))
+    }
 }
 
 /// Decides on the folder without making it, so that a refused run leaves nothing behind.
@@ -143,7 +164,7 @@ pub(crate) fn choose(
 }
 
 pub(crate) struct RunFolder {
-    path: PathBuf,
+    pub(crate) path: PathBuf,
     metrics: File,
     pub(crate) checkpoints: Checkpoints,
 }
@@ -159,13 +180,23 @@ impl RunFolder {
         keeps_checkpoints: bool,
     ) -> Result<Self> {
         let (text, checkpoints) = (recipe.to_toml()?, Checkpoints(path.join(CHECKPOINTS)));
+        let draft = || {
+            let readable = fs::Permissions::from_mode(0o666);
+            let mut draft = tempfile::Builder::new().prefix(DRAFT).permissions(readable).tempfile_in(path)?;
+            draft.write_all(text.as_bytes()).and_then(|()| draft.as_file().sync_all()).map(|()| draft)
+        };
         let open = || {
-            fs::create_dir_all(if keeps_checkpoints { &checkpoints.0 } else { path })?;
+            fs::create_dir_all(path)?;
             if !resumes {
                 // Of two runs that chose this folder at once, one fails here.
-                File::create_new(path.join(RECIPE))?.write_all(text.as_bytes())?;
+                draft()?.persist_noclobber(path.join(RECIPE))?;
             }
-            locked_metrics(path)
+            let metrics = locked_metrics(path)?;
+            // A resumed run may be longer, or have its data elsewhere.
+            if Recipe::read(&path.join(RECIPE)).is_ok_and(|stored| stored != *recipe) {
+                draft()?.persist(path.join(RECIPE))?;
+            }
+            fs::create_dir_all(if keeps_checkpoints { &checkpoints.0 } else { path }).map(|()| metrics)
         };
         let metrics = open().map_err(|error| Error::Refused(cannot_write(path, &error)))?;
         Ok(Self { path: path.clone(), metrics, checkpoints })
@@ -186,9 +217,7 @@ impl RunFolder {
     }
 
     pub(crate) fn record(&mut self, row: &impl Serialize) -> Result<()> {
-        let line = serde_json::to_string(row).expect("rows have string keys")
-            + "
-";
+        let line = format!("{}\n", serde_json::to_string(row).expect("rows have string keys"));
         self.metrics.write_all(line.as_bytes()).map_err(|error| self.failure(&error))
     }
 

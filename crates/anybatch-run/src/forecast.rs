@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use anybatch_memory::{Bytes, Fitting, Plan, Strategy};
+use anybatch_memory::{Bytes, Fitting, Plan, Strategy, duration};
 use serde_json::{Value, json};
 
 use crate::crew::Crew;
@@ -15,15 +15,6 @@ const PAINFUL: f64 = 2.0;
 const FULL_SPEED: f64 = 1.1;
 /// Mixed precision keeps norms and losses in float32, so it does not quite halve the activations.
 const MIXED_SHARE: f64 = 0.6;
-
-pub fn duration(seconds: f64) -> String {
-    match seconds.round() as u64 {
-        ..10 => format!("{seconds:.1}s"),
-        seconds @ ..60 => format!("{seconds}s"),
-        seconds @ ..3600 => format!("{}m{:02}s", seconds / 60, seconds % 60),
-        seconds => format!("{}h{:02}m", seconds / 3600, seconds / 60 % 60),
-    }
-}
 
 #[derive(Clone, Debug)]
 pub struct Forecast {

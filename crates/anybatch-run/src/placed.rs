@@ -5,9 +5,9 @@ use std::sync::Arc;
 use anybatch_loader::{Cache, Share};
 use anybatch_memory::Fitting;
 
-use crate::evaluate::Evaluation;
+use crate::evaluate::{Evaluation, Tally};
 use crate::placement::Feeding;
-use crate::{Backend, Error, Event, Gradient, Images, Observer, Result, Scores};
+use crate::{Backend, Error, Event, Gradient, Images, Observer, Result};
 
 pub(crate) struct Placed {
     pub(crate) backend: Box<dyn Backend>,
@@ -73,8 +73,15 @@ impl Placed {
         )
     }
 
-    pub(crate) fn evaluate(&mut self, evaluation: &Evaluation<'_>, observer: &dyn Observer) -> Result<Scores> {
-        let own = self.infer(observer, |backend, batch, threads| evaluation.run(backend, batch, threads, observer))?;
-        evaluation.finish(own, self.backend.as_mut())
+    /// This worker's part of an evaluation.
+    pub(crate) fn tally(
+        &mut self,
+        evaluation: &Evaluation<'_>,
+        observer: &dyn Observer,
+        is_interrupted: &dyn Fn() -> Result<bool>,
+    ) -> Result<Tally> {
+        self.infer(observer, |backend, batch, threads| {
+            evaluation.run(backend, batch, threads, observer, is_interrupted)
+        })
     }
 }

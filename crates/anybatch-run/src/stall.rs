@@ -19,6 +19,10 @@ impl Observer for Watched<'_> {
         self.alive.send(()).ok();
         self.observer.on(event);
     }
+
+    fn wants_to_stop(&self) -> bool {
+        self.observer.wants_to_stop()
+    }
 }
 
 /// Runs `work`, and warns whenever it has sent no event for `patience`.

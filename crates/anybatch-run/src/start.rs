@@ -5,22 +5,24 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anybatch_loader::{Appetite, Augment, Config, Loader, Reuse, Stream};
-use anybatch_memory::Bytes;
+use anybatch_memory::Method;
 
 use crate::checkpoint::Progress;
 use crate::crew::Crew;
 use crate::data::Data;
 use crate::evaluate::Evaluation;
-use crate::folder::{self, RunFolder};
+use crate::folder::{self, Destination, RunFolder};
 use crate::framing::{Framing, check_clips, orientation_hint};
+use crate::journal::Journal;
 use crate::placed::Placed;
 use crate::placement::{Feeding, default_threads};
 use crate::probe::{Hardest, most_coverage};
 use crate::recipe::{Choices, Degradation, Facts, Precision, Recipe, word};
 use crate::schedule::Length;
 use crate::site::Site;
+use crate::stopping::{Deferral, Ending};
 use crate::training::Training;
-use crate::worker::hear_leader;
+use crate::worker::{exchange, hear_leader};
 use crate::{
     Backend, Error, Event, Forecast, Interval, Observer, Placement, Result, Runtime, Scores, pretrained, stall, trained,
 };
@@ -102,10 +104,12 @@ struct Prepared {
     forecast: Forecast,
 }
 
+/// `stored` are the plans of the leader's checkpoint.
 fn prepare(
     job: &Job,
     data: &Data,
     recipe: &Recipe,
+    stored: &Vec<Method>,
     runtime: &dyn Runtime,
     observer: &dyn Observer,
 ) -> Result<Prepared> {
@@ -138,6 +142,11 @@ fn prepare(
         },
         |feeding, share, room| appetite.reuse_within(room, &config(feeding, share), between_epochs),
     )?;
+    let (stored, worker) = (hear_leader(placed.backend.as_mut(), stored)?, &job.placement.worker);
+    if stored.len() == worker.ranks {
+        placed.fitting.keep(&stored[worker.rank]);
+        placed.backend.adopt(placed.fitting.plan())?;
+    }
     let crew = (job.placement.worker.ranks > 1).then(|| Crew::assemble(&site.device.name, recipe, &mut placed));
     let forecast = Forecast::new(recipe, &placed.fitting, length.steps, crew.transpose()?);
     Ok(Prepared { framing, length, augment, placed, forecast })
@@ -147,7 +156,7 @@ fn prepare(
 pub fn plan(job: &Job, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<Forecast> {
     let (data, recipe) = open(job, runtime, observer)?;
     let recipe = pretrained::without_download(&recipe)?;
-    let Prepared { length, placed, forecast, .. } = prepare(job, &data, &recipe, runtime, observer)?;
+    let Prepared { length, placed, forecast, .. } = prepare(job, &data, &recipe, &Vec::new(), runtime, observer)?;
     if let Err(refusal) = job.placement.check_paging(placed.fitting.plan(), length.steps) {
         observer.on(Event::Trouble(&format!("train would refuse this: {refusal}")));
     }
@@ -156,12 +165,16 @@ pub fn plan(job: &Job, runtime: &dyn Runtime, observer: &dyn Observer) -> Result
 
 /// Trains, and returns the run folder.
 pub fn train(job: &Job, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<PathBuf> {
+    let journal = &Journal::new(observer);
+    let observer: &dyn Observer = journal;
     let ((data, recipe), worker) = (open(job, runtime, observer)?, &job.placement.worker);
     let (steps, digest) = (Length::of(&recipe, data.train.len()).steps, data.digest());
     let destination =
         worker.leads().then(|| folder::choose(job, &recipe, steps, &digest, &data.folders)).transpose()?;
-    let loaded = pretrained::downloaded(&recipe, runtime, observer)?;
-    let Prepared { framing, length, augment, mut placed, forecast } = prepare(job, &data, &loaded, runtime, observer)?;
+    let newest = || destination.as_ref().and_then(Destination::newest_checkpoint);
+    let (loaded, plans) = (pretrained::downloaded(&recipe, runtime, observer)?, newest().map(|own| own.plans));
+    let Prepared { framing, length, augment, mut placed, forecast } =
+        prepare(job, &data, &loaded, &plans.unwrap_or_default(), runtime, observer)?;
     for (heading, text) in forecast.lines() {
         observer.on(Event::Fact(heading, &text));
     }
@@ -172,11 +185,16 @@ pub fn train(job: &Job, runtime: &dyn Runtime, observer: &dyn Observer) -> Resul
     let out = destination.as_ref().map_or_else(|| out.unwrap_or_default().into(), |own| own.path.clone());
 
     let keeps_checkpoints = job.checkpoint_every != Interval::Never;
-    let folder =
-        destination.map(|destination| RunFolder::open(&destination, &recipe, keeps_checkpoints)).transpose()?;
+    if let Some(shorter) = destination.as_ref().and_then(|own| own.outgrown_length(&recipe)) {
+        observer.on(Event::Warning(&format!("the run had {shorter}; from here on, its schedule is the longer run's")));
+    }
+    let folder = destination.as_ref().map(|own| RunFolder::open(own, &recipe, keeps_checkpoints)).transpose()?;
     let progress = take_up(folder.as_ref(), Progress::at_start(&recipe, digest), placed.backend.as_mut(), observer)?;
     let resumed = if progress.step > 0 { format!(", resumed after step {}", progress.step) } else { String::new() };
     observer.on(Event::Fact("run", &format!("{}{resumed}", out.display())));
+    if let Some(folder) = &folder {
+        journal.open(&folder.path, recipe.to_toml()?, progress.step);
+    }
     observer.on(Event::Started {
         done: progress.step,
         steps,
@@ -189,14 +207,34 @@ pub fn train(job: &Job, runtime: &dyn Runtime, observer: &dyn Observer) -> Resul
     let loader = Loader::new(Arc::clone(&data.train), config, augment, &stream, placed.cache.clone());
     let patience = Duration::try_from_secs_f64(forecast.step_seconds() * STALL_STEPS).unwrap_or_default();
     let (budget, evaluation) = (placed.fitting.budget(), &Evaluation::new(&recipe, Arc::clone(&data.val), worker));
-    stall::watch(patience.max(STALL_TIME), observer, |observer| {
+    let deferral = &Deferral::begin(runtime, worker.leads() && worker.meeting_place.is_none())?;
+    let outcome = stall::watch(patience.max(STALL_TIME), observer, |observer| {
         let Job { eval_every, checkpoint_every, .. } = *job;
-        let (recipe, split, ragged) = (&recipe, &*data.train, framing.is_ragged());
-        Training { recipe, length, split, ragged, evaluation, eval_every, checkpoint_every, placed, folder, observer }
-            .run(loader, progress)
-    })
-    .map_err(|error| explain_gpu_fault(error, &out, budget))?;
-    Ok(out)
+        let (recipe, split, ragged, placed) = (&recipe, &*data.train, framing.is_ragged(), &mut placed);
+        Training {
+            recipe,
+            length,
+            split,
+            ragged,
+            evaluation,
+            eval_every,
+            checkpoint_every,
+            placed,
+            folder,
+            observer,
+            journal,
+            deferral,
+        }
+        .run(loader, progress)
+    });
+    let has_stopped = matches!(outcome, Ok(Some(_)));
+    let ending = Ending { run: &out, checkpoint: newest().map(|own| own.step), budget };
+    let outcome = ending.announce(outcome, journal);
+    if has_stopped {
+        // The first worker to end takes the others with it, so none may before the leader has saved.
+        exchange(placed.backend.as_mut(), &())?;
+    }
+    outcome.map(|()| out)
 }
 
 /// Brings every worker to the leader's newest checkpoint, or to its first weights.
@@ -213,19 +251,6 @@ fn take_up(
     let progress = hear_leader(backend, &stored.unwrap_or(start))?;
     folder.into_iter().try_for_each(|folder| folder.rewind(&progress))?;
     backend.follow_leader().map(|()| progress)
-}
-
-/// After such an error CUDA refuses all work, so nothing is tried again in this process.
-fn explain_gpu_fault(error: Error, out: &Path, budget: u64) -> Error {
-    let text = error.to_string();
-    let Some(fault) = text.lines().find(|line| line.contains("CUDA error")) else { return error };
-    Error::Failed(format!(
-        "{fault}\nThe labels were checked, so the likely causes are memory that another program or the display took, \
-         a driver reset, or a failing card; see `dmesg` and `nvidia-smi`. To go on, run the same command with\n  \
-         --out {} --resume --memory {}",
-        out.display(),
-        Bytes(budget / 4 * 3).as_flag()
-    ))
 }
 
 /// Scores a run's best weights, or its last if it has no best, on its own data or on other data with its classes.
@@ -268,5 +293,6 @@ pub fn evaluate_run(
     let site = Site::open(placement, images.digest().to_string(), runtime, observer)?;
     let host_bytes = |feeding: Feeding, _, _| evaluation.memory_bytes(feeding.threads);
     let mut placed = site.place(&recipe, hardest, host_bytes, |_, _, _| Reuse::default())?;
-    placed.evaluate(&evaluation, observer)
+    let tally = placed.tally(&evaluation, observer, &|| Ok(false))?;
+    evaluation.finish(tally, placed.backend.as_mut())
 }

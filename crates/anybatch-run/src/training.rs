@@ -1,18 +1,22 @@
 //! The training loop.
 
+use std::collections::BTreeMap;
 use std::str::FromStr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anybatch_dataset::Split;
-use anybatch_loader::Loader;
+use anybatch_loader::{LoadError, Loader};
 
 use crate::checkpoint::Progress;
 use crate::evaluate::Evaluation;
 use crate::folder::{BEST, LAST, RunFolder};
+use crate::glimpses::{SHOWN, short_name};
+use crate::journal::Journal;
 use crate::placed::Placed;
 use crate::recipe::{FORMAT_VERSION, Precision, Recipe, Span};
 use crate::schedule::{Length, rates};
+use crate::stopping::{Deferral, Stop};
 use crate::worker::{exchange, hear_leader};
 use crate::{Error, EvalRow, Event, Gradient, Images, Observer, Result, StepRow};
 
@@ -52,10 +56,18 @@ pub(crate) struct Training<'a> {
     pub(crate) evaluation: &'a Evaluation<'a>,
     pub(crate) eval_every: Interval,
     pub(crate) checkpoint_every: Interval,
-    pub(crate) placed: Placed,
+    pub(crate) placed: &'a mut Placed,
     /// Only the leader has one.
     pub(crate) folder: Option<RunFolder>,
     pub(crate) observer: &'a dyn Observer,
+    pub(crate) journal: &'a Journal<'a>,
+    pub(crate) deferral: &'a Deferral<'a>,
+}
+
+/// When each was last done.
+struct Clocks {
+    evaluated: Instant,
+    checkpointed: Instant,
 }
 
 impl Progress {
@@ -70,6 +82,9 @@ impl Progress {
             best_score: None,
             evaluations_without_gain: 0,
             metrics_bytes: 0,
+            owes_evaluation: false,
+            plans: Vec::new(),
+            checksums: BTreeMap::new(),
         }
     }
 
@@ -79,24 +94,19 @@ impl Progress {
 }
 
 impl Training<'_> {
-    /// `loader` begins with the step after those of `progress`.
-    pub(crate) fn run(mut self, mut loader: Loader, mut progress: Progress) -> Result<()> {
+    /// `loader` begins with the step after those of `progress`. Returns what stopped the run early, if anything did.
+    pub(crate) fn run(mut self, mut loader: Loader, mut progress: Progress) -> Result<Option<Stop>> {
         if self.length.steps == 0 {
-            return self.save_weights(LAST);
+            return self.save_weights(LAST).map(|()| None);
         }
         if self.recipe.patience > 0 && (self.eval_every == Interval::Never || self.evaluation.images == 0) {
             self.observer.on(Event::Warning("patience counts evaluations, and this run has none"));
         }
-        let (mut has_warned, mut evaluated, mut checkpointed) = (false, Instant::now(), Instant::now());
-        for step in progress.step + 1..=self.length.steps {
-            if progress.is_out_of_patience(self.recipe) {
-                let (done, patience) = (progress.step, self.recipe.patience);
-                let why = format!("after step {done}: the score has not risen, and patience is {patience}");
-                self.observer.on(Event::Fact("stopped", &why));
-                break;
-            }
-            let row = self.step(step, &mut loader, &mut progress)?;
-            progress.step = step;
+        let mut clocks = Clocks { evaluated: Instant::now(), checkpointed: Instant::now() };
+        let mut stop = if progress.owes_evaluation { self.round_off(&mut progress, None, &mut clocks)? } else { None };
+        let mut has_warned = false;
+        while stop.is_none() && progress.step < self.length.steps && !progress.is_out_of_patience(self.recipe) {
+            let row = self.step(&mut loader, &mut progress)?;
             self.folder.iter_mut().try_for_each(|folder| folder.record(&row))?;
             self.observer.on(Event::Stepped(&row));
             loader.pause();
@@ -105,41 +115,86 @@ impl Training<'_> {
                 self.observer.on(Event::Trouble(&report.to_string()));
                 has_warned = true;
             }
-            let mut evaluates = self.evaluation.images > 0 && self.is_due(self.eval_every, step, evaluated);
-            if matches!(self.eval_every, Interval::After(_)) {
-                // Each worker has a clock of its own.
-                evaluates = hear_leader(self.placed.backend.as_mut(), &evaluates)?;
-            }
-            if evaluates || step == self.length.steps || step.is_multiple_of(self.length.steps_an_epoch) {
-                self.save_weights(LAST)?;
-            }
-            if evaluates {
-                self.evaluate(&row, &mut progress)?;
-                evaluated = Instant::now();
-            }
-            let ends_early = progress.is_out_of_patience(self.recipe) && self.checkpoint_every != Interval::Never;
-            let checkpoints = ends_early || self.is_due(self.checkpoint_every, step, checkpointed);
-            if let Some(folder) = self.folder.as_ref().filter(|_| checkpoints) {
-                folder.save_checkpoint(&progress, self.placed.backend.as_mut())?;
-                checkpointed = Instant::now();
-            }
+            progress.owes_evaluation =
+                self.evaluation.images > 0 && self.is_due(self.eval_every, row.step, clocks.evaluated);
+            stop = self.confer(&mut progress)?;
+            stop = self.round_off(&mut progress, stop, &mut clocks)?;
         }
+        let why = match stop {
+            Some(Stop::Asked) => Some("a callback asked".to_owned()),
+            None if progress.step < self.length.steps => {
+                Some(format!("the score has not risen, and patience is {}", self.recipe.patience))
+            }
+            _ => None,
+        };
+        why.inspect(|why| self.observer.on(Event::Fact("stopped", &format!("after step {}: {why}", progress.step))));
         self.observer.on(Event::Fact("loader", &loader.report().to_string()));
-        Ok(())
+        Ok(stop)
+    }
+
+    /// Each worker has its own signals, clock and plan. All stop if one must, and evaluate when the leader would.
+    fn confer(&mut self, progress: &mut Progress) -> Result<Option<Stop>> {
+        let own = (self.deferral.stop(self.observer)?, progress.owes_evaluation, self.placed.fitting.plan().choices());
+        let all = exchange(self.placed.backend.as_mut(), &own)?;
+        let stop = all.iter().filter_map(|(stop, ..)| *stop).max();
+        progress.owes_evaluation = all[0].1;
+        progress.plans = all.into_iter().map(|(.., plan)| plan).collect();
+        Ok(stop)
+    }
+
+    /// Saves and evaluates, as far as those are due after a step. An interrupted run leaves evaluating to its resume.
+    fn round_off(
+        &mut self,
+        progress: &mut Progress,
+        mut stop: Option<Stop>,
+        clocks: &mut Clocks,
+    ) -> Result<Option<Stop>> {
+        let ends_epoch = progress.step == self.length.steps || progress.step.is_multiple_of(self.length.steps_an_epoch);
+        if ends_epoch || progress.owes_evaluation || stop.is_some() {
+            self.save_weights(LAST)?;
+        }
+        if progress.owes_evaluation && stop != Some(Stop::Interrupted) {
+            stop = self.evaluate(progress)?;
+            clocks.evaluated = Instant::now();
+        }
+        let ends_early = stop.is_some() || progress.is_out_of_patience(self.recipe);
+        if stop == Some(Stop::Interrupted)
+            || ends_early && self.checkpoint_every != Interval::Never
+            || self.is_due(self.checkpoint_every, progress.step, clocks.checkpointed)
+        {
+            self.save_checkpoint(progress)?;
+            clocks.checkpointed = Instant::now();
+        }
+        Ok(stop)
+    }
+
+    fn save_checkpoint(&mut self, progress: &Progress) -> Result<()> {
+        self.folder.iter().try_for_each(|folder| folder.save_checkpoint(progress, self.placed.backend.as_mut()))
     }
 
     fn save_weights(&mut self, name: &str) -> Result<()> {
         self.folder.iter().try_for_each(|folder| folder.save_weights(name, self.placed.backend.as_mut()))
     }
 
-    fn step(&mut self, step: u64, loader: &mut Loader, progress: &mut Progress) -> Result<StepRow> {
-        let started = Instant::now();
+    /// An image that can no longer be read ends the run between two steps, so nothing need be lost.
+    fn unreadable(&mut self, error: &LoadError, progress: &Progress) -> Error {
+        if progress.step > 0 {
+            self.save_checkpoint(progress).unwrap_or_else(|error| self.observer.on(Event::Warning(&error.to_string())));
+        }
+        Error::Failed(format!("cannot load {}: {}; put the file back as it was", error.path.display(), error.reason))
+    }
+
+    fn step(&mut self, loader: &mut Loader, progress: &mut Progress) -> Result<StepRow> {
+        let (step, started) = (progress.step + 1, Instant::now());
         let batch = loader.next().expect("the loader has a batch for every step");
-        let mut batch = batch.map_err(|error| Error::Failed(error.to_string()))?;
+        let mut batch = batch.map_err(|error| self.unreadable(&error, progress))?;
         let waited = started.elapsed();
         let samples = std::mem::take(&mut batch.samples);
         let rates = rates(self.recipe, self.length, step - 1);
         let images = Arc::new(Images::new(batch, self.ragged));
+        let shown =
+            |(image, &sample)| images.labelled(image, &self.recipe.classes, &short_name(self.split.sample(sample)));
+        self.journal.show_batch(step, || samples.iter().enumerate().take(SHOWN).map(shown).collect());
         let Gradient { terms, finite: updated } = self.differentiate(&images, progress)?;
         drop(images);
         if updated {
@@ -153,6 +208,7 @@ impl Training<'_> {
         } else if !updated {
             self.observer.on(Event::Warning(&format!("step {step} overflowed fp16 and was skipped")));
         }
+        progress.step = step;
         Ok(StepRow {
             step,
             epoch: step.div_ceil(self.length.steps_an_epoch),
@@ -209,8 +265,21 @@ impl Training<'_> {
         }
     }
 
-    fn evaluate(&mut self, after: &StepRow, progress: &mut Progress) -> Result<()> {
-        let eval = self.placed.evaluate(self.evaluation, self.observer)?;
+    fn evaluate(&mut self, progress: &mut Progress) -> Result<Option<Stop>> {
+        let (step, started) = (progress.step, Instant::now());
+        let tally = self.placed.tally(self.evaluation, self.observer, &|| self.deferral.is_interrupted());
+        // Predicting changes nothing, so the steps before a failure can still be kept.
+        let mut tally = tally.inspect_err(|error| {
+            if matches!(error, Error::Failed(_)) {
+                self.save_checkpoint(progress).ok();
+            }
+        })?;
+        if let stop @ Some(Stop::Interrupted) = self.confer(progress)? {
+            return Ok(stop);
+        }
+        self.journal.show_comparisons(step, std::mem::take(&mut tally.comparisons));
+        let eval = self.evaluation.finish(tally, self.placed.backend.as_mut())?;
+        let eval_seconds = started.elapsed().as_secs_f64();
         // Workers on different machines may round differently, and all must stop at the same step.
         let score = f64::from_bits(hear_leader(self.placed.backend.as_mut(), &eval.merit().unwrap_or(0.0).to_bits())?);
         let has_risen = progress.best_score.is_none_or(|best| score > best);
@@ -221,9 +290,10 @@ impl Training<'_> {
             self.save_weights(BEST)?;
             progress.best_score = Some(score);
         }
-        let row = EvalRow { step: after.step, epoch: after.epoch, eval };
+        let row = EvalRow { step, epoch: step.div_ceil(self.length.steps_an_epoch), eval, eval_seconds };
         self.folder.iter_mut().try_for_each(|folder| folder.record(&row))?;
         self.observer.on(Event::Evaluated { row: &row, is_best });
-        Ok(())
+        progress.owes_evaluation = false;
+        self.confer(progress)
     }
 }

@@ -21,6 +21,8 @@ enum Outcome {
     Overflow,
     NoMemory,
     GpuFault,
+    /// Fine, but Ctrl-C comes meanwhile.
+    Interrupt,
 }
 
 #[derive(Default)]
@@ -31,6 +33,7 @@ struct Log {
     attempts: Vec<(Vec<u64>, f64, usize)>,
     micro_batch: usize,
     updates: usize,
+    is_interrupted: bool,
     /// Only the weights after this many updates find anything.
     best_at: usize,
     /// A larger evaluation batch runs out of memory.
@@ -48,6 +51,13 @@ impl Runtime for Fake {
     fn check_interrupt(&self) -> Result<()> {
         Ok(())
     }
+    fn defer_interrupts(&self, _: bool) -> Result<()> {
+        Ok(())
+    }
+    fn has_deferred_interrupt(&self) -> Result<bool> {
+        Ok(self.0.lock().unwrap().is_interrupted)
+    }
+    fn stop_deferring_interrupts(&self) {}
     fn open_device(&self, _: &str) -> Result<DeviceInfo> {
         Ok(DeviceInfo {
             name: "scripted".into(),
@@ -104,7 +114,10 @@ impl Backend for Fake {
         match log.script.pop_front().unwrap_or(Outcome::Fine) {
             Outcome::NoMemory => Err(Error::OutOfMemory("scripted".into())),
             Outcome::GpuFault => Err(Error::Foreign("CUDA error: unknown error".into())),
-            outcome => Ok(Gradient { terms: vec![("box_loss".into(), 1.0)], finite: matches!(outcome, Outcome::Fine) }),
+            outcome => {
+                log.is_interrupted |= matches!(outcome, Outcome::Interrupt);
+                Ok(Gradient { terms: vec![("box_loss".into(), 1.0)], finite: !matches!(outcome, Outcome::Overflow) })
+            }
         }
     }
     fn update(&mut self, _: Rates) -> Result<()> {
@@ -315,16 +328,55 @@ fn an_equal_score_is_not_a_better_one() {
 }
 
 #[test]
-fn a_run_whose_files_know_no_patience_resumes() {
-    let folder = broken_run();
-    for (file, key) in [("recipe.toml", "patience"), ("checkpoints/step-4/progress.json", "evaluations_without_gain")] {
-        let file = folder.path().join("run").join(file);
-        let text = fs::read_to_string(&file).unwrap();
-        let kept: Vec<_> = text.lines().filter(|line| !line.contains(key)).collect();
-        assert_eq!(kept.len() + 1, text.lines().count());
-        fs::write(file, kept.join("\n")).unwrap();
+fn an_interrupted_run_loses_no_step_and_makes_up_for_its_evaluation() {
+    for done in 1..=6 {
+        let folder = TempDir::new().unwrap();
+        write_data(&folder.path().join("data")).unwrap();
+        let script = [vec![Outcome::Fine; done - 1], vec![Outcome::Interrupt]].concat();
+        assert!(matches!(train_with(&folder, &script, &[], "never", false).0, Err(Error::Interrupted)));
+        let (outcome, log) = train_with(&folder, &[], &[], "never", true);
+        outcome.unwrap();
+        let read = |name| fs::read_to_string(folder.path().join("run").join(name)).unwrap();
+        assert_eq!((log.attempts.len(), read("metrics.jsonl").lines().count()), (6 - done, 9));
+        assert_eq!((read("best.safetensors"), read("last.safetensors")), ("4".into(), "6".into()));
     }
+}
+
+#[test]
+fn a_run_can_be_made_longer_but_not_shorter() {
+    let (_, _, folder) = train(&[], "fp32");
+    let resume = |epochs| train_with(&folder, &[], &["precision=fp32", epochs], "2step", true);
+    let (outcome, log) = resume("epochs=5");
+    outcome.unwrap();
+    assert_eq!((log.attempts.len(), log.updates), (4, 10));
+    assert!(resume("epochs=4").0.unwrap_err().to_string().contains("its epochs is 5, not 4"));
+}
+
+#[test]
+fn a_resumed_run_keeps_the_plan_that_it_had_retreated_to() {
+    let script = [Outcome::NoMemory, Outcome::NoMemory, Outcome::Interrupt];
+    let (_, _, folder) = train(&script, "fp32");
+    let (outcome, log) = train_in(&folder, &[], "fp32", true);
+    outcome.unwrap();
+    assert_eq!(log.attempts.iter().map(|attempt| attempt.2).collect::<Vec<_>>(), [2; 5]);
+}
+
+#[test]
+fn a_checkpoint_that_loads_but_has_changed_is_passed_over() {
+    let folder = broken_run();
+    fs::write(folder.path().join("run/checkpoints/step-4/updates"), "5").unwrap();
     let (outcome, log) = train_in(&folder, &[], "fp16", true);
     outcome.unwrap();
-    assert_eq!((log.attempts.len(), log.updates), (2, 6));
+    assert_eq!((log.attempts.len(), log.updates), (4, 6));
+}
+
+#[test]
+fn a_run_that_was_killed_while_writing_its_recipe_starts_again() {
+    let folder = TempDir::new().unwrap();
+    write_data(&folder.path().join("data")).unwrap();
+    fs::create_dir(folder.path().join("run")).unwrap();
+    fs::write(folder.path().join("run/recipe.toml.partial-x"), "format_v").unwrap();
+    let (outcome, log) = train_in(&folder, &[], "fp32", true);
+    outcome.unwrap();
+    assert_eq!(log.updates, 6);
 }

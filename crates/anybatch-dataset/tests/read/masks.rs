@@ -40,7 +40,10 @@ pub(crate) fn outlines(dataset: &Dataset) -> Vec<Option<([u32; 4], u64)>> {
 #[test]
 fn every_form_in_one_file_gives_the_same_pixels() {
     let dataset = with_every_form().open("");
-    assert_eq!((outlines(&dataset), warnings(&dataset)), (vec![Some(([10, 20, 13, 24], 12)); 4], vec!["duplicate-box"; 2]));
+    assert_eq!(
+        (outlines(&dataset), warnings(&dataset)),
+        (vec![Some(([10, 20, 13, 24], 12)); 4], vec!["duplicate-box"; 2])
+    );
 }
 
 #[test]

@@ -6,7 +6,7 @@ mod tests;
 
 use self::estimate::{Estimate, Way, with_margin};
 use crate::pager::Backing;
-use crate::{Bytes, Coupling, Error, MIB, Measurements, Plan, Result, Strategy};
+use crate::{Bytes, Coupling, Error, MIB, Measurements, Method, Plan, Result, Strategy};
 
 /// Kept free for what probes cannot see, such as kernels compiled for other batch sizes.
 pub(crate) const SAFETY: u64 = 48 * MIB;
@@ -158,13 +158,29 @@ pub fn plan(request: &Request, measured: &Measurements) -> Result<Plan> {
     let rank = |(way, _): &(Way<'_>, Estimate)| (request.strategy_of(measured, *way), usize::MAX - way.micro_batch);
     let fastest = fitting.into_iter().min_by(|a, b| a.1.seconds.total_cmp(&b.1.seconds).then(rank(a).cmp(&rank(b))));
     let (way, estimate) = fastest.ok_or_else(|| request.refusal(measured))?;
+    Ok(describe(request, measured, way, &estimate))
+}
 
+/// The plan that follows an earlier one's method, if that is for the same group, is exact, and fits.
+pub(crate) fn plan_by(request: &Request, measured: &Measurements, method: &Method) -> Option<Plan> {
+    let index = |name: &String| measured.train.blocks.iter().position(|block| block.module == *name);
+    let recomputed = method.recomputed.iter().map(index).collect::<Option<Vec<_>>>()?;
+    let forced = Request { micro_batch: Some(method.micro_batch.max(1)), ..request.unforced() };
+    if method.group != request.group || forced.micro_batches(measured) != [method.micro_batch] {
+        return None;
+    }
+    let way = Way { micro_batch: method.micro_batch, recomputed: &recomputed, paged: method.paged };
+    let estimate = request.estimate(measured, way);
+    (estimate.need <= request.budget).then(|| describe(request, measured, way, &estimate))
+}
+
+fn describe(request: &Request, measured: &Measurements, way: Way<'_>, estimate: &Estimate) -> Plan {
     let whole = request.estimate(measured, Way { micro_batch: request.group, recomputed: &[], paged: false });
     // Evaluation keeps to half of what the step takes, so that it does not set the peak.
     let eval_room = estimate.peak.saturating_sub(request.base(measured)) / 2;
     let mut recomputed = way.recomputed.to_vec();
     recomputed.sort_unstable();
-    Ok(Plan {
+    Plan {
         strategy: request.strategy_of(measured, way),
         group: request.group,
         micro_batch: way.micro_batch,
@@ -180,5 +196,5 @@ pub fn plan(request: &Request, measured: &Measurements) -> Result<Plan> {
         step_seconds: estimate.seconds,
         whole_step_seconds: whole.seconds,
         notes: request.notes(measured, way.micro_batch, whole.need <= request.budget),
-    })
+    }
 }

@@ -77,7 +77,7 @@ impl PredictJob {
 fn verify(pictures: &Split, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<()> {
     let interrupt = std::sync::OnceLock::new();
     // One thread, since no plan yet says how many decoded pictures there is room for.
-    let errors = anybatch_loader::verify(pictures, 1, &|done| {
+    let errors = anybatch_loader::verify(pictures, &Vec::from_iter(0..pictures.len()), 1, &|done| {
         observer.on(Event::Progress { task: "checking", done, total: pictures.len() });
         match runtime.check_interrupt() {
             Ok(()) => ControlFlow::Continue(()),
@@ -85,7 +85,7 @@ fn verify(pictures: &Split, runtime: &dyn Runtime, observer: &dyn Observer) -> R
         }
     });
     interrupt.into_inner().map_or(Ok(()), Err)?;
-    let lines: Vec<_> = errors.iter().map(|error| format!("{}: {}", error.path.display(), error.reason)).collect();
+    let lines: Vec<_> = errors.iter().map(|(_, error)| format!("{}: {}", error.path.display(), error.reason)).collect();
     match lines.len() {
         0 => Ok(()),
         count => Err(Error::Refused(format!(

@@ -145,6 +145,12 @@ impl Recipe {
         differing.map(|key| format!("{key} is {}, not {}", shown(own.get(key)), shown(other.get(key)))).collect()
     }
 
+    /// With `other`'s length, if that is greater and in the same unit.
+    pub(crate) fn lengthened_to(&self, other: &Self) -> Self {
+        let longer = |own: Option<u64>, other: Option<u64>| own.map(|own| own.max(other.unwrap_or(0)));
+        Self { epochs: longer(self.epochs, other.epochs), steps: longer(self.steps, other.steps), ..self.clone() }
+    }
+
     /// The most regions of an image that the mask head trains on. Few objects can attract that many proposals.
     pub(crate) fn most_masks(&self) -> usize {
         let rcnn = self.rcnn.as_ref().filter(|_| self.model.predicts_masks());
