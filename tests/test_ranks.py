@@ -57,7 +57,7 @@ def test_workers_give_the_losses_weights_and_scores_of_one(tmp_path, family, wor
     data = write_clips(tmp_path / "data") if family == "tdan" else write_scenes(tmp_path / "data", polygons=True)
     recipe = [data, "--weights=none", f"--batch={batch}", "--steps=3", "--precision=fp64", *FAMILIES[family]]
     recipe += ["--eval-every=3step", "--checkpoint-every=never"]
-    anybatch._engine.train([*map(str, recipe), f"--out={tmp_path / 'one'}"])
+    anybatch._engine.call(["train", *map(str, recipe), f"--out={tmp_path / 'one'}"])
     devices = [f"cpu:{rank}" for rank in range(workers)]
     done = command("train", *recipe, "--out", tmp_path / "many", "--devices", *devices)
     assert (done.status, done.out) == (0, f"{tmp_path / 'many'}\n"), done.err
@@ -166,7 +166,7 @@ def test_workers_with_other_recipes_are_refused(scenes):
 
 def test_torchrun_restarts_from_the_last_checkpoint(scenes, tmp_path):
     recipe = [scenes, *SSD, "--optimizer=adamw", "--set=ema_decay=0.9", "--steps=6", "--precision=fp64"]
-    anybatch._engine.train([*map(str, recipe), f"--out={tmp_path / 'calm'}"])
+    anybatch._engine.call(["train", *map(str, recipe), f"--out={tmp_path / 'calm'}"])
     launch = [*TORCHRUN, "--nproc-per-node=2", "--max-restarts=1", "-m", "anybatch", "train", *recipe]
     with training([*launch, "--checkpoint-every=2step", "--out", tmp_path / "run"], tmp_path / "run", 3) as running:
         process, workers = running

@@ -61,7 +61,9 @@ pub(crate) fn report(data: &Path, reading: &Reading, scope: Scope, folders: &[Pa
     for (file, kind) in rest.iter().zip(parallel::map(&rest, &mut Vec::new(), |file, _| Kind::of(file))) {
         // An empty label file has no boxes to lose, and a damaged one shows only in where it lies.
         let kind = kind.or_else(|| is_among_sources(file, reading, &accounted).then(|| own_kind(reading.format)));
-        kind.into_iter().for_each(|kind| unused.entry((folder_of(file), kind)).or_default().push(*file));
+        if let Some(kind) = kind {
+            unused.entry((folder_of(file), kind)).or_default().push(*file);
+        }
     }
     let mut apart = HashMap::new();
     for ((folder, kind), files) in unused {

@@ -61,7 +61,7 @@ impl Address {
         Self::published(DETECTRON2, name)
     }
 
-    /// MSRA's ResNet-50, trained on ImageNet.
+    /// MSRA's ResNet-50, trained on `ImageNet`.
     pub fn detectron2_backbone() -> Self {
         Self::published(DETECTRON2, "ImageNetPretrained/MSRA/R-50.pkl")
     }

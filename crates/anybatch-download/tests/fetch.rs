@@ -111,7 +111,15 @@ fn several_at_once_make_one_request_and_all_see_its_progress() {
     let download = from_mirror(&server.url, cache.path());
     let follow = || {
         let seen = Mutex::new(Vec::new());
-        download.fetch(&|done, total| Ok(seen.lock().unwrap().push((done, total))), "").unwrap();
+        download
+            .fetch(
+                &|done, total| {
+                    seen.lock().unwrap().push((done, total));
+                    Ok(())
+                },
+                "",
+            )
+            .unwrap();
         assert!(seen.into_inner().unwrap().contains(&(7, Some(14))));
         assert_eq!(fs::read_to_string(&download.path).unwrap(), BODY);
     };

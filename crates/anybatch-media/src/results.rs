@@ -75,7 +75,7 @@ fn shortest(value: f32) -> Value {
 }
 
 pub struct Results<'a> {
-    results: Array,
+    found: Array,
     images: Array,
     ids: Ids,
     classes: &'a [String],
@@ -97,13 +97,7 @@ impl<'a> Results<'a> {
         let opening = format!(r#"{{"info":{{}},"annotations":[],"categories":{categories},"images":"#);
         let create =
             |name, opening| Array::create(&folder.join(name), opening).map_err(|error| cannot_write(folder, &error));
-        Ok(Self {
-            results: create(Self::FILES[0], "")?,
-            images: create(Self::FILES[1], &opening)?,
-            ids,
-            classes,
-            folder,
-        })
+        Ok(Self { found: create(Self::FILES[0], "")?, images: create(Self::FILES[1], &opening)?, ids, classes, folder })
     }
 
     /// Pictures come in their order, and before any frame. There is a mask for each detection, or for none.
@@ -132,15 +126,15 @@ impl<'a> Results<'a> {
                 let counts = compress(&rle::counts(mask, size));
                 result["segmentation"] = json!({"size": [size.height, size.width], "counts": counts});
             }
-            self.results.push(&result)?;
+            self.found.push(&result)?;
         }
         Ok(())
     }
 
     /// Returns the number of detections.
     pub fn finish(self) -> Result<usize> {
-        let count = self.results.length;
-        let finished = self.images.finish("}").and_then(|()| self.results.finish(""));
+        let count = self.found.length;
+        let finished = self.images.finish("}").and_then(|()| self.found.finish(""));
         finished.map(|()| count).map_err(|error| cannot_write(self.folder, &error))
     }
 }

@@ -45,10 +45,11 @@ mod _engine {
         py.detach(|| anybatch_cli::main(&arguments, &PyRuntime::default())).map_err(to_python)
     }
 
-    #[pyfunction]
+    #[pyfunction(signature = (arguments, audience = None))]
     #[expect(clippy::needless_pass_by_value, reason = "PyO3 extracts arguments by value")]
-    fn call(py: Python<'_>, arguments: Vec<OsString>, audience: Py<PyAny>) -> PyResult<String> {
-        let audience = PyAudience(audience);
-        py.detach(|| anybatch_cli::call(&arguments, &PyRuntime::default(), Some(&audience))).map_err(to_python)
+    fn call(py: Python<'_>, arguments: Vec<OsString>, audience: Option<Py<PyAny>>) -> PyResult<String> {
+        let audience = audience.map(PyAudience);
+        let audience = audience.as_ref().map(|audience| audience as _);
+        py.detach(|| anybatch_cli::call(&arguments, &PyRuntime::default(), audience)).map_err(to_python)
     }
 }

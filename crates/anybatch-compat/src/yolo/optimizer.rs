@@ -46,7 +46,7 @@ pub(super) fn translate(t: &mut Translator<'_>, data: &Data, devices: u32) {
 
     match t.word("optimizer", &["auto", "SGD", "Adam", "AdamW", "MuSGD"]) {
         "auto" => {
-            choose(t, data, Updates { theirs: batch.max(nominal), ours: (whole as u32).max(NOMINAL_BATCH) }, epochs)
+            choose(t, data, Updates { theirs: batch.max(nominal), ours: (whole as u32).max(NOMINAL_BATCH) }, epochs);
         }
         name => {
             t.set("optimizer", name.to_lowercase(), "optimizer");

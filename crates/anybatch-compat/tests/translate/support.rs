@@ -45,7 +45,9 @@ pub(crate) fn run(line: &str) -> Run {
             (name, values) => choices.assign(&format!("{}={}", name.replace('-', "_"), values.concat())).unwrap(),
         }
     }
-    assignments.into_iter().for_each(|assignment| choices.assign(assignment).unwrap());
+    for assignment in assignments {
+        choices.assign(assignment).unwrap();
+    }
     let (data, classes) = (Path::new(&words[2]), &["a", "b", "c", "d"].map(String::from));
     let facts = Facts { data, classes, train_images: 1000, holds: Holds::ClipsWithSmallFrames, on_gpu: true };
     Run { recipe: choices.resolve(&facts).unwrap(), translation }

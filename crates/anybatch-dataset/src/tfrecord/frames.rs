@@ -109,7 +109,7 @@ pub(super) fn copy_records(mut reader: impl Read, writer: &mut dyn Write) -> io:
         copied += header.len() as u64;
         match stated_length(&header) {
             Some(length @ ..=RECORD_BYTES) => {
-                copied += io::copy(&mut reader.by_ref().take(length + CHECKSUM_BYTES as u64), writer)?
+                copied += io::copy(&mut reader.by_ref().take(length + CHECKSUM_BYTES as u64), writer)?;
             }
             _ => return Ok(copied),
         }

@@ -76,7 +76,7 @@ pub(super) fn read(
             }
             (_, Err(what)) => findings.push(error("bad-mask", what, WRITE_AGAIN)),
             (_, Ok(shape)) => {
-                labels.push((naming, Label { mask: shape.map(|shape| WrittenMask::Pixels(shape, None)), ..label }))
+                labels.push((naming, Label { mask: shape.map(|shape| WrittenMask::Pixels(shape, None)), ..label }));
             }
         }
     }

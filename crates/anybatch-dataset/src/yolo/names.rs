@@ -22,7 +22,7 @@ fn is_list(file: &Path) -> bool {
 pub(super) struct Lists {
     pub(super) names: Vec<String>,
     /// The class of each line of each list. The first list is the one nearest the top, and serves where no other does.
-    lists: Vec<Vec<u32>>,
+    classes: Vec<Vec<u32>>,
     by_folder: HashMap<PathBuf, usize>,
 }
 
@@ -54,14 +54,15 @@ impl Lists {
             }
         };
         let classes = names.into_iter().enumerate().map(class_of).collect();
-        self.by_folder.insert(folder.to_owned(), self.lists.len());
-        self.lists.push(classes);
+        self.by_folder.insert(folder.to_owned(), self.classes.len());
+        self.classes.push(classes);
     }
 
     /// The class that each id of this label file stands for, by the list nearest above it.
     pub(super) fn classes_for(&self, labels: &Path) -> Option<&[u32]> {
-        let nearest = labels.ancestors().filter(|_| self.lists.len() > 1).find_map(|folder| self.by_folder.get(folder));
-        self.lists.get(nearest.copied().unwrap_or(0)).map(Vec::as_slice)
+        let nearest =
+            labels.ancestors().filter(|_| self.classes.len() > 1).find_map(|folder| self.by_folder.get(folder));
+        self.classes.get(nearest.copied().unwrap_or(0)).map(Vec::as_slice)
     }
 }
 

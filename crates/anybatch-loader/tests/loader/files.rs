@@ -111,7 +111,7 @@ fn verify_lists_failures_in_order_and_reports_on_the_calling_thread() {
         fs::write(path, "text").unwrap();
     }
     let (caller, seen) = (std::thread::current().id(), Mutex::new(Vec::new()));
-    let failures = verify(&data.split, &Vec::from_iter(0..9), 3, &|done| {
+    let failures = verify(&data.split, &(0..9).collect::<Vec<_>>(), 3, &|done| {
         assert_eq!(std::thread::current().id(), caller);
         seen.lock().unwrap().push(done);
         ControlFlow::Continue(())
@@ -121,7 +121,7 @@ fn verify_lists_failures_in_order_and_reports_on_the_calling_thread() {
 
     let all_bad: Split = std::iter::repeat_n(data.split.sample(2), 100).collect();
     let stop_at_five = |done| if done < 5 { ControlFlow::Continue(()) } else { ControlFlow::Break(()) };
-    assert_eq!(verify(&all_bad, &Vec::from_iter(0..100), 3, &stop_at_five).len(), 5);
+    assert_eq!(verify(&all_bad, &(0..100).collect::<Vec<_>>(), 3, &stop_at_five).len(), 5);
 }
 
 #[test]

@@ -113,7 +113,9 @@ pub(crate) fn tell(findings: &[Finding], observer: &dyn Observer) {
         let rest = counted(skipped.len() - MOST_SKIPPED_SHOWN, "more error");
         lines.push(format!("skipped {rest}; `anybatch check DATA --json` lists all"));
     }
-    lines.iter().for_each(|line| observer.on(Event::Warning(line)));
+    for line in &lines {
+        observer.on(Event::Warning(line));
+    }
 }
 
 /// Shows a pass's progress, and stops it on Ctrl-C.

@@ -11,6 +11,8 @@ use crate::recipe::ImageSize;
 /// Of more classes than this, only the most and the least frequent are shown.
 const MOST_CLASSES_SHOWN: usize = 30;
 
+type Count = fn(&SplitSummary) -> usize;
+
 #[derive(Serialize)]
 pub struct Report {
     #[serde(flatten)]
@@ -116,7 +118,7 @@ impl fmt::Display for Summary {
         self.splits.iter().try_for_each(|(name, _)| write!(f, "{name:>9}"))?;
         writeln!(f)?;
         self.row(f, if has_clips { "clips" } else { "images" }, |split| split.images)?;
-        let rows: [(_, fn(&SplitSummary) -> usize); 6] = [
+        let rows: [(_, Count); 6] = [
             ("frames", |split| split.frames.unwrap_or(0)),
             ("backgrounds", |split| split.backgrounds),
             ("objects", |split| split.objects),

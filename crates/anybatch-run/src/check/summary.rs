@@ -85,7 +85,7 @@ impl Spread {
     fn of(sizes: impl Iterator<Item = [u32; 2]>) -> Option<Self> {
         let mut counts = BTreeMap::<_, usize>::new();
         sizes.for_each(|size @ [width, height]| {
-            *counts.entry((Size::new(width, height).pixels(), size)).or_default() += 1
+            *counts.entry((Size::new(width, height).pixels(), size)).or_default() += 1;
         });
         let (total, mut below) = (counts.values().sum::<usize>(), 0);
         let median = counts.iter().find(|(_, count)| {

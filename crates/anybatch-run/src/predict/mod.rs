@@ -77,11 +77,14 @@ impl PredictJob {
 fn verify(pictures: &Split, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<()> {
     let interrupt = std::sync::OnceLock::new();
     // One thread, since no plan yet says how many decoded pictures there is room for.
-    let errors = anybatch_loader::verify(pictures, &Vec::from_iter(0..pictures.len()), 1, &|done| {
+    let errors = anybatch_loader::verify(pictures, &(0..pictures.len()).collect::<Vec<_>>(), 1, &|done| {
         observer.on(Event::Progress { task: "checking", done, total: pictures.len() });
         match runtime.check_interrupt() {
             Ok(()) => ControlFlow::Continue(()),
-            Err(error) => ControlFlow::Break(drop(interrupt.set(error))),
+            Err(error) => {
+                interrupt.set(error).ok();
+                ControlFlow::Break(())
+            }
         }
     });
     interrupt.into_inner().map_or(Ok(()), Err)?;
