@@ -4,7 +4,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 INSTALL := .venv/bin/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 ENGINE := Cargo.toml Cargo.lock $(shell find crates -type f -not -path '*/tests/*' -not -path '*/examples/*')
 
-.PHONY: setup demo test test-gpu lint fuzz
+.PHONY: setup demo test test-gpu lint fuzz benchmarks
 
 setup: .venv/installed
 
@@ -25,6 +25,9 @@ lint: .venv/installed-dev
 	.venv/bin/ruff format --check
 	.venv/bin/ruff check
 	.venv/bin/mypy
+
+benchmarks: .venv/installed .venv/installed-dev
+	.venv/bin/python benchmarks/all.py
 
 FUZZ_SECONDS ?= 180
 fuzz: .venv/installed-dev

@@ -29,7 +29,9 @@ BUILD = "cargo build --release -p anybatch-dataset --example describe --message-
 
 def shape(chance: random.Random) -> str:
     left, top, width, height = (round(chance.uniform(10, limit), 2) for limit in (400, 280, 230, 190))
-    points = [(left + width * chance.random(), top + height * chance.random()) for _ in range(chance.randint(*VERTICES))]
+    points = [
+        (left + width * chance.random(), top + height * chance.random()) for _ in range(chance.randint(*VERTICES))
+    ]
     entry = {"segmentation": [[round(each, 2) for point in points for each in point]], "area": width * height / 2}
     entry |= {"iscrowd": 0, "bbox": [left, top, width, height], "category_id": chance.randint(1, 80)}
     return json.dumps(entry, separators=(",", ": "))[:-1]
@@ -50,11 +52,13 @@ def generate(folder: Path, scale: int) -> Path:
             else:
                 os.link(original, path)
             entry = {"license": 1, "file_name": path.name, "height": 480, "width": 640, "id": image}
-            urls = {name: f"http://example.org/train2017/{path.name}" for name in ("coco_url", "flickr_url")}
+            urls = dict.fromkeys(("coco_url", "flickr_url"), f"http://example.org/train2017/{path.name}")
             out.write("," * bool(image) + json.dumps(entry | urls | {"date_captured": "2013-11-14 11:18:45"}))
         out.write('],"annotations": [')
         for number in range(POLYGONS * scale):
-            out.write(f'{"," * bool(number)}{chance.choice(shapes)},"image_id": {chance.randrange(images)},"id": {number}}}')
+            out.write(
+                f'{"," * bool(number)}{chance.choice(shapes)},"image_id": {chance.randrange(images)},"id": {number}}}'
+            )
         out.write(f'],"categories": {json.dumps([{"id": each, "name": f"class {each}"} for each in range(1, 81)])}}}')
     return partial.rename(file)
 

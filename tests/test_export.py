@@ -74,7 +74,6 @@ def assert_ultralytics_finds(path, model, recipe):
     picture = images[0].permute(1, 2, 0).flip(2).byte().numpy()
     result = ultralytics("models").YOLO(path).predict(picture, conf=0.2, iou=0.4, max_det=300, device="cpu")[0]
     assert list(result.names.values()) == CLASSES
-    print(len(scores), len(result.boxes), scores)
     assert len(scores) > 3
     assert result.boxes.cls.tolist() == classes.tolist()
     torch.testing.assert_close(result.boxes.conf, scores, rtol=0, atol=1e-4)

@@ -100,7 +100,9 @@ def _flags(options: Mapping[str, Option]) -> Iterator[str]:
             yield f"--{name.replace('_', '-')}={os.fspath(value) if isinstance(value, os.PathLike) else value}"
 
 
-def train(data: Location, *, set: Mapping[str, object] | None = None, callbacks: Iterable[Callback] = (), **options: Option) -> Run:
+def train(
+    data: Location, *, set: Mapping[str, object] | None = None, callbacks: Iterable[Callback] = (), **options: Option
+) -> Run:
     """Trains a model, as `anybatch train` does.
 
     Each of that command's flags is a keyword, such as `model="yolov8n"`, `memory="4GiB"` or `micro_batch=2`.

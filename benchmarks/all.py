@@ -1,0 +1,84 @@
+"""Runs every benchmark of docs/benchmarks.md, one after another. On two cores that takes about six hours.
+
+    python benchmarks/all.py [--only PATTERN] [--list]
+
+Each prints its own figures. `two-hosts` needs root, and the input pipeline's tf.data rows need --tensorflow.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import shlex
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+BCCD = "anybatch train {data}/bccd-voc --imgsz 320"
+RCNN = "--backbone resnet18.a1_in1k --batch 2 --lr 0.005"
+# The peers take anybatch's default warm-up and milestones as steps.
+BENCHMARKS = {
+    "strategies": ["step_time.py whole split quarter operation deformable gpu"],
+    "batch-32": ["step_time.py batch32 batch32-bypassed --rounds 1"],
+    "versus-ultralytics": ["versus_ultralytics.py {data}/bccd-voc --seeds 0 1 2"],
+    "ssd": [f"{BCCD} --model ssd-mobilenet --weights none --batch 16 --epochs 30"],
+    "faster-rcnn": [
+        f"{BCCD} --model faster-rcnn {RCNN} --steps 1000 --set rcnn.roi_regions=128",
+        "torchvision_rcnn.py {data}/bccd-voc --batch 2 --steps 1000 --regions 128 --milestones 778 926",
+    ],
+    "mask-rcnn": [
+        "records.py {data}/tfrecord-masks/train_data-00000-of-00001 records",
+        f"anybatch train records --model mask-rcnn {RCNN} --imgsz 320 --steps 400 --set rcnn.roi_regions=64",
+        "torchvision_rcnn.py records --batch 2 --steps 400 --regions 64 --warmup-steps 40 --milestones 311 370",
+    ],
+    "input-pipeline": [
+        "input_pipeline/compare.py crowd --photos {data}/coco-tiny {tensorflow}",
+        "input_pipeline/compare.py crowd --photos {data}/coco-tiny --memory",
+    ],
+    "reading": ["coco_index.py coco", "anybatch check {data}/bccd-voc"],
+    "two-workers": ["worker_scaling.py"],
+    "two-hosts": ["two_hosts.py {data}/bccd-voc"],
+    "endurance": ["endurance.py {data}/bccd-voc memory kills placements"],
+    "budget": [
+        "anybatch train {data}/football-yolo --model yolov8n --weights none --imgsz 1920x1080 --batch 16 --memory 2GiB --steps 2",
+        "anybatch train {data}/coco-tiny --model faster-rcnn --backbone resnet50.a1_in1k --batch 28 --memory 3GiB --steps 1",
+        "budget_grid.py {data}/football-yolo",
+    ],
+    "demo": ["anybatch demo"],
+}
+
+
+def run(line: str, folder: str) -> bool:
+    program, *arguments = shlex.split(line)
+    start = ["-m", program] if program == "anybatch" else [str(HERE / program)]
+    before = os.times().elapsed
+    _, status, usage = os.wait4(subprocess.Popen([sys.executable, *start, *arguments], cwd=folder).pid, 0)
+    outcome = "FAILED after" if status else "took"
+    print(f"{outcome} {os.times().elapsed - before:.1f} s, with a peak of {usage.ru_maxrss:,} KiB\n", flush=True)
+    return status == 0
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--data", type=Path, default=HERE.parents[1] / "shared" / "data", help="the datasets' folder")
+    parser.add_argument("--only", default="", metavar="PATTERN", help="a regular expression for the names")
+    parser.add_argument("--list", action="store_true", help="print the commands without running them")
+    parser.add_argument("--tensorflow", metavar="PYTHON", help="an interpreter that has TensorFlow")
+    options, failed = parser.parse_args(), []
+    places = {"data": shlex.quote(str(options.data.resolve())), "tensorflow": ""}
+    if options.tensorflow:
+        places["tensorflow"] = f"--tensorflow {shlex.quote(os.path.abspath(options.tensorflow))}"
+    for name in (name for name in BENCHMARKS if re.search(options.only, name)):
+        with tempfile.TemporaryDirectory() as folder:
+            for line in (line.format_map(places) for line in BENCHMARKS[name]):
+                print(f"[{name}] {line}", flush=True)
+                failed += [name] * (not options.list and not run(line, folder))
+    print(f"failed: {', '.join(failed)}" if failed else "none failed")
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
