@@ -43,8 +43,10 @@ BENCHMARKS = {
     "two-hosts": ["two_hosts.py {data}/bccd-voc"],
     "endurance": ["endurance.py {data}/bccd-voc memory kills placements"],
     "budget": [
-        "anybatch train {data}/football-yolo --model yolov8n --weights none --imgsz 1920x1080 --batch 16 --memory 2GiB --steps 2",
-        "anybatch train {data}/coco-tiny --model faster-rcnn --backbone resnet50.a1_in1k --batch 28 --memory 3GiB --steps 1",
+        "anybatch train {data}/football-yolo --model yolov8n --weights none --imgsz 1920x1080 "
+        "--batch 16 --memory 2GiB --steps 2",
+        "anybatch train {data}/coco-tiny --model faster-rcnn --backbone resnet50.a1_in1k "
+        "--batch 28 --memory 3GiB --steps 1",
         "budget_grid.py {data}/football-yolo",
     ],
     "demo": ["anybatch demo"],

@@ -3,7 +3,7 @@
     python benchmarks/coco_index.py FOLDER [--scales 1 10]
 
 At scale 1 the file has 118,000 images and 860,000 polygons; at 10 it takes 4.5 GB of disk. anybatch parses the
-polygons, finds every image, reads its header, and repairs the boxes. pycocotools only loads the file, and only at scale 1.
+polygons, finds every image, reads its header, and repairs the boxes. pycocotools only loads the file, at scale 1.
 """
 
 from __future__ import annotations

@@ -98,9 +98,8 @@ def memory(data: str, folder: Path) -> None:
     )
     means = [statistics.fmean(resident[start : start + 200]) for start in range(0, MEMORY_STEPS, 200)]
     print(f"MiB, 200 steps at a time: {json.dumps([round(mean) for mean in means])}")
-    print(
-        f"{max(means) / min(means) - 1:.1%} from least to most, {max(means[1:]) / min(means[1:]) - 1:.1%} after the first"
-    )
+    for name, own in (("all", means), ("all but the first", means[1:])):
+        print(f"{name}: {max(own) / min(own) - 1:.1%} from least to most")
     print(f"{sum('eval' in row for row in run.metrics)} evaluations")
 
 

@@ -2,8 +2,8 @@
 
     python benchmarks/versus_ultralytics.py bccd-voc [--seeds 0 1 2]
 
-Both train yolov8n from scratch on one YOLO copy of the data, with all cores, and evaluate after every epoch. Ultralytics
-makes one update a batch, draws no plots and caches the images. pycocotools scores what each tool's best weights predict.
+Both train yolov8n from scratch on one YOLO copy of the data, with all cores, and evaluate after every epoch.
+Ultralytics makes one update a batch, draws no plots and caches the images. pycocotools scores each tool's best weights.
 """
 
 from __future__ import annotations

@@ -70,9 +70,6 @@ def assert_agreement(model, recipe, inputs, answer):
     images = torch.stack(padded)
     for found, wanted in zip(detect(model, images, SIZES, recipe["eval"]), answer["detections"], strict=True):
         assert len(wanted[1]) > 5
-        print(
-            len(wanted[1]), wanted[1][[0, -1]], [float((a - b).abs().max()) for a, b in zip(found, wanted) if a.numel()]
-        )
         torch.testing.assert_close(found[0], wanted[0], rtol=0, atol=0.005)
         torch.testing.assert_close(found[1:], wanted[1:], rtol=0, atol=1e-4)
 
@@ -82,10 +79,6 @@ def assert_agreement(model, recipe, inputs, answer):
     ]
     losses = {TERMS[name]: term.total / term.count for name, term in model.loss(images, targets).items()}
     sum(losses.values()).backward()
-    print(
-        {n: (v.item(), v.item() / answer["losses"][n] - 1) for n, v in losses.items()},
-        relative_error(gradients_of(model.network), answer["gradients"]),
-    )
     assert {name: each.item() for name, each in losses.items()} == pytest.approx(answer["losses"], rel=1e-5)
     assert relative_error(gradients_of(model.network), answer["gradients"]) < 1e-3
 
@@ -116,5 +109,5 @@ def test_its_imagenet_backbone_is_read_as_it_reads_it(tmp_path, has_statistics):
     model = models.build(recipe_for("faster-rcnn", backbone="resnet50"))
     (tmp_path / "R-50.pkl").write_bytes(pickle.dumps(caffe2_backbone(has_statistics), 2))
     load(model, str(tmp_path / "R-50.pkl"), CLASSES)
-    print(relative_error(model.network.backbone.bottom_up.state_dict(), wanted := ask("backbone", tmp_path)))
+    wanted = ask("backbone", tmp_path)
     torch.testing.assert_close(model.network.backbone.bottom_up.state_dict(), wanted, rtol=0, atol=2e-5)

@@ -51,7 +51,7 @@ def small_flags(words):
     return flags + SMALL_RCNN * (not is_video and not re.search("yolo|ssd", " ".join(words)))
 
 
-@pytest.mark.parametrize("block", examples("sh"))
+@pytest.mark.parametrize("block", list(examples("sh")))
 def test_commands(files, monkeypatch, block):
     if ".mp4" in block and not shutil.which("ffmpeg"):
         pytest.skip("ffmpeg is not installed")
@@ -62,7 +62,7 @@ def test_commands(files, monkeypatch, block):
         assert anybatch._engine.call(words + small_flags(words) * (words[0] == "train"))
 
 
-@pytest.mark.parametrize("block", examples("python"))
+@pytest.mark.parametrize("block", list(examples("python")))
 def test_programs(files, monkeypatch, block):
     monkeypatch.chdir(files)
     for name, value in {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "DO_NOT_TRACK": "true"}.items():

@@ -221,7 +221,8 @@ def test_a_video_is_enlarged_frame_for_frame(tdan, tmp_path):
     out = run.predict(write_video(tmp_path / "clip.mkv", noise(7), "-c:v", "ffv1")).path
     found, wanted = read_video(out / "clip.mp4")[0], enlarged(noise(7))
     assert found.shape == (7, 24, 40, 3)
-    # The codec loses detail, but each frame is nearest to its own.
+    # The codec loses detail, but apart from the pattern that all share, each frame is nearest to its own.
+    found, wanted = (frames - frames.mean(axis=0) for frames in (found, wanted))
     assert np.square(found[:, None] - wanted).mean(axis=(2, 3, 4)).argmin(axis=1).tolist() == list(range(7))
 
 

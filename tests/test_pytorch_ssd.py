@@ -29,7 +29,6 @@ def assert_same_predictions(ours, theirs):
     with torch.no_grad():
         scores, boxes = theirs.eval()((images - 127) / 128)
         found = ours.predict(ours.network.eval(), images, [(300, 300)] * 2)
-    print((found.scores - scores[..., 1:]).abs().max(), (found.boxes - boxes * 300).abs().max())
     torch.testing.assert_close([found.scores, found.boxes / 300], [scores[..., 1:], boxes], rtol=0, atol=1e-5)
 
 
@@ -79,6 +78,5 @@ def test_losses_and_gradients_are_the_same(tool):
     found = torch.stack([term.total / term.count for term in ours.loss(images, targets).values()])
     wanted.sum().backward()
     found.sum().backward()
-    print(found, wanted, found / wanted - 1, relative_error(gradients_of(ours.network), gradients_of(theirs)))
     torch.testing.assert_close(found, wanted, rtol=1e-6, atol=0)
     assert relative_error(gradients_of(ours.network), gradients_of(theirs)) < 1e-4

@@ -1,5 +1,6 @@
 """What a run leaves to be looked at, in the programs that show it."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -23,8 +24,7 @@ def run(tmp_path_factory):
     """Resumed from step 2, after step 3 had been logged."""
     folder = tmp_path_factory.mktemp("report")
     data = write_scenes(folder / "data")
-    (data / "data.yaml").write_text("train: images/train\nval: images/val\n")
-    (data / "classes.txt").write_text("\n".join(NAMES))
+    (data / "data.yaml").write_text(f"train: images/train\nval: images/val\nnames: {json.dumps(NAMES)}\n")
     (data / "labels" / "train" / "1.txt").write_text("0 0.5 0.5 1.02 0.5\n")
     for kind, suffix in (("images", "png"), ("labels", "txt")):
         (data / kind / "val" / f"1.{suffix}").rename(data / kind / "val" / f"<b>1&amp;.{suffix}")

@@ -84,7 +84,7 @@ def load(path: Location) -> Run:
 
 def _call(command: str, flags: Iterable[str], *paths: Location, callbacks: Iterable[Callback] = ()) -> str:
     audience = Audience(callbacks)
-    result = _engine.call([command, *flags, "--", *map(os.fspath, paths)], audience)
+    result = _engine.call([command, *flags, "--", *(os.fspath(path) for path in paths)], audience)
     if audience.failure:
         raise audience.failure
     return result

@@ -136,6 +136,10 @@ fn schedule(t: &mut Translator<'_>) {
     t.unneeded("--milestones", "the schedule is a cosine");
     let (period, epochs) = (t.number("--t-max", 100.0), t.own.get("epochs").and_then(value::number).unwrap_or(epochs));
     t.set("lr_schedule", "cosine", "--scheduler");
+    if t.own.get("steps").is_some() {
+        t.set("lr_period", "100%", "--t-max");
+        return t.note(Differs, "--t-max", "the cosine falls over the --steps after `--`");
+    }
     t.set("lr_period", if epochs > period { "100%".into() } else { format!("{period}ep") }, "--t-max");
     if epochs > period {
         let text = format!("pytorch-ssd's cosine rises again after {period} epochs; this one falls over all {epochs}");
@@ -159,7 +163,7 @@ fn placement(t: &mut Translator<'_>) {
     t.set_batch(batch, "--batch-size", gpus.len() as u32, "--gpu-devices");
     t.workers("--num-workers");
     if let Some(folder) = t.text("--checkpoint-folder") {
-        t.flag("out", [folder], "--checkpoint-folder");
+        t.out(folder.as_ref(), "--checkpoint-folder");
     }
     if let epochs @ 2.. = t.positive("--validation-epochs", 1) {
         t.flag("eval_every", [format!("{epochs}ep")], "--validation-epochs");

@@ -48,6 +48,7 @@ pub(crate) fn translate<'a>(words: &[String], own: &'a Own) -> Result<Translator
     t.copy("--learning-rate", 1e-4, "lr");
     let epochs = t.count("--num-epochs", 600);
     t.set("epochs", epochs, "--num-epochs");
+    let epochs = t.length("epochs", epochs);
 
     let checkpoint = t.text("--checkpoint");
     let folder = Path::new(checkpoint.as_deref().unwrap_or("/checkpoint")).join("TDAN/4x");
@@ -62,7 +63,7 @@ pub(crate) fn translate<'a>(words: &[String], own: &'a Own) -> Result<Translator
         t.set("weights", "none", "--fine-tune");
         t.set_milestones(&halvings.collect::<Vec<_>>(), "ep", 0.5, "--num-epochs");
         if checkpoint.is_some() {
-            t.flag("out", [folder.display()], "--checkpoint");
+            t.out(&folder, "--checkpoint");
         }
     }
     t.flag("eval_every", ["10ep"], "--test-set");

@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
+use std::path::Path;
 
 use anybatch_run::Error;
 use toml::Value;
@@ -146,6 +147,26 @@ impl Translator<'_> {
         self.flags.push(Choice { key, value, source: source.to_owned() });
     }
 
+    /// The tool's output folder, or a folder in it if the tool's own files are there.
+    pub(crate) fn out(&mut self, folder: &Path, source: &str) {
+        let has_files = folder.read_dir().is_ok_and(|mut entries| entries.next().is_some());
+        let is_theirs = has_files && !folder.join("recipe.toml").is_file();
+        let own = if is_theirs { folder.join("anybatch") } else { folder.to_owned() };
+        if is_theirs && !self.own.replaces("out") {
+            self.note(
+                NoteKind::Differs,
+                source,
+                format!("it has files already, so the run goes into {}", own.display()),
+            );
+        }
+        self.flag("out", [own.display()], source);
+    }
+
+    /// The run's length in the tool's own unit, `epochs` or `steps`, once the user's flags have had their say.
+    pub(crate) fn length(&self, unit: &str, theirs: u32) -> u32 {
+        self.own.get(unit).and_then(value::count).unwrap_or(theirs)
+    }
+
     /// A number of loader processes. Where none is given, anybatch chooses its own.
     pub(crate) fn workers(&mut self, name: &str) {
         let parse = |text: &str| value::count(text).and_then(|count| u16::try_from(count).ok());
@@ -159,7 +180,13 @@ impl Translator<'_> {
         let group = batch.div_ceil(devices.max(1));
         self.set("batch", batch, source);
         self.set("group", group, source);
-        if devices > 1 {
+        if devices > batch {
+            self.note(
+                NoteKind::Differs,
+                devices_source,
+                format!("a batch of {batch} leaves some of the {devices} idle"),
+            );
+        } else if devices > 1 {
             let text = format!("each of the {devices} held {group} images, which --group {group} keeps on any devices");
             self.note(NoteKind::Translated, devices_source, text);
         }

@@ -1,5 +1,6 @@
 //! CVAT's own XML, "CVAT for images": one file for all images.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use roxmltree::Node;
@@ -47,15 +48,18 @@ impl File<'_> {
             self.classes.number(&name);
         }
 
-        let subset = |image: &Node<'_, '_>| SplitName::of_path(image.attribute("subset")?.as_ref());
+        let mut subsets = BTreeMap::<_, Vec<_>>::new();
+        for image in root.children().filter(|node| is_named(*node, "image")) {
+            subsets.entry(image.attribute("subset").unwrap_or_default()).or_default().push(image);
+        }
         let mut drafts = Vec::new();
-        for named in SplitName::ALL.map(Some).into_iter().chain([None]) {
-            let images: Vec<_> =
-                root.children().filter(|node| is_named(*node, "image") && subset(node) == named).collect();
-            let names: Vec<_> = images
-                .iter()
-                .map(|&image| (image.attribute("name").unwrap_or_default(), (self.line_of)(image)))
-                .collect();
+        for (subset, images) in subsets {
+            let (named, own) = (SplitName::of_path(subset.as_ref()), format!("images/{subset}/"));
+            let prefix = if !subset.is_empty() && self.path.with_file_name(&own).is_dir() { &own } else { "" };
+            let written = |image: &Node<'_, '_>| format!("{prefix}{}", image.attribute("name").unwrap_or_default());
+            let written: Vec<_> = images.iter().map(written).collect();
+            let names: Vec<_> =
+                written.iter().zip(&images).map(|(name, &image)| (&name[..], (self.line_of)(image))).collect();
             for (image, path) in images.iter().zip(find_images(self.path, named, &names, self.findings)) {
                 drafts.extend(path.map(|path| self.draft(*image, Draft::background(named.unwrap_or(split), path))));
             }
@@ -113,21 +117,7 @@ fn outline(node: Node<'_, '_>) -> Result<Option<Outline>, String> {
     let (sin, cos) = degrees.to_radians().sin_cos();
     let turned = |[x, y]: [f64; 2], [dx, dy]: [f64; 2]| [x + dx * cos - dy * sin, y + dx * sin + dy * cos];
     let shape = match node.tag_name().name() {
-        "box" => {
-            let xyxy @ [left, top, right, bottom] = four(["xtl", "ytl", "xbr", "ybr"])?;
-            if degrees == 0.0 {
-                return Ok(Some((xyxy, None)));
-            }
-            let (centre, dx, dy) =
-                ([left.midpoint(right), top.midpoint(bottom)], (right - left) / 2.0, (bottom - top) / 2.0);
-            let corners = [[-dx, -dy], [dx, -dy], [dx, dy], [-dx, dy]].map(|corner| turned(centre, corner));
-            let xyxy = boxes::around(corners.into_iter());
-            return if xyxy.iter().all(|side| side.is_finite()) {
-                Ok(Some((xyxy, None)))
-            } else {
-                Err("it is too large".into())
-            };
-        }
+        "box" => return Ok(Some((boxes::turned(four(["xtl", "ytl", "xbr", "ybr"])?, degrees)?, None))),
         "ellipse" => {
             let [x, y, rx, ry] = four(["cx", "cy", "rx", "ry"])?;
             let angles =

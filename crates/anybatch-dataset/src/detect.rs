@@ -107,6 +107,8 @@ fn unrecognised(root: &Path, files: &[PathBuf]) -> Finding {
     }
     let remedy = if found.contains_key("YOLO file") {
         "put each YOLO file beside its image, or in a `labels` folder that mirrors `images`, under the image's name"
+    } else if found.contains_key("unknown CSV file") {
+        &format!("give the CSV file a header with {}", table::EXPECTED)
     } else if files.iter().any(|file| is_archive(file)) && !found.contains_key("image") {
         "unpack the archive, and give the folder"
     } else {

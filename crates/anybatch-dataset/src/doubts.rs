@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
+use unicode_normalization::UnicodeNormalization;
+
 use crate::draft::{Draft, Reading, SplitName, Units};
 use crate::finding::counted;
 use crate::text::quoted;
@@ -25,6 +27,10 @@ pub(crate) fn report(data: &Path, reading: &Reading, sizes: &[Option<Size>], fin
         draft.labels.iter().for_each(|label| counts[label.class as usize][draft.split as usize] += 1);
     }
     lookalikes(data, classes, &counts, findings);
+    findings.extend(classes.iter().find(|name| is_garbled(name)).map(|name| {
+        let message = format!("{} seems to be in an encoding such as GBK, and is read as Windows-1252", quoted(name));
+        Finding::warning("class-garbled", data, message, "save the file that names the classes as UTF-8")
+    }));
     let total = |split: SplitName| counts.iter().map(|count| count[split as usize]).sum::<usize>();
     for split in [SplitName::Train, SplitName::Val] {
         let mut of_split = drafts.iter().filter(|draft| draft.split == split);
@@ -44,6 +50,12 @@ pub(crate) fn report(data: &Path, reading: &Reading, sizes: &[Option<Size>], fin
             format!("val has objects of {}{more}, and train has none", names[..names.len().min(5)].join(", "));
         findings.push(Finding::warning("class-untrained", data, message, "move some to train, or correct the names"));
     }
+}
+
+/// Two bytes a letter come out as runs of accented letters and signs, such as no Western word has.
+fn is_garbled(name: &str) -> bool {
+    let mut runs = name.split(|letter| !('\u{80}'..='\u{ff}').contains(&letter));
+    runs.any(|run| run.chars().count() > if run.chars().all(|letter| letter >= 'À') { 3 } else { 1 })
 }
 
 /// Boxes that were written as two corners, where a position and a size belong.
@@ -119,7 +131,13 @@ fn lookalikes(data: &Path, classes: &[String], counts: &[[usize; 3]], findings: 
     for (name, count) in
         classes.iter().zip(counts.iter().map(|count| count.iter().sum::<usize>())).filter(|(_, count)| *count > 0)
     {
-        let letters = name.to_lowercase().replace([' ', '_', '-'], "");
+        let letters = name
+            .nfkc()
+            .collect::<String>()
+            .to_lowercase()
+            .replace([' ', '_', '-'], "")
+            .trim_end_matches('.')
+            .to_owned();
         if let Some((other, others)) =
             by_letters.insert(letters, (name, count)).filter(|_| name.contains(char::is_alphabetic))
         {

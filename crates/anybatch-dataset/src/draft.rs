@@ -23,23 +23,39 @@ impl SplitName {
 
     pub(crate) fn of_word(word: &str) -> Option<Self> {
         match word.to_ascii_lowercase().as_str() {
-            "train" | "training" | "trainval" => Some(Self::Train),
-            "val" | "valid" | "validation" | "minival" => Some(Self::Val),
-            "test" | "testing" => Some(Self::Test),
+            "train" | "training" | "trainval" | "trainset" => Some(Self::Train),
+            "val" | "valid" | "validation" | "minival" | "valset" | "eval" => Some(Self::Val),
+            "test" | "testing" | "testset" => Some(Self::Test),
             _ => None,
         }
     }
 
-    /// The split that a word of `path` names, as in `images/val2017` or `obj_train_data`. The last such word decides,
-    /// so that `train_test_split/val` is `val`.
+    /// The split that `path` names. A folder called just that decides, and `val` over any other, since a class may be
+    /// called `train`. Otherwise the last word does, as in `images/val2017`, `obj_train_data` or `ValImages`.
     pub(crate) fn of_path(path: &Path) -> Option<Self> {
-        path.to_string_lossy().rsplit(|c: char| !c.is_alphabetic()).find_map(Self::of_word)
+        let whole: Vec<_> = path.iter().filter_map(|part| Self::of_word(part.to_str()?)).collect();
+        let by_word =
+            || words(&path.to_string_lossy()).replace("train val", "trainval").rsplit(' ').find_map(Self::of_word);
+        if whole.contains(&Self::Val) { Some(Self::Val) } else { whole.last().copied().or_else(by_word) }
     }
 
     /// The split that the folders between `root` and `file` name. Data with no split is all `train`.
     pub(crate) fn of_file(file: &Path, root: &Path) -> Self {
         file.strip_prefix(root).ok().and_then(Path::parent).and_then(Self::of_path).unwrap_or(Self::Train)
     }
+}
+
+/// The runs of letters in a name, in lower case and with spaces between, cut also before a capital.
+pub(crate) fn words(name: &str) -> String {
+    let (mut words, mut previous) = (String::new(), ' ');
+    for letter in name.chars().map(|each| if each.is_alphabetic() { each } else { ' ' }) {
+        if letter.is_uppercase() && previous.is_lowercase() {
+            words.push(' ');
+        }
+        words.extend(letter.to_lowercase());
+        previous = letter;
+    }
+    words
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -166,6 +182,10 @@ mod tests {
             ("obj_Train_data", Some(Train)),
             ("test-dev2017", Some(Test)),
             ("train_test_split/validation", Some(Val)),
+            ("val/train", Some(Val)),
+            ("train/test_tube", Some(Train)),
+            ("train_val.json", Some(Train)),
+            ("ValImages", Some(Val)),
             ("festival/latest/trains", None),
         ] {
             assert_eq!(SplitName::of_path(path.as_ref()), split, "{path}");

@@ -23,6 +23,7 @@ mod parallel;
 pub mod pbtxt;
 mod record;
 mod split;
+mod split_lists;
 mod table;
 mod text;
 mod tfrecord;

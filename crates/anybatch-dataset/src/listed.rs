@@ -1,14 +1,16 @@
 //! Finding the images that one file lists by name, as COCO, CSV and CVAT files do.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
-use crate::draft::SplitName;
+use crate::draft::{SplitName, words};
 use crate::files::{Listing, folder_of, lower_name};
 use crate::finding::counted;
 use crate::{Finding, locate, parallel, text};
 
 /// More than this are a part that was never fetched, as is usual with Open Images, and are only counted.
 const MOST_MISSING_NAMED: usize = 1000;
+const FOR_IMAGES: [&str; 6] = ["images", "image", "jpegimages", "img", "imgs", "data"];
 
 /// The file of each name, which is given with its line. `split` is the one that the images are said to be of.
 pub(crate) fn find_images(
@@ -17,9 +19,9 @@ pub(crate) fn find_images(
     images: &[(&str, u32)],
     findings: &mut Vec<Finding>,
 ) -> Vec<Option<PathBuf>> {
-    let (own, of_other_splits) = image_folders(file, split);
     let names: Vec<_> = images.iter().map(|(name, _)| *name).collect();
-    let Some(base) = locate::best_base(&own, &names).or_else(|| locate::best_base(&of_other_splits, &names)) else {
+    let tiers = image_folders(file, split);
+    let Some((base, tier)) = tiers.iter().find_map(|tier| Some((locate::best_base(tier, &names)?, tier))) else {
         if let Some(&(first, line)) = images.first() {
             let (count, name) = (counted(images.len(), "image"), text::quoted(first));
             let message = format!("it lists {count}, but no folder near it holds them; the first is {name}");
@@ -28,7 +30,16 @@ pub(crate) fn find_images(
         }
         return vec![None; images.len()];
     };
-    let found = parallel::map(&names, findings, |name, _| locate::image(base, name));
+    let mut found = parallel::map(&names, findings, |name, _| locate::image(base, name));
+    locate::drop_namesakes(&names, &mut found);
+    let has_first =
+        |folder: &&PathBuf| *folder != base && locate::image(folder, names[0]).is_some_and(|found| found.dropped == 0);
+    if !is_plain(base, file)
+        && let Some(rival) = tier.iter().find(has_first)
+    {
+        let message = format!("both {} and {} have images of the names that it lists", base.display(), rival.display());
+        findings.push(Finding::error("several-datasets", file, message, "call the one that is meant `images`"));
+    }
     let mut missing = images.iter().zip(&found).filter(|(_, found)| found.is_none()).map(|(image, _)| *image);
     let error = |(name, line)| locate::missing_image(file, name, base).at(line);
     findings.extend(missing.by_ref().take(MOST_MISSING_NAMED).map(error));
@@ -42,15 +53,23 @@ pub(crate) fn find_images(
     found.into_iter().map(|found| Some(found?.path)).collect()
 }
 
-/// Where the names in `file` may start from, best first. Other splits' folders are kept apart as a last resort: a validation
-/// set may be cut from `train2017`, but a `train` folder may also hold other images with the same names.
-fn image_folders(file: &Path, split: Option<SplitName>) -> (Vec<PathBuf>, Vec<PathBuf>) {
+/// Whether the folder's name says no more than that it has images, or a split, or what `file` is named for.
+fn is_plain(folder: &Path, file: &Path) -> bool {
+    let is_telling = |word: &str| {
+        !FOR_IMAGES.contains(&word) && SplitName::of_word(word).is_none() && !lower_name(file).contains(word)
+    };
+    file.starts_with(folder) || !words(&lower_name(folder)).split(' ').any(is_telling)
+}
+
+/// Where the names in `file` may start from, best first: in its own folder, beside that, and in other splits' folders.
+/// A validation set may be cut from `train2017`, but beside its own split's folder those are other images.
+fn image_folders(file: &Path, split: Option<SplitName>) -> [Vec<PathBuf>; 3] {
     let (home, above) = (folder_of(file), folder_of(folder_of(file)));
     let split_of = |path: &Path| path.strip_prefix(above).ok().and_then(SplitName::of_path);
     let is_for_images = |folder: &PathBuf| {
         let name = lower_name(folder);
-        ["images", "jpegimages", "img", "imgs", "data"].contains(&name.as_str())
-            || SplitName::of_path(name.as_ref()).is_some()
+        FOR_IMAGES.contains(&name.as_str())
+            || folder.file_name().and_then(|name| SplitName::of_path(name.as_ref())).is_some()
             || lower_name(file).contains(&name)
     };
     let children = |folder: &Path| Listing::of(folder).folders.into_iter().filter(is_for_images).collect::<Vec<_>>();
@@ -63,6 +82,14 @@ fn image_folders(file: &Path, split: Option<SplitName>) -> (Vec<PathBuf>, Vec<Pa
     }
     folders.push(above.to_owned());
     let own = split.or_else(|| split_of(file));
-    folders.sort_by_key(|folder| split_of(folder) != own);
-    folders.into_iter().partition(|folder| split_of(folder).is_none_or(|split| Some(split) == own))
+    folders.sort_by_key(|folder| (!is_plain(folder, file), split_of(folder) != own));
+    let (mut tiers, mut seen): ([Vec<_>; 3], _) = (Default::default(), HashSet::new());
+    for folder in folders.into_iter().filter(|folder| seen.insert(folder.clone())) {
+        match split_of(&folder) {
+            Some(other) if Some(other) != own && split_of(home).is_some() && !folder.starts_with(home) => {}
+            Some(other) if Some(other) != own => tiers[2].push(folder),
+            _ => tiers[usize::from(!folder.starts_with(home))].push(folder),
+        }
+    }
+    tiers
 }

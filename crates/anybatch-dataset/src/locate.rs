@@ -1,5 +1,6 @@
 //! Finding what a label file names, when the path was written for another computer.
 
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use unicode_normalization::UnicodeNormalization;
@@ -85,6 +86,24 @@ pub(crate) fn best_base<'a>(bases: &'a [PathBuf], written: &[&str]) -> Option<&'
     };
     let (best, (found, _)) = bases.iter().rev().map(|base| (base, score(base))).max_by_key(|(_, score)| *score)?;
     (found > 0).then_some(best)
+}
+
+/// Cutting a path down may reach another image of the same name. Forgets those that were cut further than others of
+/// their written folder, and those that paths in two folders were cut down to.
+pub(crate) fn drop_namesakes(written: &[&str], found: &mut [Option<Found>]) {
+    if found.iter().flatten().all(|found| found.dropped == 0) {
+        return;
+    }
+    let folders: Vec<_> =
+        written.iter().map(|path| path.rsplit_once(['/', '\\']).map_or("", |(folder, _)| folder)).collect();
+    let (mut least, mut claims) = (HashMap::new(), HashMap::<_, HashSet<_>>::new());
+    for (folder, found) in folders.iter().zip(&*found).filter_map(|(folder, found)| Some((folder, found.as_ref()?))) {
+        least.entry(folder).and_modify(|least| *least = found.dropped.min(*least)).or_insert(found.dropped);
+        claims.entry(found.path.clone()).or_default().insert(folder);
+    }
+    for (folder, found) in folders.iter().zip(found) {
+        found.take_if(|found| found.dropped > least[folder] || found.dropped > 0 && claims[&found.path].len() > 1);
+    }
 }
 
 pub(crate) fn relocated(source: &Path, written: &str, found: &Path) -> Finding {

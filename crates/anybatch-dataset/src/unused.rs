@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
-use crate::draft::Reading;
+use crate::draft::{Reading, SplitName};
 use crate::files::{self, folder_of, has_extension, is_image};
+use crate::finding::counted;
 use crate::kind::Kind;
 use crate::{Finding, Format, parallel};
 
@@ -65,6 +66,11 @@ pub(crate) fn report(data: &Path, reading: &Reading, scope: Scope, folders: &[Pa
             unused.entry((folder_of(file), kind)).or_default().push(*file);
         }
     }
+    if [Format::Voc, Format::Coco].contains(&reading.format) {
+        let named = unused.values().flatten().copied().chain(findings.iter().map(|finding| &finding.file));
+        let unlabelled = unlabelled_images(&all, reading, &named.filter_map(|file| file.file_stem()).collect());
+        findings.extend(unlabelled);
+    }
     let mut apart = HashMap::new();
     for ((folder, kind), files) in unused {
         let own = own_kind(reading.format);
@@ -95,6 +101,23 @@ pub(crate) fn report(data: &Path, reading: &Reading, scope: Scope, folders: &[Pa
             findings.extend(files.into_iter().map(|file| Finding::warning("labels-unused", file, &message, remedy)));
         }
     }
+}
+
+/// One finding for each folder of the dataset's images, or of a split, that has images which nothing labels.
+/// Those with one of the `named` stems have a finding already.
+fn unlabelled_images(all: &[PathBuf], reading: &Reading, named: &HashSet<&OsStr>) -> Vec<Finding> {
+    let used = Files::of(reading.drafts.iter().map(|draft| draft.image.as_path()));
+    let of_folder = |siblings: &[PathBuf]| {
+        let folder = folder_of(&siblings[0]);
+        let is_of_split = SplitName::of_word(&files::lower_name(folder)).is_some();
+        (is_of_split || folder.canonicalize().is_ok_and(|folder| used.0.contains_key(&folder))).then_some(())?;
+        let is_unnamed = |file: &&PathBuf| is_image(file) && file.file_stem().is_some_and(|stem| !named.contains(stem));
+        let mut images = used.lacking(siblings).filter(is_unnamed);
+        let (first, count) = (images.next()?, counted(1 + images.count(), "image"));
+        let message = format!("no labels or list names {count} of this folder, such as this: left out");
+        Some(Finding::warning("image-unlabelled", first, message, "to use them, label them or list them"))
+    };
+    all.chunk_by(|a, b| a.parent() == b.parent()).filter_map(of_folder).collect()
 }
 
 fn own_kind(format: Format) -> Kind {

@@ -5,11 +5,12 @@ use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 
+use anybatch_dataset::Size;
 use anybatch_memory::{Error, Result};
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::Inputs;
+use crate::{Inputs, Picture};
 
 const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 
@@ -18,6 +19,10 @@ struct Listed {
     id: Value,
     #[serde(alias = "file_name")]
     name: String,
+    #[serde(default)]
+    width: Value,
+    #[serde(default)]
+    height: Value,
 }
 
 /// The annotations are passed over as they are read.
@@ -66,25 +71,34 @@ impl Ids {
         let mut by_name: HashMap<_, Vec<_>> = HashMap::new();
         for image in &index.images {
             let listed = PathBuf::from(image.name.replace('\\', "/"));
-            by_name.entry(listed.file_name().unwrap_or_default().to_owned()).or_default().push((listed, &image.id));
+            by_name.entry(listed.file_name().unwrap_or_default().to_owned()).or_default().push((listed, image));
         }
         let mut owners = HashMap::new();
-        let mut image = |own: &Path| {
+        let mut image = |Picture { path: own, size, .. }: &Picture| {
             let mut alike = by_name.get(own.file_name().unwrap_or_default()).cloned().unwrap_or_default();
             if alike.len() > 1 {
                 let whole = std::path::absolute(own).unwrap_or_default();
                 alike.retain(|(listed, _)| whole.ends_with(listed));
             }
-            let [(_, id)] = alike[..] else {
+            let [(_, Listed { id, width, height, .. })] = alike[..] else {
                 return Err(refuse(format!("{} of its images are {}; list it once", alike.len(), own.display())));
             };
+            let sides =
+                width.as_f64().zip(height.as_f64()).map(|(width, height)| Size::new(width as u32, height as u32));
+            // Either way round, since it may be the size before EXIF's turn.
+            if let Some(other) = sides.filter(|sides| sides.pixels() > 0 && sides.pixels() != size.pixels()) {
+                return Err(refuse(format!(
+                    "its image {id} is {other}, but {} is {size}; give that image",
+                    own.display()
+                )));
+            }
             match owners.insert(id.to_string(), own.display().to_string()) {
                 Some(other) => Err(refuse(format!("{other} and {} are both image {id}; give one", own.display()))),
                 None => Ok(id.clone()),
             }
         };
         Ok(Self {
-            images: inputs.pictures.iter().map(|input| image(&input.source.path)).collect::<Result<_>>()?,
+            images: inputs.pictures.iter().map(|input| image(&input.source)).collect::<Result<_>>()?,
             categories: classes.iter().map(category).collect::<Result<_>>()?,
         })
     }

@@ -124,6 +124,8 @@ impl ExportJob {
         let is_own = |name: &str| resolved(&path).starts_with(resolved(&self.run.join(name)));
         if folder::CONTENTS.into_iter().any(is_own) {
             return Err(Error::Refused(format!("{} is part of the run; choose another --out", path.display())));
+        } else if path.exists() && !resolved(&path).starts_with(resolved(&self.run)) {
+            return Err(Error::Refused(format!("{} exists; delete it, or choose another --out", path.display())));
         }
         trained::keep_out_of_its_data(std::slice::from_ref(&path), &self.run, recipe).map(|()| path)
     }

@@ -53,4 +53,6 @@ def renamed(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     # pytorch-ssd's `--base-net`, which is MobileNet alone.
     if "13.3.weight" in tensors:
         return {f"base_net.{name}": tensor for name, tensor in tensors.items()}
+    if "pixel_std" in tensors and (tensors["pixel_std"] != 1).any():
+        raise ValueError("its network was trained with a PIXEL_STD other than 1, which R50-FPN has here")
     return {name: tensor for name, tensor in tensors.items() if not _DERIVED.fullmatch(name)}

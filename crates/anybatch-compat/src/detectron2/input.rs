@@ -32,7 +32,10 @@ pub(super) fn translate(t: &mut Translator<'_>) {
     t.unneeded("INPUT.MASK_FORMAT", "polygons and bitmaps are both read");
     t.only("INPUT.CROP.ENABLED", "False", "anybatch lacks this augmentation");
     t.only("TEST.AUG.ENABLED", "False", "evaluation makes one plain pass");
-    t.unneeded("INPUT.CROP TEST.AUG", "it is not enabled");
+    t.unneeded(
+        "INPUT.CROP.TYPE INPUT.CROP.SIZE TEST.AUG.MIN_SIZES TEST.AUG.MAX_SIZE TEST.AUG.FLIP",
+        "it is not enabled",
+    );
     let flip = t.word("INPUT.RANDOM_FLIP", &["horizontal", "vertical", "none"]);
     for (key, direction) in [("augment.flip", "horizontal"), ("augment.flip_vertical", "vertical")] {
         t.set(key, if flip == direction { 0.5 } else { 0.0 }, "INPUT.RANDOM_FLIP");

@@ -94,17 +94,8 @@ fn placement(t: &mut Translator<'_>) -> u32 {
         t.flag("resume", [""; 0], "--resume");
         t.note(Translated, "--resume", "it goes on with anybatch's own run, and not with Detectron2's");
     }
-    match t.text("OUTPUT_DIR") {
-        // Every dumped config has this, and lies in it.
-        Some(folder) if Path::new(&folder).join("config.yaml").is_file() && !t.own.replaces("out") => {
-            t.note(
-                Differs,
-                "OUTPUT_DIR",
-                "Detectron2's run is there, so this one gets a new folder; `-- --out` names it",
-            );
-        }
-        Some(folder) => t.flag("out", [folder], "OUTPUT_DIR"),
-        None => {}
+    if let Some(folder) = t.text("OUTPUT_DIR") {
+        t.out(folder.as_ref(), "OUTPUT_DIR");
     }
     t.workers("DATALOADER.NUM_WORKERS");
     t.only("VERSION", "2", "this is the one version of the format that is read");

@@ -88,9 +88,10 @@ pub(super) fn translate(t: &mut Translator<'_>) {
     let has_masks = t.switch("MODEL.MASK_ON", false);
     t.set("model", if has_masks { "mask-rcnn" } else { "faster-rcnn" }, "MODEL.MASK_ON");
     let has_own_backbone = t.own.get("backbone").is_some_and(|name| name != "resnet50");
-    let is_moot =
-        |name: &str| (name.starts_with(MASK_HEAD) && !has_masks) || (name.starts_with(RESNETS) && has_own_backbone);
+    let is_backbones = |name: &str| name.starts_with(RESNETS) || name.starts_with("MODEL.PIXEL_");
+    let is_moot = |name: &str| (name.starts_with(MASK_HEAD) && !has_masks) || (is_backbones(name) && has_own_backbone);
     if has_own_backbone {
+        t.note_any(Differs, "MODEL.", "PIXEL_MEAN PIXEL_STD", "replaced by the --backbone after `--`");
         t.note(Differs, RESNETS, "replaced by the --backbone after `--`");
     }
     if !has_masks {

@@ -73,7 +73,7 @@ fn optimizer(t: &mut Translator<'_>) {
 fn clipping(t: &mut Translator<'_>) {
     const CLIP: &str = "SOLVER.CLIP_GRADIENTS";
     if !t.switch(&format!("{CLIP}.ENABLED"), false) {
-        t.unneeded(CLIP, "it is not enabled");
+        t.note_any(Unneeded, &format!("{CLIP}."), "CLIP_TYPE CLIP_VALUE NORM_TYPE", "it is not enabled");
     } else if t.own.replaces("clip_norm") {
         t.note(Differs, CLIP, "replaced by the clip_norm after `--`");
     } else {
@@ -86,6 +86,7 @@ fn clipping(t: &mut Translator<'_>) {
 fn schedule(t: &mut Translator<'_>, scale: Scale, rate: f64) {
     let steps = scale.steps(t.count(LENGTH, 40_000));
     t.set("steps", steps, LENGTH);
+    let steps = t.length("steps", steps);
     let warmup = scale.steps(t.count("SOLVER.WARMUP_ITERS", 1000)).min(steps);
     t.set("warmup", format!("{warmup}step"), "SOLVER.WARMUP_ITERS");
     if warmup == 0 {

@@ -122,12 +122,19 @@ fn label_maps(t: &mut Translator<'_>, config: &Path, shards: Option<&String>) {
     let folder = |file: &str| Some(std::path::absolute(file).ok()?.parent()?.to_owned());
     for name in ["train_input_reader.label_map_path", "eval_input_reader.label_map_path"] {
         let Some(map) = paths(t, name, config).pop() else { continue };
-        let is_found = Path::new(&map).extension().is_some_and(|end| end == "pbtxt")
+        let is_map = |file: &Path| file.extension().is_some_and(|end| end == "pbtxt");
+        let beside = folder(&map).and_then(|folder| folder.read_dir().ok()).into_iter().flatten().flatten();
+        let is_found = is_map(map.as_ref())
+            && beside.filter(|entry| is_map(&entry.path())).count() <= 1
             && folder(&map) == shards.and_then(|path| folder(path));
         if is_found {
             t.note(Unneeded, name, "the label map beside the shards is read");
         } else {
-            t.note(Differs, name, "only a .pbtxt beside the shards is read; without one, the records name the classes");
+            t.note(
+                Differs,
+                name,
+                "a .pbtxt is read only if it is the one beside the shards; else the records name the classes",
+            );
         }
     }
 }

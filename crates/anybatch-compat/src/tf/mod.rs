@@ -10,7 +10,7 @@ use std::path::Path;
 
 use anybatch_run::{Error, Result};
 
-use crate::NoteKind::Differs;
+use crate::NoteKind::{Differs, Translated};
 use crate::flags::Takes::{One, Switch};
 use crate::flags::{self, Flag};
 use crate::own::Own;
@@ -69,7 +69,12 @@ fn placement(t: &mut Translator<'_>) {
         (true, replicas) if replicas > workers => (replicas, REPLICAS),
         _ => (workers, "--num_workers"),
     };
-    t.set_batch(batch, "train_config.batch_size", clones * replicas, if clones > 1 { "--num_clones" } else { source });
+    // Each takes its share rounded down, and the rest of the batch is never drawn.
+    let drawn = if batch > clones * replicas { batch - batch % (clones * replicas) } else { batch };
+    if drawn < batch {
+        t.note(Translated, "train_config.batch_size", format!("as in TensorFlow, it is rounded down to {drawn}"));
+    }
+    t.set_batch(drawn, "train_config.batch_size", clones * replicas, if clones > 1 { "--num_clones" } else { source });
     t.unneeded(if source == REPLICAS { "" } else { REPLICAS }, training::IN_STEP);
     if t.switch("--clone_on_cpu", false) {
         t.flag("devices", ["cpu"], "--clone_on_cpu");
@@ -80,7 +85,7 @@ fn placement(t: &mut Translator<'_>) {
         t.note(Differs, "--num_workers", "it names no devices; to use every GPU here, add `-- --devices all`");
     }
     if let Some(folder) = t.text("--model_dir") {
-        t.flag("out", [folder], "--model_dir");
+        t.out(folder.as_ref(), "--model_dir");
     }
     if let steps @ 1.. = t.count("--checkpoint_every_n", 0) {
         t.flag("checkpoint_every", [format!("{steps}step")], "--checkpoint_every_n");

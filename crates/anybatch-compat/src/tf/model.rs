@@ -39,6 +39,10 @@ pub(super) fn translate(t: &mut Translator<'_>) -> Result<()> {
     require_rcnn(t)?;
     let predicts_masks = format!("{PREDICTOR}.predict_instance_masks");
     let has_masks = t.switch(&predicts_masks, false);
+    let is_alike = |name: &String| *name != predicts_masks && strsim::osa_distance(name, &predicts_masks) <= 3;
+    if let Some(misspelt) = t.within(PREDICTOR).into_iter().find(is_alike) {
+        t.refuse(&misspelt, "anybatch knows no such setting; did you mean predict_instance_masks?");
+    }
     t.set("model", if has_masks { "mask-rcnn" } else { "faster-rcnn" }, &predicts_masks);
     replace_network(t);
     weight_decay(t);

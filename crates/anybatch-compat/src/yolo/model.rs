@@ -32,9 +32,9 @@ pub(super) fn translate(t: &mut Translator<'_>) {
     let (is_layout, exists) =
         (Path::new(model).extension().is_some_and(|end| end == "yaml" || end == "yml"), Path::new(model).is_file());
     // Ultralytics downloads a published model that it does not find, and adds `.pt` to a bare name.
-    let is_published = given.is_none() || (size_named(model).is_some() && !exists);
-    let is_other_family =
-        !exists && Path::new(model).file_name().is_some_and(|name| name.to_string_lossy().starts_with("yolo"));
+    let is_published = given.is_none() || is_missing_but_published(model);
+    let version = model.strip_prefix("yolo").map(|rest| rest.trim_start_matches('v'));
+    let is_other_family = !exists && version.is_some_and(|rest| rest.starts_with(|first: char| first.is_ascii_digit()));
     match size_named(model).or_else(|| size_trained(model)) {
         Some(size) => t.set("model", size, "model"),
         None if t.own.replaces("model") => {}
@@ -61,13 +61,18 @@ pub(super) fn translate(t: &mut Translator<'_>) {
             t.set("weights", "none", "model");
             t.note(Translated, "model", "a layout has no weights, so training starts from scratch, as in Ultralytics");
         }
-        Some(true) => t.set("weights", if is_published || is_other_family { "coco" } else { model }, "model"),
+        Some(true) if is_published => t.set("weights", "coco", "model"),
+        Some(true) if is_other_family && t.own.replaces("model") => {
+            t.set("weights", "coco", "model");
+            t.note(Differs, "model", "replaced by the --model after `--`, with that one's published weights");
+        }
+        Some(true) => t.set("weights", model, "model"),
     }
     freeze(t);
 }
 
 fn is_missing_but_published(weights: &str) -> bool {
-    size_named(weights).is_some() && !Path::new(weights).exists()
+    size_named(weights).is_some() && !weights.contains(['/', '\\']) && !Path::new(weights).exists()
 }
 
 fn freeze(t: &mut Translator<'_>) {

@@ -37,6 +37,7 @@ pub(super) fn translate(t: &mut Translator<'_>, data: &Data, devices: u32) {
 
     let epochs = t.positive("epochs", 100);
     t.set("epochs", epochs, "epochs");
+    let epochs = t.length("epochs", epochs).max(1);
     // The last epoch is never part of the warm-up.
     let warmup = t.number("warmup_epochs", 3.0).min((epochs - 1).into());
     t.set("warmup", format!("{warmup}ep"), "warmup_epochs");
@@ -45,6 +46,11 @@ pub(super) fn translate(t: &mut Translator<'_>, data: &Data, devices: u32) {
     t.set("lr_schedule", schedule, "cos_lr");
 
     match t.word("optimizer", &["auto", "SGD", "Adam", "AdamW", "MuSGD"]) {
+        "auto" if t.own.replaces("optimizer") => {
+            for (name, key) in [("lr0", "lr"), ("momentum", "momentum"), ("warmup_bias_lr", "warmup_bias_lr")] {
+                t.parsed(name, "a number", value::number).into_iter().for_each(|given| t.set(key, amount(given), name));
+            }
+        }
         "auto" => {
             choose(t, data, Updates { theirs: batch.max(nominal), ours: (whole as u32).max(NOMINAL_BATCH) }, epochs);
         }
@@ -69,9 +75,7 @@ fn choose(t: &mut Translator<'_>, data: &Data, updates: Updates, epochs: u32) {
     const IGNORED: &str = "Ultralytics ignores it under optimizer=auto; name an optimizer to have it followed";
     t.note_any(Differs, "", "lr0 warmup_bias_lr", IGNORED);
     let momentum = t.number("momentum", MOMENTUM);
-    if t.own.replaces("optimizer") {
-        return t.note_any(Differs, "", "momentum", IGNORED);
-    } else if updates.theirs == updates.ours && value::are_close(momentum, MOMENTUM) {
+    if updates.theirs == updates.ours && value::are_close(momentum, MOMENTUM) {
         return;
     }
     let Some(images) = data.get().map(|data| data.train.len() as u64) else {

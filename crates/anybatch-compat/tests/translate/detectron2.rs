@@ -83,7 +83,10 @@ TEST:
     run.assert_keys("min_size=[480,512] rcnn.anchor_scale=0.5 precision='fp16' decay_norms_and_biases=true");
     run.assert_noted(Unneeded, "MODEL.RETINANET.*", "no use");
     run.assert_noted(Differs, "INPUT.MIN_SIZE_TEST", "largest");
-    assert_eq!((run.flag("--out"), run.flag("--eval-every").unwrap()), (None, "50step".into()));
+    assert_eq!(
+        (run.flag("--out"), run.flag("--eval-every").unwrap()),
+        (Some(folder.path("output/anybatch")), "50step".into())
+    );
 }
 
 #[test]

@@ -56,3 +56,24 @@ fn mistakes_after_the_dashes_are_named() {
     assert_refused("tdan -- --recipe recipe.toml", &["--recipe", "--set"]);
     assert_refused("tdan -- --set nesterof=true", &["did you mean `nesterov`"]);
 }
+
+#[test]
+fn a_schedule_follows_the_length_and_the_optimizer_after_the_dashes() {
+    run("train_ssd --data=x -- --steps 100000").assert_keys(r#"lr_period="100%""#);
+    run("tdan --train-set x -- --epochs 700").assert_keys(r#"lr_milestones=["200ep","400ep","600ep"]"#);
+    run("yolo train data=d model=yolov8n.pt lr0=0.001 -- --epochs 2 --optimizer sgd")
+        .assert_keys(r#"warmup="1ep" lr=0.001"#);
+    run("detectron2 mask_rcnn_R_50_FPN_3x.yaml SOLVER.MAX_ITER 300 -- D --steps 9000")
+        .assert_keys(r#"warmup="1000step""#);
+}
+
+#[test]
+fn nothing_of_the_users_is_passed_over_or_written_into() {
+    run("yolo train data=d model=yolo_best.pt -- --model yolov8s").assert_keys(r#"weights="yolo_best.pt""#);
+    run("yolo train data=d model=runs/typo/yolov8n.pt").assert_keys(r#"weights="runs/typo/yolov8n.pt""#);
+    assert_refused("detectron2 mask_rcnn_R_50_FPN_3x.yaml INPUT.CROP.ENABLE True -- D", &["INPUT.CROP.ENABLED?"]);
+    let folder = crate::support::Scratch::new();
+    folder.write("fruit/labels.txt", "BACKGROUND");
+    let translated = run(&format!("train_ssd --data=x --model-dir={}", folder.path("fruit")));
+    assert_eq!(translated.flag("--out"), Some(folder.path("fruit/anybatch")));
+}

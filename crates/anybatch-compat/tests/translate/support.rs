@@ -41,7 +41,7 @@ pub(crate) fn run(line: &str) -> Run {
             ("augment", [preset]) => choices.set_augment(preset.parse().unwrap()),
             ("freeze", layers) => choices.set("freeze", layers.to_vec()),
             ("min-size", sides) => choices.assign(&format!("min_size=[{}]", sides.join(","))).unwrap(),
-            (name, _) if PLACEMENT.contains(&name) => {}
+            (name, _) if PLACEMENT.iter().any(|known| name.split('=').next() == Some(known)) => {}
             (name, values) => choices.assign(&format!("{}={}", name.replace('-', "_"), values.concat())).unwrap(),
         }
     }

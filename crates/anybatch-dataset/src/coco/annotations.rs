@@ -8,7 +8,7 @@ use super::json::{self, Id, Number};
 use super::segmentation::{self, Segmentation};
 use super::stream::Batch;
 use crate::text::{self, quoted};
-use crate::{Finding, limits, parallel};
+use crate::{Finding, boxes, limits, parallel};
 
 /// An object or a detection.
 #[derive(Clone, Debug)]
@@ -131,7 +131,11 @@ impl<'a> Unresolved<'a> {
 /// The stated box, or else the one around the mask.
 fn bbox(annotation: &json::Annotation<'_>, mask: Option<&Segmentation>) -> Result<[f64; 4], String> {
     match annotation.bbox.as_deref().unwrap_or_default() {
-        [x, y, width, height] => Ok([x.0, y.0, width.0, height.0]),
+        [x, y, width, height] => match annotation.degrees().filter(|&degrees| degrees != 0.0) {
+            Some(degrees) => boxes::turned([x.0, y.0, x.0 + width.0, y.0 + height.0], degrees)
+                .map(|[x1, y1, x2, y2]| [x1, y1, x2 - x1, y2 - y1]),
+            None => Ok([x.0, y.0, width.0, height.0]),
+        },
         [] => {
             let [x1, y1, x2, y2] = mask.ok_or("no `bbox` and no mask")?.shape.bounds().unwrap_or_default();
             Ok([x1, y1, x2 - x1, y2 - y1])

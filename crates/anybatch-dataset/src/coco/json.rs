@@ -40,6 +40,15 @@ pub(super) struct Annotation<'a> {
     /// Pascal VOC's flag, as `convert` writes it.
     pub(super) difficult: Option<Id>,
     pub(super) score: Option<Number>,
+    /// CVAT's has a `rotation`; other tools' may be anything.
+    #[serde(borrow)]
+    attributes: Option<&'a RawValue>,
+}
+
+impl Annotation<'_> {
+    pub(super) fn degrees(&self) -> Option<f64> {
+        serde_json::from_str::<serde_json::Value>(self.attributes?.get()).ok()?["rotation"].as_f64()
+    }
 }
 
 /// What may still be known of an annotation that cannot be read.

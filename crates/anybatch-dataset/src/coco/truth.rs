@@ -41,6 +41,7 @@ impl Truth {
     pub fn read(path: &Path, masks: bool) -> Result<Self, Refusal> {
         let mut errors = Vec::new();
         let truth = Self::read_what_can_be(path, &Options { masks, ..Options::default() }, &mut errors)?;
+        errors.retain(Finding::is_error);
         if errors.is_empty() { Ok(truth) } else { Err(Refusal { findings: errors }) }
     }
 
@@ -116,6 +117,10 @@ impl Truth {
         }
         for (json::Category { id, name }, line) in categories {
             let name = name.map(|name| name.to_string()).filter(|name| !name.trim().is_empty());
+            if name.is_none() {
+                let message = format!("category {id} has no name, so goes by its id");
+                errors.push(Finding::warning("classes-unnamed", path, message, "give it a `name`").at(line));
+            }
             let name = name.unwrap_or_else(|| id.to_string()).trim().to_owned();
             match self.class_of.entry(id) {
                 Entry::Vacant(entry) => {

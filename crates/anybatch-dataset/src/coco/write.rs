@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use serde::Serialize;
 
-use crate::mask::{Shape, rle};
+use crate::mask::{Shape, rle, widen};
 use crate::{Object, Role, Size, Split};
 
 #[derive(Serialize)]
@@ -38,14 +38,16 @@ struct Annotation {
 #[derive(Serialize)]
 #[serde(untagged)]
 enum Segmentation {
-    Polygons(Vec<Vec<f32>>),
+    Polygons(Vec<Vec<f64>>),
     Rle { size: [u32; 2], counts: String },
 }
 
 impl Segmentation {
     fn of(shape: &Shape, image: Size) -> Self {
         if let Some(rings) = shape.rings() {
-            return Self::Polygons(rings.map(|ring| ring.as_flattened().to_vec()).collect());
+            return Self::Polygons(
+                rings.map(|ring| ring.as_flattened().iter().copied().map(widen).collect()).collect(),
+            );
         }
         Self::Rle { size: [image.height, image.width], counts: rle::compress(&rle::counts(&shape.runs(image), image)) }
     }

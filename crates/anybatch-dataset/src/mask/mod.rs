@@ -10,6 +10,7 @@ mod scan;
 use std::sync::Arc;
 
 pub use raster::rasterise;
+pub(crate) use raster::widen;
 pub use runs::{Runs, Span};
 pub(crate) use scan::RowScanner;
 

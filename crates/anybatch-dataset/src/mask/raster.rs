@@ -31,6 +31,14 @@ pub(super) fn narrow(coordinate: f64) -> f32 {
     }
 }
 
+/// The shortest decimal that [`narrow`] takes back to `coordinate`.
+pub(crate) fn widen(coordinate: f32) -> f64 {
+    let near = [coordinate, coordinate.next_up(), coordinate.next_down()].map(|each| each.to_string());
+    let faithful = near.iter().filter_map(|text| Some((text.len(), text.parse::<f64>().ok()?)));
+    let faithful = faithful.filter(|(_, decimal)| narrow(*decimal).to_bits() == coordinate.to_bits());
+    faithful.min_by_key(|(length, _)| *length).map_or(coordinate.into(), |(_, decimal)| decimal)
+}
+
 /// The union of `rings` in an image of `size`, after `place` has moved each point.
 pub fn rasterise<'a>(
     rings: impl Iterator<Item = &'a [[f32; 2]]>,

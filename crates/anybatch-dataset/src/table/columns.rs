@@ -3,14 +3,14 @@
 use std::path::Path;
 
 use super::rows::{self, DELIMITERS, Row};
-use crate::draft::{LARGEST_FRACTION, Label, Units};
+use crate::draft::{LARGEST_FRACTION, Label, SplitName, Units};
 use crate::text::{self, quoted};
 use crate::{Finding, Role};
 
 /// Titles and a spreadsheet's `sep=` may stand above the header.
 const ROWS_SEARCHED: usize = 20;
 const SIDES: [&str; 4] = ["xmin", "ymin", "xmax", "ymax"];
-pub(super) const EXPECTED: &str = "ImageID, LabelName, XMin, XMax, YMin and YMax in fractions of the image, \
+pub(crate) const EXPECTED: &str = "ImageID, LabelName, XMin, XMax, YMin and YMax in fractions of the image, \
                                    or filename, class, xmin, ymin, xmax and ymax in pixels";
 
 pub(super) struct Columns {
@@ -23,6 +23,7 @@ pub(super) struct Columns {
     class: usize,
     sides: [usize; 4],
     group: Option<usize>,
+    split: Option<usize>,
     size: Option<[usize; 2]>,
 }
 
@@ -63,6 +64,7 @@ impl Columns {
             class,
             sides: [left?, top?, right?, bottom?],
             group: first(&["isgroupof", "iscrowd"]),
+            split: first(&["split", "subset", "set"]),
             size: first(&["width"]).zip(first(&["height"])).map(<[usize; 2]>::from),
             names,
         })
@@ -72,6 +74,10 @@ impl Columns {
     pub(super) fn is_header(&self, row: &Row<'_>) -> bool {
         row.field(self.sides[0]).starts_with(char::is_alphabetic)
             && row.fields().zip(&self.names).all(|(field, name)| folded(&field) == *name)
+    }
+
+    pub(super) fn split(&self, row: &Row<'_>) -> Option<SplitName> {
+        SplitName::of_word(&row.field(self.split?))
     }
 
     pub(super) fn size(&self, row: &Row<'_>) -> Option<crate::Size> {
@@ -92,9 +98,10 @@ impl Columns {
         // Decimal commas without quotes shift every later column, and would be read as other numbers.
         let (count, expected) = (row.fields().len(), self.names.len());
         let has_points = written.iter().any(|side| side.contains('.'));
+        let is_last_needed = [self.image, self.class].iter().chain(&self.sides).any(|column| column + 1 == expected);
         if count > expected
             && (row.fields().skip(expected).any(|field| !field.is_empty())
-                || !has_points && self.units == Units::Fractions)
+                || !has_points && (self.units == Units::Fractions || !is_last_needed))
         {
             let message = format!("the row has {count} fields, and the header {expected}");
             return Err(error("bad-row", message, "put quotes round numbers and names that hold the separator"));

@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use columns::Columns;
+pub(crate) use columns::EXPECTED;
 
 use crate::draft::{Classes, Draft, Reading, SplitName, Units};
 use crate::files::{Listing, folder_of, is_image, lower_name};
@@ -78,7 +79,7 @@ fn read_file(
     findings: &mut Vec<Finding>,
 ) -> Result<Vec<Draft>, Finding> {
     let columns = Columns::of(file)?.ok_or_else(|| {
-        let remedy = format!("give it a header with {}", columns::EXPECTED);
+        let remedy = format!("give it a header with {EXPECTED}");
         Finding::error("bad-csv", file, "no row near its top names the columns", remedy).at(1)
     })?;
     let (mut names, mut drafts) = (Classes::default(), Vec::<(u32, Draft)>::new());
@@ -98,9 +99,20 @@ fn read_file(
         let place = names.number(&name) as usize;
         if place == drafts.len() {
             let (declared, units) = (columns.size(row).map(|size| (size, row.line)), columns.units);
-            drafts.push((row.line, Draft { declared, units, ..Draft::background(split, PathBuf::new()) }));
+            drafts.push((
+                row.line,
+                Draft { declared, units, ..Draft::background(columns.split(row).unwrap_or(split), PathBuf::new()) },
+            ));
         }
         let draft = &mut drafts[place].1;
+        let label = match draft.declared.zip(columns.size(row)) {
+            Some(((first, line), own)) if own != first => {
+                let message = format!("the image is {own} here, but {first} on line {line}");
+                Err(Finding::error("size-mismatch", file, message, "correct the size, and the box with it")
+                    .at(row.line))
+            }
+            _ => label,
+        };
         match label {
             Ok(label) => draft
                 .labels

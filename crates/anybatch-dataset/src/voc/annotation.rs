@@ -7,7 +7,7 @@ use roxmltree::Node;
 use crate::draft::{Label, declared_size};
 use crate::text::{self, quoted};
 use crate::xml::{self, child, is_named, value};
-use crate::{Finding, Role, Size};
+use crate::{Finding, Role, Size, boxes};
 
 #[derive(Default)]
 pub(super) struct Annotation {
@@ -55,12 +55,20 @@ fn of_root(
 fn object<'a, 'x>(node: Node<'a, 'x>, line: u32) -> Result<(String, Label), (Node<'a, 'x>, String)> {
     let name = value(node, "name").ok_or((node, "the object has no <name>".to_owned()))?;
     let bndbox = child(node, "bndbox").ok_or_else(|| (node, format!("the {} has no <bndbox>", quoted(&name))))?;
+    if let Some(second) = node.children().filter(|node| is_named(*node, "bndbox")).nth(1) {
+        return Err((second, format!("the {} has a second <bndbox>", quoted(&name))));
+    }
     let mut xyxy = [0.0; 4];
     for (side, tag) in xyxy.iter_mut().zip(["xmin", "ymin", "xmax", "ymax"]) {
         let written = value(bndbox, tag).ok_or_else(|| (bndbox, format!("the box has no <{tag}>")))?;
         *side = text::number(&written)
             .ok_or_else(|| (child(bndbox, tag).unwrap_or(bndbox), format!("<{tag}> is {}", quoted(&written))))?;
     }
+    // As CVAT writes it.
+    let mut attributes = child(node, "attributes").into_iter().flat_map(|all| all.children());
+    let rotation = attributes.find(|attribute| value(*attribute, "name").is_some_and(|name| name == "rotation"));
+    let degrees = rotation.and_then(|attribute| text::number(&value(attribute, "value")?));
+    let xyxy = boxes::turned(xyxy, degrees.unwrap_or(0.0)).map_err(|why| (bndbox, why))?;
     let difficult = value(node, "difficult").unwrap_or_default();
     let role = match text::flag(&difficult) {
         Some(true) => Role::Difficult,

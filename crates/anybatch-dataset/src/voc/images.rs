@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
-use crate::files::{IMAGE_EXTENSIONS, Listing, folder_of, has_extension, is_image, swap_component};
+use crate::files::{IMAGE_EXTENSIONS, Listing, folder_of, has_extension, is_image, lower_name, swap_component};
 
 const IMAGE_FOLDERS: [&str; 5] = ["JPEGImages", "images", "Images", "PNGImages", "img"];
 
@@ -43,8 +43,15 @@ fn places(annotations: &Path) -> impl Iterator<Item = PathBuf> {
     let twin = |name| swap_component(annotations, &["Annotations", "labels", "xmls", "xml"], name);
     let above = || annotations.ancestors().take(3).flat_map(|above| IMAGE_FOLDERS.map(|name| above.join(name)));
     let first = IMAGE_FOLDERS.into_iter().filter_map(twin);
+    // `val_annotations` goes with `val_images`.
+    let name = annotations.file_name().unwrap_or_default().to_string_lossy();
+    let word = ["annotations", "labels"].into_iter().find(|word| name.contains(word));
+    let renamed = word.map(|word| annotations.with_file_name(name.replace(word, "images")));
     let last = std::iter::once_with(above).flatten().chain([folder_of(annotations).to_owned()]);
-    [annotations.to_owned()].into_iter().chain(first).chain(last)
+    let is_flat = lower_name(annotations) == "annotations";
+    let of_splits = ["train", "val", "valid", "test"].into_iter().filter(move |_| is_flat);
+    let of_splits = of_splits.map(|split| annotations.with_file_name("images").join(split));
+    [annotations.to_owned()].into_iter().chain(first).chain(renamed).chain(last).chain(of_splits)
 }
 
 fn by_stem(folder: &Path) -> HashMap<OsString, Vec<PathBuf>> {

@@ -15,7 +15,7 @@ use crate::draft::{Draft, Label, Reading, SplitName};
 use crate::files::{Listing, folder_of, has_extension, lower_name};
 use crate::finding::{counted, of_samples};
 use crate::text::{self, quoted};
-use crate::{Finding, Format, files, locate, parallel};
+use crate::{Finding, Format, files, locate, parallel, split_lists};
 
 type Chosen<'a> = Vec<(SplitName, &'a Path)>;
 
@@ -55,6 +55,8 @@ pub(crate) fn read(root: &Path, files: &[PathBuf], findings: &mut Vec<Finding>) 
             );
             continue;
         };
+        // One folder of annotations may serve a folder of images for each split.
+        let split = if has_lists || split != SplitName::Train { split } else { SplitName::of_file(&image, root) };
         let labels = objects.iter().map(|(name, label)| Label { class: class_of[name], ..label.clone() }).collect();
         drafts.push(Draft { source: xml.to_owned(), declared, labels, lost_labels, ..Draft::background(split, image) });
     }
@@ -62,6 +64,9 @@ pub(crate) fn read(root: &Path, files: &[PathBuf], findings: &mut Vec<Finding>) 
         backgrounds = unannotated(root, files, &drafts, &spoilt, findings);
     }
     drafts.extend(backgrounds);
+    if !has_lists {
+        split_lists::apply(files, &mut drafts, findings);
+    }
     Reading { format: Format::Voc, classes, drafts }
 }
 

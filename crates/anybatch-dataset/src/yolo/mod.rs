@@ -17,7 +17,7 @@ use sources::Entry;
 use crate::draft::{Draft, Reading, SplitName, Units};
 use crate::files::{folder_of, has_extension, is_image, lower_name};
 use crate::finding::{counted, noting_errors, of_samples};
-use crate::{Finding, Format, Severity, limits, parallel, text};
+use crate::{Finding, Format, Severity, limits, parallel, split_lists, text};
 
 pub(crate) fn read_config(file: &Path, masks: bool, findings: &mut Vec<Finding>) -> Result<Reading, Finding> {
     let config = config::read(file)?;
@@ -51,7 +51,7 @@ pub(crate) fn read_folder(
     let lists = Lists::of(root, files)?;
     let schema = |file: &Path| Schema {
         classes: lists.classes_for(file).map_or(limits::CLASSES, <[u32]>::len),
-        has_keypoints: false,
+        has_keypoints: lists.has_keypoints,
         masks,
     };
     let mut drafts = read_labels(&entries, schema, findings);
@@ -60,6 +60,7 @@ pub(crate) fn read_folder(
             draft.labels.iter_mut().for_each(|label| label.class = classes[label.class as usize]);
         }
     }
+    split_lists::apply(files, &mut drafts, findings);
     let mut classes = lists.names;
     if classes.is_empty() {
         let remedy = "add a data.yaml, or a classes.txt with one name a line";

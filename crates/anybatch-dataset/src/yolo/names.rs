@@ -10,7 +10,17 @@ use crate::files::{Listing, folder_of, has_extension, lower_name};
 use crate::text::{self, quoted};
 
 pub(super) fn read(file: &Path) -> Result<Vec<String>, Finding> {
-    Ok(text::lines(&text::read(file)?).map(|(_, name)| name.to_owned()).collect())
+    let contents = text::read(file)?;
+    let lines: Vec<_> = text::lines(&contents).collect();
+    let is_spaced_by = |step: u32| lines.windows(2).all(|pair| pair[1].0 == pair[0].0 + step);
+    // Windows' line ends, written twice over, leave a blank after every line.
+    if !is_spaced_by(2)
+        && let Some(gap) = lines.windows(2).find(|pair| pair[1].0 > pair[0].0 + 1)
+    {
+        let message = "this line is blank, and tools differ on whether it counts as a class";
+        return Err(Finding::error("bad-config", file, message, "delete it, or write a name there").at(gap[0].0 + 1));
+    }
+    Ok(lines.into_iter().map(|(_, name)| name.to_owned()).collect())
 }
 
 fn is_list(file: &Path) -> bool {
@@ -24,6 +34,8 @@ pub(super) struct Lists {
     /// The class of each line of each list. The first list is the one nearest the top, and serves where no other does.
     classes: Vec<Vec<u32>>,
     by_folder: HashMap<PathBuf, usize>,
+    /// By the `data.yaml` that the names are from, if they are.
+    pub(super) has_keypoints: bool,
 }
 
 impl Lists {
@@ -31,11 +43,26 @@ impl Lists {
         let mut found: Vec<_> = files.iter().filter(|file| is_list(file)).collect();
         found.sort_by_key(|file| file.components().count());
         let mut lists = Self::default();
+        let mut firsts = HashMap::new();
         for file in found {
-            lists.add(folder_of(file), read(file)?);
+            let names = read(file)?;
+            let (first, theirs) = firsts.entry(folder_of(file)).or_insert_with(|| (file, names.clone()));
+            if !names.is_empty() && !theirs.is_empty() && *theirs != names {
+                let message = format!("{} lists other classes, or in another order", first.display());
+                return Err(Finding::error(
+                    "bad-config",
+                    file,
+                    message,
+                    "remove the one that the labels do not follow",
+                ));
+            }
+            lists.add(folder_of(file), names);
         }
-        if lists.names.is_empty() {
-            lists.add(root, names_above(root).unwrap_or_default());
+        if lists.names.is_empty()
+            && let Some((names, has_keypoints)) = names_above(root)
+        {
+            lists.add(root, names);
+            lists.has_keypoints = has_keypoints;
         }
         Ok(lists)
     }
@@ -66,13 +93,14 @@ impl Lists {
     }
 }
 
-/// The names of the dataset that `root` is a part of, such as its `valid` or `images/val` folder.
-fn names_above(root: &Path) -> Option<Vec<String>> {
+/// The names of the dataset that `root` is a part of, such as its `valid` or `images/val` folder, and whether its
+/// rows have keypoints.
+fn names_above(root: &Path) -> Option<(Vec<String>, bool)> {
     let is_part = |folder: &&Path| lower_name(folder) == "images" || SplitName::of_word(&lower_name(folder)).is_some();
     let mut above = root.ancestors().take_while(is_part).flat_map(|part| Listing::of(folder_of(part)).files);
     above.find_map(|file| match lower_name(&file).as_str() {
-        "data.yaml" | "data.yml" => config::read(&file).ok().map(|config| config.classes),
-        _ if is_list(&file) => read(&file).ok(),
+        "data.yaml" | "data.yml" => config::read(&file).ok().map(|config| (config.classes, config.has_keypoints)),
+        _ if is_list(&file) => read(&file).ok().map(|names| (names, false)),
         _ => None,
     })
 }

@@ -77,6 +77,17 @@ fn parse_row(file: &Path, row: &str, schema: Schema) -> Result<(u32, [f64; 4], V
     let mut values = fields.iter().map(number).collect::<Result<Vec<_>, _>>()?;
     if schema.has_keypoints {
         values.truncate(5);
+    } else if let Some((triples, [])) = values.get(5..).map(<[f64]>::as_chunks::<3>)
+        && triples.iter().all(|[.., seen]| [0.0, 1.0, 2.0].contains(seen))
+        && triples.iter().any(|[.., seen]| *seen > 1.0)
+    {
+        let message = format!("{} seems to be a box with keypoints", quoted(row));
+        return Err(Finding::error(
+            "bad-row",
+            file,
+            message,
+            "declare `kpt_shape` in a data.yaml, and the box is read",
+        ));
     }
 
     let xyxy = match values[..] {

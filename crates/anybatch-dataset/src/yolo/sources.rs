@@ -127,8 +127,10 @@ pub(super) fn of_list(list: &Path, split: SplitName, findings: &mut Vec<Finding>
 
     let mut entries = Vec::new();
     let mut relocation = None;
-    for (line, written) in lines {
-        let Some(locate::Found { path: image, dropped }) = locate::file(base, written) else {
+    let mut found: Vec<_> = written.iter().map(|written| locate::file(base, written)).collect();
+    locate::drop_namesakes(&written, &mut found);
+    for ((line, written), found) in lines.into_iter().zip(found) {
+        let Some(locate::Found { path: image, dropped }) = found else {
             findings.push(locate::missing_image(list, written, base).at(line));
             continue;
         };

@@ -7,6 +7,7 @@ mod every_format;
 mod folders;
 mod images;
 mod limits;
+mod lookalikes;
 mod masks;
 mod real_data;
 mod scratch;
