@@ -66,6 +66,8 @@ fn is_plain(folder: &Path, file: &Path) -> bool {
 fn image_folders(file: &Path, split: Option<SplitName>) -> [Vec<PathBuf>; 3] {
     let (home, above) = (folder_of(file), folder_of(folder_of(file)));
     let split_of = |path: &Path| path.strip_prefix(above).ok().and_then(SplitName::of_path);
+    // What the file's own folder is called says nothing against what lies in it.
+    let named = |folder: &Path| folder.strip_prefix(home).map_or_else(|_| split_of(folder), SplitName::of_path);
     let is_for_images = |folder: &PathBuf| {
         let name = lower_name(folder);
         FOR_IMAGES.contains(&name.as_str())
@@ -76,16 +78,16 @@ fn image_folders(file: &Path, split: Option<SplitName>) -> [Vec<PathBuf>; 3] {
 
     let mut folders = vec![home.to_owned()];
     for parent in [home, above] {
-        for child in children(parent) {
+        for child in children(parent).into_iter().filter(|child| parent == home || is_plain(child, file)) {
             folders.extend([vec![child.clone()], children(&child)].concat());
         }
     }
     folders.push(above.to_owned());
     let own = split.or_else(|| split_of(file));
-    folders.sort_by_key(|folder| (!is_plain(folder, file), split_of(folder) != own));
+    folders.sort_by_key(|folder| (!is_plain(folder, file), named(folder) != own));
     let (mut tiers, mut seen): ([Vec<_>; 3], _) = (Default::default(), HashSet::new());
     for folder in folders.into_iter().filter(|folder| seen.insert(folder.clone())) {
-        match split_of(&folder) {
+        match named(&folder) {
             Some(other) if Some(other) != own && split_of(home).is_some() && !folder.starts_with(home) => {}
             Some(other) if Some(other) != own => tiers[2].push(folder),
             _ => tiers[usize::from(!folder.starts_with(home))].push(folder),

@@ -85,7 +85,7 @@ TEST:
     run.assert_noted(Differs, "INPUT.MIN_SIZE_TEST", "largest");
     assert_eq!(
         (run.flag("--out"), run.flag("--eval-every").unwrap()),
-        (Some(folder.path("output/anybatch")), "50step".into())
+        (Some(scratch.path("output/anybatch")), "50step".into())
     );
 }
 

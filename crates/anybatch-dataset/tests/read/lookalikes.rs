@@ -22,6 +22,9 @@ fn images_of_the_same_names_elsewhere_are_not_taken() {
         let set = with_images_in(&["mine/images", other]);
         assert_eq!(set.open("mine").train.sample(0).path, set.path("mine/images/a.png"), "{other}");
     }
+    let set = with_images_in(&["for_eval/images", "old_val/train"]);
+    let dataset = set.write("for_eval/train.json", coco::instances().to_string()).open("for_eval");
+    assert_eq!(dataset.train.sample(0).path, set.path("for_eval/images/a.png"));
     let error = with_images_in(&["mine/train_rgb", "mine/train_depth"]).error("mine");
     assert_says(&error, "several-datasets", None, "both");
 }
