@@ -110,7 +110,7 @@ def test_convert_keeps_boxes_and_masks_and_reads_back(tmp_path):
     for (truth, wanted), (ours, found) in zip(*both, strict=True):
         assert ours.cats[found["category_id"]]["name"] == truth.cats[wanted["category_id"]]["name"]
         assert (found["bbox"], found["iscrowd"]) == (pytest.approx(wanted["bbox"], abs=0.011), wanted["iscrowd"])
-        assert ours.annToRLE(found) == truth.annToRLE(wanted)
+        assert (ours.annToMask(found) == truth.annToMask(wanted)).all()
 
 
 def test_convert_takes_images_out_of_shards(tmp_path):

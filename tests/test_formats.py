@@ -1,7 +1,8 @@
 """Run folders that earlier releases wrote.
 
 Each archive in `formats` is a run of two steps that was killed after its first, with its data. So that it is small,
-every tensor was then filled with one value: 1 for a variance, and otherwise 2 to the power of -10.
+every tensor was then filled with one value: 1 for a variance, and otherwise 2 to the power of -10. The data
+is named by a relative path.
 """
 
 import json

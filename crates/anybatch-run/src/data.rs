@@ -118,9 +118,10 @@ impl Data {
             (objects, 0) => format!("{objects} objects"),
             (objects, _) => format!("{objects} objects; {set_aside} more are crowds or difficult, and not trained on"),
         };
+        let plural = if classes.len() == 1 { "" } else { "es" };
         let masks = if train.masks() > 0 { " with masks" } else { "" };
         format!(
-            "{format}{masks}, {} classes; train {} images ({objects}), val {}",
+            "{format}{masks}, {} class{plural}; train {} images ({objects}), val {}",
             classes.len(),
             train.len(),
             val.len()
