@@ -41,7 +41,8 @@ class Run:
     @property
     def metrics(self) -> list[dict[str, Any]]:
         """The rows of `metrics.jsonl`: one a step, and one an evaluation, which has the key `eval`."""
-        return [json.loads(line) for line in (self.path / "metrics.jsonl").read_text("utf-8").splitlines()]
+        # A row is whole once it has its line end.
+        return [json.loads(line) for line in (self.path / "metrics.jsonl").read_bytes().split(b"\n")[:-1]]
 
     @property
     def last(self) -> Path:

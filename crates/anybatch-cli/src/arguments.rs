@@ -34,6 +34,7 @@ pub(crate) struct Cli {
 #[derive(Subcommand)]
 pub(crate) enum Command {
     /// Train on generated scenes, in less memory than the plain step needs; nothing is downloaded
+    #[command(after_help = "Example:\n  anybatch demo --out runs/first --devices cpu")]
     Demo {
         /// The run folder [default: runs/demo]
         #[arg(long, value_name = "RUN")]
@@ -105,7 +106,8 @@ pub(crate) struct TrainArgs {
 #[command(
     args_override_self = true,
     allow_negative_numbers = true,
-    after_help = "It takes all of train's arguments, so changing `train` to `plan` previews any command."
+    after_help = "It takes all of train's arguments, so changing `train` to `plan` previews any command.\n\n\
+    Example:\n  anybatch plan coco --model faster-rcnn --batch 28 --memory 3GiB"
 )]
 pub(crate) struct PlanArgs {
     /// Print JSON

@@ -131,7 +131,7 @@ impl Fitting {
         Error::Failed(format!(
             "out of memory even with the smallest plan ({}); raise --memory from {}, or free what else uses the \
              device. The cause: {cause}",
-            self.plan.method(),
+            self.plan.summary(),
             Bytes(self.budget)
         ))
     }

@@ -78,7 +78,7 @@ pub struct Method {
 }
 
 impl Plan {
-    pub fn choices(&self) -> Method {
+    pub fn method(&self) -> Method {
         let Self { group, micro_batch, .. } = *self;
         Method { group, micro_batch, recomputed: self.recomputed.clone(), paged: self.limits.is_some() }
     }
@@ -88,7 +88,7 @@ impl Plan {
     }
 
     /// The strategy, and what it is made of.
-    pub fn method(&self) -> String {
+    pub fn summary(&self) -> String {
         let mut parts = vec![self.strategy.to_string()];
         if self.micro_batch < self.group {
             let order = if self.meets { "that meet" } else { "in sequence" };
@@ -106,7 +106,7 @@ impl Plan {
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}; peak {}", self.method(), Bytes(self.peak_bytes))?;
+        write!(f, "{}; peak {}", self.summary(), Bytes(self.peak_bytes))?;
         if self.strategy != Strategy::Whole {
             write!(f, ", where the plain step needs {}", Bytes(self.whole_peak_bytes))?;
         }

@@ -8,12 +8,15 @@ use std::path::{Path, PathBuf};
 use anybatch_memory::Method;
 use serde::{Deserialize, Serialize};
 
-use crate::recipe::FORMAT_VERSION;
+use crate::folder::{BEST, CHECKPOINTS, cannot_write};
+use crate::recipe::{FORMAT_VERSION, Recipe};
 use crate::{Backend, Error, Event, Observer, Result};
 
 const PROGRESS: &str = "progress.json";
 const PREFIX: &str = "step-";
 const PARTIAL: &str = "partial";
+/// Is there until the first checkpoint, and so tells a run that never had one from one whose were deleted.
+const NONE_YET: &str = "none-yet";
 /// The newest, and one to fall back on.
 const KEPT: usize = 2;
 
@@ -45,8 +48,14 @@ pub(crate) struct Progress {
     pub(crate) checksums: BTreeMap<String, u32>,
 }
 
+impl Progress {
+    pub(crate) fn is_out_of_patience(&self, recipe: &Recipe) -> bool {
+        recipe.patience > 0 && self.evaluations_without_gain >= recipe.patience
+    }
+}
+
 /// A run's `checkpoints` folder. Each checkpoint is a folder in it, which appears whole.
-pub(crate) struct Checkpoints(pub(crate) PathBuf);
+pub(crate) struct Checkpoints(PathBuf);
 
 fn read_progress(checkpoint: &Path) -> std::result::Result<Progress, String> {
     let file = checkpoint.join(PROGRESS);
@@ -76,7 +85,30 @@ fn read_verified(checkpoint: &Path) -> std::result::Result<Progress, String> {
     Ok(progress)
 }
 
+/// Files of weights are replaced and never rewritten, so two names can share one.
+fn link_or_copy(from: &Path, to: &Path) -> io::Result<()> {
+    fs::remove_file(to).ok();
+    fs::hard_link(from, to).or_else(|_| fs::copy(from, to).and_then(|_| File::open(to)?.sync_all()))
+}
+
 impl Checkpoints {
+    pub(crate) fn of(run: &Path) -> Self {
+        Self(run.join(CHECKPOINTS))
+    }
+
+    /// For a run that has done nothing yet.
+    pub(crate) fn create(&self) -> io::Result<()> {
+        fs::create_dir_all(&self.0).and_then(|()| fs::write(self.0.join(NONE_YET), ""))
+    }
+
+    pub(crate) fn are_kept(&self) -> bool {
+        self.0.is_dir()
+    }
+
+    pub(crate) fn are_to_come(&self) -> bool {
+        self.0.join(NONE_YET).exists()
+    }
+
     /// With their steps.
     fn newest_first(&self) -> Vec<(u64, PathBuf)> {
         let numbered =
@@ -92,27 +124,46 @@ impl Checkpoints {
 
     pub(crate) fn save(&self, progress: &Progress, backend: &mut dyn Backend) -> Result<()> {
         let (partial, whole) = (self.0.join(PARTIAL), self.0.join(format!("{PREFIX}{}", progress.step)));
-        let failed = |error: io::Error| {
-            Error::Failed(format!("cannot write to {}: {error}; free space there", self.0.display()))
-        };
+        let (best, failed) = (self.0.with_file_name(BEST), |error| Error::Failed(cannot_write(&self.0, &error)));
         let publish = || {
             let summed = |file: fs::DirEntry| Ok((file.file_name().display().to_string(), checksum(&file.path())?));
             let checksums = fs::read_dir(&partial)?.map(|file| summed(file?)).collect::<io::Result<_>>()?;
-            fs::write(partial.join(PROGRESS), serde_json::to_vec_pretty(&Progress { checksums, ..progress.clone() })?)?;
+            let progress = Progress { checksums, ..progress.clone() };
+            fs::write(partial.join(PROGRESS), serde_json::to_vec_pretty(&progress)?)?;
             fs::read_dir(&partial)?.try_for_each(|file| File::open(file?.path())?.sync_all())?;
-            // Any from this step on are damaged ones that a resumed run fell back from, or owed an evaluation.
-            self.newest_first()
-                .iter()
-                .filter(|(step, _)| *step >= progress.step)
-                .try_for_each(|(_, old)| fs::remove_dir_all(old))?;
+            let has_best = progress.best_score.is_some() && best.exists();
+            if has_best {
+                link_or_copy(&best, &partial.join(BEST))?;
+            }
+            // The same step, after the evaluation that it owed. It may be the only checkpoint, so it stays in place.
+            if read_verified(&whole).is_ok_and(|own| own.checksums == progress.checksums) {
+                let mut changed = has_best.then_some(BEST).into_iter().chain([PROGRESS]);
+                changed.try_for_each(|name| fs::rename(partial.join(name), whole.join(name)))?;
+                return fs::remove_dir_all(&partial);
+            }
+            // Any from this step on are the damaged ones that a resumed run fell back from.
+            let mut later = self.newest_first().into_iter().filter(|(step, _)| *step >= progress.step);
+            later.try_for_each(|(_, old)| fs::remove_dir_all(old))?;
             fs::rename(&partial, &whole)?;
             File::open(&self.0)?.sync_all()?;
+            fs::remove_file(self.0.join(NONE_YET)).ok();
             self.newest_first().iter().skip(KEPT).try_for_each(|(_, old)| fs::remove_dir_all(old))
         };
         // A process that was killed may have left one.
         fs::remove_dir_all(&partial).ok();
         let saved = fs::create_dir_all(&partial).map_err(failed).and_then(|()| backend.save_state(&partial));
         saved.and_then(|()| publish().map_err(failed)).inspect_err(|_| drop(fs::remove_dir_all(&partial)))
+    }
+
+    /// Better weights from after the checkpoint belong to rows that are dropped, and may not come again.
+    fn restore_best(&self, checkpoint: &Path) -> Result<()> {
+        let (kept, best) = (checkpoint.join(BEST), self.0.with_file_name(BEST));
+        let draft = best.with_added_extension("partial");
+        let restore = || link_or_copy(&kept, &draft).and_then(|()| fs::rename(&draft, &best));
+        let restored = if kept.exists() { restore() } else { Ok(()) };
+        // Renaming one name of a file to another leaves both.
+        fs::remove_file(&draft).ok();
+        restored.map_err(|error| Error::Failed(cannot_write(&best, &error)))
     }
 
     /// Loads the newest that can be read. `None` if the run stopped before its first.
@@ -122,7 +173,7 @@ impl Checkpoints {
             let loaded = read_verified(checkpoint).map_err(Error::Refused);
             match loaded.and_then(|progress| backend.load_state(checkpoint).map(|()| progress)) {
                 Err(Error::Refused(why)) => observer.on(Event::Warning(&format!("{why}, so it is passed over"))),
-                outcome => return outcome.map(Some),
+                outcome => return outcome.and_then(|progress| self.restore_best(checkpoint).map(|()| Some(progress))),
             }
         }
         if found.is_empty() {

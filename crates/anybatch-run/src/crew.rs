@@ -42,7 +42,7 @@ impl Crew {
         let own = Member {
             device: device.to_owned(),
             images,
-            method: plan.method(),
+            method: plan.summary(),
             peak_bytes: plan.peak_bytes,
             budget_bytes: fitting.budget(),
             step_seconds: if images > 0 { plan.step_seconds } else { 0.0 },

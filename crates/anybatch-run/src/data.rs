@@ -79,6 +79,11 @@ impl Data {
         format!("{:016x}{:016x}", self.train.digest(), self.val.digest())
     }
 
+    /// Which half of two digests differs, the first if both do.
+    pub(crate) fn changed_split(before: &str, now: &str) -> &'static str {
+        if before.get(..before.len() / 2) == now.get(..now.len() / 2) { "validation" } else { "training" }
+    }
+
     /// `instead` is what to do without masks.
     pub(crate) fn require_masks(&self, split: &Split, instead: &str) -> Result<()> {
         if split.masks() == 0 && !split.objects().is_empty() {

@@ -9,6 +9,7 @@ use anybatch_dataset::counted;
 use serde::Serialize;
 
 use crate::checkpoint::{Checkpoints, Progress};
+use crate::data::Data;
 use crate::recipe::{Recipe, word};
 use crate::{Backend, Error, Job, Result};
 
@@ -17,7 +18,7 @@ pub(crate) const LAST: &str = "last.safetensors";
 pub(crate) const BEST: &str = "best.safetensors";
 pub(crate) const REPORT: &str = "report.html";
 pub(crate) const METRICS: &str = "metrics.jsonl";
-const CHECKPOINTS: &str = "checkpoints";
+pub(crate) const CHECKPOINTS: &str = "checkpoints";
 pub(crate) const CONTENTS: [&str; 6] = [RECIPE, LAST, BEST, METRICS, CHECKPOINTS, REPORT];
 /// Begins the name of a recipe that is being written.
 const DRAFT: &str = "recipe.toml.partial-";
@@ -60,9 +61,27 @@ fn numbered(parent: &Path, name: &str) -> impl Iterator<Item = PathBuf> {
     [name.to_owned()].into_iter().chain(later).map(|name| parent.join(name))
 }
 
+/// Among `runs/NAME`, `runs/NAME-2` and so on, some of which may have been deleted.
+fn highest_numbered(name: &str) -> Option<PathBuf> {
+    let numbered = |entry: fs::DirEntry| {
+        let number: u32 = match entry.file_name().to_str()?.strip_prefix(name)? {
+            "" => 1,
+            // Not a date or the like, which a user chose.
+            rest => {
+                rest.strip_prefix('-')?.parse().ok().filter(|n| (2..10_000).contains(n) && rest == format!("-{n}"))?
+            }
+        };
+        Some((number, entry.path())).filter(|(_, path)| !is_vacant(path))
+    };
+    fs::read_dir(RUNS).ok()?.flatten().filter_map(numbered).max().map(|(_, path)| path)
+}
+
 /// `runs/NAME`, or `runs/NAME-2` and so on if that is taken.
 pub(crate) fn next_vacant(name: &str) -> PathBuf {
-    next_vacant_in(RUNS.as_ref(), name)
+    // A gap is left, so that the highest number stays the latest run.
+    let highest = highest_numbered(name);
+    let mut later = numbered(RUNS.as_ref(), name).skip_while(|path| highest.as_ref().is_some_and(|own| own != path));
+    later.find(|path| is_vacant(path)).expect("some number is free")
 }
 
 pub(crate) fn next_vacant_in(parent: &Path, name: &str) -> PathBuf {
@@ -89,17 +108,19 @@ fn obstacle(path: &Path, recipe: &Recipe, steps: u64, digest: &str) -> Option<St
         Ok(stored) => stored,
         Err(error) => return Some(error.to_string()),
     };
-    let newest = Checkpoints(path.join(CHECKPOINTS)).newest();
+    let checkpoints = Checkpoints::of(path);
+    let newest = checkpoints.newest();
     let has_last_row =
         || fs::read_to_string(path.join(METRICS)).is_ok_and(|rows| rows.contains(&format!("{{\"step\":{steps},")));
     let has_rows = fs::metadata(path.join(METRICS)).is_ok_and(|file| file.len() > 0);
     let differences = stored.lengthened_to(recipe).differences(recipe);
     if !differences.is_empty() {
         Some(format!("its {}; pass its own values", differences.join(", its ")))
-    } else if has_rows && !path.join(CHECKPOINTS).is_dir() || newest.is_none() && has_last_row() {
+    } else if has_rows && !checkpoints.are_kept() || newest.is_none() && !checkpoints.are_to_come() && has_last_row() {
         Some("it keeps no checkpoints; start another run from its last.safetensors, with --weights".into())
-    } else if newest.is_some_and(|progress| progress.data != digest) {
-        Some("the dataset's images or boxes have changed; restore them, or start another run with --weights".into())
+    } else if let Some(progress) = newest.filter(|progress| progress.data != digest) {
+        let split = Data::changed_split(&progress.data, digest);
+        Some(format!("the {split} images or boxes have changed; restore them, or start another run with --weights"))
     } else if locked_metrics(path).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
         Some("another process is training in it; stop that one first".into())
     } else {
@@ -115,7 +136,7 @@ pub(crate) struct Destination {
 
 impl Destination {
     pub(crate) fn newest_checkpoint(&self) -> Option<Progress> {
-        Checkpoints(self.path.join(CHECKPOINTS)).newest()
+        Checkpoints::of(&self.path).newest()
     }
 
     /// The length that the run had, if it is now longer.
@@ -141,15 +162,11 @@ pub(crate) fn choose(
     // torchrun does not tell a machine that joins again that the run is an old one, so the folder has to.
     let may_resume = job.resume || job.placement.worker.restarts;
     let is_this_run = |path: &PathBuf| {
-        let is_finished = Checkpoints(path.join(CHECKPOINTS)).newest().is_some_and(|progress| progress.step == steps);
+        let is_finished =
+            Checkpoints::of(path).newest().is_some_and(|own| own.step == steps || own.is_out_of_patience(recipe));
         job.resume || !is_finished && obstacle(path, recipe, steps, digest).is_none()
     };
-    let latest = || {
-        numbered(RUNS.as_ref(), &name)
-            .take_while(|path| !is_vacant(path))
-            .last()
-            .filter(|path| may_resume && is_this_run(path))
-    };
+    let latest = || highest_numbered(&name).filter(|path| may_resume && is_this_run(path));
     let path = job.out.clone().or_else(latest).unwrap_or_else(|| next_vacant(&name));
     keep_out_of_dataset(&path, "--out", dataset_folders)?;
     let (resumes, shown) = (!is_vacant(&path), path.display());
@@ -169,8 +186,17 @@ pub(crate) struct RunFolder {
     pub(crate) checkpoints: Checkpoints,
 }
 
-fn cannot_write(path: &Path, error: &io::Error) -> String {
-    format!("cannot write to {}: {error}; free space there, or choose another --out", path.display())
+pub(crate) fn cannot_write(path: &Path, error: &io::Error) -> String {
+    let path = path.display();
+    match error.kind() {
+        io::ErrorKind::AlreadyExists | io::ErrorKind::WouldBlock => {
+            format!("{path} has been taken meanwhile, as by a run that began at the same time; give each its own --out")
+        }
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded | io::ErrorKind::FileTooLarge => {
+            format!("cannot write to {path}: {error}; free space there")
+        }
+        _ => format!("cannot write to {path}: {error}; choose another --out"),
+    }
 }
 
 impl RunFolder {
@@ -179,7 +205,7 @@ impl RunFolder {
         recipe: &Recipe,
         keeps_checkpoints: bool,
     ) -> Result<Self> {
-        let (text, checkpoints) = (recipe.to_toml()?, Checkpoints(path.join(CHECKPOINTS)));
+        let (text, checkpoints) = (recipe.to_toml()?, Checkpoints::of(path));
         let draft = || {
             let readable = fs::Permissions::from_mode(0o666);
             let mut draft = tempfile::Builder::new().prefix(DRAFT).permissions(readable).tempfile_in(path)?;
@@ -196,7 +222,10 @@ impl RunFolder {
             if Recipe::read(&path.join(RECIPE)).is_ok_and(|stored| stored != *recipe) {
                 draft()?.persist(path.join(RECIPE))?;
             }
-            fs::create_dir_all(if keeps_checkpoints { &checkpoints.0 } else { path }).map(|()| metrics)
+            if keeps_checkpoints && metrics.metadata()?.len() == 0 {
+                checkpoints.create()?;
+            }
+            io::Result::Ok(metrics)
         };
         let metrics = open().map_err(|error| Error::Refused(cannot_write(path, &error)))?;
         Ok(Self { path: path.clone(), metrics, checkpoints })

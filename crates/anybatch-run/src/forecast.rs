@@ -56,7 +56,7 @@ impl Forecast {
     pub(crate) fn lines(&self) -> Vec<(&'static str, String)> {
         let Self { plan, budget, steps, .. } = self;
         let mut lines = vec![
-            ("plan", plan.method()),
+            ("plan", plan.summary()),
             (
                 "memory",
                 format!(
@@ -88,7 +88,7 @@ impl Forecast {
                 format!(
                     "{flags} changes the result, and would take about {:.2}x its plain step: {}",
                     plan.slowdown(),
-                    plan.method()
+                    plan.summary()
                 ),
             )
         });

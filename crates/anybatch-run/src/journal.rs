@@ -90,7 +90,9 @@ impl<'a> Journal<'a> {
         let State { page, files: Some(files) } = &mut *self.state() else { return };
         let logged = row.inspect(|row| page.history.add(row)).map_or(Ok(()), |row| files.events.add(row));
         let mut refresh = || {
-            if row.is_some() && files.refreshed.is_some_and(|last| last.elapsed() < REFRESH) {
+            // A process that has done nothing has no pictures, and leaves the report that has.
+            let is_idle = row.is_none() && files.refreshed.is_none() && files.folder.join(REPORT).exists();
+            if is_idle || row.is_some() && files.refreshed.is_some_and(|last| last.elapsed() < REFRESH) {
                 return Ok(());
             }
             files.refreshed = Some(Instant::now());

@@ -52,7 +52,7 @@ impl Placed {
             |Self { backend, fitting, .. }, cause| {
                 fitting.retreat(backend.usage()?, cause)?;
                 backend.adopt(fitting.plan())?;
-                Ok(format!("doing the same batch again: {}", fitting.plan().method()))
+                Ok(format!("doing the same batch again: {}", fitting.plan().summary()))
             },
         )
     }

@@ -1,12 +1,13 @@
 //! From a recipe's `weights` to what the tensor side loads. The recipe keeps the word or the URL, which mean the same
 //! on every machine.
 
-use std::env;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::{env, io};
 
 use anybatch_download::{Address, Download, MIRROR};
 use anybatch_memory::pager::cache_folder;
 
+use crate::folder::resolved;
 use crate::recipe::{Family, Recipe, word};
 use crate::{Error, Event, Observer, Result, Runtime};
 
@@ -46,12 +47,20 @@ fn address(recipe: &Recipe) -> Result<Option<Address>> {
     }
 }
 
-/// Refuses weights that cannot exist, and makes a file's path absolute.
-pub(crate) fn check(recipe: &mut Recipe) -> Result<()> {
-    let weights = &recipe.weights;
-    if address(recipe)?.is_none() && ![NONE, "imagenet"].contains(&weights.as_str()) {
-        let refuse = |error| Error::Refused(format!("--weights {weights}: {error}; {}", other_choices(recipe)));
-        recipe.weights = Path::new(weights).canonicalize().map_err(refuse)?.to_string_lossy().into_owned();
+fn unreadable(recipe: &Recipe, error: &io::Error) -> Error {
+    Error::Refused(format!("--weights {}: {error}; {}", recipe.weights, other_choices(recipe)))
+}
+
+fn is_file(recipe: &Recipe) -> Result<bool> {
+    Ok(address(recipe)?.is_none() && ![NONE, "imagenet"].contains(&recipe.weights.as_str()))
+}
+
+/// Refuses weights that cannot exist, and makes a file's path absolute. A run that `may_resume` may not need the file.
+pub(crate) fn check(recipe: &mut Recipe, may_resume: bool) -> Result<()> {
+    if is_file(recipe)? {
+        let file = Path::new(&recipe.weights);
+        let found = file.canonicalize().or_else(|error| if may_resume { Ok(resolved(file)) } else { Err(error) });
+        recipe.weights = found.map_err(|error| unreadable(recipe, &error))?.to_string_lossy().into_owned();
     }
     Ok(())
 }
@@ -62,11 +71,26 @@ pub(crate) fn without_download(recipe: &Recipe) -> Result<Recipe> {
     Ok(Recipe { weights: weights.to_owned(), ..recipe.clone() })
 }
 
-/// The recipe as it is loaded for training: weights that have an address are a file in the cache.
-pub(crate) fn downloaded(recipe: &Recipe, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<Recipe> {
-    let Some(address) = address(recipe)? else { return Ok(recipe.clone()) };
+/// The recipe as it is loaded for training: weights that have an address are a file in the cache. Where a checkpoint will
+/// replace them, they only give the layers their shapes, so if they are not at hand the run's own `stand_in` serves.
+pub(crate) fn for_training(
+    recipe: &Recipe,
+    stand_in: Option<PathBuf>,
+    runtime: &dyn Runtime,
+    observer: &dyn Observer,
+) -> Result<Recipe> {
+    let stand_in = stand_in.map(|file| Recipe { weights: file.to_string_lossy().into_owned(), ..recipe.clone() });
+    let Some(address) = address(recipe)? else {
+        return match Path::new(&recipe.weights).metadata() {
+            Err(error) if is_file(recipe)? => stand_in.ok_or_else(|| unreadable(recipe, &error)),
+            _ => Ok(recipe.clone()),
+        };
+    };
     let download = Download::new(address, &cache_folder().join("weights"), env::var(MIRROR).ok().as_deref());
     if !download.is_cached() {
+        if let Some(own) = stand_in {
+            return Ok(own);
+        }
         observer.on(Event::Fact("download", &download.origin()));
         let show = |done, total| observer.on(Event::Progress { task: "downloading MiB", done, total });
         let watch = |done: u64, total: Option<u64>| {

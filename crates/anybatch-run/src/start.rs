@@ -7,7 +7,7 @@ use std::time::Duration;
 use anybatch_loader::{Appetite, Augment, Config, Loader, Reuse, Stream};
 use anybatch_memory::Method;
 
-use crate::checkpoint::Progress;
+use crate::checkpoint::{Checkpoints, Progress};
 use crate::crew::Crew;
 use crate::data::Data;
 use crate::evaluate::Evaluation;
@@ -51,7 +51,7 @@ fn resolve(job: &Job, data: &Data) -> Result<Recipe> {
         on_gpu: job.placement.is_on_gpu(),
     };
     let mut recipe = job.choices.resolve(&facts)?;
-    pretrained::check(&mut recipe)?;
+    pretrained::check(&mut recipe, job.resume || job.placement.worker.restarts)?;
     Ok(recipe)
 }
 
@@ -172,13 +172,16 @@ pub fn train(job: &Job, runtime: &dyn Runtime, observer: &dyn Observer) -> Resul
     let destination =
         worker.leads().then(|| folder::choose(job, &recipe, steps, &digest, &data.folders)).transpose()?;
     let newest = || destination.as_ref().and_then(Destination::newest_checkpoint);
-    let (loaded, plans) = (pretrained::downloaded(&recipe, runtime, observer)?, newest().map(|own| own.plans));
+    let run = destination.as_ref().map(|own| &own.path).or(job.out.as_ref());
+    let stand_in = run.filter(|run| Checkpoints::of(run).newest().is_some()).map(|run| run.join(folder::LAST));
+    let loaded = pretrained::for_training(&recipe, stand_in.filter(|file| file.exists()), runtime, observer)?;
+    let plans = newest().map(|own| own.plans);
     let Prepared { framing, length, augment, mut placed, forecast } =
         prepare(job, &data, &loaded, &plans.unwrap_or_default(), runtime, observer)?;
     for (heading, text) in forecast.lines() {
         observer.on(Event::Fact(heading, &text));
     }
-    job.placement.check_paging(placed.fitting.plan(), steps)?;
+    job.placement.check_paging(placed.fitting.plan(), steps.saturating_sub(newest().map_or(0, |own| own.step)))?;
     // Once all have come this far, none will refuse.
     let out =
         hear_leader(placed.backend.as_mut(), &destination.as_ref().map(|own| own.path.to_string_lossy().into_owned()))?;
@@ -227,10 +230,10 @@ pub fn train(job: &Job, runtime: &dyn Runtime, observer: &dyn Observer) -> Resul
         }
         .run(loader, progress)
     });
-    let has_stopped = matches!(outcome, Ok(Some(_)));
+    let are_in_step = outcome.is_ok();
     let ending = Ending { run: &out, checkpoint: newest().map(|own| own.step), budget };
     let outcome = ending.announce(outcome, journal);
-    if has_stopped {
+    if are_in_step {
         // The first worker to end takes the others with it, so none may before the leader has saved.
         exchange(placed.backend.as_mut(), &())?;
     }

@@ -85,6 +85,9 @@ impl Ending<'_> {
             ));
         }
         match (error, self.checkpoint) {
+            (Error::Failed(_), Some(_)) if text.contains("--lr") => Error::Failed(format!(
+                "{text}\nThat makes another recipe, which can start from this run's last.safetensors, with --weights"
+            )),
             (Error::Failed(_), Some(step)) => Error::Failed(format!(
                 "{text}\nThere is a checkpoint after step {step}. To go on from it, add --out {run} --resume"
             )),

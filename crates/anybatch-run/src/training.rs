@@ -87,10 +87,6 @@ impl Progress {
             checksums: BTreeMap::new(),
         }
     }
-
-    pub(crate) fn is_out_of_patience(&self, recipe: &Recipe) -> bool {
-        recipe.patience > 0 && self.evaluations_without_gain >= recipe.patience
-    }
 }
 
 impl Training<'_> {
@@ -134,7 +130,7 @@ impl Training<'_> {
 
     /// Each worker has its own signals, clock and plan. All stop if one must, and evaluate when the leader would.
     fn confer(&mut self, progress: &mut Progress) -> Result<Option<Stop>> {
-        let own = (self.deferral.stop(self.observer)?, progress.owes_evaluation, self.placed.fitting.plan().choices());
+        let own = (self.deferral.stop(self.observer)?, progress.owes_evaluation, self.placed.fitting.plan().method());
         let all = exchange(self.placed.backend.as_mut(), &own)?;
         let stop = all.iter().filter_map(|(stop, ..)| *stop).max();
         progress.owes_evaluation = all[0].1;
@@ -157,9 +153,11 @@ impl Training<'_> {
             stop = self.evaluate(progress)?;
             clocks.evaluated = Instant::now();
         }
-        let ends_early = stop.is_some() || progress.is_out_of_patience(self.recipe);
-        if stop == Some(Stop::Interrupted)
-            || ends_early && self.checkpoint_every != Interval::Never
+        let ends = progress.step == self.length.steps || progress.is_out_of_patience(self.recipe);
+        // One that an interrupt left must not stay the newest, or a finished run could be wound back to it.
+        let keeps_any = || self.folder.as_ref().is_some_and(|folder| folder.checkpoints.are_kept());
+        if stop.is_some()
+            || ends && keeps_any()
             || self.is_due(self.checkpoint_every, progress.step, clocks.checkpointed)
         {
             self.save_checkpoint(progress)?;

@@ -250,7 +250,7 @@ fn resuming_is_refused_unless_it_is_asked_for_and_nothing_has_changed() {
     other_process.lock().unwrap();
     assert!(refusal("fp16", true).contains("another process"));
     fs::write(folder.path().join("data/labels/train/0.txt"), "0 0.5 0.5 0.4 0.5").unwrap();
-    assert!(refusal("fp16", true).contains("boxes have changed"));
+    assert!(refusal("fp16", true).contains("training images or boxes have changed"));
 }
 
 #[test]
@@ -379,4 +379,38 @@ fn a_run_that_was_killed_while_writing_its_recipe_starts_again() {
     let (outcome, log) = train_in(&folder, &[], "fp32", true);
     outcome.unwrap();
     assert_eq!(log.updates, 6);
+}
+
+#[test]
+fn a_run_that_fails_in_its_last_evaluation_before_any_checkpoint_starts_again() {
+    let folder = TempDir::new().unwrap();
+    write_data(&folder.path().join("data")).unwrap();
+    let script = [[Outcome::Fine; 5].as_slice(), &[Outcome::GpuFault]].concat();
+    train_with(&folder, &script, &[], "60min", false).0.unwrap_err();
+    let rows = folder.path().join("run/metrics.jsonl");
+    fs::write(&rows, fs::read_to_string(&rows).unwrap() + "{\"step\":6,\"loss\":1}\n").unwrap();
+    let (outcome, log) = train_with(&folder, &[], &[], "60min", true);
+    outcome.unwrap();
+    assert_eq!(log.attempts.len(), 6);
+}
+
+#[test]
+fn the_best_weights_go_back_with_the_checkpoint() {
+    let folder = broken_run();
+    let best = folder.path().join("run/best.safetensors");
+    fs::remove_file(&best).and_then(|()| fs::write(&best, "of a step that is done again")).unwrap();
+    train_in(&folder, &[], "fp16", true).0.unwrap();
+    assert_eq!(fs::read_to_string(best).unwrap(), "4");
+}
+
+#[test]
+fn a_run_resumes_without_the_weights_that_it_began_from_and_with_more_patience() {
+    let folder = TempDir::new().unwrap();
+    let first = folder.path().canonicalize().unwrap().join("first.pt");
+    write_data(&folder.path().join("data")).and_then(|()| fs::write(&first, "")).unwrap();
+    let weights = format!("weights={}", first.display());
+    let resume = |patience| train_with(&folder, &[], &[&weights, "epochs=20", patience], "60min", true);
+    assert_eq!(resume("patience=1").1.updates, 6);
+    fs::remove_file(first).unwrap();
+    assert_eq!(resume("patience=3").1.updates, 10);
 }

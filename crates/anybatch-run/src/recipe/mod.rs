@@ -145,10 +145,16 @@ impl Recipe {
         differing.map(|key| format!("{key} is {}, not {}", shown(own.get(key)), shown(other.get(key)))).collect()
     }
 
-    /// With `other`'s length, if that is greater and in the same unit.
+    /// With `other`'s length and patience, as far as those let the run go on longer.
     pub(crate) fn lengthened_to(&self, other: &Self) -> Self {
         let longer = |own: Option<u64>, other: Option<u64>| own.map(|own| own.max(other.unwrap_or(0)));
-        Self { epochs: longer(self.epochs, other.epochs), steps: longer(self.steps, other.steps), ..self.clone() }
+        let patience = if self.patience == 0 || other.patience == 0 { 0 } else { self.patience.max(other.patience) };
+        Self {
+            patience,
+            epochs: longer(self.epochs, other.epochs),
+            steps: longer(self.steps, other.steps),
+            ..self.clone()
+        }
     }
 
     /// The most regions of an image that the mask head trains on. Few objects can attract that many proposals.
