@@ -13,7 +13,7 @@ demo: .venv/installed
 
 test: .venv/installed .venv/installed-dev
 	cargo test --workspace --exclude anybatch-py --exclude anybatch-fuzz --locked
-	.venv/bin/pytest
+	OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses 2 --dist loadfile
 
 test-gpu: .venv/installed .venv/installed-dev
 	ANYBATCH_TEST_GPU=1 .venv/bin/pytest tests/test_gpu.py
