@@ -3,7 +3,7 @@
     python benchmarks/worker_scaling.py
 
 Each worker is a process with one compute thread. A step is yolov8n's forward and backward pass on 16 images, with the
-gradient summed over the workers. The contenders take turns, and the medians after the first rounds are compared.
+gradient summed over the workers. The contenders take turns, and each is compared with one worker in the same round.
 """
 
 from __future__ import annotations
@@ -84,10 +84,11 @@ def main() -> None:
                 seconds[contender].append(time.perf_counter() - started)
         for pipe in (pipe for own in pipes.values() for pipe in own):
             pipe.send(False)
-    medians = {contender: statistics.median(each[WARM_ROUNDS:]) for contender, each in seconds.items()}
-    for contender, median in medians.items():
-        alone = next(medians[each] for each in CONTENDERS if (each.workers, each.group) == (1, contender.group))
-        print(f"{contender.name:26} {median:.2f} s, {alone / median:.2f} times as fast as one")
+    for contender, own in seconds.items():
+        alone = next(seconds[each] for each in CONTENDERS if (each.workers, each.group) == (1, contender.group))
+        ratios = [one / these for one, these in zip(alone, own, strict=True)][WARM_ROUNDS:]
+        speed = f"{statistics.median(ratios):.2f} times as fast as one ({min(ratios):.2f} to {max(ratios):.2f})"
+        print(f"{contender.name:26} {statistics.median(own[WARM_ROUNDS:]):.2f} s, {speed}")
 
 
 if __name__ == "__main__":

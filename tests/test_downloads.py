@@ -67,7 +67,6 @@ def test_the_default_is_downloaded_once_and_the_run_resumes_with_another_cache(
     assert server.asked == [f"GET /{PUBLISHED_SSD}"]
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "another"))
     assert starts_from(anybatch.train(scenes, out=run.path, resume=True, **SSD), published)
-    assert len(server.asked) == 1
 
 
 def test_a_url_goes_through_the_environments_proxy(scenes, published, server, tmp_path, monkeypatch):

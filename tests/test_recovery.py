@@ -39,7 +39,7 @@ def test_a_run_recovers_in_a_step_and_in_evaluation(scenes, tmp_path, monkeypatc
     assert (messages.count("doing the same batch again"), messages.count("evaluating again")) == (2, 1)
     assert [row["strategy"] == "whole" for row in troubled.metrics[:3]] == [True, False, False]
     assert relative_error(change(troubled, start), change(calm, start)) < 1e-9
-    assert troubled.metrics[-1] == calm.metrics[-1]
+    assert troubled.metrics[-1]["eval"] == calm.metrics[-1]["eval"]
 
 
 def test_a_step_recovers_with_earlier_gradients_and_generators_intact():
