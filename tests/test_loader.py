@@ -1,5 +1,6 @@
 """`anybatch.Loader`, as a user's own loop meets it."""
 
+import contextlib
 import gc
 import os
 import signal
@@ -15,7 +16,11 @@ from PIL import Image
 
 
 def threads():
-    names = [(task / "comm").read_text() for task in Path("/proc/self/task").iterdir()]
+    names = []
+    for task in Path("/proc/self/task").iterdir():
+        # A thread may end meanwhile.
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            names.append((task / "comm").read_text())
     return sum(name.startswith("loader-") for name in names)
 
 
