@@ -26,7 +26,7 @@ from pycocotools.cocoeval import COCOeval
 ANYBATCH = [sys.executable, "-m", "anybatch"]
 # `yolo` itself, but with as many threads as anybatch takes: left alone, it leaves one core idle.
 YOLO = """
-import os, torch, ultralytics.utils, ultralytics.utils.torch_utils as tools
+import os, torch, ultralytics.cfg, ultralytics.utils, ultralytics.utils.torch_utils as tools
 ultralytics.utils.NUM_THREADS = tools.NUM_THREADS = len(os.sched_getaffinity(0))
 torch.set_num_threads(tools.NUM_THREADS)
 ultralytics.cfg.entrypoint()
