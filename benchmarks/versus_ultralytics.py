@@ -11,6 +11,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import io
+import itertools
 import json
 import os
 import resource
@@ -61,6 +62,22 @@ def timed(command: list[str]) -> str:
     return f"{time.perf_counter() - started:.0f} s, {sum(after[:2]) - sum(before[:2]):.0f} s of CPU"
 
 
+def by_anybatch(data: Path, recipe: list[str], run: Path) -> tuple[str, Path]:
+    flags = [f"--{each}" for each in (*recipe, "model=yolov8n", "weights=none", f"out={run}")]
+    taken = timed([*ANYBATCH, "train", str(data), *flags])
+    subprocess.run([*ANYBATCH, "export", run, "--format=ultralytics"], check=True, capture_output=True)
+    return taken, run / "yolov8n.pt"
+
+
+def by_ultralytics(data: Path, recipe: list[str], run: Path) -> tuple[str, Path]:
+    settings = [f"data={data}", "model=yolov8n.yaml", f"nbs={BATCH}", "amp=False", "plots=False", "cache=ram"]
+    taken = timed([sys.executable, "-c", YOLO, "train", *recipe, *settings, f"project={run.parent}", f"name={run.name}"])
+    return taken, run / "weights" / "best.pt"
+
+
+TOOLS = {"anybatch": by_anybatch, "ultralytics": by_ultralytics}
+
+
 def scores(checkpoint: Path, data: Path) -> str:
     from ultralytics import YOLO as Detector  # noqa: N811
 
@@ -83,6 +100,7 @@ def main() -> None:
     parser.add_argument("data")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--epochs", type=int, default=30)
+    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=list(TOOLS))
     options, out = parser.parse_args(), sys.stdout
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_CONFIG_DIR=folder, YOLO_VERBOSE="false")
@@ -91,22 +109,10 @@ def main() -> None:
         Path(folder, "Ultralytics").mkdir()
         Path(folder, "Ultralytics", "Arial.ttf").touch()
         data = as_yolo(options.data, Path(folder, "data"))
-        for seed in options.seeds:
+        for seed, tool in itertools.product(options.seeds, options.tools):
             recipe = [f"imgsz={SIDE}", f"batch={BATCH}", f"epochs={options.epochs}", f"seed={seed}", "device=cpu"]
-            ours, theirs = Path(folder, f"ours-{seed}"), Path(folder, f"theirs-{seed}")
-            flags = [f"--{each}" for each in (*recipe, "model=yolov8n", "weights=none", f"out={ours}")]
-            taken = timed([*ANYBATCH, "train", str(data), *flags])
-            subprocess.run([*ANYBATCH, "export", ours, "--format=ultralytics"], check=True, capture_output=True)
-            print(f"seed {seed}, anybatch:    {taken}; {scores(ours / 'yolov8n.pt', data)}", file=out, flush=True)
-            settings = [f"data={data}", "model=yolov8n.yaml", f"nbs={BATCH}", "amp=False", "plots=False", "cache=ram"]
-            taken = timed(
-                [sys.executable, "-c", YOLO, "train", *recipe, *settings, f"project={folder}", f"name={theirs.name}"]
-            )
-            print(
-                f"seed {seed}, Ultralytics: {taken}; {scores(theirs / 'weights' / 'best.pt', data)}",
-                file=out,
-                flush=True,
-            )
+            taken, checkpoint = TOOLS[tool](data, recipe, Path(folder, f"{tool}-{seed}"))
+            print(f"seed {seed}, {tool}: {taken}; {scores(checkpoint, data)}", file=out, flush=True)
 
 
 if __name__ == "__main__":

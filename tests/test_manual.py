@@ -58,7 +58,9 @@ def test_commands(files, monkeypatch, block):
     monkeypatch.chdir(files)
     shard = real_data("tfrecord-masks") / "train_data@1"
     for line in re.findall("^anybatch (.*)", block.replace("data.yaml", "football/data.yaml"), re.M):
-        words = shlex.split(re.sub(r"--epochs \d+|--page-dir ~\S+", "", line.replace("train.record@10", str(shard))), comments=True)
+        words = shlex.split(
+            re.sub(r"--epochs \d+|--page-dir ~\S+", "", line.replace("train.record@10", str(shard))), comments=True
+        )
         assert anybatch._engine.call(words + small_flags(words) * (words[0] == "train"))
 
 

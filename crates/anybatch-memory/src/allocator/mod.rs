@@ -118,6 +118,7 @@ impl Lease {
     /// The pool keeps no free memory that would take the process's RSS past `ceiling`.
     pub(crate) fn new(ceiling: u64) -> Self {
         static INSTALLED: OnceLock<bool> = OnceLock::new();
+        glibc::share_arenas();
         if !*INSTALLED.get_or_init(install) {
             glibc::return_freed_blocks();
         }
@@ -198,6 +199,13 @@ pub(crate) fn mark() {
 #[cfg(target_env = "gnu")]
 #[expect(unsafe_code)]
 mod glibc {
+    /// Micro-batches take turns, but each one's thread would get an arena, and keep there what it has freed: up to
+    /// 64 MiB at the top, which no trimming returns.
+    pub(super) fn share_arenas() {
+        // SAFETY: as below.
+        unsafe { libc::mallopt(libc::M_ARENA_MAX, 2) };
+    }
+
     pub(super) fn return_freed_blocks() {
         // SAFETY: mallopt takes the allocator's lock and only sets parameters.
         unsafe {
@@ -215,6 +223,7 @@ mod glibc {
 /// Other C libraries return large blocks without being told to.
 #[cfg(not(target_env = "gnu"))]
 mod glibc {
+    pub(super) fn share_arenas() {}
     pub(super) fn return_freed_blocks() {}
     pub(super) fn trim() {}
 }
