@@ -71,7 +71,9 @@ def by_anybatch(data: Path, recipe: list[str], run: Path) -> tuple[str, Path]:
 
 def by_ultralytics(data: Path, recipe: list[str], run: Path) -> tuple[str, Path]:
     settings = [f"data={data}", "model=yolov8n.yaml", f"nbs={BATCH}", "amp=False", "plots=False", "cache=ram"]
-    taken = timed([sys.executable, "-c", YOLO, "train", *recipe, *settings, f"project={run.parent}", f"name={run.name}"])
+    taken = timed(
+        [sys.executable, "-c", YOLO, "train", *recipe, *settings, f"project={run.parent}", f"name={run.name}"]
+    )
     return taken, run / "weights" / "best.pt"
 
 
