@@ -16,9 +16,15 @@ from .detector import Candidates, ClassLayer, Target
 PUBLISHED_SIZE = (300, 300)
 # Output channels and stride of each depthwise-separable block.
 _BLOCKS = [(64, 1), (128, 2), (128, 1), (256, 2), (256, 1), (512, 2), *[(512, 1)] * 5, (1024, 2), (1024, 1)]
+# The places in `base_net` of the blocks whose outputs are the first two levels.
 _TAPS = (11, 13)
+# Input, middle and output channels of the block that makes each further level.
 _EXTRAS = [(1024, 256, 512), (512, 128, 256), (256, 128, 256), (256, 128, 256)]
+_LEVELS = len(_TAPS) + len(_EXTRAS)
+# The first level's stride in pixels, which each further one doubles.
+_FIRST_STRIDE = 16
 _PRIORS_A_CELL = 6
+_PIXEL_MEAN, _PIXEL_STD = 127, 128
 _CENTRE_VARIANCE, _SIZE_VARIANCE = 0.1, 0.2
 # Each level's priors run from one of these sides to the next, as shares of the image. The published weights use the
 # first set at 300×300; pytorch-ssd uses the second at every other size.
@@ -79,6 +85,7 @@ class Network(nn.Module):
             elif isinstance(layer, nn.BatchNorm2d):
                 layer.bias.fill_(_RELU_SHIFT)
         for tap in _TAPS:
+            # Layer 4 is a block's last norm.
             for parameter in self.base_net.get_submodule(f"{tap}.4").parameters():
                 parameter.mul_(_TAP_GAIN)
 
@@ -99,25 +106,30 @@ class Network(nn.Module):
         return by_prior(self.classification_headers), by_prior(self.regression_headers)
 
 
+def _prior_sizes(side: float, next_side: float) -> list[tuple[float, float]]:
+    """Width and height of each of a cell's priors: two squares, and four oblongs of the smaller one's area."""
+    between = math.sqrt(side * next_side)
+    oblongs = [(side * aspect**0.5, side / aspect**0.5) for aspect in (2, 1 / 2, 3, 1 / 3)]
+    return [(side, side), (between, between), *oblongs]
+
+
+def _cell_centres(pixels: int, level: int, published: bool) -> list[float]:
+    """Along a side of this many pixels, as shares of it."""
+    cells = math.ceil(pixels / (_FIRST_STRIDE << level))
+    stride = _STRIDES_AT_300[level] if published else math.ceil(pixels / cells)
+    return [(cell + 0.5) * stride / pixels for cell in range(cells)]
+
+
 @lru_cache(maxsize=4)
 def priors(width: int, height: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Centre x, centre y, width and height of each prior, as shares of the image, row by row."""
     published = (width, height) == PUBLISHED_SIZE
     sides = _SIDES_AT_300 if published else _SIDES
     rows = []
-    for level in range(len(_STRIDES_AT_300)):
-        small, large = sides[level], math.sqrt(sides[level] * sides[level + 1])
-        aspects = (1, 1, 2, 1 / 2, 3, 1 / 3)
-        sizes = [
-            (side * aspect**0.5, side / aspect**0.5)
-            for side, aspect in zip((small, large, *[small] * 4), aspects, strict=True)
-        ]
-        centres = []
-        for pixels in (width, height):
-            cells = math.ceil(pixels / 2 ** (level + 4))
-            stride = _STRIDES_AT_300[level] if published else math.ceil(pixels / cells)
-            centres.append([(cell + 0.5) * stride / pixels for cell in range(cells)])
-        rows += [(x, y, *size) for y in centres[1] for x in centres[0] for size in sizes]
+    for level in range(_LEVELS):
+        sizes = _prior_sizes(sides[level], sides[level + 1])
+        across, down = _cell_centres(width, level, published), _cell_centres(height, level, published)
+        rows += [(x, y, *size) for y in down for x in across for size in sizes]
     return torch.tensor(rows, dtype=dtype, device=device).clamp(0, 1)
 
 
@@ -149,7 +161,9 @@ def match(boxes: Tensor, labels: Tensor, centred: Tensor, threshold: float) -> t
     owner = torch.zeros(len(centred), dtype=torch.int64, device=centred.device)
     if len(boxes) == 0:
         return owner, torch.zeros_like(centred)
-    corners, best, claimant = _corners(centred), torch.zeros_like(centred[:, 0]), torch.full_like(owner, -1)
+    corners = _corners(centred)
+    best = torch.zeros_like(centred[:, 0])
+    claimant = torch.full_like(owner, -1)
     for start in range(0, len(boxes), _MATCH_CHUNK):
         overlaps = _overlaps(boxes[start : start + _MATCH_CHUNK], corners)
         overlap, index = overlaps.max(dim=0)
@@ -168,26 +182,23 @@ class Ssd:
     backbone = ("base_net",)
     class_layers = tuple(
         ClassLayer(f"classification_headers.{level}", repeats=_PRIORS_A_CELL, background="first")
-        for level in range(len(_STRIDES_AT_300))
+        for level in range(_LEVELS)
     )
     scales_with_batch = False
     freezes_statistics = False
 
     def __init__(self, classes: int, *, box: float, cls: float, match_iou: float, negatives_a_positive: float) -> None:
         self.network = Network(classes)
-        self._gains, self._match_iou, self._negatives_a_positive = (box, cls), match_iou, negatives_a_positive
+        self._box_gain, self._class_gain = box, cls
+        self._match_iou, self._negatives_a_positive = match_iou, negatives_a_positive
 
     @staticmethod
     def _run(network: nn.Module, images: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Logits, offsets and priors in the images' type, whatever autocast does, and what scales shares to pixels."""
         height, width = images.shape[2:]
-        logits, offsets = (output.to(images.dtype) for output in network(images.sub_(127).div_(128)))
-        return (
-            logits,
-            offsets,
-            priors(width, height, images.dtype, images.device),
-            images.new_tensor([width, height] * 2),
-        )
+        logits, offsets = (output.to(images.dtype) for output in network(images.sub_(_PIXEL_MEAN).div_(_PIXEL_STD)))
+        centred = priors(width, height, images.dtype, images.device)
+        return logits, offsets, centred, images.new_tensor([width, height] * 2)
 
     def loss(self, images: Tensor, targets: Sequence[Target]) -> Terms:
         logits, offsets, centred, extent = self._run(self.network, images)
@@ -199,10 +210,10 @@ class Ssd:
         order = errors.detach().masked_fill(positive, -math.inf).argsort(dim=1, descending=True, stable=True)
         mined = order.argsort(dim=1) < positive.sum(dim=1, keepdim=True) * self._negatives_a_positive
         distance = F.smooth_l1_loss(offsets, wanted, reduction="none").sum(dim=2)
-        (box_gain, class_gain), count = self._gains, positive.sum()
+        count = positive.sum()
         return {
-            "box_loss": Mean(box_gain * (distance * positive).sum(), count),
-            "cls_loss": Mean(class_gain * (errors * (positive | mined)).sum(), count),
+            "box_loss": Mean(self._box_gain * (distance * positive).sum(), count),
+            "cls_loss": Mean(self._class_gain * (errors * (positive | mined)).sum(), count),
         }
 
     def predict(self, network: nn.Module, images: Tensor, sizes: Sequence[tuple[int, int]]) -> Candidates:

@@ -18,6 +18,8 @@ from .ultralytics_import import ultralytics
 _TERMS = ("box_loss", "cls_loss", "dfl_loss")
 # More classes than this widen a class branch no further.
 _MOST_CLASSES_WIDE = 100
+# Where the target scores are among what Ultralytics' assigner returns.
+_TARGET_SCORES_AT = 2
 
 
 def _network(name: str, classes: int) -> Any:
@@ -36,7 +38,10 @@ class Yolo:
         network.args = SimpleNamespace(box=box, cls=cls, dfl=dfl)
         self.network: nn.Module = network
         self.backbone = [f"model.{index}" for index in range(len(network.yaml["backbone"]))]
-        self._name, self._head, self._score_sum = name, network.model[-1], torch.zeros(())
+        self._name = name
+        self._head = network.model[-1]
+        self._score_sum = torch.zeros(())
+        # `cv3` holds each level's class branch.
         self.class_layers = [
             ClassLayer(f"model.{len(network.model) - 1}.cv3.{level}.{len(branch) - 1}")
             for level, branch in enumerate(self._head.cv3)
@@ -66,7 +71,7 @@ class Yolo:
         return criterion
 
     def _note_score_sum(self, _assigner: nn.Module, _inputs: object, assignment: tuple[Tensor, ...]) -> None:
-        self._score_sum = assignment[2].sum()
+        self._score_sum = assignment[_TARGET_SCORES_AT].sum()
 
     def loss(self, images: Tensor, targets: Sequence[Target]) -> Terms:
         height, width = images.shape[2:]

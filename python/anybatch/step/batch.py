@@ -38,6 +38,7 @@ def _rebuilt(container: Any, change: Callable[[Any, Any], Any]) -> Any:
 
 
 def _with_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """A copy of the containers and arrays in `value`, with `change(tensor)` for each tensor."""
     if isinstance(value, (Mapping, list, tuple)):
         return _rebuilt(value, lambda _, inner: _with_tensors(inner, change))
     if isinstance(value, np.ndarray):
@@ -70,6 +71,28 @@ def _with_columns(value: Any, place: str, change: Callable[[str, _Column], Any])
     return value
 
 
+def _common_length(columns: Mapping[str, _Column], may_be_empty: bool) -> int:
+    lengths = {len(column) for column in columns.values()}
+    if len(lengths) != 1 or (0 in lengths and not may_be_empty):
+        found = ", ".join(f"{place} has {len(column)}" for place, column in columns.items()) or "there are none"
+        raise RefusedError(
+            f"Step needs arguments with one entry for each image, but {found}; give ragged data, such as boxes, "
+            "as a list with an entry an image, and keep constants inside the loss function"
+        )
+    return lengths.pop()
+
+
+def _shapes_of(columns: Mapping[str, _Column], image: int) -> dict[str, Sequence[int]]:
+    """The shape of each of an image's tensors, by place."""
+    shapes: dict[str, Sequence[int]] = {}
+    for place, column in columns.items():
+        if isinstance(column, (Tensor, np.ndarray)):
+            shapes[place] = column.shape[1:]
+        else:
+            shapes.update((inner, tensor.shape) for inner, tensor in _placed_tensors(column[image], place))
+    return shapes
+
+
 class Batch:
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any], may_be_empty: bool = False) -> None:
         # A graph that made an argument is differentiated once, by `pass_gradients_back`.
@@ -79,29 +102,17 @@ class Batch:
         columns: dict[str, _Column] = {}
         for place, value in (self._args | self._kwargs).items():
             _with_columns(value, place, columns.setdefault)
-        lengths = {len(column) for column in columns.values()}
-        if len(lengths) != 1 or (0 in lengths and not may_be_empty):
-            found = ", ".join(f"{place} has {len(column)}" for place, column in columns.items()) or "there are none"
-            raise RefusedError(
-                f"Step needs arguments with one entry for each image, but {found}; give ragged data, such as boxes, "
-                "as a list with an entry an image, and keep constants inside the loss function"
-            )
-        (self.size,) = lengths
-        # For each image, the shape of each of its tensors.
-        self._shapes: list[dict[str, Sequence[int]]] = [{} for _ in range(self.size)]
-        for place, column in columns.items():
-            for image, shapes in enumerate(self._shapes):
-                if isinstance(column, (Tensor, np.ndarray)):
-                    shapes[place] = column.shape[1:]
-                else:
-                    shapes.update((inner, tensor.shape) for inner, tensor in _placed_tensors(column[image], place))
+        self.size = _common_length(columns, may_be_empty)
+        self._shapes = [_shapes_of(columns, image) for image in range(self.size)]
+        # For each image, how many numbers its tensors hold.
         self.values = [sum(int(np.prod(shape)) for shape in shapes.values()) for shapes in self._shapes]
 
     def _detach(self, tensor: Tensor) -> Tensor:
         if tensor.is_leaf:
             return tensor
-        self._detached.append((tensor, tensor.detach().requires_grad_()))
-        return self._detached[-1][1]
+        leaf = tensor.detach().requires_grad_()
+        self._detached.append((tensor, leaf))
+        return leaf
 
     def pass_gradients_back(self) -> None:
         if reached := [(tensor, leaf.grad) for tensor, leaf in self._detached if leaf.grad is not None]:
@@ -139,6 +150,7 @@ class Batch:
 
     def most_varied(self, count: int, first: int) -> list[int]:
         """Images that would show any padding: the shortest and longest along each axis, then from `first`."""
-        lengths, spreads = self._lengths(), self.spreads()
-        extremes = [pick(lengths[axis])[1] for axis in spreads for pick in (min, max)]
-        return list(dict.fromkeys([*extremes, *((first + at) % self.size for at in range(self.size))]))[:count]
+        lengths = self._lengths()
+        extremes = [pick(lengths[axis])[1] for axis in self.spreads() for pick in (min, max)]
+        in_order = [(first + at) % self.size for at in range(self.size)]
+        return list(dict.fromkeys(extremes + in_order))[:count]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,6 +35,11 @@ def _group_moments(x: Tensor, dtype: torch.dtype, seat: Seat, subject: str) -> _
     return mean, torch.addcmul(square, mean, mean, value=-1).clamp_(min=0), sums[2]
 
 
+def _normalised(x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, eps: float) -> Tensor:
+    """`weight`·x̂ + `bias` by the given statistics, through BatchNorm's kernel for evaluation."""
+    return torch.batch_norm(x, weight, bias, mean, variance, False, 0.0, eps, True)
+
+
 class _Normalise(torch.autograd.Function):
     """Normalises by the group's statistics, and in backward adds the gradient that flows through them.
 
@@ -46,7 +52,7 @@ class _Normalise(torch.autograd.Function):
         mean, variance, ctx.count, ctx.eps, ctx.seat, ctx.subject = constants
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(x, weight, mean, variance)
-        return torch.batch_norm(x, weight, bias, mean, variance, False, 0.0, ctx.eps, True), link.new_empty(0)
+        return _normalised(x, weight, bias, mean, variance, ctx.eps), link.new_empty(0)
 
     @staticmethod
     @once_differentiable
@@ -66,10 +72,11 @@ class _Normalise(torch.autograd.Function):
             # grad_x = gain·(grad - mean(grad) - x̂·mean(grad·x̂)). The last two terms are an affine map of x̂.
             gain = weight * inverse_std
             slope, offset = (sums * -gain / ctx.count).to(gain.dtype)
-            grad_x = torch.batch_norm(x, slope, offset, mean, variance, False, 0.0, ctx.eps, True)
+            grad_x = _normalised(x, slope, offset, mean, variance, ctx.eps)
             if grad is not None:
                 grad_x.addcmul_(grad, gain.view(-1, *[1] * (x.dim() - 2)))
         grad_weight, grad_bias = (None, None) if own is None else own
+        # The link and the six constants have no gradient.
         return grad_x, grad_weight, grad_bias, *[None] * 7
 
 
@@ -84,7 +91,7 @@ class MeetingNorms(TorchFunctionMode):
         self._seat, self._statistics = seat, statistics
         # Each layer's, in the order of the forward pass.
         self._moments: list[_Moments] = []
-        self._layers = 0
+        self._layers_reached = 0
         self.link = torch.empty(0, device=device)
 
     @contextmanager
@@ -99,17 +106,12 @@ class MeetingNorms(TorchFunctionMode):
     def replay_from_here(self) -> Callable[[], MeetingNorms]:
         """Makes modes for running the coming layers again. They reuse the group's moments, and never meet."""
         # Holding `self` would tie the graph to itself through `link`.
-        seat, statistics, moments, layers, device = (
-            self._seat,
-            self._statistics,
-            self._moments,
-            self._layers,
-            self.link.device,
-        )
+        fresh = partial(MeetingNorms, self._seat, self._statistics, self.link.device)
+        moments, layers_reached = self._moments, self._layers_reached
 
         def replay() -> MeetingNorms:
-            norms = MeetingNorms(seat, statistics, device)
-            norms._moments, norms._layers = moments, layers
+            norms = fresh()
+            norms._moments, norms._layers_reached = moments, layers_reached
             return norms
 
         return replay
@@ -136,24 +138,25 @@ class MeetingNorms(TorchFunctionMode):
         momentum: float,
         eps: float,
     ) -> Tensor:
-        self._layers += 1
+        self._layers_reached += 1
         # Two modules of one width, such as those of two domains, must not be taken for the same.
         owner = self._statistics.owners.get(id(weight if running_mean is None else running_mean), "unnamed")
-        subject = f"BatchNorm {self._layers} ({owner}, {x.shape[1]} channels)"
+        subject = f"BatchNorm {self._layers_reached} ({owner}, {x.shape[1]} channels)"
         dtype = torch.promote_types(x.dtype, torch.float32)
-        if self._layers > len(self._moments):
+        if self._layers_reached > len(self._moments):
             with torch.no_grad():
                 mean, variance, count = _group_moments(x, dtype, self._seat, subject)
                 if self._seat.index == 0 and running_mean is not None and running_var is not None:
+                    # A group that brought no values moves nothing. A branch on that would wait for the device.
                     share = ((count > 0).double() * momentum).to(running_mean.dtype)
                     running_mean.lerp_(mean.to(running_mean.dtype), share)
                     running_var.lerp_((variance * count / (count - 1).clamp(min=1)).to(running_var.dtype), share)
                 self._moments.append((mean.to(dtype), variance.to(dtype), count))
-        mean, variance, count = self._moments[self._layers - 1]
+        mean, variance, count = self._moments[self._layers_reached - 1]
         weight = torch.ones_like(mean) if weight is None else weight.to(dtype)
         bias = torch.zeros_like(mean) if bias is None else bias.to(dtype)
         if not (torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad or bias.requires_grad)):
-            return torch.batch_norm(x, weight, bias, mean, variance, False, 0.0, eps, True)
+            return _normalised(x, weight, bias, mean, variance, eps)
         constants = mean, variance, count, eps, self._seat, subject
         outputs: tuple[Tensor, Tensor] = _Normalise.apply(x, weight, bias, self.link, *constants)
         normalised, self.link = outputs

@@ -17,6 +17,7 @@ from .._engine import RefusedError
 _LARGEST_CUDA_CONTEXT = 1 << 30
 # The share of a CUDA budget that is left to the caching allocator's gaps.
 _CUDA_FRAGMENTATION = 1 / 16
+# Bytes that are sent each way to time the bus.
 _BUS_SAMPLE = 32 << 20
 
 # Makes whatever comes next wait for a copy that may still be under way.
@@ -85,10 +86,13 @@ class Cuda(Device):
 
     def __init__(self, where: torch.device) -> None:
         super().__init__(where)
-        self._context = self._counted = 0
+        self._total = torch.cuda.mem_get_info(where)[1]
+        # Bytes that this process holds past PyTorch's allocator, and those of them that libraries were seen to take.
+        self._context = 0
+        self._counted = 0
         self._budget: int | None = None
         self.note_libraries()
-        self._marked = 0
+        self._allocated_at_mark = 0
         self._copying = torch.cuda.Stream(where)
 
     def name(self) -> str:
@@ -108,9 +112,9 @@ class Cuda(Device):
         yield
 
     def _past_allocator(self) -> int:
-        """By every process."""
-        free, self._total = torch.cuda.mem_get_info(self.torch)
-        return self._total - free - torch.cuda.memory_reserved(self.torch)
+        """Bytes that any process holds on the device, but for what PyTorch's allocator holds in this one."""
+        free, total = torch.cuda.mem_get_info(self.torch)
+        return total - free - torch.cuda.memory_reserved(self.torch)
 
     @contextmanager
     def counting_libraries(self) -> Iterator[None]:
@@ -184,11 +188,11 @@ class Cuda(Device):
 
     def mark(self) -> None:
         torch.cuda.reset_peak_memory_stats(self.torch)
-        self._marked = torch.cuda.memory_allocated(self.torch)
+        self._allocated_at_mark = torch.cuda.memory_allocated(self.torch)
 
     def rise(self) -> int:
         torch.cuda.synchronize(self.torch)
-        return int((torch.cuda.max_memory_allocated(self.torch) - self._marked) * (1 + _CUDA_FRAGMENTATION))
+        return int((torch.cuda.max_memory_allocated(self.torch) - self._allocated_at_mark) * (1 + _CUDA_FRAGMENTATION))
 
 
 def device_of(where: torch.device) -> Device:
@@ -199,11 +203,13 @@ def device_of(where: torch.device) -> Device:
 
 def _index_of(name: str) -> int | None:
     """CUDA puts the fastest card first, and the driver's own list does not, so the engine names a GPU by its UUID."""
-    names = [(f"cuda:{each}", f"GPU-{torch.cuda.get_device_properties(each).uuid}") for each in range(_gpus())]
-    return next((index for index, own in enumerate(names) if name in own), None)
+    for index in range(_gpu_count()):
+        if name in (f"cuda:{index}", f"GPU-{torch.cuda.get_device_properties(index).uuid}"):
+            return index
+    return None
 
 
-def _gpus() -> int:
+def _gpu_count() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
@@ -212,7 +218,7 @@ def choose(name: str) -> Device:
     if name == "cpu":
         return Device(torch.device(name))
     if (index := _index_of(name)) is None:
-        found = ", ".join(f"{each} ({torch.cuda.get_device_name(each)})" for each in range(_gpus()))
+        found = ", ".join(f"{each} ({torch.cuda.get_device_name(each)})" for each in range(_gpu_count()))
         raise RefusedError(
             f"cannot train on {name}: PyTorch {torch.__version__} finds {found or 'no usable GPU'}; check "
             "`anybatch devices` and `nvidia-smi`, or pass --devices cpu"

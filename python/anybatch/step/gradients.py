@@ -62,7 +62,9 @@ class Gradients:
         if factor != 1 and (new := [leaf.grad for leaf in self._earlier if leaf.grad is not None]):
             private.scale_all(new, factor)
         for leaf, earlier in self._earlier.items():
-            if earlier is not None and leaf.grad is not None:
-                leaf.grad = leaf.grad + earlier if earlier.is_sparse else earlier.add_(leaf.grad)
-            elif earlier is not None:
+            if earlier is None:
+                continue
+            if leaf.grad is None:
                 leaf.grad = earlier
+            else:
+                leaf.grad = leaf.grad + earlier if earlier.is_sparse else earlier.add_(leaf.grad)

@@ -12,6 +12,8 @@ from torch import Tensor
 Result = TypeVar("Result")
 # From a subject, this rank's sum and whether that is blank, to the sum over all ranks that hold the group.
 Abroad = Callable[[str, Tensor, bool], Tensor | None]
+# Stands for the turn of a micro-batch that has left.
+_GONE = threading.Semaphore(0)
 
 
 class DivergedError(RuntimeError):
@@ -28,8 +30,11 @@ class _Table:
     def __init__(self, size: int, on_turn: Callable[[], None], abroad: Abroad | None) -> None:
         self.turns = [threading.Semaphore(0) for _ in range(size)]
         self.on_turn, self.abroad = on_turn, abroad
-        self.subject, self.is_blank = "", True
+        # The meeting under way: what it is about, the sum so far, and whether all that was brought is blank.
+        self.subject = ""
         self.partial: Tensor | None = None
+        self.is_blank = True
+        # The last complete meeting's sum, which some have yet to read when the next begins.
         self.total: Tensor | None = None
         self.failure: BaseException | None = None
 
@@ -51,7 +56,8 @@ class Seat:
         elif subject != table.subject:
             raise DivergedError(f"one micro-batch reached {table.subject} where another reached {subject}")
         elif value is not None and table.partial is not None:
-            table.partial, table.is_blank = table.partial + value, table.is_blank and is_blank
+            table.partial = table.partial + value
+            table.is_blank &= is_blank
         if self.index == len(table.turns) - 1:
             if table.abroad and table.partial is not None:
                 table.total = table.abroad(subject, table.partial, table.is_blank)
@@ -94,9 +100,6 @@ class Seat:
             present[0].release()
 
 
-_GONE = threading.Semaphore(0)
-
-
 class Crew:
     """The threads that micro-batches run on. They persist, because kernel libraries keep caches and pools a thread."""
 
@@ -110,13 +113,12 @@ class Crew:
         self._threads += [ThreadPoolExecutor(1, "anybatch-step") for _ in works[len(self._threads) :]]
         table = _Table(len(works), on_turn, abroad)
         running: list[Future[Result | None]] = []
-        first_turn = table.turns[0]
         try:
             for index, work in enumerate(works):
                 running.append(self._threads[index].submit(Seat(table, index).run, work))
         except BaseException as error:
             table.failure = error
-        first_turn.release()
+        table.turns[0].release()
         while not all(future.done() for future in running):
             try:
                 wait(running)

@@ -38,9 +38,9 @@ class Page(weakref.ref[UntypedStorage]):
 
     __slots__ = ("key", "number", "size", "writes")
     key: int
-    number: int
-    size: int
-    writes: int
+    number: int  # the engine's name for it
+    size: int  # bytes, when it was made
+    writes: int  # operations that have changed it in place
 
 
 class _Storages:
@@ -146,7 +146,8 @@ class Paging:
         call: private.Interceptor | None = None,
     ) -> None:
         """`call`, if given, runs each operation."""
-        self._device, self._watcher, self._call = device.torch, watcher, call
+        self._device = device.torch
+        self._watcher, self._call = watcher, call
         self._storages = _Storages(device)
         self.pager = Pager(settings, self._storages, None if device.unified else device)
         self._smallest = self.pager.smallest
@@ -225,7 +226,8 @@ class Paging:
     def _run(self, operation: private.Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # Every operation of a paged step passes through here, so it is written for speed: plain loops and few calls.
         with private.without_function_modes():
-            by_key, input_keys, numbers = self._by_key, [], []
+            by_key = self._by_key
+            input_keys, numbers = [], []
             for tensor in _strided_in((*args, *kwargs.values()) if kwargs else args):
                 input_keys.append(key := id(tensor.untyped_storage()))
                 if key in by_key:
@@ -255,6 +257,7 @@ class Paging:
                 self._watcher(input_keys, made)
             number = self.pager.after(sizes)
             for page, _ in made:
-                page.number, self._storages.pages[number] = number, page
+                page.number = number
+                self._storages.pages[number] = page
                 number += 1
             return result

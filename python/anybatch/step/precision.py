@@ -22,10 +22,11 @@ def tf32(allowed: bool) -> Iterator[None]:
     value: str | bool
     # PyTorch 2.9 brought a second switch, and raises if the first is read once the second has been used.
     if hasattr(cudnn, "conv"):
-        backends, switch = [matmul, *(getattr(cudnn, kind) for kind in ("conv", "rnn"))], "fp32_precision"
-        value = "tf32" if allowed else "ieee"
+        backends = [matmul, *(getattr(cudnn, kind) for kind in ("conv", "rnn"))]
+        switch, value = "fp32_precision", "tf32" if allowed else "ieee"
     else:
-        backends, switch, value = [matmul, cudnn], "allow_tf32", allowed
+        backends = [matmul, cudnn]
+        switch, value = "allow_tf32", allowed
     before = [getattr(backend, switch) for backend in backends]
     try:
         for backend in backends:

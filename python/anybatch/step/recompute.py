@@ -18,7 +18,8 @@ class _SecondRun:
     """Moves no running statistic. It can be entered again, since a loss may differentiate a block by itself."""
 
     def __init__(self, block: nn.Module) -> None:
-        self._block, self._norms = block, norms_of_second_run()
+        self._block = block
+        self._norms = norms_of_second_run()
 
     @contextmanager
     def _active(self) -> Iterator[None]:

@@ -71,7 +71,9 @@ def release_graph(error: BaseException) -> None:
     # A cleared frame still holds its closure. Nobody reads a shortage's traceback, so that is taken apart.
     entry = error.__traceback__ if shortage(error) is not None else None
     while entry is not None:
-        entry.tb_next, entry = None, entry.tb_next
+        following = entry.tb_next
+        entry.tb_next = None
+        entry = following
     # A failed backward leaves tasks in this thread's queue, with their graph, until another backward drops them.
     torch.zeros((), device="cpu", requires_grad=True).backward()
 
@@ -120,11 +122,8 @@ class Runner:
         """As `backward`. `last` surrounds the last group if its one backward leaves each gradient final."""
         totals: Values = {}
         # Compiled code would pass meetings and the pager by.
-        eager = (
-            torch.compiler.set_stance("force_eager")
-            if layout.meets or layout.paging or layout.recomputed
-            else nullcontext()
-        )
+        needs_eager = layout.meets or layout.paging or layout.recomputed
+        eager = torch.compiler.set_stance("force_eager") if needs_eager else nullcontext()
         with eager, paged(layout.paging), recomputing(self.model, layout.recomputed):
             try:
                 for start, stop, share, abroad in groups:
@@ -155,10 +154,19 @@ def _counts_subject(terms: Terms) -> str:
     return f"the counts of {', '.join(terms)}"
 
 
+class _Pass(NamedTuple):
+    """What came of running a group's micro-batches one after another."""
+
+    values: Values | None  # `None` if the divisors were wrong beyond mending, so that it left no gradient
+    counts: Tensor
+    guessable: bool  # whether the first micro-batch's counts would have served for the group's
+
+
 @dataclass
 class _Group:
     loss: Loss
     spans: Sequence[Span]
+    # What the gradient is multiplied by.
     weight: float
     gradients: Gradients
     paging: Paging | None
@@ -217,14 +225,15 @@ class _Group:
         torch.clear_autocast_cache()
         return counts
 
-    def _accumulate(self, counts: Tensor | None) -> tuple[Values | None, Tensor, bool]:
-        """One pass. Returns the terms, or `None` if it left no gradient; the counts; and whether they were guessable.
+    def _accumulate(self, counts: Tensor | None) -> _Pass:
+        """Without `counts`, the divisors are guessed from the first micro-batch.
 
-        Without `counts`, the divisors are guessed from the first micro-batch. If all turn out wrong by one ratio, as
-        when the terms share a count, scaling the gradient mends it.
+        If all turn out wrong by one ratio, as when the terms share a count, scaling the gradient mends it.
         """
-        (start, first_stop), stop = self.spans[0], self.spans[-1][1]
-        gradients, seen = self.gradients.nested(), []
+        start, first_stop = self.spans[0]
+        _, stop = self.spans[-1]
+        gradients = self.gradients.nested()
+        seen: list[Tensor] = []
         totals: Values = {}
         for terms in self._each_terms():
             seen.append(counts_of(terms))
@@ -240,9 +249,9 @@ class _Group:
         guessable = common_ratio(guess, divisors) is not None
         if (ratio := common_ratio(used, divisors)) is None:
             gradients.undo()
-            return None, counts, guessable
+            return _Pass(None, counts, guessable)
         gradients.keep(ratio)
-        return {name: total * ratio for name, total in totals.items()}, counts, guessable
+        return _Pass({name: total * ratio for name, total in totals.items()}, counts, guessable)
 
     def in_sequence(self, guess: bool) -> tuple[Values, bool]:
         """Also returns whether the next group should `guess` its counts, or count them first."""
@@ -274,7 +283,9 @@ class _Group:
 
     def _surroundings(self) -> list[Callable[[], AbstractContextManager[object]]]:
         """This thread's state, which a micro-batch's thread does not inherit."""
-        kind, current, default = self.device.torch.type, self.device.as_current(), torch.get_default_device()
+        current = self.device.as_current()
+        default = torch.get_default_device()
+        kind = self.device.torch.type
         dtype, enabled = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         return [
             lambda: current,

@@ -16,7 +16,7 @@ from .._engine import AnybatchError, Fitting, PagerSettings, Placement, Plan, Re
 from ..ranks.joint import AgainError, Joint
 from ..ranks.peers import Peers, rank_and_count
 from .batch import Axis, Batch
-from .device import device_of
+from .device import Device, device_of
 from .gradients import Gradients
 from .meeting import DivergedError
 from .runner import Layout, Runner, Values
@@ -30,6 +30,7 @@ from .user_loss import PLAIN_LOSS, LossFunction, UserLoss
 _LEEWAY = 1.1
 # Adam keeps two values for each weight, which a first step has yet to allocate.
 _OPTIMIZER_COPIES = 2
+# Cutting is tried on the first of these numbers of images that fits uncut.
 _TRIAL_SIZES = (4, 3, 2)
 # Cutting is tried again, on other images, whenever the number of steps has grown by this factor.
 _TRIAL_SPACING = 8
@@ -56,6 +57,10 @@ class _Regime:
     next_trial: int = 0
     # How ragged the images were that cutting has been tried on.
     spreads: dict[Axis, float] = field(default_factory=dict)
+
+
+def _has_other_ranks() -> bool:
+    return rank_and_count()[1] > 1
 
 
 class Step:
@@ -92,13 +97,16 @@ class Step:
             )
         if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
             raise RefusedError("the model has lazy modules; run one forward pass first, so that they take their shapes")
-        self._model, self._loss, self._group = model, UserLoss(model, loss_fn), group
+        self._model, self._group = model, group
+        self._loss = UserLoss(model, loss_fn)
         self._placement = Placement(memory, host_memory, strategy, micro_batch, page_dir)
         self._regime: _Regime | None = None
         self._peers: Peers | None = None
         self._following: tuple[Fitting, Layout] | None = None
+        # Why a group cannot be cut, once a probe or a step has shown it.
         self._obstacle: str | None = None
-        self._can_meet, self._has_stepped = True, False
+        self._can_meet = True
+        self._has_stepped = False
         self._said: set[str] = set()
 
     @property
@@ -110,14 +118,17 @@ class Step:
         """Returns the batch's loss, detached, in the form that `loss_fn` gives it: a tensor or a dict of them."""
         if not torch.is_grad_enabled():
             raise RefusedError("Step computes a gradient; call it outside torch.no_grad(), or call the model itself")
-        batch, regime = Batch(args, kwargs, may_be_empty=rank_and_count()[1] > 1), self._present_regime()
+        batch = Batch(args, kwargs, may_be_empty=_has_other_ranks())
+        regime = self._present_regime()
         shared = self._share_out(regime, batch)
         if regime.joint and not batch.size:
             return self._loss.in_own_form(self._stand_by(regime.joint))
-        sized, notes = self._fit(regime, batch, shared), list[str]()
+        sized = self._fit(regime, batch, shared)
+        notes: list[str] = []
         while (values := self._attempt(regime, sized, batch, notes)) is None:
             pass
-        regime.steps, self._has_stepped = regime.steps + 1, True
+        regime.steps += 1
+        self._has_stepped = True
         batch.pass_gradients_back()
         for note in (*notes, *sized.fitting.plan.notes):
             if note not in self._said:
@@ -143,13 +154,16 @@ class Step:
         )
         if self._regime is None or self._regime.key != key:
             runner = Runner(self._model, device_of(where))
-            if self._peers is None and rank_and_count()[1] > 1:
-                if any(isinstance(module, nn.SyncBatchNorm) for module in self._model.modules()):
-                    raise RefusedError("Step makes BatchNorm meet across ranks itself; leave out SyncBatchNorm")
-                self._peers = Peers(runner.device)
-                self._peers.follow_leader([*self._model.parameters(), *self._model.buffers()])
+            if self._peers is None and _has_other_ranks():
+                self._join_ranks(runner.device)
             self._regime = _Regime(key, runner, Joint(self._peers, runner) if self._peers else None)
         return self._regime
+
+    def _join_ranks(self, device: Device) -> None:
+        if any(isinstance(module, nn.SyncBatchNorm) for module in self._model.modules()):
+            raise RefusedError("Step makes BatchNorm meet across ranks itself; leave out SyncBatchNorm")
+        self._peers = Peers(device)
+        self._peers.follow_leader([*self._model.parameters(), *self._model.buffers()])
 
     def _share_out(self, regime: _Regime, batch: Batch) -> bool:
         """Returns whether other ranks have images of a group of this one's."""
@@ -169,7 +183,9 @@ class Step:
             gradients.keep()
 
     def _fit(self, regime: _Regime, batch: Batch, shared: bool) -> _Sized:
-        largest, alike = max(batch.values), [each for each in regime.sizes if each.shared == shared]
+        """The tightest earlier plan that has room for the batch, or else a new one."""
+        largest = max(batch.values)
+        alike = [each for each in regime.sizes if each.shared == shared]
         if roomy := [each for each in alike if batch.size <= each.batch and largest <= each.image_values * _LEEWAY]:
             return min(roomy, key=lambda each: each.batch * each.image_values)
         trainable, device = self._trainable(), regime.runner.device
@@ -245,7 +261,8 @@ class Step:
             self._following = fitting, Layout.of(fitting.plan, device)
         layout = self._following[1]
         is_cut = sized.shared or layout.micro_batch < min(layout.group, batch.size)
-        snapshot, gradients = Snapshot(self._model, device), Gradients(self._trainable(), complete=False)
+        snapshot = Snapshot(self._model, device)
+        gradients = Gradients(self._trainable(), complete=False)
 
         def loss(start: int, stop: int) -> Terms:
             return self._loss.terms(batch, range(start, stop), is_cut)
@@ -266,7 +283,8 @@ class Step:
             snapshot.restore()
             if isinstance(error, AgainError):
                 return None
-            cause, obstacle = shortage(error), str(error) if isinstance(error, DivergedError) else None
+            cause = shortage(error)
+            obstacle = str(error) if isinstance(error, DivergedError) else None
             if cause is None and obstacle is None:
                 raise
         else:
@@ -275,7 +293,8 @@ class Step:
             return values
 
         # The other plans were made on the same mistake. If none is left, the next call starts afresh.
-        self._following, regime.sizes = None, []
+        self._following = None
+        regime.sizes = []
         if cause is not None:
             device.free_caches()
             fitting.retreat(cause)

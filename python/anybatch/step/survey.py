@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,6 +24,9 @@ from .snapshot import generator_positions
 from .terms import Terms
 
 _CONSTANTS = (bool, int, float, str, type(None))
+_BATCH_NORMS = (nn.functional.batch_norm, torch.batch_norm, torch.native_batch_norm)
+# Where `training` is among the arguments of each of those.
+_TRAINING_AT = 5
 
 
 @dataclass
@@ -68,8 +71,15 @@ class _Open:
 
     call: Call
     module: nn.Module
+    # As they were when it began: `_state_of` the module, and the pager's seconds and bytes alive.
     state: object
-    reading: tuple[float, int]
+    seconds: float
+    live: int
+
+
+def _sorted_shape(tensor: Tensor) -> tuple[int, ...]:
+    """The same for a weight and its transpose."""
+    return tuple(sorted(tensor.shape))
 
 
 def _unless_collective(operation: private.Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -91,7 +101,7 @@ class _Survey(TorchFunctionMode):
         self._inputs_intact: list[tuple[Call, Callable[[], bool]]] = []
         self._in_backward = False
         # A leading 1 marks a table that is added to every image, whose shape one image's activations share.
-        self._weight_shapes = {(*sorted(p.shape),) for p in model.parameters() if p.dim() > 1 and len(p) > 1}
+        self._weight_shapes = {_sorted_shape(each) for each in model.parameters() if each.dim() > 1 and len(each) > 1}
         weights = [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.layout is torch.strided]
         self._from_weights = {id(tensor.untyped_storage()) for tensor in weights}
 
@@ -103,24 +113,24 @@ class _Survey(TorchFunctionMode):
         else:
             self._from_weights -= keys
         if from_weights or self._in_backward:
-            shaped = [at for at, (_, tensor) in enumerate(made) if (*sorted(tensor.shape),) in self._weight_shapes]
+            shaped = [at for at, (_, tensor) in enumerate(made) if _sorted_shape(tensor) in self._weight_shapes]
             self.paging.pager.note_weights(shaped)
 
-    def _forbid_repeating(self, calls: list[_Open]) -> None:
-        for each in calls:
+    def _forbid_repeating_open_calls(self) -> None:
+        for each in self._open:
             each.call.repeatable = False
 
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func in (nn.functional.batch_norm, torch.batch_norm, torch.native_batch_norm):
+        if func in _BATCH_NORMS:
             in_a_norm = self._open and isinstance(self._open[-1].module, private.BatchNorm)
             meets = in_a_norm and func is nn.functional.batch_norm
-            if not meets and (args[5] if len(args) > 5 else kwargs.get("training")):
+            if not meets and (args[_TRAINING_AT] if len(args) > _TRAINING_AT else kwargs.get("training")):
                 self.findings.obstacle = "it takes batch statistics outside the model's BatchNorm modules"
         if kwargs.get("generator") is not None:
-            self._forbid_repeating(self._open)
+            self._forbid_repeating_open_calls()
         return func(*args, **kwargs)
 
     def _intact(self, tensor: Tensor) -> Callable[[], bool]:
@@ -135,24 +145,28 @@ class _Survey(TorchFunctionMode):
         plain = all(isinstance(argument, (Tensor, *_CONSTANTS)) for argument in arguments)
         call = Call(self._names[module], len(self._open), repeatable=plain)
         if module in self._hooked:
-            self._forbid_repeating(self._open)
+            self._forbid_repeating_open_calls()
         if plain:
             self._inputs_intact += [(call, self._intact(tensor)) for tensor in tensors_in(arguments)]
         self.findings.calls.append(call)
-        self._open.append(_Open(call, module, _state_of(module), self.paging.reading()))
+        self._open.append(_Open(call, module, _state_of(module), *self.paging.reading()))
 
     def _on_return(self, module: nn.Module, args: tuple[Any, ...], output: object) -> None:
         if _state_of(module) != self._open[-1].state:
-            self._forbid_repeating(self._open)
+            self._forbid_repeating_open_calls()
         opened = self._open.pop()
-        call, (started, live_before), (ended, live) = opened.call, opened.reading, self.paging.reading()
-        given, returned = ({page.key: page.size for page in self._pages_in(each)} for each in (args, output))
+        seconds, live = self.paging.reading()
+        given, returned = self._sizes_in(args), self._sizes_in(output)
         made = sum(size for key, size in returned.items() if key not in given)
+        call = opened.call
         call.repeatable &= bool(returned)
-        call.held, call.live_after, call.seconds = max(live - live_before - made, 0), live, ended - started
+        call.held = max(live - opened.live - made, 0)
+        call.live_after = live
+        call.seconds = seconds - opened.seconds
 
-    def _pages_in(self, value: object) -> Iterator[Page]:
-        return (page for tensor in tensors_in(value) if (page := self.paging.page_of(tensor)))
+    def _sizes_in(self, value: object) -> dict[int, int]:
+        """The bytes of each page that a tensor in `value` lies on, by key."""
+        return {page.key: page.size for tensor in tensors_in(value) if (page := self.paging.page_of(tensor))}
 
     def forward(self, loss: Loss, start: int, stop: int) -> Terms:
         with ExitStack() as hooks:
@@ -165,7 +179,8 @@ class _Survey(TorchFunctionMode):
         times_called = Counter(call.module for call in self.findings.calls)
         for call, is_intact in self._inputs_intact:
             call.repeatable &= is_intact() and times_called[call.module] == 1
-        self._inputs_intact, self._in_backward = [], True
+        self._inputs_intact = []
+        self._in_backward = True
         return terms
 
 
@@ -178,12 +193,11 @@ def survey(
     """
     # Its first call imports a good deal, which should be in memory when that is measured.
     checkpoint(torch.neg, torch.zeros(1), use_reentrant=False)
-    watch, device = _Survey(runner.model, runner.device, settings), runner.device
-    before, positions = device.random_state(), generator_positions()
+    watch = _Survey(runner.model, runner.device, settings)
+    torch_state, positions = runner.device.random_state(), generator_positions()
     layout = Layout(images, images, meets, paging=watch.paging)
     runner.backward(lambda start, stop: watch.forward(loss, start, stop), images, layout, gradients)
     watch.findings.images = images
-    watch.findings.random = positions != generator_positions() or not all(
-        map(torch.equal, before, device.random_state())
-    )
+    torch_drew = not all(map(torch.equal, torch_state, runner.device.random_state()))
+    watch.findings.random = torch_drew or positions != generator_positions()
     return watch.findings

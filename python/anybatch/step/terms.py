@@ -42,8 +42,9 @@ def divisors_of(terms: Terms, group_counts: Tensor) -> Tensor:
 
 def shares_of(terms: Terms, divisors: Tensor) -> dict[str, Tensor]:
     """What a micro-batch adds to each of its group's terms, in at least float32."""
+    factors = torch.where(divisors == 0, 0.0, 1 / divisors)
     shares = {}
-    for (name, term), factor in zip(terms.items(), torch.where(divisors == 0, 0.0, 1 / divisors), strict=True):
+    for (name, term), factor in zip(terms.items(), factors, strict=True):
         shares[name] = term.total.reshape(()) * factor.to(torch.promote_types(term.total.dtype, torch.float32))
     return shares
 

@@ -20,9 +20,23 @@ from .terms import Terms
 
 _Key = TypeVar("_Key", bound=Hashable)
 
-# Relative errors that rounding explains, by the weights' type: in a loss, and in the gradient.
-_TOLERANCES = {torch.float64: (1e-9, 1e-8), torch.float32: (1e-4, 1e-3)}
-_HALF_TOLERANCES = (3e-2, 1e-1)
+
+class _Tolerances(NamedTuple):
+    """Relative errors that rounding explains."""
+
+    term: float
+    gradient: float
+
+    @property
+    def state(self) -> float:
+        return 10 * self.term
+
+
+# By the weights' type.
+_TOLERANCES = {torch.float64: _Tolerances(1e-9, 1e-8), torch.float32: _Tolerances(1e-4, 1e-3)}
+_HALF_TOLERANCES = _Tolerances(3e-2, 1e-1)
+# A running mean can be all rounding, as it is after another norm, so its error is relative to at least this.
+_STATE_FLOOR = 1e-2
 # An ill-conditioned gradient may be off by this many times what reversing the images does, up to a limit.
 _NOISE_FACTOR, _MOST_NOISE = 10, 5e-2
 # What a random number is replaced by. Between them they take both sides of a branch such as `rand() < p`.
@@ -44,6 +58,18 @@ def _error(found: Mapping[_Key, Tensor], wanted: Mapping[_Key, Tensor], floor: f
     return 0.0 if difference == 0 else float((difference / (size or difference)) ** 0.5)
 
 
+def _without_dropout(
+    operation: private.Operation, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments, with a rate of 0 if the kernel drops values by itself."""
+    rate = "p" if private.name_of(operation) == "native_dropout" else "dropout_p"
+    if (at := private.position_of(operation, rate)) is None:
+        return args, kwargs
+    if at < len(args):
+        return (*args[:at], 0.0, *args[at + 1 :]), kwargs
+    return args, kwargs | {rate: 0.0}
+
+
 class _Result(NamedTuple):
     terms: dict[str, Tensor]
     # What the run left in the model, and in older tensors elsewhere, with how a message calls each.
@@ -56,18 +82,17 @@ class Trial:
         self, runner: Runner, terms_of: Callable[[Sequence[int]], Terms], settings: PagerSettings, meets: bool
     ) -> None:
         self._runner, self._terms_of, self._settings, self._meets = runner, terms_of, settings, meets
-        self._draw, self._has_drawn = _HIGH_DRAW, False
-        self._keeps_autocast = self._has_halves = False
+        self._draw = _HIGH_DRAW
+        self._has_drawn = False
+        self._keeps_autocast = False
+        # Whether any operation gave a half-precision result.
+        self._has_halves = False
 
     def _without_chance(self, operation: private.Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Draws constants, so that dropout neither hides a mismatch nor passes for one."""
-        name = private.name_of(operation).removesuffix("_").removesuffix("_like")
-        rate = "p" if name == "native_dropout" else "dropout_p"
-        if (at := private.position_of(operation, rate)) is not None:
-            args, kwargs = (
-                ((*args[:at], 0.0, *args[at + 1 :]), kwargs) if at < len(args) else (args, kwargs | {rate: 0.0})
-            )
+        args, kwargs = _without_dropout(operation, args, kwargs)
         result = operation(*args, **kwargs)
+        name = private.name_of(operation).removesuffix("_").removesuffix("_like")
         if name == "bernoulli":
             result.fill_(1)
         elif name in ("rand", "randn", "uniform", "normal"):
@@ -85,19 +110,17 @@ class Trial:
             name: (f"the buffer `{name}`", buffer.clone()) for name, buffer in model.named_buffers()
         }
         for prefix, module in model.named_modules():
-            numbers = {name: value for name, value in vars(module).items() if isinstance(value, (int, float))}
-            state |= {
-                (prefix, name): (f"the attribute `{name}`", torch.tensor(float(value)))
-                for name, value in numbers.items()
-            }
-        return state | {
-            place: ("a tensor that the loss overwrites", tensor.clone())
-            for place, (tensor, _) in snapshot.overwritten.items()
-        }
+            for name, value in vars(module).items():
+                if isinstance(value, (int, float)):
+                    state[prefix, name] = f"the attribute `{name}`", torch.tensor(float(value))
+        for place, (tensor, _) in snapshot.overwritten.items():
+            state[place] = "a tensor that the loss overwrites", tensor.clone()
+        return state
 
     def _run(self, images: Sequence[int], micro_batch: int) -> _Result:
         model, device = self._runner.model, self._runner.device
-        snapshot, gradients = Snapshot(model, device), Gradients(model.parameters(), complete=False)
+        snapshot = Snapshot(model, device)
+        gradients = Gradients(model.parameters(), complete=False)
 
         def loss(start: int, stop: int) -> Terms:
             with snapshot.recording():
@@ -124,8 +147,9 @@ class Trial:
         return self._run(images, len(images))
 
     def _compare(self, images: Sequence[int], uncut: _Result, micro_batch: int) -> None:
-        cut, weight_type = self._run(images, micro_batch), next(self._runner.model.parameters()).dtype
-        close, near = _HALF_TOLERANCES if self._has_halves else _TOLERANCES.get(weight_type, _HALF_TOLERANCES)
+        cut = self._run(images, micro_batch)
+        weight_type = next(self._runner.model.parameters()).dtype
+        allowed = _HALF_TOLERANCES if self._has_halves else _TOLERANCES.get(weight_type, _HALF_TOLERANCES)
 
         def require(what: str, error: float, tolerance: float) -> None:
             if not error <= tolerance:
@@ -135,18 +159,22 @@ class Trial:
                 )
 
         for name, term in uncut.terms.items():
-            require(f"the term `{name}`", _error({name: cut.terms.get(name, torch.zeros(()))}, {name: term}), close)
+            error = _error({name: cut.terms.get(name, torch.zeros(()))}, {name: term})
+            require(f"the term `{name}`", error, allowed.term)
         for key, (what, value) in uncut.state.items():
-            # A running mean can be all rounding, as it is after another norm.
-            require(what, _error({key: cut.state.get(key, (what, value))[1]}, {key: value}, floor=1e-2), 10 * close)
-        if not (error := _error(cut.gradients, uncut.gradients)) <= near:
+            error = _error({key: cut.state.get(key, (what, value))[1]}, {key: value}, _STATE_FLOOR)
+            require(what, error, allowed.state)
+        error = _error(cut.gradients, uncut.gradients)
+        # Unlike `>`, this holds for a NaN.
+        if not error <= allowed.gradient:
             del cut
             noise = _error(self._run(images[::-1], len(images)).gradients, uncut.gradients)
             require("the gradient", error, min(_NOISE_FACTOR * noise, _MOST_NOISE))
 
     def passes(self, images: Sequence[int]) -> bool:
         """Raises `DivergedError` on a mismatch. False if a loss that is not finite leaves nothing to compare."""
-        for self._draw in (_HIGH_DRAW, _LOW_DRAW):
+        for draw in (_HIGH_DRAW, _LOW_DRAW):
+            self._draw = draw
             uncut = self._uncut(images)
             if not all(each.to_dense().isfinite().all() for each in (*uncut.terms.values(), *uncut.gradients.values())):
                 return False

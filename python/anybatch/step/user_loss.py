@@ -34,11 +34,13 @@ class UserLoss:
             if not isinstance(total, Tensor) or total.numel() != 1:
                 found = f"has shape {tuple(total.shape)}" if isinstance(total, Tensor) else f"is {total!r:.40}"
                 raise RefusedError(f"the term `{name}` {found}; return one number as a tensor, or a Mean of one")
-            if not isinstance(term, Mean):
+            if isinstance(term, Mean):
+                terms[name] = term
+            else:
                 self.has_been_plain = True
                 if is_cut:
                     raise DivergedError(PLAIN_LOSS)
-            terms[name] = term if isinstance(term, Mean) else Mean(term, 1)
+                terms[name] = Mean(term, 1)
         if not terms:
             raise RefusedError("the loss function returned an empty dict; return at least one term")
         return terms

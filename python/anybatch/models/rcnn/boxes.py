@@ -40,7 +40,8 @@ class Coder(NamedTuple):
     stretch_gain: float
 
     def encode(self, boxes: Tensor, references: Tensor) -> Tensor:
-        (centres, sides), (origins, units) = _centres_and_sides(boxes), _centres_and_sides(references)
+        centres, sides = _centres_and_sides(boxes)
+        origins, units = _centres_and_sides(references)
         shift, stretch = (centres - origins) / units, (sides / units).log()
         return torch.cat([shift * self.shift_gain, stretch * self.stretch_gain], dim=-1)
 

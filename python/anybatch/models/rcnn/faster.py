@@ -77,18 +77,21 @@ class FasterRcnn:
         self.class_layers = [
             ClassLayer("roi_heads.box_predictor.cls_score", background="last"),
             ClassLayer("roi_heads.box_predictor.bbox_pred", values=4),
-            *[ClassLayer("roi_heads.mask_head.predictor")] * masks,
         ]
-        self.anchor_scale, self._candidates = anchor_scale, rpn_candidates
+        if masks:
+            self.class_layers.append(ClassLayer("roi_heads.mask_head.predictor"))
+        self.anchor_scale = anchor_scale
+        self._candidates_in_training = rpn_candidates
         self.candidates_in_evaluation = max(rpn_candidates // 2, 1)
 
     def loss(self, images: Tensor, targets: Sequence[Target]) -> Terms:
-        rpn, heads, sizes = self.network.proposal_generator, self.network.roi_heads, [each.size for each in targets]
+        rpn, heads = self.network.proposal_generator, self.network.roi_heads
+        sizes = [each.size for each in targets]
         maps = self.network(images, sizes)
         anchors = anchors_of(maps, self.anchor_scale, images.dtype)
         # The loss comes first: autocast caches its copy of a weight, and one made while proposing has no gradient.
         rpn_terms = rpn.loss(maps, anchors, targets)
-        proposals = rpn.propose(maps, anchors, sizes, self._candidates)
+        proposals = rpn.propose(maps, anchors, sizes, self._candidates_in_training)
         samples = [heads.sample(each, target) for each, target in zip(proposals, targets, strict=True)]
         return {**rpn_terms, **heads.loss(maps, samples, targets)}
 

@@ -14,7 +14,8 @@ from .boxes import widened
 from .fpn import WIDTH, with_spread
 from .pooling import pool
 
-MASK_CROP_SIDE, MASK_SIDE = 14, 28
+MASK_CROP_SIDE = 14
+MASK_SIDE = 2 * MASK_CROP_SIDE
 # Predicting this many regions at a time holds about 30 MiB.
 _REGIONS_A_CHUNK = 16
 

@@ -20,7 +20,8 @@ from .rpn import Proposals
 from .sampling import Sampler
 
 REGION_CODER = Coder(shift_gain=10, stretch_gain=5)
-BOX_CROP_SIDE, _HIDDEN = 7, 1024
+BOX_CROP_SIDE = 7
+_HIDDEN = 1024
 
 
 class Regions(NamedTuple):
@@ -62,11 +63,14 @@ class RoiHeads(nn.Module):
         self.box_head = BoxHead()
         self.box_predictor = BoxPredictor(classes)
         self.mask_head = MaskHead(classes) if masks else None
-        self._background, self._sampler, self._positive_iou = classes, sampler, positive_iou
+        # The background's label comes after the classes'.
+        self._background = classes
+        self._sampler, self._positive_iou = sampler, positive_iou
 
     def sample(self, proposals: Proposals, target: Target) -> Regions:
         # The objects are candidates too, so that there is a foreground before the proposals are any good.
         boxes = torch.cat([proposals.boxes, target.boxes])
+        # Their identities are negative, which no anchor's is.
         identities = torch.cat([proposals.identities, -1 - torch.arange(len(target.boxes), device=boxes.device)])
         matches = match(target.boxes, boxes)
         positive = (matches.iou >= self._positive_iou) & (matches.iou > 0)
@@ -95,9 +99,11 @@ class RoiHeads(nn.Module):
     def predict(
         self, maps: Sequence[Tensor], proposals: Sequence[Proposals], sizes: Sequence[tuple[int, int]]
     ) -> tuple[Tensor, Tensor]:
-        references, counts = [each.boxes for each in proposals], [len(each.boxes) for each in proposals]
+        references = [each.boxes for each in proposals]
+        counts = [len(each) for each in references]
         logits, deltas = self.box_predictor(self.box_head(pool(maps, references, BOX_CROP_SIDE)))
-        boxes, scores = REGION_CODER.decode(deltas, torch.cat(references)[:, None]), logits.softmax(dim=1)[:, :-1]
+        boxes = REGION_CODER.decode(deltas, torch.cat(references)[:, None])
+        scores = logits.softmax(dim=1)[:, :-1]
         broken = ~(boxes.isfinite().flatten(1).all(dim=1) & scores.isfinite().all(dim=1))
         boxes, scores = boxes.masked_fill(broken[:, None, None], 0), scores.masked_fill(broken[:, None], 0)
         by_image = [clipped(each, size) for each, size in zip(boxes.split(counts), sizes, strict=True)]

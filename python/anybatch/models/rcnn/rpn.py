@@ -93,7 +93,8 @@ class Rpn(nn.Module):
 
     def _sample(self, anchors: Anchors, target: Target) -> tuple[Tensor, Tensor, Tensor]:
         """The chosen anchors' indices, whether each is positive, and its wanted deltas, which are 0 if it is not."""
-        settings, matches = self.settings, match(target.boxes, anchors.boxes)
+        settings = self.settings
+        matches = match(target.boxes, anchors.boxes)
         positive = ((matches.iou >= settings.positive_iou) & (matches.iou > 0)) | matches.closest
         negative = (matches.iou < settings.negative_iou) & ~positive
         positives, negatives = settings.sampler.draw(positive, negative, anchors.identities, target.key)
@@ -105,7 +106,8 @@ class Rpn(nn.Module):
         samples = [self._sample(anchors, target) for target in targets]
         images = torch.cat([torch.full_like(chosen, image) for image, (chosen, _, _) in enumerate(samples)])
         chosen, positive, wanted = (torch.cat(each) for each in zip(*samples, strict=True))
-        errors, distances, first = [], [], 0
+        errors, distances = [], []
+        first = 0
         for features, count in zip(maps, anchors.counts, strict=True):
             here = ((chosen >= first) & (chosen < first + count)).nonzero()[:, 0]
             logits, deltas = self.rpn_head.at(features, images[here], chosen[here] - first)
@@ -123,6 +125,7 @@ class Rpn(nn.Module):
         inside = clipped(boxes, size)
         usable = boxes.isfinite().all(dim=1) & logits.isfinite() & (inside[:, 2:] > inside[:, :2]).all(dim=1)
         indices = usable.nonzero()[:, 0]
+        # Ranks stand in for the scores, so that equal logits keep their order.
         kept: Tensor = nms(inside[indices], -indices.to(boxes.dtype), self.settings.nms_iou)
         return indices[kept]
 

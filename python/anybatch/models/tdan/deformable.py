@@ -12,7 +12,7 @@ _NOWHERE = -2.0
 
 
 def _positions(offsets: Tensor, axis: int, side: int) -> tuple[Tensor, Tensor]:
-    """Where each tap samples along one axis, in pixels, and whether that is in the image."""
+    """Where each tap samples along y (`axis` 0) or x (1), in pixels, and whether that is in the image."""
     taps, pixels = (torch.arange(count, device=offsets.device) for count in (TAPS, side))
     places = (taps % 3 if axis else taps // 3)[:, None] - 1 + pixels
     positions = offsets + (places[:, None, :] if axis else places[:, :, None])
@@ -28,7 +28,8 @@ class DeformableConv(nn.Module):
 
     def __init__(self, channels: int, groups: int) -> None:
         super().__init__()
-        self.groups, bound = groups, (channels * TAPS) ** -0.5
+        self.groups = groups
+        bound = (channels * TAPS) ** -0.5
         self.weight = nn.Parameter(torch.empty(channels, channels, 3, 3).uniform_(-bound, bound))
 
     def forward(self, x: Tensor, offsets: Tensor) -> Tensor:
@@ -36,9 +37,10 @@ class DeformableConv(nn.Module):
         # Half precision cannot tell neighbouring pixels apart past 256.
         offsets = offsets.to(torch.promote_types(offsets.dtype, torch.float32))
         down, across = offsets.reshape(count * self.groups, TAPS, 2, height, width).unbind(2)
-        (y, y_inside), (x_at, x_inside) = _positions(down, 0, height), _positions(across, 1, width)
-        y = y.where(y_inside & x_inside, _NOWHERE)
-        grid = torch.stack([(x_at + 0.5) * (2 / width) - 1, (y + 0.5) * (2 / height) - 1], dim=-1)
+        rows, row_inside = _positions(down, 0, height)
+        columns, column_inside = _positions(across, 1, width)
+        rows = rows.where(row_inside & column_inside, _NOWHERE)
+        grid = torch.stack([(columns + 0.5) * (2 / width) - 1, (rows + 0.5) * (2 / height) - 1], dim=-1)
         grouped = x.reshape(count * self.groups, -1, height, width).to(grid.dtype)
         sampled = F.grid_sample(grouped, grid.view(-1, TAPS * height, width, 2), align_corners=False)
         weights = self.weight.flatten(1).expand(count, -1, -1)

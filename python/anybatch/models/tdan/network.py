@@ -13,6 +13,7 @@ FRAMES, CENTRE, SCALE = 5, 2, 4
 _WIDTH, _GROUPS = 64, 8
 # Each stage of alignment: the layer that predicts offsets, and the one that follows them.
 _STAGES = (("off2d_1", "dconv_1"), ("off2d_2", "deconv_2"), ("off2d_3", "deconv_3"), ("off2d", "dconv"))
+# This stage samples the neighbour's own features. The others sample what the stage before them gave.
 _STAGE_ON_NEIGHBOUR = 2
 
 
