@@ -17,33 +17,43 @@ pub(crate) fn assemble(mut translator: Translator<'_>) -> Result<Translation> {
     translator.refuse_the_rest();
     give_way(&mut translator);
     let checked = check(&mut translator);
+    // Objections to the tool's settings come first, since what else the recipe refuses may follow from them.
     translator.verdict()?;
-    let (own, wanted) = (translator.own, checked?);
+    let wanted = checked?;
     let data = translator.dataset().ok_or_else(|| Error::Refused("no dataset is named; add `-- DATA`".into()))?;
     let mut arguments = vec![if data.starts_with('-') { format!("./{data}") } else { data.to_owned() }];
 
-    let Translator { mut keys, flags, mut notes, .. } = translator;
-    for index in (0..keys.len()).rev() {
-        let choice = keys.remove(index);
-        if HEADLINES.contains(&choice.key) || !recipes(&keys, own).is_ok_and(|without| without == wanted) {
-            keys.insert(index, choice);
-        }
-    }
-    let position = |key: &str| FLAGGED_KEYS.iter().position(|flagged| *flagged == key);
-    keys.sort_by_key(|choice| position(choice.key).unwrap_or(usize::MAX));
-    for Choice { key, value, .. } in &keys {
-        arguments.extend(match (position(key), value) {
-            (None, _) => flag("set", vec![format!("{key}={}", bare(value))]),
-            (Some(_), Value::Array(items)) => flag(key, items.iter().map(bare).collect()),
-            (Some(_), _) => flag(key, vec![bare(value)]),
-        });
-    }
+    let Translator { own, mut keys, flags, mut notes, .. } = translator;
+    drop_defaults(&mut keys, own, &wanted);
+    keys.sort_by_key(|choice| FLAGGED_KEYS.iter().position(|key| *key == choice.key).unwrap_or(usize::MAX));
+    arguments.extend(keys.iter().flat_map(flag_for_key));
     arguments.extend(flags.into_iter().flat_map(|choice| flag(choice.key, choice.value)));
     arguments.extend(own.words.iter().cloned());
     notes.sort_by_key(|note| note.kind);
     Ok(Translation { arguments, notes })
 }
 
+/// Drops each key, but for the headlines, without which the recipes are still those `wanted`.
+fn drop_defaults(keys: &mut Vec<Choice<Value>>, own: &Own, wanted: &[Recipe; 2]) {
+    for index in (0..keys.len()).rev() {
+        let choice = keys.remove(index);
+        if HEADLINES.contains(&choice.key) || !recipes(keys, own).is_ok_and(|without| without == *wanted) {
+            keys.insert(index, choice);
+        }
+    }
+}
+
+/// The key's own flag, or else `--set`.
+fn flag_for_key(choice: &Choice<Value>) -> Vec<String> {
+    let Choice { key, value, .. } = choice;
+    match value {
+        _ if !FLAGGED_KEYS.contains(key) => flag("set", vec![format!("{key}={}", bare(value))]),
+        Value::Array(items) => flag(key, items.iter().map(bare).collect()),
+        _ => flag(key, vec![bare(value)]),
+    }
+}
+
+/// As a command line takes it: a string has no quotes, and a list no spaces between its items.
 fn bare(value: &Value) -> String {
     match value {
         Value::String(text) => text.clone(),
@@ -85,6 +95,7 @@ fn check(translator: &mut Translator<'_>) -> Result<[Recipe; 2]> {
             Err(error) => error.to_string(),
             recipes => return recipes,
         };
+        // The recipe's refusals quote the key at fault first.
         let named = error.split('`').nth(1);
         let Some(index) = translator.keys.iter().position(|choice| Some(choice.key) == named) else {
             return Err(Error::Refused(error));
@@ -105,8 +116,9 @@ fn recipes(keys: &[Choice<Value>], own: &Own) -> Result<[Recipe; 2]> {
     }
     own.assignments().try_for_each(|assignment| choices.assign(&assignment))?;
     let resolve = |classes: usize, train_images: usize, on_gpu: bool| {
-        let (data, classes, holds) = (Path::new(""), &vec![String::new(); classes], Holds::ClipsWithSmallFrames);
-        choices.resolve(&Facts { data, classes, train_images, holds, on_gpu })
+        let classes = &vec![String::new(); classes];
+        let holds = Holds::ClipsWithSmallFrames;
+        choices.resolve(&Facts { data: Path::new(""), classes, train_images, holds, on_gpu })
     };
     Ok([resolve(1, 1, false)?, resolve(2, 10_000_000, true)?])
 }

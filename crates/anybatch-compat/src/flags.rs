@@ -13,6 +13,12 @@ pub(crate) enum Takes {
     Switch,
 }
 
+impl Takes {
+    fn accepts(self, word: &str) -> bool {
+        if self == Self::Switch { value::switch(word).is_some() } else { !is_flag(word) }
+    }
+}
+
 /// A flag's spellings, of which the first names its setting.
 pub(crate) type Flag = (&'static [&'static str], Takes);
 
@@ -21,11 +27,21 @@ pub(crate) fn is_flag(word: &str) -> bool {
     word.starts_with('-') && value::number(word).is_none()
 }
 
+/// The flag and the value of `--flag=value`, or the whole word and no value.
+pub(crate) fn split_attached(word: &str) -> (&str, Option<&str>) {
+    word.split_once('=').map_or((word, None), |(flag, text)| (flag, Some(text)))
+}
+
 /// By a whole spelling, or by a beginning that only one flag has.
 fn find<'a>(flags: &'a [Flag], written: &str) -> Option<&'a Flag> {
-    let begins = |(spellings, _): &&Flag| written.len() > 2 && spellings.iter().any(|name| name.starts_with(written));
-    let only_one = || Some(flags.iter().filter(begins).collect::<Vec<_>>()).filter(|all| all.len() == 1)?.pop();
-    flags.iter().find(|(spellings, _)| spellings.contains(&written)).or_else(only_one)
+    if let Some(whole) = flags.iter().find(|(spellings, _)| spellings.contains(&written)) {
+        return Some(whole);
+    }
+    let mut begun = flags.iter().filter(|(spellings, _)| spellings.iter().any(|name| name.starts_with(written)));
+    match (begun.next(), begun.next()) {
+        (Some(only), None) if written.len() > "--".len() => Some(only),
+        _ => None,
+    }
 }
 
 /// The settings, with unknown flags among them, and the words that belong to no flag.
@@ -37,16 +53,14 @@ pub(crate) fn read(words: &[String], flags: &[Flag]) -> Result<(Settings, Vec<St
             others.push(word.to_owned());
             continue;
         }
-        let (written, attached) = word.split_once('=').map_or((word, None), |(name, text)| (name, Some(text)));
+        let (written, attached) = split_attached(word);
         let negated = find(flags, &written.replacen("--no", "--", 1)).filter(|(_, takes)| *takes == Takes::Switch);
         let known = find(flags, written);
         let (name, takes) =
             known.or(negated).map_or((written, Takes::One), |(spellings, takes)| (spellings[0], *takes));
         let mut values: Vec<&str> = attached.into_iter().collect();
         while values.is_empty() || takes == Takes::Several {
-            let fits =
-                |next: &&str| if takes == Takes::Switch { value::switch(next).is_some() } else { !is_flag(next) };
-            let Some(next) = words.next_if(fits) else { break };
+            let Some(next) = words.next_if(|next| takes.accepts(next)) else { break };
             values.push(next);
         }
         let text = match (takes, &values[..]) {
@@ -63,10 +77,11 @@ pub(crate) fn read(words: &[String], flags: &[Flag]) -> Result<(Settings, Vec<St
 /// For a tool that takes nothing but flags.
 pub(crate) fn read_all(words: &[String], flags: &[Flag]) -> Result<Settings> {
     let (settings, others) = read(words, flags)?;
-    refuse_strays(&others).map(|()| settings)
+    refuse_strays(&others)?;
+    Ok(settings)
 }
 
 pub(crate) fn refuse_strays(words: &[String]) -> Result<()> {
-    let refusal = |word| format!("`{word}` belongs to no flag; a dataset and anybatch's own flags go after `--`");
-    words.first().map_or(Ok(()), |word| Err(Error::Refused(refusal(word))))
+    let Some(word) = words.first() else { return Ok(()) };
+    Err(Error::Refused(format!("`{word}` belongs to no flag; a dataset and anybatch's own flags go after `--`")))
 }

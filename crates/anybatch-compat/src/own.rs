@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anybatch_run::{Error, Result};
 
-use crate::flags::is_flag;
+use crate::flags::{is_flag, split_attached};
 use crate::value;
 
 /// The keys that have a flag of their own, in the order in which they are printed.
@@ -29,7 +29,9 @@ pub(crate) const FLAGGED_KEYS: [&str; 19] = [
     "seed",
     "precision",
 ];
+/// The flags that take no value.
 const SWITCHES: [&str; 5] = ["resume", "no_cache", "skip_bad", "help", "h"];
+/// The flags that take every word up to the next flag.
 const LISTS: [&str; 4] = ["devices", "memory", "min_size", "freeze"];
 
 #[derive(Debug, Default)]
@@ -39,12 +41,26 @@ pub(crate) struct Own {
     pub(crate) words: Vec<String>,
     /// By recipe key, or by flag with `_` for `-`. A key's value is as `--set` takes it.
     values: BTreeMap<String, String>,
+    /// The keys that `--set` gave.
     assigned: Vec<String>,
+}
+
+/// The flag's main spelling, with `_` for `-`.
+fn name_of(flag: &str) -> Result<String> {
+    match flag.trim_start_matches('-') {
+        "batch-size" => Ok("batch".into()),
+        "device" | "gpu-devices" => Ok("devices".into()),
+        "recipe" => {
+            Err(Error::Refused("--recipe would lose to every translated flag; give its keys by --set KEY=VALUE".into()))
+        }
+        name => Ok(name.replace('-', "_")),
+    }
 }
 
 impl Own {
     pub(crate) fn read(words: &[String]) -> Result<Self> {
-        let (mut own, mut words) = (Self::default(), words.iter().peekable());
+        let mut own = Self::default();
+        let mut words = words.iter().peekable();
         while let Some(word) = words.next() {
             if !is_flag(word) {
                 if let Some(first) = own.data.replace(word.clone()) {
@@ -53,18 +69,11 @@ impl Own {
                 continue;
             }
             own.words.push(word.clone());
-            let (flag, attached) = word.split_once('=').map_or((&word[..], None), |(flag, text)| (flag, Some(text)));
-            let name = match flag.trim_start_matches('-') {
-                "batch-size" => "batch".into(),
-                "device" | "gpu-devices" => "devices".into(),
-                "recipe" => {
-                    let why = "--recipe would lose to every translated flag; give its keys by --set KEY=VALUE";
-                    return Err(Error::Refused(why.into()));
-                }
-                name => name.replace('-', "_"),
-            };
-            let (is_list, mut values) = (LISTS.contains(&name.as_str()), Vec::from_iter(attached));
-            while attached.is_none() && !SWITCHES.contains(&name.as_str()) && (is_list || values.is_empty()) {
+            let (flag, attached) = split_attached(word);
+            let name = name_of(flag)?;
+            let takes_words = attached.is_none() && !SWITCHES.contains(&name.as_str());
+            let mut values = Vec::from_iter(attached);
+            while takes_words && (values.is_empty() || LISTS.contains(&name.as_str())) {
                 let Some(next) = words.next_if(|next| !is_flag(next)) else { break };
                 own.words.push(next.clone());
                 values.push(next);
@@ -93,6 +102,11 @@ impl Own {
         self.values.get(key).map(|text| value::unquoted(text))
     }
 
+    /// Whether it names a backbone other than Detectron2's own.
+    pub(crate) fn has_other_backbone(&self) -> bool {
+        self.get("backbone").is_some_and(|name| name != "resnet50")
+    }
+
     /// Whether a translated key or flag has to give way.
     pub(crate) fn replaces(&self, key: &str) -> bool {
         let rivals: &[&str] = match key {
@@ -100,7 +114,7 @@ impl Own {
             "imgsz" => &["imgsz", "min_size", "max_size"],
             "min_size" | "max_size" => &["imgsz", key],
             // No detector is published on another backbone.
-            "weights" if self.get("backbone").is_some_and(|name| name != "resnet50") => return true,
+            "weights" if self.has_other_backbone() => return true,
             _ if key.starts_with("augment.") => &["augment", key],
             _ => &[key],
         };

@@ -134,16 +134,19 @@ fn schedule(t: &mut Translator<'_>) {
         return t.unneeded("--t-max", "the schedule is not a cosine");
     }
     t.unneeded("--milestones", "the schedule is a cosine");
-    let (period, epochs) = (t.number("--t-max", 100.0), t.own.get("epochs").and_then(value::number).unwrap_or(epochs));
+    let period = t.number("--t-max", 100.0);
+    let epochs = t.own.get("epochs").and_then(value::number).unwrap_or(epochs);
     t.set("lr_schedule", "cosine", "--scheduler");
     if t.own.get("steps").is_some() {
         t.set("lr_period", "100%", "--t-max");
         return t.note(Differs, "--t-max", "the cosine falls over the --steps after `--`");
     }
-    t.set("lr_period", if epochs > period { "100%".into() } else { format!("{period}ep") }, "--t-max");
     if epochs > period {
+        t.set("lr_period", "100%", "--t-max");
         let text = format!("pytorch-ssd's cosine rises again after {period} epochs; this one falls over all {epochs}");
         t.note(Differs, "--t-max", text);
+    } else {
+        t.set("lr_period", format!("{period}ep"), "--t-max");
     }
 }
 

@@ -43,7 +43,8 @@ pub(crate) fn translate<'a>(words: &[String], own: &'a Own) -> Result<Translator
         t.note(Differs, "--test-set", text);
     }
 
-    let (batch, gpus) = (t.positive("--batch-size", 64), t.counts("--gpu").unwrap_or_default());
+    let batch = t.positive("--batch-size", 64);
+    let gpus = t.counts("--gpu").unwrap_or_default();
     t.set_batch(batch, "--batch-size", gpus.len() as u32, "--gpu");
     t.copy("--learning-rate", 1e-4, "lr");
     let epochs = t.count("--num-epochs", 600);

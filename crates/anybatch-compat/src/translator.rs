@@ -15,6 +15,8 @@ use crate::settings::Settings;
 use crate::{Note, NoteKind, value};
 
 const MOST_OBJECTIONS_SHOWN: usize = 30;
+/// Each is compared with every known name, and a file may hold thousands.
+const MOST_UNKNOWN_REFUSED: usize = 10 * MOST_OBJECTIONS_SHOWN;
 /// More devices than this are a slip, and would be listed one by one.
 const MOST_DEVICES: u32 = 1024;
 
@@ -31,7 +33,7 @@ pub(crate) struct Translator<'a> {
     settings: Settings,
     /// The names that were asked for, whether or not they were given.
     taken: BTreeSet<String>,
-    pub(crate) data: Option<String>,
+    data: Option<String>,
     pub(crate) keys: Vec<Choice<Value>>,
     /// With `_` for `-`, as keys are.
     pub(crate) flags: Vec<Choice<Vec<String>>>,
@@ -46,11 +48,29 @@ pub(crate) fn amount(number: f64) -> Value {
     if number.fract() == 0.0 && number.abs() < 1e15 { Value::Integer(number as i64) } else { number.into() }
 }
 
+pub(crate) fn has_files(folder: &Path) -> bool {
+    folder.read_dir().is_ok_and(|mut entries| entries.next().is_some())
+}
+
+/// The one of `known` that `name` could be a misspelling of. A short name is allowed fewer slips.
+fn meant_by<'a>(name: &str, known: &'a BTreeSet<String>) -> Option<&'a String> {
+    let distance = |other: &&String| strsim::osa_distance(&name.to_lowercase(), &other.to_lowercase());
+    known.iter().min_by_key(distance).filter(|other| distance(other) <= (name.len() / 3).min(2))
+}
+
 /// Reading settings.
 impl<'a> Translator<'a> {
     pub(crate) fn new(settings: Settings, own: &'a Own) -> Self {
-        let (taken, objections) = Default::default();
-        Self { own, settings, taken, data: None, keys: Vec::new(), flags: Vec::new(), notes: Vec::new(), objections }
+        Self {
+            own,
+            settings,
+            taken: BTreeSet::new(),
+            data: None,
+            keys: Vec::new(),
+            flags: Vec::new(),
+            notes: Vec::new(),
+            objections: BTreeMap::new(),
+        }
     }
 
     /// The names that were given: this one, and those in its section.
@@ -63,9 +83,14 @@ impl<'a> Translator<'a> {
         !self.within(name).is_empty()
     }
 
+    /// Marks `name` as known, as an empty block of a config must be, and leaves its section to be taken key by key.
+    pub(crate) fn accept(&mut self, name: &str) {
+        self.taken.insert(name.to_owned());
+    }
+
     /// Its value, even if that is `None` or empty.
     pub(crate) fn written(&mut self, name: &str) -> Option<String> {
-        self.taken.insert(name.to_owned());
+        self.accept(name);
         self.settings.get(name).map(|setting| setting.text.clone())
     }
 
@@ -147,10 +172,14 @@ impl Translator<'_> {
         self.flags.push(Choice { key, value, source: source.to_owned() });
     }
 
+    /// A flag that takes no value.
+    pub(crate) fn bare_flag(&mut self, key: &'static str, source: &str) {
+        self.flag(key, [""; 0], source);
+    }
+
     /// The tool's output folder, or a folder in it if the tool's own files are there.
     pub(crate) fn out(&mut self, folder: &Path, source: &str) {
-        let has_files = folder.read_dir().is_ok_and(|mut entries| entries.next().is_some());
-        let is_theirs = has_files && !folder.join("recipe.toml").is_file();
+        let is_theirs = has_files(folder) && !folder.join("recipe.toml").is_file();
         let own = if is_theirs { folder.join("anybatch") } else { folder.to_owned() };
         if is_theirs && !self.own.replaces("out") {
             self.note(
@@ -206,7 +235,8 @@ impl Translator<'_> {
 
     /// Takes `name`, or all of its section. Notes with the same text become one.
     pub(crate) fn note(&mut self, kind: NoteKind, name: &str, text: impl Into<String>) {
-        let (text, given) = (text.into(), self.within(name));
+        let text = text.into();
+        let given = self.within(name);
         let shown = match (self.settings.get(name), &given[..]) {
             (Some(setting), [_]) if setting.place.is_none() => setting.shown.clone(),
             (Some(_), [_]) | (None, []) => name.to_owned(),
@@ -253,13 +283,11 @@ impl Translator<'_> {
 
     /// Objects to every setting that nothing took.
     pub(crate) fn refuse_the_rest(&mut self) {
-        let (known, given) = (self.taken.clone(), self.settings.keys());
-        let rest: Vec<_> =
-            given.filter(|name| !known.contains(*name)).take(10 * MOST_OBJECTIONS_SHOWN).cloned().collect();
+        let known = self.taken.clone();
+        let unknown = self.settings.keys().filter(|name| !known.contains(*name));
+        let rest: Vec<_> = unknown.take(MOST_UNKNOWN_REFUSED).cloned().collect();
         for name in rest {
-            let distance = |other: &&String| strsim::osa_distance(&name.to_lowercase(), &other.to_lowercase());
-            let alike = known.iter().min_by_key(distance).filter(|other| distance(other) <= (name.len() / 3).min(2));
-            let remedy = match alike {
+            let remedy = match meant_by(&name, &known) {
                 Some(other) => format!("did you mean {other}?"),
                 None if name.starts_with('-') => "remove it, or if it is anybatch's own, put it after `--`".into(),
                 None => "remove it".into(),

@@ -36,7 +36,8 @@ struct Reader<'a> {
 }
 
 pub(crate) fn read(file: &Path) -> Result<Settings> {
-    let (text, mut events) = (read_config(file)?, Vec::new());
+    let text = read_config(file)?;
+    let mut events = Vec::new();
     for event in Parser::new_from_str(&text) {
         let (event, span) = event
             .map_err(|error| refusal_at(file, error.marker().line(), format!("{}; correct the YAML", error.info())))?;
@@ -72,7 +73,8 @@ impl Reader<'_> {
             return Err(
                 self.refusal(&format!("the tag {} is never run; write the value that it gives", tag.original()))
             );
-        } else if depth > DEEPEST_NESTING {
+        }
+        if depth > DEEPEST_NESTING {
             return Err(self.refusal("this is nested too deeply to be a setting"));
         }
         let node = match &event {
@@ -136,6 +138,7 @@ impl Reader<'_> {
                 None => break,
             }
         }
+        // A key of the map's own replaces the merged one of that name, with its whole section.
         merged.retain(|entry| !lines.contains_key(entry.name.split('.').next().unwrap_or_default()));
         Ok(Node::Map([merged, entries].concat()))
     }

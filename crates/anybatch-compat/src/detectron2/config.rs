@@ -15,7 +15,10 @@ pub(super) fn read(first: &Path) -> Result<(Settings, Option<String>)> {
     if first.extension().is_some_and(|extension| extension == "py") {
         return Err(Error::Refused(format!("{} is Python, which is never run; give a YAML config", first.display())));
     }
-    let (mut settings, mut file, mut chain) = (Settings::new(), first.to_owned(), Vec::<PathBuf>::new());
+    let mut settings = Settings::new();
+    let mut file = first.to_owned();
+    let mut chain = Vec::<PathBuf>::new();
+    // What a refusal begins with: the place of the `_BASE_` that names `file`, if one does.
     let mut named_at = String::new();
     loop {
         let refuse = |why: &str| Error::Refused(format!("{named_at}{} {why}", file.display()));

@@ -58,7 +58,8 @@ fn sizes(t: &mut Translator<'_>) {
             _ => t.refuse(MIN_SIZE, format!("a range must be two sides up to {LARGEST_SIDE}, the smaller first")),
         }
     }
-    let (largest, cap) = (sides.iter().max().copied().unwrap_or_default(), t.count("INPUT.MAX_SIZE_TRAIN", 1333));
+    let largest = sides.iter().max().copied().unwrap_or_default();
+    let cap = t.count("INPUT.MAX_SIZE_TRAIN", 1333);
     if sides == [0] {
         t.set("imgsz", "native", MIN_SIZE);
     } else if sides.is_empty() {

@@ -51,7 +51,9 @@ pub(crate) fn translate<'a>(words: &[String], own: &'a Own) -> Result<Translator
     network::translate(&mut t);
     zoo::weights(&mut t);
     input::translate(&mut t);
-    let gpus = placement(&mut t);
+    t.only("--eval-only", "False", "only training is translated, and `anybatch eval` scores a run");
+    let gpus = devices(&mut t);
+    running(&mut t);
     solver::translate(&mut t, gpus);
     Ok(t)
 }
@@ -70,8 +72,7 @@ fn overrides(words: &[String]) -> Result<Settings> {
 }
 
 /// Returns how many GPUs there were, over all machines.
-fn placement(t: &mut Translator<'_>) -> u32 {
-    t.only("--eval-only", "False", "only training is translated, and `anybatch eval` scores a run");
+fn devices(t: &mut Translator<'_>) -> u32 {
     let (gpus, machines) = (t.device_count("--num-gpus"), t.device_count("--num-machines"));
     let device = t.text("MODEL.DEVICE").unwrap_or("cuda".into());
     match device.strip_prefix("cuda:").and_then(value::count) {
@@ -90,8 +91,13 @@ fn placement(t: &mut Translator<'_>) -> u32 {
         );
     }
     t.unneeded("--machine-rank --dist-url", "workers find each other by themselves, or through torchrun");
+    gpus * machines
+}
+
+/// The run's folder and workers, and the keys that belong to no section.
+fn running(t: &mut Translator<'_>) {
     if t.switch("--resume", false) {
-        t.flag("resume", [""; 0], "--resume");
+        t.bare_flag("resume", "--resume");
         t.note(Translated, "--resume", "it goes on with anybatch's own run, and not with Detectron2's");
     }
     if let Some(folder) = t.text("OUTPUT_DIR") {
@@ -101,5 +107,4 @@ fn placement(t: &mut Translator<'_>) -> u32 {
     t.only("VERSION", "2", "this is the one version of the format that is read");
     t.unneeded("CUDNN_BENCHMARK", "anybatch chooses how a step runs");
     t.unneeded("VIS_PERIOD GLOBAL TEST.EXPECTED_RESULTS", "it has no bearing on the result");
-    gpus * machines
 }

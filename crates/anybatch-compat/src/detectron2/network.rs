@@ -70,6 +70,7 @@ const SAME: [(&str, f64, &str); 8] = [
     ("TEST.DETECTIONS_PER_IMAGE", 100.0, "eval.max_det"),
 ];
 
+/// Each level's anchor, in pixels, at a scale of 1.
 const SIDES: [f64; 5] = [32.0, 64.0, 128.0, 256.0, 512.0];
 
 /// Another kind of model differs in dozens of keys, and one line says more than a list of them.
@@ -87,10 +88,7 @@ pub(super) fn require_rcnn(t: &mut Translator<'_>) -> Result<()> {
 pub(super) fn translate(t: &mut Translator<'_>) {
     let has_masks = t.switch("MODEL.MASK_ON", false);
     t.set("model", if has_masks { "mask-rcnn" } else { "faster-rcnn" }, "MODEL.MASK_ON");
-    let has_own_backbone = t.own.get("backbone").is_some_and(|name| name != "resnet50");
-    let is_backbones = |name: &str| name.starts_with(RESNETS) || name.starts_with("MODEL.PIXEL_");
-    let is_moot = |name: &str| (name.starts_with(MASK_HEAD) && !has_masks) || (is_backbones(name) && has_own_backbone);
-    if has_own_backbone {
+    if t.own.has_other_backbone() {
         t.note_any(Differs, "MODEL.", "PIXEL_MEAN PIXEL_STD", "replaced by the --backbone after `--`");
         t.note(Differs, RESNETS, "replaced by the --backbone after `--`");
     }
@@ -99,19 +97,7 @@ pub(super) fn translate(t: &mut Translator<'_>) {
     }
     t.note_any(Unneeded, "MODEL.", UNUSED, HAS_NO_USE);
     t.unneeded("MODEL.ROI_HEADS.NUM_CLASSES", "the classes are the dataset's");
-
-    let pairs = KEPT.iter().flat_map(|(section, pairs)| {
-        pairs
-            .split(' ')
-            .filter_map(move |pair| pair.split_once('='))
-            .map(move |(key, kept)| (format!("{section}.{key}"), kept, kept))
-    });
-    for (name, default, ours) in pairs.chain(SHAPE.map(|(name, default, ours)| (name.to_owned(), default, ours))) {
-        if !is_moot(&name) && !value::means(t.written(&name).as_deref().unwrap_or(default), ours) {
-            let other = if name.starts_with(RESNETS) { ", or name a timm model by `-- --backbone`" } else { "" };
-            t.refuse(&name, format!("anybatch's R-CNN is R50-FPN as published; set it to {ours}{other}"));
-        }
-    }
+    require_r50_fpn(t, has_masks);
     // Beside the user's own choice of weights, the recipe decides whether there is anything worth freezing.
     if t.has("MODEL.BACKBONE.FREEZE_AT") || !t.own.replaces("weights") {
         t.copy("MODEL.BACKBONE.FREEZE_AT", 2.0, "rcnn.freeze_at");
@@ -120,13 +106,38 @@ pub(super) fn translate(t: &mut Translator<'_>) {
     regions(t);
 }
 
+/// Objects to each key that would make another network, unless its part is absent or replaced.
+fn require_r50_fpn(t: &mut Translator<'_>, has_masks: bool) {
+    let has_other_backbone = t.own.has_other_backbone();
+    let mut require = |name: &str, default: &str, ours: &str| {
+        let is_of_backbone = name.starts_with(RESNETS) || name.starts_with("MODEL.PIXEL_");
+        let is_moot = (name.starts_with(MASK_HEAD) && !has_masks) || (is_of_backbone && has_other_backbone);
+        if !is_moot && !value::means(t.written(name).as_deref().unwrap_or(default), ours) {
+            let other = if name.starts_with(RESNETS) { ", or name a timm model by `-- --backbone`" } else { "" };
+            t.refuse(name, format!("anybatch's R-CNN is R50-FPN as published; set it to {ours}{other}"));
+        }
+    };
+    for (section, pairs) in KEPT {
+        for (key, kept) in pairs.split(' ').filter_map(|pair| pair.split_once('=')) {
+            require(&format!("{section}.{key}"), kept, kept);
+        }
+    }
+    for (name, default, ours) in SHAPE {
+        require(name, default, ours);
+    }
+}
+
+/// The side that a level's list holds, if it holds just one.
+fn only_side(level: &str) -> Option<f64> {
+    let [side] = value::items(level)[..] else { return None };
+    value::number(side)
+}
+
 fn anchors(t: &mut Translator<'_>) {
     const SIZES: &str = "MODEL.ANCHOR_GENERATOR.SIZES";
     const RATIOS: &str = "MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS";
     let sizes = t.text(SIZES).unwrap_or_default();
-    let one_a_level =
-        |level| Some(value::items(level)).filter(|sides| sides.len() == 1).and_then(|sides| value::number(sides[0]));
-    let sides: Vec<_> = value::items(&sizes).into_iter().map(one_a_level).collect::<Option<_>>().unwrap_or_default();
+    let sides: Vec<_> = value::items(&sizes).into_iter().map(only_side).collect::<Option<_>>().unwrap_or_default();
     let scales: Vec<_> = sides.iter().zip(SIDES).map(|(side, usual)| side / usual).collect();
     if sides.len() == SIDES.len() && scales.iter().all(|&scale| value::are_close(scale, scales[0])) {
         t.set("rcnn.anchor_scale", amount(scales[0]), SIZES);

@@ -16,6 +16,10 @@ const MOST_DECAYS: u32 = 1000;
 struct Scale(f64);
 
 impl Scale {
+    fn batch(self, written: u32) -> u32 {
+        (f64::from(written) * self.0).round_ties_even() as u32
+    }
+
     fn steps(self, written: u32) -> u32 {
         (f64::from(written) / self.0).round_ties_even() as u32
     }
@@ -33,26 +37,37 @@ pub(super) fn translate(t: &mut Translator<'_>, gpus: u32) {
             Scale(f64::from(gpus) / f64::from(reference))
         }
     };
-    let batch = (f64::from(t.positive(BATCH, 16)) * scale.0).round_ties_even() as u32;
+    let batch = scale.batch(t.positive(BATCH, 16));
     t.set_batch(batch, BATCH, gpus, "--num-gpus");
     let rate = t.number(RATE, 0.001) * scale.0;
     t.set("lr", amount(rate), RATE);
     optimizer(t);
     clipping(t);
-    schedule(t, scale, rate);
+    let steps = scale.steps(t.count(LENGTH, 40_000));
+    t.set("steps", steps, LENGTH);
+    let steps = t.length("steps", steps);
+    warm_up(t, scale, steps);
+    schedule(t, scale, steps, rate);
+    periods(t, scale);
+    seed(t);
+    precision(t);
+}
 
+fn periods(t: &mut Translator<'_>, scale: Scale) {
     let period = scale.steps(t.count("TEST.EVAL_PERIOD", 0));
     t.flag("eval_every", [if period == 0 { "100%".into() } else { format!("{period}step") }], "TEST.EVAL_PERIOD");
     if let period @ 1.. = scale.steps(t.count("SOLVER.CHECKPOINT_PERIOD", 0)) {
         t.flag("checkpoint_every", [format!("{period}step")], "SOLVER.CHECKPOINT_PERIOD");
     }
+}
+
+fn seed(t: &mut Translator<'_>) {
     let seed = t.number("SEED", -1.0);
     if seed >= 0.0 {
         t.set("seed", amount(seed), "SEED");
     } else {
         t.note_any(Differs, "", "SEED", "every run has a seed, and this one's is 0");
     }
-    precision(t);
 }
 
 fn optimizer(t: &mut Translator<'_>) {
@@ -83,10 +98,7 @@ fn clipping(t: &mut Translator<'_>) {
     }
 }
 
-fn schedule(t: &mut Translator<'_>, scale: Scale, rate: f64) {
-    let steps = scale.steps(t.count(LENGTH, 40_000));
-    t.set("steps", steps, LENGTH);
-    let steps = t.length("steps", steps);
+fn warm_up(t: &mut Translator<'_>, scale: Scale, steps: u32) {
     let warmup = scale.steps(t.count("SOLVER.WARMUP_ITERS", 1000)).min(steps);
     t.set("warmup", format!("{warmup}step"), "SOLVER.WARMUP_ITERS");
     if warmup == 0 {
@@ -103,7 +115,9 @@ fn schedule(t: &mut Translator<'_>, scale: Scale, rate: f64) {
             "as in Detectron2, the whole run is warm-up; lower it to train at the full rate",
         );
     }
+}
 
+fn schedule(t: &mut Translator<'_>, scale: Scale, steps: u32, rate: f64) {
     let unused = match t.word(SCHEDULER, &["WarmupMultiStepLR", "WarmupCosineLR", "WarmupStepWithFixedGammaLR"]) {
         "WarmupCosineLR" => {
             let end = t.number("SOLVER.BASE_LR_END", 0.0);
@@ -136,11 +150,11 @@ fn schedule(t: &mut Translator<'_>, scale: Scale, rate: f64) {
 }
 
 fn precision(t: &mut Translator<'_>) {
-    let (is_mixed, float32) = (t.switch("SOLVER.AMP.ENABLED", false), t.text("FLOAT32_PRECISION"));
+    let is_mixed = t.switch("SOLVER.AMP.ENABLED", false);
     if is_mixed {
         t.set("precision", "fp16", "SOLVER.AMP.ENABLED");
     }
-    match float32.as_deref() {
+    match t.text("FLOAT32_PRECISION").as_deref() {
         Some("highest") if !is_mixed => t.set("precision", "fp32", "FLOAT32_PRECISION"),
         Some(_) => t.unneeded("FLOAT32_PRECISION", "--precision decides, and on a GPU its default is tf32"),
         None => {}

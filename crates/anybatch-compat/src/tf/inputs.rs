@@ -9,6 +9,8 @@ use crate::value;
 
 const TRAIN_PATH: &str = "train_input_reader.tf_record_input_reader.input_path";
 const EVAL_PATH: &str = "eval_input_reader.tf_record_input_reader.input_path";
+const TRAIN_MAP: &str = "train_input_reader.label_map_path";
+const EVAL_MAP: &str = "eval_input_reader.label_map_path";
 const PLACEHOLDER: &str = "PATH_TO_BE_CONFIGURED";
 
 /// People put these in `train_config` and in the readers alike, whichever TensorFlow wants.
@@ -21,8 +23,7 @@ pub(super) const SCORES_ALL: &str = "each evaluation gives COCO's scores for the
 pub(super) fn translate(t: &mut Translator<'_>, config: &Path) {
     let [train, eval] = [TRAIN_PATH, EVAL_PATH].map(|name| paths(t, name, config));
     if t.own.data.is_some() {
-        let named =
-            format!("{TRAIN_PATH} {EVAL_PATH} train_input_reader.label_map_path eval_input_reader.label_map_path");
+        let named = format!("{TRAIN_PATH} {EVAL_PATH} {TRAIN_MAP} {EVAL_MAP}");
         t.note_any(Translated, "", &named, "replaced by the dataset after `--`");
     } else {
         records(t, &train, &eval);
@@ -52,15 +53,14 @@ fn matches(pattern: &str) -> BTreeSet<PathBuf> {
     if Path::new(pattern).is_file() {
         return BTreeSet::from([pattern.into()]);
     }
+    // It could walk a whole disk.
+    if pattern.contains("**") {
+        return BTreeSet::new();
+    }
     let counted =
         pattern.rsplit_once('@').and_then(|(name, count)| Some(format!("{name}-*-of-{:05}", value::count(count)?)));
-    let is_recursive = pattern.contains("**");
-    glob::glob(counted.as_deref().unwrap_or(pattern))
-        .into_iter()
-        .filter(|_| !is_recursive)
-        .flatten()
-        .flatten()
-        .collect()
+    let Ok(shards) = glob::glob(counted.as_deref().unwrap_or(pattern)) else { return BTreeSet::new() };
+    shards.flatten().collect()
 }
 
 /// TensorFlow starts a relative path from the working directory. One that is only found beside the config is meant so.
@@ -100,7 +100,8 @@ fn records(t: &mut Translator<'_>, train: &[String], eval: &[String]) {
 /// A dataset is one pattern, whose shards' names give their splits. `FOLDER/*` serves if that tells these two apart,
 /// and brings in no others.
 fn pattern_for_both(train: &str, eval: &[String]) -> Option<String> {
-    let (train, eval) = (matches(train), eval.iter().flat_map(|pattern| matches(pattern)).collect::<BTreeSet<_>>());
+    let train = matches(train);
+    let eval: BTreeSet<_> = eval.iter().flat_map(|pattern| matches(pattern)).collect();
     let folder = train.first()?.parent()?;
     let called = |words: &[&str]| -> Option<BTreeSet<_>> {
         let files = folder.join(".").read_dir().ok()?.flatten().map(|entry| folder.join(entry.file_name()));
@@ -120,7 +121,7 @@ fn pattern_for_both(train: &str, eval: &[String]) -> Option<String> {
 
 fn label_maps(t: &mut Translator<'_>, config: &Path, shards: Option<&String>) {
     let folder = |file: &str| Some(std::path::absolute(file).ok()?.parent()?.to_owned());
-    for name in ["train_input_reader.label_map_path", "eval_input_reader.label_map_path"] {
+    for name in [TRAIN_MAP, EVAL_MAP] {
         let Some(map) = paths(t, name, config).pop() else { continue };
         let is_map = |file: &Path| file.extension().is_some_and(|end| end == "pbtxt");
         let beside = folder(&map).and_then(|folder| folder.read_dir().ok()).into_iter().flatten().flatten();

@@ -52,12 +52,13 @@ pub(crate) fn translate<'a>(words: &[String], own: &'a Own) -> Result<Translator
     let mut t = Translator::new(settings, own);
     model::translate(&mut t)?;
     inputs::translate(&mut t, Path::new(&file));
-    placement(&mut t);
+    batch_and_devices(&mut t);
+    running(&mut t);
     training::translate(&mut t);
     Ok(t)
 }
 
-fn placement(t: &mut Translator<'_>) {
+fn batch_and_devices(t: &mut Translator<'_>) {
     let clones = t.device_count("--num_clones");
     let workers = if clones > 1 { 1 } else { t.device_count("--num_workers") };
     if clones > 1 {
@@ -70,12 +71,15 @@ fn placement(t: &mut Translator<'_>) {
         _ => (workers, "--num_workers"),
     };
     // Each takes its share rounded down, and the rest of the batch is never drawn.
-    let drawn = if batch > clones * replicas { batch - batch % (clones * replicas) } else { batch };
+    let devices = clones * replicas;
+    let drawn = if batch > devices { batch - batch % devices } else { batch };
     if drawn < batch {
         t.note(Translated, "train_config.batch_size", format!("as in TensorFlow, it is rounded down to {drawn}"));
     }
-    t.set_batch(drawn, "train_config.batch_size", clones * replicas, if clones > 1 { "--num_clones" } else { source });
-    t.unneeded(if source == REPLICAS { "" } else { REPLICAS }, training::IN_STEP);
+    t.set_batch(drawn, "train_config.batch_size", devices, if clones > 1 { "--num_clones" } else { source });
+    if source != REPLICAS {
+        t.unneeded(REPLICAS, training::IN_STEP);
+    }
     if t.switch("--clone_on_cpu", false) {
         t.flag("devices", ["cpu"], "--clone_on_cpu");
     } else if clones > 1 {
@@ -84,6 +88,10 @@ fn placement(t: &mut Translator<'_>) {
     if workers > 1 && !t.own.replaces("devices") {
         t.note(Differs, "--num_workers", "it names no devices; to use every GPU here, add `-- --devices all`");
     }
+}
+
+/// The run's folder and checkpoints, and the scripts' remaining flags.
+fn running(t: &mut Translator<'_>) {
     if let Some(folder) = t.text("--model_dir") {
         t.out(folder.as_ref(), "--model_dir");
     }

@@ -37,13 +37,7 @@ fn field(name: &str) -> String {
 
 pub(super) fn translate(t: &mut Translator<'_>) -> Result<()> {
     require_rcnn(t)?;
-    let predicts_masks = format!("{PREDICTOR}.predict_instance_masks");
-    let has_masks = t.switch(&predicts_masks, false);
-    let is_alike = |name: &String| *name != predicts_masks && strsim::osa_distance(name, &predicts_masks) <= 3;
-    if let Some(misspelt) = t.within(PREDICTOR).into_iter().find(is_alike) {
-        t.refuse(&misspelt, "anybatch knows no such setting; did you mean predict_instance_masks?");
-    }
-    t.set("model", if has_masks { "mask-rcnn" } else { "faster-rcnn" }, &predicts_masks);
+    masks(t);
     replace_network(t);
     weight_decay(t);
     for (name, default, key) in SAME {
@@ -95,6 +89,17 @@ fn require_rcnn(t: &mut Translator<'_>) -> Result<()> {
     t.verdict()
 }
 
+fn masks(t: &mut Translator<'_>) {
+    let predicts_masks = format!("{PREDICTOR}.predict_instance_masks");
+    let has_masks = t.switch(&predicts_masks, false);
+    // The rest of the predictor's block is taken unread, so a slip in this name would lose the masks unseen.
+    let is_alike = |name: &String| *name != predicts_masks && strsim::osa_distance(name, &predicts_masks) <= 3;
+    if let Some(misspelt) = t.within(PREDICTOR).into_iter().find(is_alike) {
+        t.refuse(&misspelt, "anybatch knows no such setting; did you mean predict_instance_masks?");
+    }
+    t.set("model", if has_masks { "mask-rcnn" } else { "faster-rcnn" }, &predicts_masks);
+}
+
 fn replace_network(t: &mut Translator<'_>) {
     const CHECKPOINT: &str = "train_config.fine_tune_checkpoint";
     let extractor = t.text(&field("feature_extractor.type")).unwrap_or("the feature extractor".into());
@@ -120,7 +125,8 @@ fn replace_network(t: &mut Translator<'_>) {
 
 /// TensorFlow gives each head a regularizer. `l2_regularizer`'s weight is a weight decay.
 fn weight_decay(t: &mut Translator<'_>) {
-    let (mut decays, mut source) = (Vec::new(), field("first_stage_box_predictor_conv_hyperparams"));
+    let mut decays = Vec::new();
+    let mut source = field("first_stage_box_predictor_conv_hyperparams");
     for name in t.within("model") {
         if name.ends_with(".l2_regularizer.weight") || name.ends_with(".l2_regularizer") {
             decays.push(if name.ends_with("weight") { t.number(&name, 1.0) } else { 1.0 });
@@ -130,7 +136,7 @@ fn weight_decay(t: &mut Translator<'_>) {
         }
     }
     let applies = t.switch("train_config.add_regularization_loss", true);
-    let decay = decays.into_iter().filter(|_| applies).fold(0.0, f64::max);
+    let decay = if applies { decays.into_iter().fold(0.0, f64::max) } else { 0.0 };
     t.set("weight_decay", amount(decay), &source);
     if decay > 0.0 {
         t.set("decay_norms_and_biases", false, &source);
@@ -159,7 +165,7 @@ fn resizer(t: &mut Translator<'_>) {
         let why = "it must hold one keep_aspect_ratio_resizer, fixed_shape_resizer, identity_resizer or pad_to_multiple_resizer";
         return t.refuse(&field("image_resizer"), why);
     };
-    t.written(kind);
+    t.accept(kind);
     if *kind == keeping {
         let least = t.count(&format!("{kind}.min_dimension"), 600);
         t.set("min_size", vec![least], &format!("{kind}.min_dimension"));

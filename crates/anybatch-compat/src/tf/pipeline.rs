@@ -12,8 +12,10 @@ use crate::value;
 pub(super) fn read(file: &Path) -> Result<Settings> {
     let tokens =
         tokens(&read_config(file)?).map_err(|(line, why)| refusal_at(file, line, format!("{why}; correct it")))?;
+    // Each field's first line and its values; and the line and name of each block that is not yet closed.
     let mut fields = BTreeMap::<String, (u32, Vec<&str>)>::new();
-    let (mut open, mut rest) = (Vec::<(u32, &str)>::new(), &tokens[..]);
+    let mut open = Vec::<(u32, &str)>::new();
+    let mut rest = &tokens[..];
     let is_name =
         |word: &str| word.starts_with(char::is_alphabetic) && word.chars().all(|c| c.is_alphanumeric() || c == '_');
     while let [(line, first), ..] = rest {

@@ -18,7 +18,7 @@ pub(super) fn translate(t: &mut Translator<'_>, block: &str, steps: u32) {
     let [(kind, read)] = given[..] else {
         return t.refuse(block, "it must hold one constant, manual_step, cosine_decay or exponential_decay rate");
     };
-    t.written(kind);
+    t.accept(kind);
     t.set("warmup", "0step", &format!("{kind}.warmup"));
     read(t, kind, steps);
 }
@@ -34,13 +34,15 @@ fn warm_up(t: &mut Translator<'_>, steps: u32, from: f64, to: f64, source: &str)
 }
 
 fn manual(t: &mut Translator<'_>, kind: &str, steps: u32) {
-    let (schedule, mut source) = (format!("{kind}.schedule"), format!("{kind}.initial_learning_rate"));
+    let schedule = format!("{kind}.schedule");
     let starts = t.counts(&format!("{schedule}.step")).unwrap_or_default();
     let rates = t.numbers(&format!("{schedule}.learning_rate")).unwrap_or_default();
     if starts.len() != rates.len() || !starts.is_sorted_by(|a, b| a < b) {
         t.refuse(&schedule, "each must have a step, later than the last, and a learning_rate");
     }
-    let (mut rate, mut changes) = (t.number(&source, RATE), starts.into_iter().zip(rates).peekable());
+    let mut changes = starts.into_iter().zip(rates).peekable();
+    let mut source = format!("{kind}.initial_learning_rate");
+    let mut rate = t.number(&source, RATE);
     let warms_up = t.switch(&format!("{kind}.warmup"), false);
     // Older configs repeat the first rate at step 0.
     if let Some((start, full)) = changes.next_if(|&(start, _)| warms_up || start == 0) {
@@ -74,7 +76,8 @@ fn cosine(t: &mut Translator<'_>, kind: &str, _: u32) {
     let period = t.positive(&field("total_steps"), 4_000_000);
     t.set("lr_schedule", "cosine", &field("total_steps"));
     t.set("lr_period", format!("{period}step"), &field("total_steps"));
-    let (warmup, first) = (t.count(&field("warmup_steps"), 10_000), t.number(&field("warmup_learning_rate"), 0.0002));
+    let warmup = t.count(&field("warmup_steps"), 10_000);
+    let first = t.number(&field("warmup_learning_rate"), 0.0002);
     if warmup > 0 {
         warm_up(t, warmup, first, rate, &field("warmup_learning_rate"));
         t.note(Differs, &field("warmup_steps"), "the cosine begins at the first step, and not after the warm-up");
@@ -89,9 +92,10 @@ fn stairs(t: &mut Translator<'_>, kind: &str, steps: u32) {
     t.only(&field("min_learning_rate"), "0", "the stairs have no floor");
     t.only(&field("burnin_steps"), "0", "anybatch's warm-up is a ramp, which `-- --warmup` sets");
     t.unneeded(&field("burnin_learning_rate"), "there is no burn-in");
-    let (period, gamma) = (t.positive(&field("decay_steps"), 4_000_000), t.number(&field("decay_factor"), 0.95));
-    let written = t.own.get("steps").and_then(value::count).unwrap_or(steps);
-    let milestones: Vec<_> = (period..written).step_by(period as usize).take(MOST_STAIRS + 1).collect();
+    let period = t.positive(&field("decay_steps"), 4_000_000);
+    let gamma = t.number(&field("decay_factor"), 0.95);
+    let steps = t.length("steps", steps);
+    let milestones: Vec<_> = (period..steps).step_by(period as usize).take(MOST_STAIRS + 1).collect();
     if milestones.len() > MOST_STAIRS {
         let why = format!("a run may have {MOST_STAIRS} stairs; raise it, or shorten the run by `-- --steps N`");
         return t.refuse(&field("decay_steps"), why);

@@ -71,7 +71,7 @@ fn optimizer(t: &mut Translator<'_>, steps: u32) {
         }
         _ => return t.refuse("train_config.optimizer", "it must hold one momentum_optimizer or adam_optimizer"),
     };
-    t.written(&kind);
+    t.accept(&kind);
     rate::translate(t, &format!("{kind}.learning_rate"), steps);
 }
 
@@ -92,16 +92,17 @@ fn weight_average(t: &mut Translator<'_>) {
 fn augmentation(t: &mut Translator<'_>) {
     const OPTIONS: &str = "train_config.data_augmentation_options";
     t.set("aspect_grouping", false, OPTIONS);
-    t.written(OPTIONS);
+    t.accept(OPTIONS);
     for (option, key) in [("random_horizontal_flip", "augment.flip"), ("random_vertical_flip", "augment.flip_vertical")]
     {
         let name = format!("{OPTIONS}.{option}");
         let chance = if t.has(&name) { t.number(&format!("{name}.probability"), 0.5) } else { 0.0 };
-        t.written(&name);
+        t.accept(&name);
         t.set(key, chance, &name);
     }
+    let is_flip = |option: &str| option.ends_with("al_flip");
     for name in t.within(OPTIONS) {
-        let Some(option) = name.split('.').nth(2).filter(|option| !option.ends_with("al_flip")) else { continue };
+        let Some(option) = name.split('.').nth(2).filter(|option| !is_flip(option)) else { continue };
         let option = format!("{OPTIONS}.{option}");
         if t.own.replaces("augment") {
             t.note(Differs, &option, "replaced by the --augment after `--`");

@@ -12,7 +12,7 @@ use anybatch_run::Result;
 use self::data::Data;
 use crate::NoteKind::{Differs, Translated};
 use crate::own::Own;
-use crate::translator::Translator;
+use crate::translator::{Translator, has_files};
 use crate::value;
 
 /// A setting, its default, and the key that means the same.
@@ -95,7 +95,8 @@ pub(crate) fn translate<'a>(words: &[String], own: &'a Own) -> Result<Translator
     optimizer::translate(&mut t, &data, devices);
     precision(&mut t);
     keeping(&mut t);
-    run_folder(&mut t);
+    let resumes = resuming(&mut t);
+    run_folder(&mut t, resumes);
     Ok(t)
 }
 
@@ -139,7 +140,7 @@ fn precision(t: &mut Translator<'_>) {
 fn keeping(t: &mut Translator<'_>) {
     t.workers("workers");
     if t.text("cache").is_some_and(|text| value::switch(&text) == Some(false)) {
-        t.flag("no_cache", [""; 0], "cache");
+        t.bare_flag("no_cache", "cache");
     } else {
         t.unneeded("cache", "decoded images are kept in the memory that is spare");
     }
@@ -153,16 +154,22 @@ fn keeping(t: &mut Translator<'_>) {
     }
 }
 
-fn run_folder(t: &mut Translator<'_>) {
+/// Returns whether the command, or the user's own flags, go on with an earlier run.
+fn resuming(t: &mut Translator<'_>) -> bool {
     let resumes = t.text("resume").is_some_and(|text| value::switch(&text) != Some(false));
     if resumes && t.text("model").is_some_and(|model| model::size_named(&model).is_none()) {
         let why = "only the weights of Ultralytics' checkpoints are read; remove it to fine-tune them in a new run";
         t.refuse("resume", why);
     } else if t.switch("resume", false) {
-        t.flag("resume", [""; 0], "resume");
+        t.bare_flag("resume", "resume");
         t.note(Translated, "resume", "it goes on with anybatch's own run of this command");
     }
-    let (project, name, reuses) = (t.text("project"), t.text("name"), t.switch("exist_ok", false));
+    resumes || t.own.replaces("resume")
+}
+
+fn run_folder(t: &mut Translator<'_>, resumes: bool) {
+    let (project, name) = (t.text("project"), t.text("name"));
+    let reuses = t.switch("exist_ok", false);
     if reuses {
         t.note(Differs, "exist_ok", "a run is never overwritten, so a folder that is taken is refused");
     }
@@ -173,10 +180,9 @@ fn run_folder(t: &mut Translator<'_>) {
     };
     let first = Path::new(project.as_deref().unwrap_or("runs/detect")).join(name.as_deref().unwrap_or("train"));
     let numbered =
-        |number| if number == 1 { first.clone() } else { PathBuf::from(format!("{}-{number}", first.display())) };
-    let is_taken = |number: &u32| numbered(*number).read_dir().is_ok_and(|mut entries| entries.next().is_some());
-    let taken = (1..u32::MAX).take_while(is_taken).count() as u32;
-    let number = match (reuses, resumes || t.own.replaces("resume")) {
+        |number: u32| if number == 1 { first.clone() } else { PathBuf::from(format!("{}-{number}", first.display())) };
+    let taken = (1..u32::MAX).take_while(|&number| has_files(&numbered(number))).count() as u32;
+    let number = match (reuses, resumes) {
         (true, _) => 1,
         (false, true) => taken.max(1),
         (false, false) => taken + 1,

@@ -28,28 +28,46 @@ fn size_trained(weights: &str) -> Option<&'static str> {
 
 pub(super) fn translate(t: &mut Translator<'_>) {
     let given = t.text("model");
-    let model = given.as_deref().unwrap_or_default();
-    let (is_layout, exists) =
-        (Path::new(model).extension().is_some_and(|end| end == "yaml" || end == "yml"), Path::new(model).is_file());
-    // Ultralytics downloads a published model that it does not find, and adds `.pt` to a bare name.
-    let is_published = given.is_none() || is_missing_but_published(model);
+    size(t, given.as_deref());
+    weights(t, given.as_deref());
+    freeze(t);
+}
+
+fn is_layout(model: &str) -> bool {
+    Path::new(model).extension().is_some_and(|end| end == "yaml" || end == "yml")
+}
+
+/// Whether it is no file, and is named as Ultralytics names a generation's models, such as `yolo11n.pt`.
+fn is_family_name(model: &str) -> bool {
     let version = model.strip_prefix("yolo").map(|rest| rest.trim_start_matches('v'));
-    let is_other_family = !exists && version.is_some_and(|rest| rest.starts_with(|first: char| first.is_ascii_digit()));
+    !Path::new(model).is_file() && version.is_some_and(|rest| rest.starts_with(|first: char| first.is_ascii_digit()))
+}
+
+/// Ultralytics downloads a published model that it does not find, and adds `.pt` to a bare name.
+fn is_missing_but_published(weights: &str) -> bool {
+    size_named(weights).is_some() && !weights.contains(['/', '\\']) && !Path::new(weights).exists()
+}
+
+fn size(t: &mut Translator<'_>, given: Option<&str>) {
+    let model = given.unwrap_or_default();
     match size_named(model).or_else(|| size_trained(model)) {
         Some(size) => t.set("model", size, "model"),
         None if t.own.replaces("model") => {}
         None if given.is_none() => t.refuse("model", "Ultralytics' default is not a YOLOv8; add model=yolov8n.pt"),
-        None if is_layout || is_other_family => {
+        None if is_layout(model) || is_family_name(model) => {
             t.refuse("model", "anybatch has yolov8n to yolov8x; choose one of those");
         }
         None => {
             t.refuse("model", "its name does not tell the size; if it is a YOLOv8, say which by `-- --model NAME`");
         }
     }
-    if is_layout && exists {
+    if is_layout(model) && Path::new(model).is_file() {
         t.note(Differs, "model", "the file is not read; the network has Ultralytics' standard layout");
     }
+}
 
+fn weights(t: &mut Translator<'_>, given: Option<&str>) {
+    let model = given.unwrap_or_default();
     let pretrained = t.text("pretrained").unwrap_or("True".into());
     match value::switch(&pretrained) {
         None if size_named(&pretrained) == size_named(model) && is_missing_but_published(&pretrained) => {
@@ -57,22 +75,17 @@ pub(super) fn translate(t: &mut Translator<'_>) {
         }
         None => t.set("weights", pretrained, "pretrained"),
         Some(false) => t.set("weights", "none", "pretrained"),
-        Some(true) if is_layout => {
+        Some(true) if is_layout(model) => {
             t.set("weights", "none", "model");
             t.note(Translated, "model", "a layout has no weights, so training starts from scratch, as in Ultralytics");
         }
-        Some(true) if is_published => t.set("weights", "coco", "model"),
-        Some(true) if is_other_family && t.own.replaces("model") => {
+        Some(true) if given.is_none_or(is_missing_but_published) => t.set("weights", "coco", "model"),
+        Some(true) if is_family_name(model) && t.own.replaces("model") => {
             t.set("weights", "coco", "model");
             t.note(Differs, "model", "replaced by the --model after `--`, with that one's published weights");
         }
         Some(true) => t.set("weights", model, "model"),
     }
-    freeze(t);
-}
-
-fn is_missing_but_published(weights: &str) -> bool {
-    size_named(weights).is_some() && !weights.contains(['/', '\\']) && !Path::new(weights).exists()
 }
 
 fn freeze(t: &mut Translator<'_>) {
@@ -80,7 +93,10 @@ fn freeze(t: &mut Translator<'_>) {
     let layers: Vec<_> = if value::is_list(&text) || text.contains(',') {
         value::items(&text).iter().map(|layer| format!("model.{layer}")).collect()
     } else {
-        Some(t.count("freeze", 0)).filter(|&count| count > 0).map(|count| count.to_string()).into_iter().collect()
+        match t.count("freeze", 0) {
+            0 => Vec::new(),
+            count => vec![count.to_string()],
+        }
     };
     if !layers.is_empty() {
         t.set("freeze", layers, "freeze");

@@ -11,7 +11,20 @@ const MOMENTUM: f64 = 0.937;
 /// Above this many updates, `optimizer=auto` is MuSGD.
 const LONG_RUN: u64 = 10_000;
 
+/// The images that each tool counts to an update, when it judges whether a run is long.
+#[derive(Clone, Copy)]
+struct Updates {
+    theirs: u32,
+    ours: u32,
+}
+
 pub(super) fn translate(t: &mut Translator<'_>, data: &Data, devices: u32) {
+    let updates = batch_and_decay(t, devices);
+    let epochs = schedule(t);
+    optimizer(t, data, updates, epochs);
+}
+
+fn batch_and_decay(t: &mut Translator<'_>, devices: u32) -> Updates {
     let is_automatic =
         t.text("batch").and_then(|text| value::number(&text)).is_some_and(|batch| batch < 1.0 && batch != 0.0);
     let batch = if is_automatic { BATCH } else { t.positive("batch", BATCH) };
@@ -20,7 +33,8 @@ pub(super) fn translate(t: &mut Translator<'_>, data: &Data, devices: u32) {
     }
     let nominal = t.positive("nbs", NOMINAL_BATCH);
     let accumulated = (f64::from(nominal) / f64::from(batch)).round_ties_even().max(1.0);
-    let (whole, group) = (f64::from(batch) * accumulated, (batch / devices).max(1));
+    let whole = f64::from(batch) * accumulated;
+    let group = (batch / devices).max(1);
     t.set("batch", amount(whole), "batch");
     t.set("group", group, "batch");
     if accumulated > 1.0 {
@@ -34,7 +48,11 @@ pub(super) fn translate(t: &mut Translator<'_>, data: &Data, devices: u32) {
     }
     let decay = t.number("weight_decay", 0.0005) * whole / f64::from(nominal);
     t.set("weight_decay", amount(decay), "weight_decay");
+    Updates { theirs: batch.max(nominal), ours: (whole as u32).max(NOMINAL_BATCH) }
+}
 
+/// Returns the run's epochs.
+fn schedule(t: &mut Translator<'_>) -> u32 {
     let epochs = t.positive("epochs", 100);
     t.set("epochs", epochs, "epochs");
     let epochs = t.length("epochs", epochs).max(1);
@@ -44,16 +62,19 @@ pub(super) fn translate(t: &mut Translator<'_>, data: &Data, devices: u32) {
     t.copy("warmup_momentum", 0.8, "warmup_momentum");
     let schedule = if t.switch("cos_lr", false) { "cosine" } else { "linear" };
     t.set("lr_schedule", schedule, "cos_lr");
+    epochs
+}
 
+fn optimizer(t: &mut Translator<'_>, data: &Data, updates: Updates, epochs: u32) {
     match t.word("optimizer", &["auto", "SGD", "Adam", "AdamW", "MuSGD"]) {
         "auto" if t.own.replaces("optimizer") => {
             for (name, key) in [("lr0", "lr"), ("momentum", "momentum"), ("warmup_bias_lr", "warmup_bias_lr")] {
-                t.parsed(name, "a number", value::number).into_iter().for_each(|given| t.set(key, amount(given), name));
+                if let Some(given) = t.parsed(name, "a number", value::number) {
+                    t.set(key, amount(given), name);
+                }
             }
         }
-        "auto" => {
-            choose(t, data, Updates { theirs: batch.max(nominal), ours: (whole as u32).max(NOMINAL_BATCH) }, epochs);
-        }
+        "auto" => choose(t, data, updates, epochs),
         name => {
             t.set("optimizer", name.to_lowercase(), "optimizer");
             t.copy("lr0", 0.01, "lr");
@@ -61,13 +82,6 @@ pub(super) fn translate(t: &mut Translator<'_>, data: &Data, devices: u32) {
             t.copy("warmup_bias_lr", 0.1, "warmup_bias_lr");
         }
     }
-}
-
-/// The images that each tool counts to an update, when it judges whether a run is long.
-#[derive(Clone, Copy)]
-struct Updates {
-    theirs: u32,
-    ours: u32,
 }
 
 /// `optimizer=auto`. The recipe makes the same choice by itself, unless it counts otherwise or the momentum hangs on it.
