@@ -20,6 +20,7 @@ pub(super) fn translate(t: &mut Translator<'_>, block: &str, steps: u32) {
     };
     t.accept(kind);
     t.set("warmup", "0step", &format!("{kind}.warmup"));
+    let steps = t.length("steps", steps);
     read(t, kind, steps);
 }
 
@@ -94,7 +95,6 @@ fn stairs(t: &mut Translator<'_>, kind: &str, steps: u32) {
     t.unneeded(&field("burnin_learning_rate"), "there is no burn-in");
     let period = t.positive(&field("decay_steps"), 4_000_000);
     let gamma = t.number(&field("decay_factor"), 0.95);
-    let steps = t.length("steps", steps);
     let milestones: Vec<_> = (period..steps).step_by(period as usize).take(MOST_STAIRS + 1).collect();
     if milestones.len() > MOST_STAIRS {
         let why = format!("a run may have {MOST_STAIRS} stairs; raise it, or shorten the run by `-- --steps N`");

@@ -110,6 +110,14 @@ fn each_rate_carries_over() {
 }
 
 #[test]
+fn a_manual_rate_ends_with_the_steps_after_the_dashes() {
+    let scratch = Scratch::new();
+    let shorter = run(&format!("{} -- --steps 3500", line(&scratch, "", "")));
+    shorter.assert_keys("steps=3500 lr_milestones=['3000step'] lr_gamma=0.2");
+    shorter.assert_noted(Translated, "schedule.step", "left out");
+}
+
+#[test]
 fn masks_flips_decay_and_the_average_follow_the_config() {
     with("predict_instance_masks: true", "").assert_keys("model='faster-rcnn'");
     with("random_horizontal_flip {}", "random_vertical_flip { probability: 0.25 }")
