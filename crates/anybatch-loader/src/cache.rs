@@ -45,16 +45,27 @@ impl Stamp {
     }
 }
 
-/// A sample, and the size that it was scaled to, if it was.
-type Name = (usize, Option<Size>);
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Name {
+    /// The index into the split.
+    pub sample: usize,
+    /// `None` for an image as it was decoded.
+    pub scaled_to: Option<Size>,
+}
+
+struct Entry {
+    stamp: Stamp,
+    held: Arc<Held>,
+}
 
 #[derive(Default)]
 struct Shelves {
     limits: Reuse,
-    lasting: HashMap<Name, (Stamp, Arc<Held>)>,
+    lasting: HashMap<Name, Entry>,
+    /// It also counts images that are still being made.
     lasting_bytes: u64,
     /// Oldest first.
-    recent: VecDeque<(Name, Stamp, Arc<Held>)>,
+    recent: VecDeque<(Name, Entry)>,
 }
 
 /// For the loaders of one split. Clones share their images.
@@ -84,19 +95,13 @@ impl Cache {
     }
 
     /// An image that `is_wanted_soon` becomes the newest of the recent ones.
-    pub(crate) fn get(
-        &self,
-        sample: usize,
-        size: Option<Size>,
-        stamp: Stamp,
-        is_wanted_soon: bool,
-    ) -> Option<Arc<Held>> {
-        let (mut shelves, name) = (self.shelves(), (sample, size));
-        if let Some((_, held)) = shelves.lasting.get(&name).filter(|(kept, _)| *kept == stamp) {
-            return Some(Arc::clone(held));
+    pub(crate) fn get(&self, name: Name, stamp: Stamp, is_wanted_soon: bool) -> Option<Arc<Held>> {
+        let mut shelves = self.shelves();
+        if let Some(entry) = shelves.lasting.get(&name).filter(|entry| entry.stamp == stamp) {
+            return Some(Arc::clone(&entry.held));
         }
-        let place = shelves.recent.iter().rposition(|entry| (entry.0, entry.1) == (name, stamp))?;
-        let held = Arc::clone(&shelves.recent[place].2);
+        let place = shelves.recent.iter().rposition(|(kept, entry)| *kept == name && entry.stamp == stamp)?;
+        let held = Arc::clone(&shelves.recent[place].1.held);
         if is_wanted_soon {
             let entry = shelves.recent.remove(place)?;
             shelves.recent.push_back(entry);
@@ -107,14 +112,14 @@ impl Cache {
     /// If there is a place for an image of `bytes`, has `fill` make it, with no lock held.
     pub(crate) fn offer(
         &self,
-        sample: usize,
-        size: Option<Size>,
+        name: Name,
         stamp: Stamp,
         bytes: usize,
         is_wanted_soon: bool,
         fill: impl FnOnce(&mut Held),
     ) -> Option<Arc<Held>> {
-        let (mut shelves, name, bytes) = (self.shelves(), (sample, size), (bytes + ENTRY_BYTES) as u64);
+        let bytes = (bytes + ENTRY_BYTES) as u64;
+        let mut shelves = self.shelves();
         let lasts = shelves.lasting_bytes + bytes <= shelves.limits.lasting_bytes;
         let mut held = Held::default();
         if lasts {
@@ -122,17 +127,22 @@ impl Cache {
         } else if !is_wanted_soon {
             return None;
         } else if shelves.recent.len() >= shelves.limits.recent_images {
-            held = Arc::into_inner(shelves.recent.pop_front()?.2).unwrap_or_default();
+            // The oldest image gives up its buffer, unless a thread is still painting from it.
+            let (_, oldest) = shelves.recent.pop_front()?;
+            held = Arc::into_inner(oldest.held).unwrap_or_default();
         }
         drop(shelves);
         fill(&mut held);
 
-        let (mut shelves, held) = (self.shelves(), Arc::new(held));
+        let held = Arc::new(held);
+        let entry = Entry { stamp, held: Arc::clone(&held) };
+        let mut shelves = self.shelves();
+        let was_closed = shelves.limits == Reuse::default();
         if !lasts {
-            shelves.recent.push_back((name, stamp, Arc::clone(&held)));
+            shelves.recent.push_back((name, entry));
             let excess = shelves.recent.len().saturating_sub(shelves.limits.recent_images);
             shelves.recent.drain(..excess);
-        } else if shelves.lasting_bytes > 0 && shelves.lasting.insert(name, (stamp, Arc::clone(&held))).is_some() {
+        } else if !was_closed && shelves.lasting.insert(name, entry).is_some() {
             // Two threads made it at once, or its file changed.
             shelves.lasting_bytes = shelves.lasting_bytes.saturating_sub(bytes);
         }

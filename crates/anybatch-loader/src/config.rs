@@ -21,7 +21,7 @@ pub enum Fit {
 
 impl Fit {
     /// The size that `image` takes on `canvas`.
-    pub fn fitted(self, image: Size, canvas: Size) -> Size {
+    pub(crate) fn fitted(self, image: Size, canvas: Size) -> Size {
         match self {
             Self::Native if image.width <= canvas.width && image.height <= canvas.height => image,
             Self::Stretch => canvas,
@@ -113,7 +113,7 @@ impl Config {
     }
 
     /// One image's room in a batch.
-    pub fn image_bytes(&self, canvas: Size) -> usize {
+    pub(crate) fn image_bytes(&self, canvas: Size) -> usize {
         rgb_bytes(canvas) * self.clips.map_or(1, |_| Clips::LAYERS)
     }
 

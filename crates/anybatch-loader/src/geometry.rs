@@ -59,6 +59,14 @@ pub(crate) fn sides([left, top, right, bottom]: Xyxy) -> (f64, f64) {
     (right - left, bottom - top)
 }
 
+/// The box around no points, from which [`including`] starts.
+pub(crate) const NO_BOUNDS: Xyxy = [f64::MAX, f64::MAX, f64::MIN, f64::MIN];
+
+/// The smallest box around a box and a point.
+pub(crate) fn including([left, top, right, bottom]: Xyxy, [x, y]: [f64; 2]) -> Xyxy {
+    [left.min(x), top.min(y), right.max(x), bottom.max(y)]
+}
+
 /// Each row gives one output coordinate, as weights on the input's x, y and 1.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Affine(pub [[f64; 3]; 2]);
@@ -122,8 +130,6 @@ impl Affine {
     /// The smallest box around the four mapped corners.
     pub(crate) fn bounds(self, [left, top, right, bottom]: Xyxy) -> Xyxy {
         let corners = [(left, top), (right, top), (left, bottom), (right, bottom)].map(|(x, y)| self.point(x, y));
-        corners.iter().fold([f64::MAX, f64::MAX, f64::MIN, f64::MIN], |bounds, &[x, y]| {
-            [bounds[0].min(x), bounds[1].min(y), bounds[2].max(x), bounds[3].max(y)]
-        })
+        corners.into_iter().fold(NO_BOUNDS, including)
     }
 }

@@ -1,8 +1,8 @@
 //! Decoding, augmentation and batching on threads.
 //!
 //! An image goes through three stages. `augment` draws a `Scene`, which says where source images go and how their
-//! colours change, without touching a pixel. The scene then maps the boxes and masks, and `render` paints it straight into the
-//! batch from what `decode` reads. `loader` spreads that work over threads.
+//! colours change, without touching a pixel. The scene then maps the boxes and masks, and `render` paints it straight
+//! into the batch from what `decode` reads. `loader` spreads that work over threads.
 
 mod augment;
 mod batch;

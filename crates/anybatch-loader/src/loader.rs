@@ -17,7 +17,7 @@ use crate::order::{Order, Stream};
 use crate::pool::{Lent, Pool};
 use crate::ragged::holding;
 use crate::random::Key;
-use crate::report::{Clocks, Report};
+use crate::report::{Clocks, ConsumerClock, Report};
 use crate::workers::{Job, Reply, Source, Workers};
 
 /// An iterator over batches that threads make ahead of time.
@@ -33,10 +33,7 @@ pub struct Loader {
     pool: Arc<Pool>,
     workers: Workers,
     started: VecDeque<StartedBatch>,
-    /// When the first batch was handed over, and the wait since.
-    first_batch: Option<Instant>,
-    waited: Duration,
-    paused: Option<Instant>,
+    clock: ConsumerClock,
     /// Whether the consumer has had to wait for the batch that is next.
     is_late: bool,
 }
@@ -56,10 +53,16 @@ impl Loader {
         let pool = Pool::new(config.own_images() * config.image_bytes(canvas), config.batches_in_flight());
         let order = Order::new(stream, &split, &config, &augment);
         let source = Arc::new(Source { split, config, augment, cache, clocks: Clocks::default() });
-        let (workers, remaining, started) = (Workers::start(&source), stream.steps.clone(), VecDeque::new());
-        let (first_batch, waited, is_late) = (None, Duration::ZERO, false);
-        let mut loader =
-            Self { source, order, remaining, pool, workers, started, first_batch, waited, paused: None, is_late };
+        let mut loader = Self {
+            workers: Workers::start(&source),
+            source,
+            order,
+            remaining: stream.steps.clone(),
+            pool,
+            started: VecDeque::new(),
+            clock: ConsumerClock::default(),
+            is_late: false,
+        };
         loader.top_up();
         loader
     }
@@ -77,39 +80,36 @@ impl Loader {
 
     /// Waits for the next batch, but no longer than `patience`. Returns whether `next` would answer at once.
     pub fn wait(&mut self, patience: Duration) -> bool {
-        if let Some((first, paused)) = self.first_batch.as_mut().zip(self.paused.take()) {
-            *first += paused.elapsed();
-        }
+        self.clock.resume();
         self.top_up();
         let Some(batch) = self.started.front_mut() else { return true };
         batch.replies.extend(batch.receiver.try_iter());
         if batch.is_complete() {
             return true;
         }
-        // Nothing could have made the first batch ahead, so it says little of the pace. But it can use a thread an image.
-        let wants_threads = self.first_batch.is_some() || self.workers.count() < batch.samples.len();
-        if wants_threads && !std::mem::replace(&mut self.is_late, true) {
+        // The first batch is always late, so it says little of the pace. But it can use a thread for each image.
+        let wants_threads = self.clock.has_started() || self.workers.count() < batch.samples.len();
+        if wants_threads && !self.is_late {
+            self.is_late = true;
             self.workers.double();
         }
-        let since = Instant::now();
-        while !batch.is_complete()
-            && let Ok(reply) = batch.receiver.recv_timeout(patience.saturating_sub(since.elapsed()))
-        {
-            batch.replies.push(reply);
-        }
-        self.waited += self.first_batch.map_or(Duration::ZERO, |_| since.elapsed());
+        let waited = batch.wait(patience);
+        self.clock.add_wait(waited);
         batch.is_complete()
     }
 
     /// The time until the next batch is asked for, such as that of an evaluation, is left out of the report.
     pub fn pause(&mut self) {
-        self.paused.get_or_insert_with(Instant::now);
+        self.clock.pause();
     }
 
     pub fn report(&self) -> Report {
-        let elapsed =
-            self.first_batch.map(|first| self.paused.unwrap_or_else(Instant::now) - first).unwrap_or_default();
-        Report { waited: self.waited, elapsed, stages: self.source.clocks.read(), threads: self.workers.count() }
+        Report {
+            waited: self.clock.waited(),
+            elapsed: self.clock.elapsed(),
+            stages: self.source.clocks.read(),
+            threads: self.workers.count(),
+        }
     }
 
     /// Runs only while the consumer is taken to hold no batch, so the pool has a buffer for each one started.
@@ -128,14 +128,17 @@ impl Loader {
         let Source { split, config, .. } = &*self.source;
         let keys = self.order.keys(split, step);
         // The whole batch decides the padding, so that an image's tensor does not depend on which rank has it.
-        let size = |&key: &Key| config.narrowed(split.sample(key.sample).size, key, false).canvas;
-        let (all_sizes, own): (Vec<_>, _) =
-            (keys.iter().map(size).collect(), config.share.of(keys.len(), config.batch));
+        let size = |&key: &Key| config.size_of(split.sample(key.sample).size, key);
+        let all_sizes: Vec<_> = keys.iter().map(size).collect();
         let stride = config.ragged.as_ref().and_then(|ragged| ragged.pad_to);
         let extent = stride.map(|stride| holding(all_sizes.iter().copied(), stride));
-        let (first, keys) = (own.start, &keys[own]);
         let canvas = extent.unwrap_or(config.canvas);
-        let (pixels, parts) = self.pool.take(keys.len() * config.image_bytes(canvas)).lend(config.image_bytes(canvas));
+
+        let own = config.share.of(keys.len(), config.batch);
+        let first = own.start;
+        let keys = &keys[own];
+        let image_bytes = config.image_bytes(canvas);
+        let (pixels, parts) = self.pool.take(keys.len() * image_bytes).lend(image_bytes);
         let (reply, receiver) = channel();
         for (&key, canvas) in keys.iter().zip(parts) {
             self.workers.submit(Job { key, canvas, extent, reply: reply.clone() });
@@ -159,7 +162,7 @@ impl Iterator for Loader {
 
     fn next(&mut self) -> Option<Self::Item> {
         while !self.wait(Duration::from_hours(1)) {}
-        self.first_batch.get_or_insert_with(Instant::now);
+        self.clock.start();
         self.is_late = false;
         Some(self.started.pop_front()?.finish())
     }
@@ -181,6 +184,17 @@ impl StartedBatch {
         self.replies.len() == self.samples.len()
     }
 
+    /// Takes replies until it has all of them or `patience` runs out, and returns how long that took.
+    fn wait(&mut self, patience: Duration) -> Duration {
+        let since = Instant::now();
+        while !self.is_complete()
+            && let Ok(reply) = self.receiver.recv_timeout(patience.saturating_sub(since.elapsed()))
+        {
+            self.replies.push(reply);
+        }
+        since.elapsed()
+    }
+
     fn finish(self) -> Result<Batch, LoadError> {
         let Self { pixels, canvas, first, all_sizes, samples, seeds, mut replies, .. } = self;
         // In the batch's order, so that which error is reported does not depend on timing either.
@@ -192,5 +206,72 @@ impl StartedBatch {
         let (boxes, labels, masks) = objects.map(|object| (object.xyxy, object.class, object.mask)).collect();
         let pixels = pixels.reclaim();
         Ok(Batch { pixels, canvas, sizes, first, all_sizes, seeds, samples, boxes, labels, masks, counts, frames })
+    }
+}
+
+/// These decide when a batch is ready, so that they hold however the threads are scheduled.
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use anybatch_dataset::Sample;
+
+    use super::*;
+
+    const PATIENCE: Duration = Duration::from_millis(2);
+
+    fn loader_in(folder: &Path) -> Loader {
+        let path = folder.join("black.bmp");
+        image::RgbImage::new(4, 4).save(&path).unwrap();
+        let size = Size::new(4, 4);
+        let split = Arc::new([Sample::new(&path, size, &[])].into_iter().collect());
+        let config = Config { threads: 8, prefetch: 8, ..Config::new(size, 2) };
+        Loader::training(split, config, Augment::default(), 0, 0..100)
+    }
+
+    /// Lets the threads finish the next batch, without the consumer having waited for it.
+    fn finish_next(loader: &mut Loader) -> &mut StartedBatch {
+        let batch = loader.started.front_mut().unwrap();
+        batch.wait(Duration::from_hours(1));
+        batch
+    }
+
+    /// Takes a batch that is still one image short after two waits.
+    fn take_late(loader: &mut Loader) {
+        let batch = finish_next(loader);
+        let withheld = batch.replies.pop().unwrap();
+        let (sender, receiver) = channel();
+        batch.receiver = receiver;
+        for _ in 0..2 {
+            assert!(!loader.wait(PATIENCE));
+        }
+        sender.send(withheld).unwrap();
+        loader.next().unwrap().unwrap();
+    }
+
+    #[test]
+    fn a_consumer_that_waits_only_for_its_first_batch_gets_no_more_threads() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut loader = loader_in(folder.path());
+        take_late(&mut loader);
+        for _ in 0..12 {
+            finish_next(&mut loader);
+            loader.next().unwrap().unwrap();
+        }
+        let report = loader.report();
+        assert_eq!((report.threads, report.waited, report.culprit()), (2, Duration::ZERO, None));
+    }
+
+    #[test]
+    fn each_late_batch_doubles_the_threads_up_to_the_limit() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut loader = loader_in(folder.path());
+        loader.next().unwrap().unwrap();
+        for threads in [4, 8, 8] {
+            take_late(&mut loader);
+            assert_eq!(loader.report().threads, threads);
+        }
+        let report = loader.report();
+        assert!(6 * PATIENCE <= report.waited && report.waited <= report.elapsed, "{report:?}");
     }
 }

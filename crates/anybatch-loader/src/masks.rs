@@ -3,11 +3,13 @@
 use anybatch_dataset::Size;
 use anybatch_dataset::mask::{Runs, Shape, Span, rasterise};
 
-use crate::geometry::{Affine, Rect, Xyxy};
-use crate::polygon::{clip, clip_edge, corners, edges, encloses, is_inside};
+use crate::geometry::{Affine, NO_BOUNDS, Rect, Xyxy, including};
+use crate::polygon::{Point, clip, clip_edge, corners, edges, encloses, is_inside};
 
 /// A mask that comes no further into view than this many pixels only touches the border.
 const GRAZE: f64 = 1e-6;
+/// Bounds are rounded to this many steps a pixel, which is coarse enough to take [`GRAZE`] out again.
+const BOUNDS_STEPS: f64 = 4096.0;
 
 /// An object's mask, as its dataset has it, and the way from there to the canvas.
 #[derive(Clone, Debug, PartialEq)]
@@ -52,36 +54,13 @@ impl Mask {
 
     /// The box around what shows of it, in canvas pixels; `None` if nothing does.
     pub(crate) fn bounds(&self) -> Option<Xyxy> {
-        let mut bounds = [f64::MAX, f64::MAX, f64::MIN, f64::MIN];
-        let mut grow =
-            |[x, y]: [f64; 2]| bounds = [bounds[0].min(x), bounds[1].min(y), bounds[2].max(x), bounds[3].max(y)];
         let inset = |[left, top, right, bottom]: Xyxy| [left + GRAZE, top + GRAZE, right - GRAZE, bottom - GRAZE];
         let (window, canvas) = (inset(self.window), inset(Rect::of(self.canvas).xyxy()));
-        let moved = |[x, y]: [f64; 2]| self.to_canvas.point(x, y);
-        if let Some(rings) = self.shape.rings() {
-            // What shows of a ring ends in its edges, or in those corners of the view that it covers.
-            let (view, to_source) = (clip(corners(window).map(moved).into(), canvas), self.to_canvas.inverse());
-            for ring in rings {
-                let shown = edges(ring).filter_map(|edge| clip_edge(clip_edge(edge, window)?.map(moved), canvas));
-                let covered = view.iter().filter(|[x, y]| encloses(ring, to_source.point(*x, *y)));
-                shown.flatten().chain(covered.copied()).for_each(&mut grow);
-            }
-        } else {
-            let [left, top, right, bottom] = window;
-            for span in self.shape.runs(self.source).spans() {
-                let (x0, x1) = (f64::from(span.x).max(left), f64::from(span.x + 1).min(right));
-                let (y0, y1) = (f64::from(span.top).max(top), f64::from(span.bottom).min(bottom));
-                match corners([x0, y0, x1, y1]).map(moved) {
-                    _ if x0 >= x1 || y0 >= y1 => {}
-                    corners if corners.iter().all(|&corner| is_inside(corner, canvas)) => {
-                        corners.into_iter().for_each(&mut grow);
-                    }
-                    corners => clip(corners.into(), canvas).into_iter().for_each(&mut grow),
-                }
-            }
-        }
-        // Rounding takes the inset out again.
-        let bounds = bounds.map(|side| (side * 4096.0).round() / 4096.0);
+        let bounds = match self.shape.rings() {
+            Some(rings) => bounds_of_rings(rings, window, self.to_canvas, canvas),
+            None => bounds_of_runs(&self.shape.runs(self.source), window, self.to_canvas, canvas),
+        };
+        let bounds = bounds.map(|side| (side * BOUNDS_STEPS).round() / BOUNDS_STEPS);
         (bounds[0] < bounds[2] && bounds[1] < bounds[3]).then_some(bounds)
     }
 
@@ -113,6 +92,46 @@ impl Mask {
             (reach.left..reach.right).for_each(|x| set_if(x as u32, y as u32, &|point| columns.covers(point)));
         }
     }
+}
+
+/// The box on the canvas around those parts of `rings` that are in `window` of the source, and land in `canvas`.
+fn bounds_of_rings<'a>(
+    rings: impl Iterator<Item = &'a [[f32; 2]]>,
+    window: Xyxy,
+    to_canvas: Affine,
+    canvas: Xyxy,
+) -> Xyxy {
+    let moved = |[x, y]: Point| to_canvas.point(x, y);
+    let view = clip(corners(window).map(moved).into(), canvas);
+    let to_source = to_canvas.inverse();
+    let mut bounds = NO_BOUNDS;
+    // What shows of a ring ends in its edges, or in those corners of the view that it covers.
+    for ring in rings {
+        let shown = edges(ring).filter_map(|edge| clip_edge(clip_edge(edge, window)?.map(moved), canvas));
+        let covered = view.iter().filter(|[x, y]| encloses(ring, to_source.point(*x, *y)));
+        bounds = shown.flatten().chain(covered.copied()).fold(bounds, including);
+    }
+    bounds
+}
+
+/// As [`bounds_of_rings`], with each span as a rectangle.
+fn bounds_of_runs(runs: &Runs, [left, top, right, bottom]: Xyxy, to_canvas: Affine, canvas: Xyxy) -> Xyxy {
+    let mut bounds = NO_BOUNDS;
+    for span in runs.spans() {
+        let (x0, x1) = (f64::from(span.x).max(left), f64::from(span.x + 1).min(right));
+        let (y0, y1) = (f64::from(span.top).max(top), f64::from(span.bottom).min(bottom));
+        if x0 >= x1 || y0 >= y1 {
+            continue;
+        }
+        let moved = corners([x0, y0, x1, y1]).map(|[x, y]| to_canvas.point(x, y));
+        // Clipping allocates, and most spans need none.
+        bounds = if moved.iter().all(|&corner| is_inside(corner, canvas)) {
+            moved.into_iter().fold(bounds, including)
+        } else {
+            clip(moved.into(), canvas).into_iter().fold(bounds, including)
+        };
+    }
+    bounds
 }
 
 /// Runs that can be looked up by point.

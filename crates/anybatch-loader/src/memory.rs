@@ -34,21 +34,24 @@ pub struct Appetite {
 impl Appetite {
     /// It reads every image's header, since what decoding takes depends on the encoding.
     pub fn of(split: &Split, config: &Config, augment: &Augment) -> Self {
-        let (mut decoding, mut scaling, mut staging) = (Footprint::default(), 0, 0);
+        let mut decoding = Footprint::default();
+        let (mut scaling, mut staging) = (0, 0);
         let (mut largest_held, mut all_held) = (0, 0);
         for sample in split.samples() {
-            let (footprint, fitted) = (Footprint::of(sample), largest_tile(sample.size, config, augment));
+            let footprint = Footprint::of(sample);
             decoding = decoding.max(footprint);
             if config.clips.is_some() {
-                // Clips are not cached. A frame may be converted to RGB, and the rest covers its filter and other frames.
+                // Clips are not cached. One RGB frame is for converting, and one covers the filter and other frames.
                 staging = staging.max(2 * rgb_bytes(sample.size));
                 continue;
             }
+            let fitted = largest_tile(sample.size, config, augment);
             scaling = scaling.max(scaler_bytes(sample.size, fitted));
             // An image waits between scaling and warping.
             staging = staging.max(if augment.warps() { rgb_bytes(fitted) } else { 0 });
             let held = ENTRY_BYTES + if config.scales_alike(augment) { rgb_bytes(fitted) } else { footprint.picture() };
-            (largest_held, all_held) = (largest_held.max(held), all_held + held as u64);
+            largest_held = largest_held.max(held);
+            all_held += held as u64;
         }
         Self {
             thread: THREAD_BYTES + decoding.total() + scaling + staging,
@@ -63,7 +66,8 @@ impl Appetite {
 
     /// An upper bound on what a loader and its cache allocate, if each batch is dropped before the next is asked for.
     pub fn bytes(&self, config: &Config, reuse: Reuse) -> u64 {
-        let (annotations, threads) = (config.own_images() * self.annotations, config.useful_threads());
+        let threads = config.useful_threads();
+        let annotations = config.own_images() * self.annotations;
         let batch = BATCH_BYTES + config.own_images() * self.image + annotations;
         // A thread may be painting or making an image that is not on the shelf.
         let recent = if reuse.recent_images > 0 { (reuse.recent_images + threads) * self.largest_held } else { 0 };
@@ -77,7 +81,8 @@ impl Appetite {
         if between_epochs && self.all_held <= room {
             return Reuse { recent_images: 0, lasting_bytes: self.all_held };
         }
-        let (threads, images) = (config.useful_threads(), (room / self.largest_held.max(1) as u64) as usize);
+        let threads = config.useful_threads();
+        let images = (room / self.largest_held.max(1) as u64) as usize;
         // Threads run ahead of the oldest mosaic in hand by one image each.
         let wanted = if self.mosaic_reach > 0 { self.mosaic_reach + threads - 1 } else { 0 };
         let recent = Reuse { recent_images: wanted.min(images.saturating_sub(threads)), lasting_bytes: 0 };

@@ -56,7 +56,10 @@ impl Order {
         let wants_groups = !stream.steps.is_empty() && config.ragged.as_ref().is_some_and(|ragged| ragged.by_aspect);
         let by_aspect = shuffles.as_mut().filter(|_| wants_groups).map(|shuffles| {
             let mut queues = AspectQueues::default();
-            (0..stream.steps.start).for_each(|_| drop(queues.next_batch(shuffles, split, config.batch)));
+            // What waits in the queues depends on every earlier step, so a stream that starts late replays them.
+            for _ in 0..stream.steps.start {
+                queues.next_batch(shuffles, split, config.batch);
+            }
             queues
         });
         let mosaic_reach = augment.mosaic_reach(split.len(), config.batch) as u64;
@@ -65,7 +68,8 @@ impl Order {
 
     /// The images of `step`, which must follow that of the last call.
     pub(crate) fn keys(&mut self, split: &Split, step: u64) -> Vec<Key> {
-        let (first, batch) = (step.saturating_mul(self.batch as u64), self.batch);
+        let batch = self.batch;
+        let first = step.saturating_mul(batch as u64);
         let samples = match (&mut self.shuffles, &mut self.by_aspect) {
             (Some(shuffles), Some(queues)) => queues.next_batch(shuffles, split, batch),
             (Some(shuffles), None) => (first..).take(batch).map(|position| shuffles.sample_at(position)).collect(),

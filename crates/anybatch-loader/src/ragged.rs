@@ -51,13 +51,23 @@ impl Config {
         short_side.map_or_else(fitted, |&side| ragged.scaled(image, side))
     }
 
-    /// This configuration with the canvas of one image.
+    /// The size that `image` has in its batch at this draw, before any padding.
+    pub(crate) fn size_of(&self, image: Size, key: Key) -> Size {
+        match &self.ragged {
+            Some(ragged) if !ragged.short_sides.is_empty() => {
+                let drawn = key.dice(Purpose::Scale).index(ragged.short_sides.len());
+                ragged.scaled(image, ragged.short_sides[drawn])
+            }
+            _ => self.largest_size(image),
+        }
+    }
+
+    /// This configuration with the canvas of one image, in a run that makes `mosaics` or none.
     pub(crate) fn narrowed(&self, image: Size, key: Key, mosaics: bool) -> Cow<'_, Self> {
-        let Some(ragged) = &self.ragged else { return Cow::Borrowed(self) };
-        let canvas = match &ragged.short_sides[..] {
-            [] => self.largest_size(image),
-            sides => ragged.scaled(image, sides[key.dice(Purpose::Scale).index(sides.len())]),
-        };
+        if self.ragged.is_none() {
+            return Cow::Borrowed(self);
+        }
+        let canvas = self.size_of(image, key);
         // The canvas has the image's own shape, but a mosaic's other images must keep theirs.
         let fit = if mosaics { Fit::Inside(canvas) } else { Fit::Stretch };
         Cow::Owned(Self { canvas, fit, ragged: None, ..*self })

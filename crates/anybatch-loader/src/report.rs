@@ -62,9 +62,53 @@ impl Stopwatch<'_> {
     }
 }
 
+/// The consumer's time. It counts from the first batch, which nothing could have made ahead.
+#[derive(Default)]
+pub(crate) struct ConsumerClock {
+    /// When the first batch was handed over, moved on by the length of each pause since.
+    started: Option<Instant>,
+    paused: Option<Instant>,
+    waited: Duration,
+}
+
+impl ConsumerClock {
+    /// Only the first call counts.
+    pub(crate) fn start(&mut self) {
+        self.started.get_or_insert_with(Instant::now);
+    }
+
+    pub(crate) fn has_started(&self) -> bool {
+        self.started.is_some()
+    }
+
+    pub(crate) fn pause(&mut self) {
+        self.paused.get_or_insert_with(Instant::now);
+    }
+
+    pub(crate) fn resume(&mut self) {
+        if let (Some(started), Some(paused)) = (&mut self.started, self.paused.take()) {
+            *started += paused.elapsed();
+        }
+    }
+
+    pub(crate) fn add_wait(&mut self, wait: Duration) {
+        if self.has_started() {
+            self.waited += wait;
+        }
+    }
+
+    pub(crate) fn waited(&self) -> Duration {
+        self.waited
+    }
+
+    pub(crate) fn elapsed(&self) -> Duration {
+        self.started.map_or(Duration::ZERO, |started| self.paused.unwrap_or_else(Instant::now) - started)
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Report {
-    /// What the consumer has spent waiting since its first batch, which nothing could have made ahead, and all its time.
+    /// Since the consumer's first batch, and without its pauses: what it has spent waiting, and all its time.
     pub waited: Duration,
     pub elapsed: Duration,
     /// Wall time over all threads, in the order of [`Stage::ALL`].
@@ -93,5 +137,22 @@ impl fmt::Display for Report {
             let (work, remedy) = stage.work_and_remedy();
             write!(f, "; {work} takes {:.0}% of their time, so {remedy}", share * 100.0)
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_slowest_stage_is_blamed_only_for_a_notable_wait() {
+        let after_waiting = |seconds| Report {
+            waited: Duration::from_secs(seconds),
+            elapsed: Duration::from_secs(100),
+            stages: [1, 6, 1, 1, 1].map(Duration::from_secs),
+            threads: 2,
+        };
+        assert_eq!([9, 11].map(|seconds| after_waiting(seconds).culprit()), [None, Some(Stage::Decode)]);
+        assert!(after_waiting(11).to_string().contains("decoding images takes 60% of their time"));
     }
 }

@@ -10,6 +10,9 @@ use crate::geometry::{Affine, Rect, Xyxy, sides};
 use crate::masks::Mask;
 use crate::render::Recolour;
 
+/// A box whose edge is further than this many pixels from where it would be uncut has been cut, and not just rounded.
+const LEAST_CUT: f64 = 1e-3;
+
 /// One source image on the plane.
 #[derive(Clone, Debug)]
 pub(crate) struct Tile {
@@ -65,17 +68,17 @@ impl Scene {
     pub(crate) fn objects(&self, split: &Split) -> Vec<Placed> {
         let mut objects = Vec::new();
         for tile in &self.tiles {
-            let (sample, to_plane) = (split.sample(tile.sample), tile.source_to_plane());
-            let (window, to_canvas) =
-                (tile.crop.clip(to_plane.inverse().bounds(self.plane.xyxy())), to_plane.then(self.plane_to_canvas));
-            for (index, object) in sample.objects.iter().enumerate().filter(|(_, object)| object.role == Role::Ordinary)
-            {
+            let sample = split.sample(tile.sample);
+            let to_plane = tile.source_to_plane();
+            let to_canvas = to_plane.then(self.plane_to_canvas);
+            let window = tile.crop.clip(to_plane.inverse().bounds(self.plane.xyxy()));
+            let place_mask = |shape| Mask { shape, source: sample.size, window, to_canvas, canvas: self.canvas };
+            for (index, object) in sample.objects.iter().enumerate() {
                 let source = object.xyxy.map(f64::from);
-                if !tile.crop.holds_centre_of(source) {
+                if object.role != Role::Ordinary || !tile.crop.holds_centre_of(source) {
                     continue;
                 }
-                let (shape, canvas) = (sample.mask(index).cloned(), self.canvas);
-                let mask = shape.map(|shape| Mask { shape, source: sample.size, window, to_canvas, canvas });
+                let mask = sample.mask(index).cloned().map(place_mask);
                 let on_plane = self.plane.clip(to_plane.bounds(tile.crop.clip(source)));
                 let xyxy = self.box_on_canvas(on_plane, to_canvas.bounds(source), mask.as_ref());
                 objects.extend(xyxy.map(|xyxy| Placed { xyxy, class: object.class, mask }));
@@ -90,9 +93,12 @@ impl Scene {
         let mut on_canvas = Rect::of(self.canvas).clip(self.plane_to_canvas.bounds(on_plane));
         let has_area = |[left, top, right, bottom]: Xyxy| (left as f32) < right as f32 && (top as f32) < bottom as f32;
         // A rotation gives area to a box that the plane's edge had flattened, so both are checked.
-        (width * height > 0.0 && has_area(on_canvas)).then_some(())?;
+        let shows = width * height > 0.0 && has_area(on_canvas);
+        if !shows {
+            return None;
+        }
         // A box that is turned or cut is looser than its object, which a mask knows.
-        let is_cut = on_canvas.iter().zip(uncut).any(|(edge, uncut)| (edge - uncut).abs() > 1e-3);
+        let is_cut = on_canvas.iter().zip(uncut).any(|(edge, uncut)| (edge - uncut).abs() > LEAST_CUT);
         if let Some(mask) = mask.filter(|_| is_cut || !self.plane_to_canvas.keeps_axes()) {
             on_canvas = mask.bounds().filter(|&bounds| has_area(bounds))?;
         }

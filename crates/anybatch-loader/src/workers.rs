@@ -16,7 +16,7 @@ use crate::geometry::{Affine, Rect};
 use crate::pool::Part;
 use crate::random::Key;
 use crate::render::{Renderer, View};
-use crate::report::{Clocks, Stage};
+use crate::report::{Clocks, Stage, Stopwatch};
 use crate::scene::{Placed, Tile};
 
 /// With a [`Key`], the first three decide an image.
@@ -117,7 +117,10 @@ impl Drop for Workers {
 fn work(source: &Source, queue: &Queue) {
     let mut renderer = Renderer::default();
     while let Some(Job { key, mut canvas, extent, reply }) = queue.next() {
-        let outcome = make_image(source, key, &mut renderer, canvas.bytes(), extent);
+        let mut watch = source.clocks.start();
+        let make = || Ok(make_image(source, key, &mut renderer, canvas.bytes(), extent, &mut watch));
+        // Only a panic is blamed on this sample. An error names its own file, which in a mosaic may be another's.
+        let outcome = blame(source.split.sample(key.sample), make).flatten();
         // The last reply lets the loader reclaim the batch's pixels.
         drop(canvas);
         // Nobody listens once the loader is being dropped.
@@ -131,24 +134,24 @@ fn make_image(
     renderer: &mut Renderer,
     canvas: &mut [u8],
     extent: Option<Size>,
+    watch: &mut Stopwatch<'_>,
 ) -> Result<Annotations, LoadError> {
-    let Source { split, config, augment, clocks, .. } = source;
-    blame(split.sample(key.sample), || {
-        let mut watch = clocks.start();
-        if let Some(clips) = config.clips {
-            let sample = split.sample(key.sample);
-            let frame = Frame { canvas_to_source: Affine::IDENTITY, source: sample.size };
-            let annotations = Annotations { objects: Vec::new(), frame, size: clips.size_of(sample) };
-            return Ok(clips.render(sample, augment, key, renderer, canvas, &mut watch).map(|()| annotations));
-        }
-        let config = config.narrowed(split.sample(key.sample).size, key, augment.makes_mosaics());
-        let (scene, size) = (augment.draw(split, &config, key), config.canvas);
-        let annotations = Annotations { objects: scene.objects(split), frame: scene.frame(split), size };
-        watch.lap(Stage::Labels);
-        let extent = extent.unwrap_or(size);
-        let mut padded = View::whole(&mut canvas[..rgb_bytes(extent)], extent);
-        padded.fill_around(Some(Rect::of(size)), config.fill);
-        // An error from rendering already names its file, which in a mosaic may be another sample's.
-        Ok(renderer.render(&scene, source, &mut padded.part(Rect::of(size)), &mut watch).map(|()| annotations))
-    })?
+    let Source { split, config, augment, .. } = source;
+    let sample = split.sample(key.sample);
+    if let Some(clips) = config.clips {
+        clips.render(sample, augment, key, renderer, canvas, watch)?;
+        let frame = Frame { canvas_to_source: Affine::IDENTITY, source: sample.size };
+        return Ok(Annotations { objects: Vec::new(), frame, size: clips.size_of(sample) });
+    }
+    let config = config.narrowed(sample.size, key, augment.makes_mosaics());
+    let size = config.canvas;
+    let scene = augment.draw(split, &config, key);
+    let annotations = Annotations { objects: scene.objects(split), frame: scene.frame(split), size };
+    watch.lap(Stage::Labels);
+
+    let extent = extent.unwrap_or(size);
+    let mut padded = View::whole(&mut canvas[..rgb_bytes(extent)], extent);
+    padded.fill_around(Some(Rect::of(size)), config.fill);
+    renderer.render(&scene, source, &mut padded.part(Rect::of(size)), watch)?;
+    Ok(annotations)
 }

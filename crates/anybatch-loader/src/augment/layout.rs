@@ -70,6 +70,7 @@ pub(super) fn warp(augment: &Augment, plane: Rect, canvas: Size, dice: &mut Dice
 
 pub(super) fn flips(augment: &Augment, canvas: Size, dice: &mut Dice) -> Affine {
     let mut axis = |probability, side| if dice.chance(probability) { (-1.0, f64::from(side)) } else { (1.0, 0.0) };
-    let (x, y) = (axis(augment.flip, canvas.width), axis(augment.flip_vertical, canvas.height));
-    Affine::scaling(x.0, y.0).then(Affine::translation(x.1, y.1))
+    let (x_sign, x_shift) = axis(augment.flip, canvas.width);
+    let (y_sign, y_shift) = axis(augment.flip_vertical, canvas.height);
+    Affine::scaling(x_sign, y_sign).then(Affine::translation(x_shift, y_shift))
 }

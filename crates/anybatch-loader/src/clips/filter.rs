@@ -5,6 +5,8 @@ use anybatch_dataset::{Clip, Size};
 use crate::geometry::Rect;
 
 const SCALE: i64 = Clip::SCALE as i64;
+/// Keys' kernel reaches two pixels each way.
+const CUBIC_TAPS: f64 = 4.0;
 const BLUR_SIGMA: f64 = 1.6;
 const BLUR_TAPS: f64 = 12.0;
 
@@ -43,7 +45,8 @@ struct Kernel {
 impl Kernel {
     /// Beyond its edges the image is mirrored, edge pixel included, as MATLAB does.
     fn taps(&self, outputs: std::ops::Range<i64>, side: i64) -> Taps {
-        let (count, mut pairs) = (self.width as usize, Vec::new());
+        let count = self.width as usize;
+        let mut pairs = Vec::new();
         for output in outputs {
             let centre = (output as f64 + 0.5) * self.step - 0.5;
             let sources = ((centre - self.width / 2.0).ceil() as i64..).take(count);
@@ -83,7 +86,9 @@ impl Filter {
     pub(super) fn shrink(self, rgb: &[u8], size: Size, part: Rect, output: &mut [u8]) {
         let step = SCALE as f64;
         let kernel = match self {
-            Self::Bicubic => Kernel { step, width: 4.0 * step, weight: |distance| cubic(distance / SCALE as f64) },
+            Self::Bicubic => {
+                Kernel { step, width: CUBIC_TAPS * step, weight: |distance| cubic(distance / SCALE as f64) }
+            }
             Self::Blur => {
                 Kernel { step, width: BLUR_TAPS, weight: |distance| (-0.5 * (distance / BLUR_SIGMA).powi(2)).exp() }
             }
@@ -99,7 +104,7 @@ pub fn enlarged(size: Size) -> Size {
 /// MATLAB's bicubic enlargement, which a model is scored beside.
 pub fn enlarge(rgb: &[u8], size: Size) -> Vec<u8> {
     let mut output = vec![0; rgb.len() * (SCALE * SCALE) as usize];
-    let kernel = Kernel { step: 1.0 / SCALE as f64, width: 4.0, weight: cubic };
+    let kernel = Kernel { step: 1.0 / SCALE as f64, width: CUBIC_TAPS, weight: cubic };
     kernel.apply(rgb, size.width, size, Rect::of(enlarged(size)), &mut output);
     output
 }

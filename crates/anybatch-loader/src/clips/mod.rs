@@ -45,6 +45,13 @@ impl Turn {
     }
 }
 
+/// The frame at `place` in the window around `centre`. Past either end, a clip runs backwards.
+fn frame_at(centre: usize, place: usize, frames: usize) -> usize {
+    let last = frames - 1;
+    let from_start = (centre + place).abs_diff(Clip::WINDOW / 2);
+    last - last.abs_diff(from_start)
+}
+
 impl Clips {
     /// A sample has the bytes of this many small frames.
     pub const LAYERS: usize = Clip::WINDOW + (Clip::SCALE * Clip::SCALE) as usize;
@@ -62,7 +69,8 @@ impl Clips {
 
     /// The middle frame, the part of the small frames, and how it is turned.
     fn draw(&self, sample: Sample<'_>, clip: &Clip, augment: &Augment, key: Key) -> (usize, Rect, Turn) {
-        let (whole, mut flips) = (Clip::low_size(sample.size), key.dice(Purpose::Flip));
+        let whole = Clip::low_size(sample.size);
+        let mut flips = key.dice(Purpose::Flip);
         let [across, down, transpose] =
             [augment.flip, augment.flip_vertical, augment.transpose].map(|p| flips.chance(p));
         let turn = Turn { mirror: [across, down], transpose };
@@ -86,13 +94,12 @@ impl Clips {
     ) -> Result<(), LoadError> {
         let clip = sample.clip.expect("a loader of clips has a split of clips");
         let (centre, part, turn) = self.draw(sample, clip, augment, key);
-        let (layer, small) = (rgb_bytes(part.size()), Clip::low_size(sample.size));
+        let layer = rgb_bytes(part.size());
         let (lows, high) = output[..Self::LAYERS * layer].split_at_mut(Clip::WINDOW * layer);
         let mut shrunk = Scratch::default();
         for (place, low) in lows.chunks_mut(layer).enumerate() {
-            // Past an end, the clip runs backwards.
-            let (last, unbounded) = (clip.high.len() - 1, (centre + place).abs_diff(Clip::WINDOW / 2));
-            let (frame, is_centre) = (last - last.abs_diff(unbounded), place == Clip::WINDOW / 2);
+            let frame = frame_at(centre, place, clip.high.len());
+            let is_centre = place == Clip::WINDOW / 2;
             if is_centre || self.filter.is_some() {
                 let file = Sample::new(&clip.high[frame], sample.size, &[]);
                 blame(file, || {
@@ -109,6 +116,7 @@ impl Clips {
                 })?;
             }
             if self.filter.is_none() {
+                let small = Clip::low_size(sample.size);
                 let file = Sample::new(&clip.low[frame], small, &[]);
                 blame(file, || renderer.rgb(file, watch).map(|rgb| turn.copy(rgb, small.width, part, low)))?;
             }

@@ -36,7 +36,7 @@ impl Decoder {
         } else {
             (Layout::Rgb, raster::decode(Cursor::new(file), sample, &mut self.stored)?)
         };
-        if !is_ready(colour, sample) {
+        if !is_upright_rgb(colour, sample) {
             let upright = self.upright.take(rgb_bytes(sample.size));
             upright::convert(bytes, colour, sample, upright)?;
             bytes = upright;
@@ -66,8 +66,12 @@ fn read<'a>(sample: Sample<'_>, buffer: &'a mut Scratch) -> io::Result<&'a [u8]>
     file.read_exact(bytes).map(|()| &*bytes)
 }
 
-fn is_ready(colour: ColorType, sample: Sample<'_>) -> bool {
+fn is_upright_rgb(colour: ColorType, sample: Sample<'_>) -> bool {
     colour == ColorType::Rgb8 && sample.orientation == 1
+}
+
+fn upright_bytes(colour: ColorType, sample: Sample<'_>) -> usize {
+    if is_upright_rgb(colour, sample) { 0 } else { rgb_bytes(sample.size) }
 }
 
 /// Comes before any allocation for pixels, so a header cannot ask for more than was planned.
@@ -95,22 +99,30 @@ impl Footprint {
         // A file that cannot be opened, or has a bad header, fails as early when it is decoded.
         let Ok((file, length)) = open(sample) else { return Self::default() };
         let mut reader = BufReader::new(file);
-        let header = if reader.fill_buf().is_ok_and(jpeg::is_jpeg) {
-            let header = jpeg::layout_and_codec_bytes(reader, sample);
-            header.map(|(layout, codec)| (layout.bytes(sample.size), ColorType::Rgb8, codec))
+        let decoding = if reader.fill_buf().is_ok_and(jpeg::is_jpeg) {
+            Self::of_jpeg(reader, sample)
         } else {
-            let header = match sample.record {
-                // These codecs seek from the start of the file.
-                Some(_) => read(sample, &mut Scratch::default())
-                    .ok()
-                    .and_then(|image| raster::colour_and_codec_bytes(Cursor::new(image), length)),
-                None => raster::colour_and_codec_bytes(reader, length),
-            };
-            let bytes = |colour: ColorType| sample.size.pixels() as usize * usize::from(colour.bytes_per_pixel());
-            header.map(|(colour, codec)| (bytes(colour), colour, codec))
+            Self::of_raster(reader, length, sample)
         };
-        let Some((stored, colour, codec)) = header else { return Self { file: length, ..Self::default() } };
-        Self { file: length, stored, upright: if is_ready(colour, sample) { 0 } else { rgb_bytes(sample.size) }, codec }
+        Self { file: length, ..decoding.unwrap_or_default() }
+    }
+
+    fn of_jpeg(reader: BufReader<File>, sample: Sample<'_>) -> Option<Self> {
+        let (layout, codec) = jpeg::layout_and_codec_bytes(reader, sample)?;
+        let upright = upright_bytes(ColorType::Rgb8, sample);
+        Some(Self { stored: layout.bytes(sample.size), upright, codec, ..Self::default() })
+    }
+
+    fn of_raster(reader: BufReader<File>, length: usize, sample: Sample<'_>) -> Option<Self> {
+        let (colour, codec) = if sample.record.is_some() {
+            // These codecs seek from the start of the file, where a record's image is not.
+            let mut image = Scratch::default();
+            raster::colour_and_codec_bytes(Cursor::new(read(sample, &mut image).ok()?), length)?
+        } else {
+            raster::colour_and_codec_bytes(reader, length)?
+        };
+        let stored = sample.size.pixels() as usize * usize::from(colour.bytes_per_pixel());
+        Some(Self { stored, upright: upright_bytes(colour, sample), codec, ..Self::default() })
     }
 
     /// The bytes of one image's picture.

@@ -6,7 +6,7 @@ mod scale;
 mod view;
 mod warp;
 
-use anybatch_dataset::{Sample, Size};
+use anybatch_dataset::Sample;
 
 pub(crate) use recolour::{Overflow, Recolour};
 pub(crate) use scale::scaler_bytes;
@@ -14,12 +14,12 @@ use scale::{Scaler, Scaling};
 use view::Patch;
 pub(crate) use view::View;
 
-use crate::cache::Stamp;
+use crate::cache::{Name, Stamp};
 use crate::config::rgb_bytes;
 use crate::decode::Decoder;
 use crate::error::{LoadError, blame};
 use crate::geometry::Rect;
-use crate::picture::{Layout, Picture};
+use crate::picture::{Held, Layout, Picture};
 use crate::pool::Scratch;
 use crate::report::{Stage, Stopwatch};
 use crate::scene::{Scene, Tile};
@@ -70,12 +70,12 @@ impl Renderer {
 
     /// A whole image at its own size.
     pub(crate) fn rgb(&mut self, sample: Sample<'_>, watch: &mut Stopwatch<'_>) -> Result<&[u8], String> {
-        let Picture { bytes, layout, size } = self.decoder.decode(sample, watch)?;
-        if layout == Layout::Rgb {
-            return Ok(bytes);
+        let picture = self.decoder.decode(sample, watch)?;
+        if picture.layout == Layout::Rgb {
+            return Ok(picture.bytes);
         }
-        let (rgb, picture) = (self.painter.staging.take(rgb_bytes(size)), Picture { bytes, layout, size });
-        self.painter.scaler.scale(picture, &Scaling::whole(size, size), &mut View::whole(rgb, size));
+        let rgb = self.painter.staging.take(rgb_bytes(picture.size));
+        self.painter.scaler.scale_whole(picture, picture.size, rgb);
         Ok(rgb)
     }
 
@@ -90,29 +90,27 @@ impl Renderer {
         watch: &mut Stopwatch<'_>,
     ) -> Result<(), String> {
         let Self { decoder, painter } = self;
-        let sample: Sample<'_> = source.split.sample(tile.sample);
-        let (cache, fitted) = (&source.cache, source.lasting_size(tile));
+        let Source { split, cache, .. } = source;
+        let sample = split.sample(tile.sample);
+        let scaled_to = source.lasting_size(tile);
+        let name = Name { sample: tile.sample, scaled_to };
         let stamp = cache.is_open().then(|| Stamp::of(sample)).flatten();
-        let mut held = stamp.and_then(|stamp| cache.get(tile.sample, fitted, stamp, is_wanted_soon));
+        let mut held = stamp.and_then(|stamp| cache.get(name, stamp, is_wanted_soon));
         if held.is_none() {
             let picture = decoder.decode(sample, watch)?;
-            let (layout, size) = fitted.map_or((picture.layout, picture.size), |size| (Layout::Rgb, size));
-            held = stamp.and_then(|stamp| {
-                cache.offer(tile.sample, fitted, stamp, layout.bytes(size), is_wanted_soon, |held| match fitted {
-                    Some(size) => {
-                        let mut whole = View::whole(held.prepare(layout, size), size);
-                        painter.scaler.scale(picture, &Scaling::whole(picture.size, size), &mut whole);
-                    }
-                    None => held.prepare(layout, size).copy_from_slice(picture.bytes),
-                })
-            });
+            let bytes = scaled_to.map_or(picture.layout.bytes(picture.size), rgb_bytes);
+            let fill = |held: &mut Held| match scaled_to {
+                Some(size) => painter.scaler.scale_whole(picture, size, held.prepare(Layout::Rgb, size)),
+                None => held.prepare(picture.layout, picture.size).copy_from_slice(picture.bytes),
+            };
+            held = stamp.and_then(|stamp| cache.offer(name, stamp, bytes, is_wanted_soon, fill));
             watch.lap(Stage::Scale);
-            if held.is_none() {
-                target.inspect(|target| painter.paint(picture, tile.crop, target, canvas, watch));
+            if let (None, Some(target)) = (&held, &target) {
+                painter.paint(picture, tile.crop, target, canvas, watch);
             }
         }
-        if let Some((held, target)) = held.zip(target) {
-            painter.paint(held.picture(), fitted.map_or(tile.crop, Rect::of), &target, canvas, watch);
+        if let (Some(held), Some(target)) = (&held, &target) {
+            painter.paint(held.picture(), scaled_to.map_or(tile.crop, Rect::of), target, canvas, watch);
         }
         Ok(())
     }
@@ -152,7 +150,7 @@ impl Painter {
             let (left, top) = (crop.left + shown.left - tile.place.left, crop.top + shown.top - tile.place.top);
             Patch::of(picture.bytes, picture.size, Rect::at(left, top, shown.size()))
         } else {
-            let size: Size = shown.size();
+            let size = shown.size();
             let staged = self.staging.take(rgb_bytes(size));
             scale_into(&mut View::whole(staged, size), [false; 2]);
             Patch::of(staged, size, Rect::of(size))

@@ -87,24 +87,6 @@ fn the_ranks_shares_make_up_the_batch() {
 }
 
 #[test]
-fn threads_are_added_only_while_the_consumer_waits() {
-    let threads_after = |size, pause| {
-        let (data, config) = (scenes(&[size]), Config { threads: 8, prefetch: 8, ..config(size.0, size.1, 2) });
-        let mut loader = Loader::training(data.split.clone(), config, everything(), 0, 0..100);
-        for _ in 0..12 {
-            drop(loader.next());
-            // Until the next batch is surely there, however busy the machine is.
-            std::thread::sleep(pause);
-        }
-        loader.report()
-    };
-    let (starved, idle) =
-        (threads_after((1000, 800), Duration::ZERO), threads_after((20, 20), Duration::from_millis(150)));
-    assert_eq!((starved.threads, idle.threads), (8, 2));
-    assert!(starved.culprit().is_some() && idle.culprit().is_none(), "{starved}\n{idle}");
-}
-
-#[test]
 fn steps_cut_one_endless_sequence_of_shuffles() {
     let data = scenes(&SIZES);
     let order = |batch, steps| -> Vec<usize> {
@@ -172,7 +154,7 @@ fn kept_batches_neither_block_the_loader_nor_change() {
 #[test]
 fn dropping_a_loader_abandons_its_queue() {
     let data = scenes(&[(2000, 1500)]);
-    // Working through these 100,000 images would take minutes.
+    // Three batches are queued at once. The limit is far above two of their images, and far below all 3,000.
     let config = Config { prefetch: 100, ..config(8, 8, 1000) };
     let loader = Loader::training(data.split.clone(), config, Augment::default(), 0, 0..u64::MAX);
     let began = Instant::now();

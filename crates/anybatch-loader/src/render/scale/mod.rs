@@ -32,7 +32,7 @@ pub(super) struct Scaling {
 }
 
 impl Scaling {
-    pub(super) fn whole(from: Size, to: Size) -> Self {
+    fn whole(from: Size, to: Size) -> Self {
         Self { crop: Rect::of(from), place: Rect::of(to), shown: Rect::of(to), mirror: [false; 2] }
     }
 
@@ -78,6 +78,11 @@ pub(super) struct Scaler {
 }
 
 impl Scaler {
+    /// Fills `rgb`, an image of `size`, with all of `picture`.
+    pub(super) fn scale_whole(&mut self, picture: Picture<'_>, size: Size, rgb: &mut [u8]) {
+        self.scale(picture, &Scaling::whole(picture.size, size), &mut View::whole(rgb, size));
+    }
+
     /// `target` has the size of `scaling.shown`.
     pub(super) fn scale(&mut self, picture: Picture<'_>, scaling: &Scaling, target: &mut View<'_>) {
         let Self { kernels, columns, blended, gathered } = self;
@@ -94,7 +99,9 @@ impl Scaler {
             lengthen(row, target.size.width as usize * channels);
         }
         let mut resample = |plane: &[u8], down: &Axis, y: usize, columns: &Columns, output: &mut [u8]| {
-            let (stride, (upper, weight), used) = (plane.len() / down.samples, down.tap(y), columns.used.clone());
+            let stride = plane.len() / down.samples;
+            let (upper, weight) = down.tap(y);
+            let used = columns.used.clone();
             let [upper, lower] =
                 [upper, (upper + 1).min(down.samples - 1)].map(|row| &plane[row * stride..][used.clone()]);
             (kernels.blend)(upper, lower, weight, &mut blended[used]);
@@ -123,7 +130,11 @@ impl Scaler {
 /// An upper bound on what a scaler allocates. Its tables may double as they grow.
 pub(crate) fn scaler_bytes(source: Size, target: Size) -> usize {
     let (source, target) = (source.width as usize + SLACK, target.width as usize + SLACK);
-    3 * source + 9 * target + 2 * 4 * target * taps::OUTPUT_BYTES
+    let blended = 3 * source;
+    let gathered = 3 * 3 * target;
+    // Three output bytes a pixel in the table for RGB, and one in that for chroma.
+    let tables = (3 + 1) * target * taps::OUTPUT_BYTES;
+    blended + gathered + 2 * tables
 }
 
 #[cfg(test)]
