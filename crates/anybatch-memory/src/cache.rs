@@ -39,7 +39,8 @@ pub fn measure_once(
 ) -> Result<Measurements> {
     let subject =
         format!("{} {subject} {} {}", env!("CARGO_PKG_VERSION"), request.backing.folder.display(), bypasses_cache());
-    let (path, loaded) = (path_of(folder, &subject), workload.usage()?);
+    let path = path_of(folder, &subject);
+    let loaded = workload.usage()?;
     let stored = fs::read(&path).ok().and_then(|bytes| serde_json::from_slice::<Entry>(&bytes).ok());
     if let Some(entry) = stored.filter(|entry| entry.subject == subject) {
         return Ok(Measurements {

@@ -8,6 +8,8 @@ use crate::{Bytes, Coupling, Error, Measurements, Method, Plan, Request, Result,
 const NOTABLY_SLOWER: f64 = 1.1;
 /// After a repeated failure, a step gets this share of the room that it had.
 const RETREAT_TO: f64 = 0.7;
+/// Tensors are refused this far below the budget. The rest of [`SAFETY`] is theirs, if a plan was too hopeful.
+const REFUSAL_MARGIN: u64 = SAFETY / 3;
 
 pub struct Fitting {
     /// Its budget is what plans are made for, which retreats lower.
@@ -76,7 +78,7 @@ impl Fitting {
     /// While enforced, a CPU tensor that would pass the budget fails to allocate, and can be recovered from.
     pub fn enforce(&self, enforced: bool) {
         if let Some(lease) = &self.lease {
-            lease.set_limits(self.request.ceiling(), enforced.then(|| self.budget.saturating_sub(SAFETY / 3)));
+            lease.set_limits(self.request.ceiling(), enforced.then(|| self.budget.saturating_sub(REFUSAL_MARGIN)));
         }
     }
 
@@ -91,24 +93,24 @@ impl Fitting {
         self.failures_in_a_row = 0;
     }
 
-    fn is_first_failure(&mut self) -> bool {
+    fn note_failure(&mut self) {
         allocator::trim();
         self.failures_in_a_row += 1;
-        self.failures_in_a_row == 1
     }
 
     /// After a step ran out of memory: frees caches the first time, and then plans for less and less.
     /// `usage` is what is in use now, with the step undone.
     pub fn retreat(&mut self, usage: u64, cause: &str) -> Result<()> {
-        if self.is_first_failure() {
+        self.note_failure();
+        if self.failures_in_a_row == 1 {
             return Ok(());
         }
         // The process may have grown since it was measured.
         self.measured.fixed = self.measured.fixed.max(usage.saturating_sub(self.request.set_aside));
         let unforced = self.request.unforced();
-        let (base, smallest) = (self.measured.fixed + unforced.set_aside, unforced.smallest_budget(&self.measured));
+        let base = unforced.base(&self.measured);
         let room = (self.plan.peak_bytes.saturating_sub(base) as f64 * RETREAT_TO) as u64;
-        let budget = (base + room + SAFETY).max(smallest);
+        let budget = (base + room + SAFETY).max(unforced.smallest_budget(&self.measured));
         if budget >= self.request.budget {
             return Err(self.exhausted(cause));
         }
@@ -119,11 +121,14 @@ impl Fitting {
 
     /// The same after evaluation ran out.
     pub fn retreat_in_evaluation(&mut self, cause: &str) -> Result<()> {
-        match (self.is_first_failure(), self.plan.eval_batch) {
-            (true, _) => {}
-            (false, 1) => return Err(self.exhausted(cause)),
-            (false, images) => self.plan.eval_batch = images / 2,
+        self.note_failure();
+        if self.failures_in_a_row == 1 {
+            return Ok(());
         }
+        if self.plan.eval_batch == 1 {
+            return Err(self.exhausted(cause));
+        }
+        self.plan.eval_batch /= 2;
         Ok(())
     }
 

@@ -23,7 +23,8 @@ pub trait Gauge: Send + Sync {
 const SAMPLE_EVERY: Duration = Duration::from_millis(1);
 /// The most that a process is taken to grow by between two such samples.
 const GROWTH_A_SAMPLE: u64 = 8 * MIB;
-const LONGEST_PAUSE: u32 = 200;
+/// In intervals of [`SAMPLE_EVERY`].
+const LONGEST_PAUSE: u64 = 200;
 
 /// This process's resident set.
 ///
@@ -41,6 +42,7 @@ struct Shared {
     highest_outside: AtomicU64,
     /// From a mark until its rise is asked for.
     is_watched: AtomicBool,
+    /// Set before the sampler reads `is_watched`, so that a mark is either seen or wakes it.
     is_pausing: AtomicBool,
 }
 
@@ -63,10 +65,19 @@ fn sample_until_dropped(shared: &Weak<Shared>) {
             shared.is_pausing.store(false, Ordering::SeqCst);
             thread::sleep(SAMPLE_EVERY);
         } else {
-            thread::park_timeout(
-                SAMPLE_EVERY * (reading.headroom / GROWTH_A_SAMPLE).clamp(1, LONGEST_PAUSE.into()) as u32,
-            );
+            let intervals = (reading.headroom / GROWTH_A_SAMPLE).clamp(1, LONGEST_PAUSE);
+            thread::park_timeout(SAMPLE_EVERY * intervals as u32);
         }
+    }
+}
+
+fn start_sampler(shared: Weak<Shared>) -> Result<thread::Thread> {
+    match thread::Builder::new().name("anybatch-gauge".into()).spawn(move || sample_until_dropped(&shared)) {
+        Ok(sampler) => Ok(sampler.thread().clone()),
+        Err(error) => Err(Error::Refused(format!(
+            "cannot start the thread that watches this process's memory: {error}; raise the limit on threads \
+             (ulimit -u, or the container's limit on processes)"
+        ))),
     }
 }
 
@@ -77,13 +88,13 @@ fn unreadable(error: io::Error) -> Error {
 
 impl HostGauge {
     pub fn new() -> Result<Self> {
-        let statm = File::open("/proc/self/statm").map_err(unreadable)?;
-        let (highest_outside, is_watched, is_pausing) = Default::default();
-        Ok(Self {
-            shared: Arc::new(Shared { statm, highest_outside, is_watched, is_pausing }),
-            marked: None,
-            sampler: None,
-        })
+        let shared = Shared {
+            statm: File::open("/proc/self/statm").map_err(unreadable)?,
+            highest_outside: AtomicU64::new(0),
+            is_watched: AtomicBool::new(false),
+            is_pausing: AtomicBool::new(false),
+        };
+        Ok(Self { shared: Arc::new(shared), marked: None, sampler: None })
     }
 }
 
@@ -101,12 +112,7 @@ impl Gauge for HostGauge {
         match &self.sampler {
             Some(sampler) if self.shared.is_pausing.swap(false, Ordering::SeqCst) => sampler.unpark(),
             Some(_) => {}
-            None => {
-                let (shared, sampler) =
-                    (Arc::downgrade(&self.shared), thread::Builder::new().name("anybatch-gauge".into()));
-                self.sampler =
-                    Some(sampler.spawn(move || sample_until_dropped(&shared)).map_err(unreadable)?.thread().clone());
-            }
+            None => self.sampler = Some(start_sampler(Arc::downgrade(&self.shared))?),
         }
         Ok(())
     }
@@ -122,17 +128,28 @@ impl Gauge for HostGauge {
 
 #[cfg(test)]
 mod tests {
+    use std::time::Instant;
+
     use super::*;
+
+    /// A busy machine may keep the sampler from running for a long while.
+    fn wait_until(what: &str, condition: impl Fn() -> bool) {
+        let started = Instant::now();
+        while !condition() {
+            assert!(started.elapsed() < Duration::from_mins(1), "the sampler never {what}");
+            thread::sleep(SAMPLE_EVERY);
+        }
+    }
 
     #[test]
     fn sees_memory_that_came_and_went() {
         let mut gauge = HostGauge::new().unwrap();
         gauge.mark().and_then(|()| gauge.rise()).unwrap();
-        // The sampler is pausing by now.
-        thread::sleep(Duration::from_millis(20));
+        wait_until("paused", || gauge.shared.is_pausing.load(Ordering::SeqCst));
         gauge.mark().unwrap();
+        let enough = gauge.marked.unwrap().outside.private + 150 * MIB;
         let block = std::hint::black_box(vec![1_u8; 200 << 20]);
-        thread::sleep(Duration::from_millis(300));
+        wait_until("saw the block", || gauge.shared.highest_outside.load(Ordering::Relaxed) > enough);
         drop(block);
         assert!(gauge.rise().unwrap() > 150 * MIB);
     }

@@ -47,8 +47,9 @@ pub fn peak_resident() -> u64 {
     kibibyte_field("/proc/self/status", "VmHWM:").unwrap_or(0)
 }
 
-fn within_cgroups(machine: &str, of_level: fn(&Path) -> Option<u64>) -> u64 {
-    let machine = kibibyte_field("/proc/meminfo", machine).unwrap_or(u64::MAX);
+/// The least of the machine's figure, and of what `of_level` reads from each control group's folder.
+fn within_cgroups(meminfo_field: &str, of_level: fn(&Path) -> Option<u64>) -> u64 {
+    let machine = kibibyte_field("/proc/meminfo", meminfo_field).unwrap_or(u64::MAX);
     let membership = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     machine.min(least_of_cgroups(Path::new("/sys/fs/cgroup"), &membership, of_level).unwrap_or(u64::MAX))
 }

@@ -1,6 +1,6 @@
 //! Memory budgets, the planner that fits a step into one, and the pager that keeps it there.
 
-pub mod allocator;
+mod allocator;
 mod bytes;
 mod cache;
 mod duration;
@@ -15,6 +15,7 @@ mod planner;
 mod profile;
 mod ranges;
 
+pub use allocator::Lease;
 pub use bytes::{Bytes, MIB};
 pub use cache::measure_once;
 pub use duration::duration;

@@ -22,7 +22,7 @@ pub enum Strategy {
 }
 
 impl Strategy {
-    pub const NAMES: [&str; 4] = ["whole", "split", "recompute", "page"];
+    const NAMES: [&str; 4] = ["whole", "split", "recompute", "page"];
 }
 
 impl fmt::Display for Strategy {

@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 /// Neighbours are merged, so no two ranges touch.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(crate) struct FreeRanges {
+    /// Start to length.
     by_start: BTreeMap<u64, u64>,
     /// Length, then start.
     by_length: BTreeSet<(u64, u64)>,

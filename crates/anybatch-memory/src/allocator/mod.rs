@@ -44,6 +44,9 @@ fn room(pool: &Pool, ceiling: u64, limit: Option<u64>) -> Room {
     Room { mapped: ceiling.saturating_sub(outside), live: limit.unwrap_or(u64::MAX).saturating_sub(outside) }
 }
 
+/// # Safety
+///
+/// As for `posix_memalign`, except that the block must go back through [`pooled_free`].
 #[expect(unsafe_code)]
 unsafe extern "C" fn pooled_memalign(out: *mut *mut c_void, alignment: usize, bytes: usize) -> c_int {
     if bytes as u64 >= SMALLEST_PAGE
@@ -61,6 +64,9 @@ unsafe extern "C" fn pooled_memalign(out: *mut *mut c_void, alignment: usize, by
     unsafe { libc::posix_memalign(out, alignment, bytes) }
 }
 
+/// # Safety
+///
+/// As for `free`, except that the block may also be the pool's.
 #[expect(unsafe_code)]
 unsafe extern "C" fn pooled_free(block: *mut c_void) {
     if !block.is_null() && block.addr().is_multiple_of(ALIGNMENT) {
@@ -95,6 +101,7 @@ extern "C" fn after_fork_in_child() {
     }
 }
 
+/// Returns whether PyTorch's allocations now come here.
 #[expect(unsafe_code)]
 fn install() -> bool {
     if env::var_os("ANYBATCH_ALLOCATOR").is_some_and(|name| name == "system") {
@@ -123,7 +130,8 @@ impl Lease {
             glibc::return_freed_blocks();
         }
         let mut state = state();
-        (state.leases, state.ceiling) = (state.leases + 1, ceiling);
+        state.leases += 1;
+        state.ceiling = ceiling;
         Self(())
     }
 
@@ -153,7 +161,7 @@ pub(crate) fn lift_limit() {
 }
 
 /// Returns all free memory to the kernel.
-pub fn trim() {
+pub(crate) fn trim() {
     let pool = &mut state().pool;
     pool.shrink_to(0);
     pool.highest = pool.live;
@@ -202,7 +210,7 @@ mod glibc {
     /// Micro-batches take turns, but each one's thread would get an arena, and keep there what it has freed: up to
     /// 64 MiB at the top, which no trimming returns.
     pub(super) fn share_arenas() {
-        // SAFETY: as below.
+        // SAFETY: mallopt takes the allocator's lock and only sets parameters.
         unsafe { libc::mallopt(libc::M_ARENA_MAX, 2) };
     }
 

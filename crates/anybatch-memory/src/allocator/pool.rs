@@ -9,8 +9,10 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use crate::ranges::FreeRanges;
 
 const HUGE_PAGE: u64 = 2 << 20;
-/// Beyond the most that has been in use, the pool may keep this share of it in ranges that fit nothing just now.
+/// Beyond the most that has been in use, the pool may keep one part in this many in ranges that fit nothing just now.
 const SLACK: u64 = 10;
+/// No address space has room for a block this long, and below it sums of lengths cannot overflow.
+const TOO_LONG: u64 = 1 << 48;
 /// Mapped with each range and given back at once. Under a process limit, a tensor is then refused, which can be
 /// recovered from, while there is still room for the small allocations whose failure would abort.
 const HEADROOM: u64 = 64 << 20;
@@ -34,7 +36,8 @@ fn unmap(start: u64, length: u64) {
 /// Maps memory that starts on a huge page, and makes all of it resident, so that the pool's count is the kernel's.
 #[expect(unsafe_code)]
 fn map(length: u64) -> Option<u64> {
-    let (padded, access) = (length + HUGE_PAGE + HEADROOM, ProtFlags::READ | ProtFlags::WRITE);
+    let padded = length + HUGE_PAGE + HEADROOM;
+    let access = ProtFlags::READ | ProtFlags::WRITE;
     // SAFETY: a new anonymous mapping overlaps nothing.
     let mapping = unsafe { mm::mmap_anonymous(ptr::null_mut(), padded as usize, access, MapFlags::PRIVATE) }.ok()?;
     let first = mapping.expose_provenance() as u64;
@@ -61,7 +64,7 @@ pub(super) struct Room {
     pub(super) live: u64,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(super) struct Pool {
     free: FreeRanges,
     /// Start to length.
@@ -70,7 +73,7 @@ pub(super) struct Pool {
     pub(super) mapped: u64,
     /// Bytes in blocks.
     pub(super) live: u64,
-    /// The most that `live` has been since these were last reset.
+    /// The most that `live` has been since the last trim, and since the gauge's last mark.
     pub(super) highest: u64,
     pub(super) highest_since_mark: u64,
 }
@@ -82,7 +85,7 @@ impl Pool {
 
     /// `room` is asked only if no free range will do.
     pub(super) fn allocate(&mut self, bytes: u64, room: impl FnOnce(&Self) -> Room) -> Option<u64> {
-        let length = bytes.checked_next_multiple_of(page_size()).filter(|&length| length < 1 << 48)?;
+        let length = bytes.checked_next_multiple_of(page_size()).filter(|&length| length < TOO_LONG)?;
         let start = if let Some(start) = self.free.take(length) {
             start
         } else {
@@ -102,8 +105,8 @@ impl Pool {
     fn grow(&mut self, length: u64, room: u64) -> Option<u64> {
         let highest = self.highest.max(self.live + length);
         let most = room.min(highest + highest / SLACK + 4 * HUGE_PAGE);
-        let rounded = Some(length.next_multiple_of(HUGE_PAGE)).filter(|rounded| self.live + rounded <= most);
-        let wanted = rounded.unwrap_or(length);
+        let rounded = length.next_multiple_of(HUGE_PAGE);
+        let wanted = if self.live + rounded <= most { rounded } else { length };
         self.shrink_to(most.saturating_sub(wanted));
         let start = map(wanted).or_else(|| {
             self.shrink_to(0);

@@ -43,7 +43,10 @@ pub(super) fn find<const N: usize>(library: &CStr, functions: [&str; N]) -> Opti
     fs::read_to_string("/proc/self/maps").ok()?.lines().find(|line| line.ends_with(&*real_path.to_string_lossy()))?;
     let bytes = fs::read(path).ok()?;
     let file = ElfFile64::<NativeEndian>::parse(&*bytes).ok()?;
-    let (symbols, endian, page) = (file.dynamic_symbol_table()?, file.endian(), rustix::param::page_size() as u64);
+    let symbols = file.dynamic_symbol_table()?;
+    let endian = file.endian();
+    let page = rustix::param::page_size() as u64;
+    // The dynamic loader rounds the end of the protected segment down to a page.
     let is_read_only = |offset: u64| {
         file.elf_program_headers().iter().any(|header| {
             let (start, end) = (header.p_vaddr(endian), header.p_vaddr(endian) + header.p_memsz(endian));

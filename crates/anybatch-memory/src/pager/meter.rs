@@ -11,10 +11,12 @@ pub(super) struct Meter {
     pub(super) profile: Profile,
     /// Bytes of the storages that the probe has made and not freed, wherever they are now, apart from `weights`.
     pub(super) live: u64,
+    /// Bytes alive in storages too small to page.
     live_small: u64,
     /// The pages that are shaped by the weights, and their bytes.
     weights: HashSet<PageId>,
     live_weights: u64,
+    /// Bytes of the present operation's inputs, apart from `weights`.
     inputs: u64,
     started: Option<Instant>,
     ended: Option<Instant>,
@@ -37,7 +39,11 @@ impl Meter {
     pub(super) fn end_operation(&mut self, first: PageId, outputs: &[u64], rise: u64) {
         let (mut made, mut weights) = (0, 0);
         for (id, &bytes) in (first..).zip(outputs) {
-            *(if self.weights.contains(&id) { &mut weights } else { &mut made }) += bytes;
+            if self.weights.contains(&id) {
+                weights += bytes;
+            } else {
+                made += bytes;
+            }
             self.live_small += if bytes < SMALLEST_PAGE { bytes } else { 0 };
         }
         let surge = rise.saturating_sub(weights).max(made);
@@ -56,7 +62,11 @@ impl Meter {
     }
 
     pub(super) fn freed(&mut self, id: PageId, bytes: u64) {
-        *(if self.weights.remove(&id) { &mut self.live_weights } else { &mut self.live }) -= bytes;
+        if self.weights.remove(&id) {
+            self.live_weights -= bytes;
+        } else {
+            self.live -= bytes;
+        }
         if bytes < SMALLEST_PAGE {
             self.live_small -= bytes;
         }

@@ -17,7 +17,7 @@ pub use self::folder::{cache_folder, check_folder};
 use self::history::History;
 use self::meter::Meter;
 pub(crate) use self::store::{bypasses_cache, file_costs};
-use self::tiers::{Page, Place, Tiers};
+use self::tiers::{Pace, Page, Place, Tiers};
 use crate::{Gauge, Profile, Result, allocator};
 
 /// Smaller storages cost more to track and move than they free.
@@ -113,16 +113,7 @@ impl Pager {
             self.measure()?;
         }
         self.history.next_operation();
-        let mut missing = 0;
-        for &id in inputs {
-            if !self.in_use.contains(&id) {
-                self.in_use.push(id);
-                self.tiers.queue(id, None);
-                let page = self.tiers.page(id);
-                page.life.uses.push(self.history.operations());
-                missing += if page.place == Place::Device { 0 } else { page.bytes };
-            }
-        }
+        let missing = self.take_into_use(inputs);
         let started = self.meter.as_ref().map(|_| Instant::now());
         self.make_room(missing)?;
         for &id in inputs {
@@ -132,7 +123,8 @@ impl Pager {
             self.tiers.settle(id)?;
             self.tiers.drop_copy(id);
         }
-        self.prefetch()?;
+        self.prefetch(Place::File)?;
+        self.prefetch(Place::Host)?;
         if let (Some(meter), Some(started)) = (&mut self.meter, started) {
             self.gauge.mark()?;
             meter.start_operation(self.in_use.iter().map(|&id| (id, self.tiers.page(id).bytes)), started.elapsed());
@@ -209,11 +201,26 @@ impl Pager {
                 let (origin, uses) = (page.origin, page.life.uses.len());
                 self.tiers.queue(id, Some(self.history.next_use(origin, uses)));
                 if self.history.will_be_written(origin, uses) {
-                    self.tiers.write(id, true)?;
+                    self.tiers.write(id, Pace::Background)?;
                 }
             }
         }
         Ok(())
+    }
+
+    /// Keeps the pages from being evicted, and returns the bytes of those that are off the device.
+    fn take_into_use(&mut self, inputs: &[PageId]) -> u64 {
+        let mut missing = 0;
+        for &id in inputs {
+            if !self.in_use.contains(&id) {
+                self.in_use.push(id);
+                self.tiers.queue(id, None);
+                let page = self.tiers.page(id);
+                page.life.uses.push(self.history.operations());
+                missing += if page.place == Place::Device { 0 } else { page.bytes };
+            }
+        }
+        missing
     }
 
     fn measure(&mut self) -> Result<()> {
@@ -241,25 +248,25 @@ impl Pager {
         Ok(())
     }
 
-    /// Starts moving, a tier nearer, the page of the file and the page of the host that are needed soonest. None goes
-    /// onto the device if that would evict another, now or for the next operation.
-    fn prefetch(&mut self) -> Result<()> {
-        for from in [Place::File, Place::Host] {
-            // A page in the file needs longer to arrive when it must pass through the host.
-            let lands_on_device = from == Place::Host || self.tiers.beside_file() == Place::Device;
-            let (now, horizon) = (self.history.now(), PREFETCH_HORIZON * if lands_on_device { 1 } else { 2 });
-            let soon = self.tiers.needed(from, now..now + horizon).find(|&id| {
-                let page = self.tiers.pages[id].as_ref().expect("queued pages are live");
-                !page.is_in_transit() && self.history.will_be_used(page.origin, page.life.uses.len())
-            });
-            let Some(id) = soon else { continue };
-            let bytes = if lands_on_device { self.tiers.page(id).bytes } else { 0 };
-            if lands_on_device && self.excess(bytes + self.limits.reserve / 2)? > 0 {
-                continue;
+    /// Starts moving, a tier nearer, the page of the file or the host that is needed soonest. It does not go onto the
+    /// device if that would evict another, now or for the next operation.
+    fn prefetch(&mut self, from: Place) -> Result<()> {
+        let lands_on_device = from == Place::Host || self.tiers.beside_file() == Place::Device;
+        // A page in the file needs longer to arrive when it must pass through the host.
+        let horizon = if lands_on_device { PREFETCH_HORIZON } else { 2 * PREFETCH_HORIZON };
+        let now = self.history.now();
+        let soonest = self.tiers.needed(from, now..now + horizon).find(|&id| {
+            let page = self.tiers.pages[id].as_ref().expect("queued pages are live");
+            !page.is_in_transit() && self.history.will_be_used(page.origin, page.life.uses.len())
+        });
+        let Some(id) = soonest else { return Ok(()) };
+        if lands_on_device {
+            let bytes = self.tiers.page(id).bytes;
+            if self.excess(bytes + self.limits.reserve / 2)? > 0 {
+                return Ok(());
             }
             self.usage_bound += bytes;
-            if from == Place::File { self.tiers.read(id, true) } else { self.tiers.restore(id) }?;
         }
-        Ok(())
+        if from == Place::File { self.tiers.read(id, Pace::Background) } else { self.tiers.restore(id) }
     }
 }

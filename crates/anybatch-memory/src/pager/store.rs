@@ -1,6 +1,7 @@
 //! The page file: its free space, and transfers to and from it.
 
 use std::fs::File;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
@@ -14,6 +15,8 @@ use crate::{Error, Result};
 
 /// Extents start on a block, so that no transfer shares one with another.
 const BLOCK: u64 = 4096;
+/// The file's free space at the start: more than any disk, and little enough that offsets cannot overflow.
+const ENDLESS: u64 = 1 << 62;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Direction {
@@ -28,6 +31,23 @@ pub(super) struct Transfer {
     pub(super) address: usize,
     pub(super) bytes: u64,
     pub(super) offset: u64,
+}
+
+impl Transfer {
+    /// Moves `part` of its bytes.
+    #[expect(unsafe_code)]
+    fn copy(&self, part: Range<u64>, file: &File) -> io::Result<()> {
+        assert!(part.start <= part.end && part.end <= self.bytes);
+        let start = ptr::with_exposed_provenance_mut::<u8>(self.address + part.start as usize);
+        let length = (part.end - part.start) as usize;
+        let offset = self.offset + part.start;
+        match self.direction {
+            // SAFETY: the part is within the transfer's memory, which stays allocated and which nothing writes to.
+            Direction::Write => file.write_all_at(unsafe { slice::from_raw_parts(start, length) }, offset),
+            // SAFETY: as above, and no operation reads a page while it is being restored.
+            Direction::Read => file.read_exact_at(unsafe { slice::from_raw_parts_mut(start, length) }, offset),
+        }
+    }
 }
 
 /// The page file has no name, so the kernel reclaims it however the process ends.
@@ -47,24 +67,15 @@ impl PageFile {
     }
 
     /// Only whole, aligned blocks can bypass the cache.
-    #[expect(unsafe_code)]
     fn run(&self, transfer: &Transfer) -> io::Result<()> {
-        let &Transfer { direction, address, bytes, offset } = transfer;
-        let direct = self.direct.as_ref().filter(|_| (address as u64).is_multiple_of(BLOCK));
-        let blocks = if direct.is_some() { bytes - bytes % BLOCK } else { 0 };
-        for (file, from, to) in [(direct.unwrap_or(&self.cached), 0, blocks), (&self.cached, blocks, bytes)] {
-            let (start, length) =
-                (ptr::with_exposed_provenance_mut::<u8>(address + from as usize), (to - from) as usize);
-            match direction {
-                // SAFETY: a transfer's invariant.
-                Direction::Write => file.write_all_at(unsafe { slice::from_raw_parts(start, length) }, offset + from),
-                Direction::Read => {
-                    // SAFETY: a transfer's invariant; and no operation reads a page while it is being restored.
-                    file.read_exact_at(unsafe { slice::from_raw_parts_mut(start, length) }, offset + from)
-                }
-            }?;
+        match &self.direct {
+            Some(direct) if (transfer.address as u64).is_multiple_of(BLOCK) => {
+                let in_blocks = transfer.bytes - transfer.bytes % BLOCK;
+                transfer.copy(0..in_blocks, direct)?;
+                transfer.copy(in_blocks..transfer.bytes, &self.cached)
+            }
+            _ => transfer.copy(0..transfer.bytes, &self.cached),
         }
-        Ok(())
     }
 }
 
@@ -80,11 +91,12 @@ pub(crate) fn file_costs(folder: &Path) -> Option<(f64, f64)> {
     let mut buffer = vec![1_u8; (SAMPLE + BLOCK) as usize];
     let address = buffer.as_mut_ptr().expose_provenance().next_multiple_of(BLOCK as usize);
     let cost = |bypass_cache| {
-        let (file, started) = (PageFile::create(folder, bypass_cache).ok()?, Instant::now());
-        for (direction, round) in
-            [Direction::Write, Direction::Read].into_iter().flat_map(|way| (0..ROUNDS).map(move |round| (way, round)))
-        {
-            file.run(&Transfer { direction, address, bytes: SAMPLE, offset: round * SAMPLE }).ok()?;
+        let file = PageFile::create(folder, bypass_cache).ok()?;
+        let started = Instant::now();
+        for direction in [Direction::Write, Direction::Read] {
+            for round in 0..ROUNDS {
+                file.run(&Transfer { direction, address, bytes: SAMPLE, offset: round * SAMPLE }).ok()?;
+            }
         }
         Some(started.elapsed().as_secs_f64() / (SAMPLE * ROUNDS) as f64)
     };
@@ -134,7 +146,7 @@ impl Store {
             let writer = spawn_queue("anybatch-write", Arc::clone(&file))?;
             let reader = spawn_queue("anybatch-read", Arc::clone(&file))?;
             let mut space = FreeRanges::new();
-            space.insert(0, 1 << 62);
+            space.insert(0, ENDLESS);
             Ok(Self { file, space, writer, reader })
         };
         create().map_err(|error| failure(folder, &error))

@@ -17,6 +17,13 @@ pub(super) enum Place {
     File,
 }
 
+/// Whether the step goes on during a transfer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Pace {
+    Background,
+    Blocking,
+}
+
 pub(super) struct Page {
     pub(super) bytes: u64,
     pub(super) origin: Origin,
@@ -123,7 +130,7 @@ impl Tiers {
         Ok(self.store.as_mut().expect("just created"))
     }
 
-    fn transfer(&mut self, id: PageId, transfer: Transfer, background: bool) -> Result<()> {
+    fn transfer(&mut self, id: PageId, transfer: Transfer, pace: Pace) -> Result<()> {
         let direction = transfer.direction;
         match direction {
             Direction::Write => self.traffic.written += transfer.bytes,
@@ -132,7 +139,7 @@ impl Tiers {
                 self.arriving += transfer.bytes;
             }
         }
-        if background {
+        if pace == Pace::Background {
             let ticket = self.store()?.start(transfer);
             self.page(id).transfer = Some((direction, ticket));
             self.in_flight.push_back(id);
@@ -174,21 +181,23 @@ impl Tiers {
     }
 
     /// Gives the page a copy in the file, if it lacks one and its bytes are in host memory.
-    pub(super) fn write(&mut self, id: PageId, background: bool) -> Result<()> {
+    pub(super) fn write(&mut self, id: PageId, pace: Pace) -> Result<()> {
         let Page { bytes, copy, place, .. } = *self.page(id);
         if copy.is_some() || place != self.beside_file() {
             return Ok(());
         }
+        // Creating the file can fail, which must not leave the page held.
         self.store()?;
         let Some(address) = self.storages.hold(id)? else { return Ok(()) };
         let offset = self.store()?.take(bytes);
         self.page(id).copy = Some(offset);
-        self.transfer(id, Transfer { direction: Direction::Write, address, bytes, offset }, background)
+        self.transfer(id, Transfer { direction: Direction::Write, address, bytes, offset }, pace)
     }
 
+    /// Moves the page to the file, and returns whether it could. One that cannot move leaves its queue.
     fn spill(&mut self, id: PageId) -> Result<bool> {
         self.settle(id)?;
-        self.write(id, false)?;
+        self.write(id, Pace::Blocking)?;
         let freed = self.page(id).copy.is_some() && self.storages.free(id)?;
         if freed {
             let life = &mut self.page(id).life;
@@ -221,19 +230,19 @@ impl Tiers {
     }
 
     /// Moves a page from the file into host memory.
-    pub(super) fn read(&mut self, id: PageId, background: bool) -> Result<()> {
+    pub(super) fn read(&mut self, id: PageId, pace: Pace) -> Result<()> {
         let Page { bytes, copy: Some(offset), place: Place::File, .. } = *self.page(id) else { return Ok(()) };
         let Some(address) = self.storages.allocate(id, bytes)? else {
             self.queue(id, None);
             return Ok(());
         };
         self.set_place(id, self.beside_file());
-        self.transfer(id, Transfer { direction: Direction::Read, address, bytes, offset }, background)
+        self.transfer(id, Transfer { direction: Direction::Read, address, bytes, offset }, pace)
     }
 
     /// Makes the page's bytes readable on the device.
     pub(super) fn restore(&mut self, id: PageId) -> Result<()> {
-        self.read(id, false)?;
+        self.read(id, Pace::Blocking)?;
         let page = self.page(id);
         if page.place == Place::Host || matches!(page.transfer, Some((Direction::Read, _))) {
             self.settle(id)?;
@@ -256,6 +265,7 @@ impl Tiers {
     pub(super) fn remove(&mut self, id: PageId) -> Result<Page> {
         self.settle(id)?;
         self.queue(id, None);
+        // This takes its bytes off the host's count, if it was there.
         self.set_place(id, Place::File);
         self.drop_copy(id);
         Ok(self.pages[id].take().expect("the page is live"))

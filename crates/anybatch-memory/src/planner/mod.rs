@@ -4,6 +4,8 @@ mod estimate;
 #[cfg(test)]
 mod tests;
 
+use std::cmp::Reverse;
+
 use self::estimate::{Estimate, Way, with_margin};
 use crate::pager::Backing;
 use crate::{Bytes, Coupling, Error, MIB, Measurements, Method, Plan, Result, Strategy};
@@ -155,8 +157,10 @@ pub fn plan(request: &Request, measured: &Measurements) -> Result<Plan> {
     let mut fitting = request.ways(measured, &by_worth);
     fitting.retain(|(_, estimate)| estimate.need <= request.budget);
     // Of equally fast ways, the plainest.
-    let rank = |(way, _): &(Way<'_>, Estimate)| (request.strategy_of(measured, *way), usize::MAX - way.micro_batch);
-    let fastest = fitting.into_iter().min_by(|a, b| a.1.seconds.total_cmp(&b.1.seconds).then(rank(a).cmp(&rank(b))));
+    let intricacy = |way: &Way<'_>| (request.strategy_of(measured, *way), Reverse(way.micro_batch));
+    let fastest = fitting.into_iter().min_by(|(way, estimate), (other_way, other)| {
+        estimate.seconds.total_cmp(&other.seconds).then(intricacy(way).cmp(&intricacy(other_way)))
+    });
     let (way, estimate) = fastest.ok_or_else(|| request.refusal(measured))?;
     Ok(describe(request, measured, way, &estimate))
 }
