@@ -7,11 +7,14 @@ use serde::{Deserialize, Serialize};
 use crate::curve::Curve;
 use crate::ledger::{Ledger, Record};
 use crate::matching::{Candidate, Matcher, Region, Target, Verdict};
-use crate::protocol::{ALL_AREAS, AREAS, MOST_DETECTIONS, RECALL_LIMITS, THRESHOLDS};
+use crate::protocol::{ALL_AREAS, AREAS, MOST_DETECTIONS, RECALL_LIMITS, REPORTED_THRESHOLDS, THRESHOLDS};
 use crate::{Detection, Statistics};
 
 /// Working room for one image's objects: enough for about 10,000.
 const OBJECT_SCRATCH_BYTES: u64 = 3 << 20;
+
+/// [`Statistics::stats`] for one class alone.
+type ClassStats = [Option<f64>; 12];
 
 /// What has been seen of one class.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -39,7 +42,8 @@ impl Evaluator {
         let kept = |classes: u64| images.saturating_mul(detections.min(classes.saturating_mul(MOST_DETECTIONS as u64)));
         let parts = [
             Ledger::memory_bytes(kept(classes), classes, kept(1)),
-            classes.saturating_mul((size_of::<Tally>() + size_of::<[Option<f64>; 13]>()) as u64),
+            // Each class's tally, its statistics and its entry in `per_class`.
+            classes.saturating_mul((size_of::<Tally>() + size_of::<ClassStats>() + size_of::<Option<f64>>()) as u64),
             // A stable sort may take as much again.
             detections.saturating_mul(2 * size_of::<Candidate>() as u64),
             OBJECT_SCRATCH_BYTES,
@@ -81,27 +85,16 @@ impl Evaluator {
         }
         for of_class in candidates.chunk_by(|a, b| a.class == b.class) {
             let class = of_class[0].class;
-            let tally = &mut self.tallies[class as usize];
             let start = targets.partition_point(|target| target.class < class);
             let end = targets.partition_point(|target| target.class <= class);
-            let mut matcher = Matcher::new(&targets[start..end]);
-            for (position, candidate) in of_class.iter().take(MOST_DETECTIONS).enumerate() {
-                let verdicts = matcher.judge(candidate);
-                let right = verdicts[ALL_AREAS].unpack().iter().filter(|&&verdict| verdict == Verdict::Right).count();
-                for (total, limit) in tally.right_within.iter_mut().zip(RECALL_LIMITS) {
-                    *total += if position < limit { right as u64 } else { 0 };
-                }
-                tally.ledger.push(Record { rank: candidate.rank, verdicts });
-            }
+            self.tallies[class as usize].judge(&targets[start..end], of_class);
         }
     }
 
     /// As if the images of `later` had been added here.
     pub fn append(&mut self, later: Self) {
         for (tally, later) in self.tallies.iter_mut().zip(later.tallies) {
-            let counts = tally.objects.iter_mut().chain(&mut tally.right_within);
-            counts.zip(later.objects.into_iter().chain(later.right_within)).for_each(|(count, more)| *count += more);
-            tally.ledger.append(later.ledger);
+            tally.append(later);
         }
     }
 
@@ -115,8 +108,30 @@ impl Evaluator {
 }
 
 impl Tally {
-    /// [`Statistics::stats`] for this class alone.
-    fn stats(&self) -> [Option<f64>; 12] {
+    /// Takes one image's objects and detections of this class. The detections must come best first.
+    fn judge(&mut self, targets: &[Target], candidates: &[Candidate]) {
+        let mut matcher = Matcher::new(targets);
+        for (position, candidate) in candidates.iter().take(MOST_DETECTIONS).enumerate() {
+            let verdicts = matcher.judge(candidate);
+            let right = verdicts[ALL_AREAS].unpack().iter().filter(|&&verdict| verdict == Verdict::Right).count();
+            for (total, limit) in self.right_within.iter_mut().zip(RECALL_LIMITS) {
+                *total += if position < limit { right as u64 } else { 0 };
+            }
+            self.ledger.push(Record { rank: candidate.rank, verdicts });
+        }
+    }
+
+    fn append(&mut self, later: Self) {
+        for (objects, more) in self.objects.iter_mut().zip(later.objects) {
+            *objects += more;
+        }
+        for (right, more) in self.right_within.iter_mut().zip(later.right_within) {
+            *right += more;
+        }
+        self.ledger.append(later.ledger);
+    }
+
+    fn stats(&self) -> ClassStats {
         let mut curves = self.objects.map(|objects| std::array::from_fn::<_, THRESHOLDS, _>(|_| Curve::new(objects)));
         for record in self.ledger.ranked() {
             for (curves, verdicts) in curves.iter_mut().zip(record.verdicts) {
@@ -128,7 +143,8 @@ impl Tally {
         let over_thresholds = |stat: fn(&Curve) -> _| curves.each_ref().map(|curves| mean(curves.iter().map(stat)));
         let [ap, ap_small, ap_medium, ap_large] = over_thresholds(Curve::average_precision);
         let [recall, small, medium, large] = over_thresholds(Curve::recall);
-        let [ap_loose, ap_strict] = [0, 5].map(|threshold| curves[ALL_AREAS][threshold].average_precision());
+        let [ap_loose, ap_strict] =
+            REPORTED_THRESHOLDS.map(|threshold| curves[ALL_AREAS][threshold].average_precision());
         let chances = self.objects[ALL_AREAS] * THRESHOLDS as u64;
         let [with_one, with_ten] = self.right_within.map(|right| (chances > 0).then(|| right as f64 / chances as f64));
         [ap, ap_loose, ap_strict, ap_small, ap_medium, ap_large, with_one, with_ten, recall, small, medium, large]

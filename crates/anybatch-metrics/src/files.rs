@@ -13,11 +13,8 @@ use crate::{Evaluator, Statistics};
 pub fn score_files(truth_file: &Path, results_file: &Path, masks: bool) -> Result<(Vec<String>, Statistics), Refusal> {
     let truth = Truth::read(truth_file, masks)?;
     let results = truth.read_results(results_file)?;
-    let mut images = vec![(Vec::new(), Vec::new()); truth.images.len()];
-    truth.annotations.iter().for_each(|object| images[object.image as usize].0.push(object));
-    for result in &results {
-        images[result.image as usize].1.push(result);
-    }
+    let objects_by_image = by_image(&truth.annotations, truth.images.len());
+    let results_by_image = by_image(&results, truth.images.len());
 
     // Ranking the scores keeps apart those that differ only in `f64`.
     let score_of = |result: &Annotation| result.score.unwrap_or_default();
@@ -25,21 +22,23 @@ pub fn score_files(truth_file: &Path, results_file: &Path, masks: bool) -> Resul
     scores.sort_unstable_by(|a, b| b.total_cmp(a));
 
     // pycocotools ranks equal scores by image id. File names give that order on COCO itself, whatever the ids become.
-    let mut named: Vec<_> = truth.images.iter().zip(images).collect();
-    named.sort_by_key(|(image, _)| &image.file_name);
+    let mut order: Vec<usize> = (0..truth.images.len()).collect();
+    order.sort_by_key(|&image| &truth.images[image].file_name);
     let mut evaluator = Evaluator::new(truth.classes.len());
-    for (image, (objects, results)) in named {
-        let size = image.size.or_else(|| objects.iter().chain(&results).find_map(|each| each.mask.as_ref()?.size));
+    for image in order {
+        let (objects, results) = (&objects_by_image[image], &results_by_image[image]);
+        let size_of_a_mask = || objects.iter().chain(results).find_map(|each| each.mask.as_ref()?.size);
+        let size = truth.images[image].size.or_else(size_of_a_mask);
         let region =
             |file, each: &Annotation| if masks { mask_of(file, each, size) } else { Ok(Region::Box(each.xywh)) };
         let target = |object: &&Annotation| {
-            let (region, role) =
-                (region(truth_file, object)?, if object.is_crowd { Role::Crowd } else { Role::Ordinary });
+            let region = region(truth_file, object)?;
+            let role = if object.is_crowd { Role::Crowd } else { Role::Ordinary };
             Ok(Target { area: object.area.unwrap_or(region.area()), region, class: object.class, role })
         };
         let candidate = |result: &&Annotation| {
-            let (region, rank) =
-                (region(results_file, result)?, scores.partition_point(|&score| score > score_of(result)));
+            let region = region(results_file, result)?;
+            let rank = scores.partition_point(|&score| score > score_of(result));
             // pycocotools sizes a result by its box if it has one, even when it scores the mask.
             let area = if result.states_box { result.xywh[2] * result.xywh[3] } else { region.area() };
             Ok(Candidate { region, area, rank: rank as u32, class: result.class })
@@ -48,6 +47,14 @@ pub fn score_files(truth_file: &Path, results_file: &Path, masks: bool) -> Resul
         evaluator.add_image(targets, results.iter().map(candidate).collect::<Result<_, Finding>>()?);
     }
     Ok((truth.classes, evaluator.finish()))
+}
+
+fn by_image(annotations: &[Annotation], images: usize) -> Vec<Vec<&Annotation>> {
+    let mut groups = vec![Vec::new(); images];
+    for annotation in annotations {
+        groups[annotation.image as usize].push(annotation);
+    }
+    groups
 }
 
 fn mask_of(file: &Path, annotation: &Annotation, image: Option<Size>) -> Result<Region, Finding> {

@@ -1,4 +1,4 @@
-//! PSNR and SSIM, and COCO average precision for boxes and masks, equal to pycocotools' and computed as the images arrive.
+//! PSNR and SSIM, and COCO average precision for boxes and masks, equal to pycocotools' and computed as images arrive.
 //!
 //! Each image is matched when it is added, and only twelve bytes a detection are kept. Evaluation has to be planned
 //! inside a run's memory budget, which is why this is not hotcoco: that keeps about twenty, and a record for each image

@@ -24,9 +24,14 @@ impl Region {
         }
     }
 
+    fn xywh(&self) -> [f64; 4] {
+        let (Self::Box(xywh) | Self::Mask { xywh, .. }) = self;
+        *xywh
+    }
+
     fn shared_area(&self, other: &Self) -> f64 {
-        let [[x, y, width, height], [other_x, other_y, other_width, other_height]] =
-            [self, other].map(|(Self::Box(xywh) | Self::Mask { xywh, .. })| *xywh);
+        let [x, y, width, height] = self.xywh();
+        let [other_x, other_y, other_width, other_height] = other.xywh();
         let across = (x + width).min(other_x + other_width) - x.max(other_x);
         let down = (y + height).min(other_y + other_height) - y.max(other_y);
         match (self, other) {
@@ -89,6 +94,7 @@ impl Verdicts {
 /// Greedy matching at every threshold and area range at once. Memory grows with objects, not objects × detections.
 pub(crate) struct Matcher<'a> {
     targets: &'a [Target],
+    /// For each target, whether an earlier candidate has it.
     taken: Vec<[[bool; THRESHOLDS]; AREAS]>,
     /// The targets that the current candidate overlaps enough for any threshold, with the overlap.
     near: Vec<(usize, f64)>,

@@ -14,7 +14,9 @@ impl SoftMask<'_> {
     /// The pixels of `image` whose centres interpolate to a half or more, with zeros around the grid, as in Detectron2.
     pub fn paste(self, [left, top, right, bottom]: [f32; 4], image: Size) -> Runs {
         let rows: Vec<_> = self.taps(top, bottom, image.height).collect();
-        let (mut spans, mut column) = (Vec::<Span>::new(), vec![0.0; self.side + 2]);
+        let mut spans = Vec::<Span>::new();
+        // The grid at one column of pixels, with the zero above it and the one below.
+        let mut column = vec![0.0; self.side + 2];
         for (x, before, weight) in self.taps(left, right, image.width) {
             for (level, row) in column[1..].iter_mut().zip(self.rows.chunks(self.side)) {
                 let cell = |index: usize| index.checked_sub(1).and_then(|index| row.get(index)).unwrap_or(&0.0);

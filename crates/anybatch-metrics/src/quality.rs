@@ -11,7 +11,8 @@ const BEST_PSNR: f64 = 100.0;
 /// Wang et al.'s Gaussian window and constants.
 const WINDOW: usize = 11;
 const SIGMA: f64 = 1.5;
-const STEADYING: [f64; 2] = [0.01 * 0.01 * PEAK * PEAK, 0.03 * 0.03 * PEAK * PEAK];
+const STEADY_MEANS: f64 = 0.01 * 0.01 * PEAK * PEAK;
+const STEADY_VARIANCES: f64 = 0.03 * 0.03 * PEAK * PEAK;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Quality {
@@ -38,7 +39,9 @@ fn ssim(first: &[f64], second: &[f64], width: usize) -> f64 {
             std::array::from_fn(|each| sums[each] + weights[at] * moments[each])
         })
     };
-    let (tops, mut columns, mut total) = (first.len() / width + 1 - WINDOW, Vec::new(), 0.0);
+    let tops = first.len() / width + 1 - WINDOW;
+    let mut columns = Vec::new();
+    let mut total = 0.0;
     for top in 0..tops {
         columns.clear();
         columns.extend((0..width).map(|x| {
@@ -49,9 +52,9 @@ fn ssim(first: &[f64], second: &[f64], width: usize) -> f64 {
         }));
         for window in columns.windows(WINDOW) {
             let [a, b, aa, bb, ab] = blend(&|across| window[across]);
-            let (squares, [for_means, for_variances]) = (a * a + b * b, STEADYING);
-            total += (2.0 * a * b + for_means) * (2.0 * (ab - a * b) + for_variances)
-                / ((squares + for_means) * (aa + bb - squares + for_variances));
+            let squares = a * a + b * b;
+            total += (2.0 * a * b + STEADY_MEANS) * (2.0 * (ab - a * b) + STEADY_VARIANCES)
+                / ((squares + STEADY_MEANS) * (aa + bb - squares + STEADY_VARIANCES));
         }
     }
     total / (tops * (width + 1 - WINDOW)) as f64
