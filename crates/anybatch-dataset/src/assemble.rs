@@ -4,60 +4,41 @@ use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 
 use crate::draft::{Draft, Reading};
-use crate::files::{folder_of, is_home};
-use crate::finding::{noting_errors, of_samples};
+use crate::files::{common_folder, folder_of, is_home};
+use crate::finding::{marked_skippable, noting_errors};
 use crate::header::{self, Header};
+use crate::mask::Shape;
 use crate::unused::{self, Scope};
-use crate::{Dataset, Finding, Options, Sample, Size, Split, Stage, boxes, doubts, limits, overlap, parallel};
+use crate::{
+    Dataset, Finding, Format, Object, Options, Sample, Size, Split, Stage, boxes, doubts, limits, overlap, parallel,
+};
 
 /// Images are checked this many at a time, so that their objects are held once and progress is heard.
 const IMAGES_AT_ONCE: usize = 4096;
 
 pub(crate) fn assemble(
     data: &Path,
-    (reading, scope): (Reading, Scope),
+    reading: Reading,
+    scope: Scope,
     options: &Options<'_>,
     findings: &mut Vec<Finding>,
 ) -> Result<Dataset, Finding> {
-    let Reading { format, classes, drafts } = &reading;
+    // Where there are errors already, they are why nothing was read.
     if !findings.iter().any(Finding::is_error) {
-        if drafts.is_empty() {
-            let message = format!("this {format} dataset has no images");
-            return Err(Finding::error("no-images", data, message, "put the images where the labels say they are"));
-        }
-        if classes.is_empty() {
-            let message = format!("this {format} dataset has no classes and no objects");
-            return Err(Finding::error("no-labels", data, message, "export it again with its labels"));
-        }
+        refuse_empty(data, &reading)?;
     }
-    if classes.len() > limits::CLASSES {
-        let found = format!("there are {} classes", classes.len());
-        return Err(limits::exceeded(
-            data,
-            &found,
-            limits::CLASSES,
-            "give objects their classes' names, not their own",
-        ));
-    }
+    limits::check_classes(data, reading.classes.len())?;
 
+    let (format, drafts) = (reading.format, &reading.drafts);
     let mut splits: [Split; 3] = Default::default();
     let (mut images, mut sizes) = (Vec::with_capacity(drafts.len()), Vec::with_capacity(drafts.len()));
     for some in drafts.chunks(IMAGES_AT_ONCE) {
-        let checked = of_samples(findings, |findings| {
-            parallel::map(some, findings, |draft, findings| {
-                let header = draft.record.as_ref().map_or_else(|| header::read(&draft.image), |record| Ok(record.1));
-                let header = limits::check_objects(&draft.source, draft.labels.len()).and(header);
-                let header = header.map_err(|error| findings.push(error)).ok()?;
-                let (size, orientation) = labelled_frame(draft, header, findings)?;
-                let (kept, has_erred) =
-                    noting_errors(findings, |findings| boxes::repair(draft, *format, size, findings));
-                let is_bereft = kept.0.is_empty() && (has_erred || draft.lost_labels);
-                (!is_bereft).then_some((size, orientation, header.fingerprint, kept))
-            })
+        let checked = marked_skippable(findings, |findings| {
+            parallel::map(some, findings, |draft, findings| check(draft, format, findings))
         });
         for (draft, checked) in some.iter().zip(checked) {
-            sizes.push(checked.as_ref().map(|(size, ..)| *size));
-            let Some((size, orientation, fingerprint, (objects, masks))) = checked else { continue };
+            sizes.push(checked.as_ref().map(|checked| checked.size));
+            let Some(Checked { size, orientation, fingerprint, objects, masks }) = checked else { continue };
             let (path, record) = (&draft.image, draft.record.as_ref().map(|record| &record.0));
             let sample = Sample { record, orientation, masks: &masks, ..Sample::new(path, size, &objects) };
             splits[draft.split as usize].push(sample);
@@ -71,7 +52,42 @@ pub(crate) fn assemble(
     unused::report(data, &reading, scope, &folders, findings);
 
     let [train, val, test] = splits;
-    Ok(Dataset { format: reading.format, classes: reading.classes, train, val, test, folders, warnings: Vec::new() })
+    Ok(Dataset { format, classes: reading.classes, train, val, test, folders, warnings: Vec::new() })
+}
+
+fn refuse_empty(data: &Path, Reading { format, classes, drafts }: &Reading) -> Result<(), Finding> {
+    if drafts.is_empty() {
+        let message = format!("this {format} dataset has no images");
+        return Err(Finding::error("no-images", data, message, "put the images where the labels say they are"));
+    }
+    if classes.is_empty() {
+        let message = format!("this {format} dataset has no classes and no objects");
+        return Err(Finding::error("no-labels", data, message, "export it again with its labels"));
+    }
+    Ok(())
+}
+
+/// An image that can be used, and its repaired labels.
+struct Checked {
+    size: Size,
+    orientation: u8,
+    fingerprint: u64,
+    objects: Vec<Object>,
+    masks: Vec<Option<Shape>>,
+}
+
+fn check(draft: &Draft, format: Format, findings: &mut Vec<Finding>) -> Option<Checked> {
+    let header = draft.record.as_ref().map_or_else(|| header::read(&draft.image), |record| Ok(record.1));
+    let header = limits::check_objects(&draft.source, draft.labels.len()).and(header);
+    let header = header.map_err(|error| findings.push(error)).ok()?;
+    let (size, orientation) = labelled_frame(draft, header, findings)?;
+    let ((objects, masks), has_erred) =
+        noting_errors(findings, |findings| boxes::repair(draft, format, size, findings));
+    // An image that has lost all its objects to errors is no background.
+    if objects.is_empty() && (has_erred || draft.lost_labels) {
+        return None;
+    }
+    Some(Checked { size, orientation, fingerprint: header.fingerprint, objects, masks })
 }
 
 /// The size and orientation that the labels were drawn on: upright, unless the declared size shows otherwise.
@@ -104,9 +120,7 @@ fn folders(data: &Path, drafts: &[Draft]) -> Vec<PathBuf> {
     let root = if data.is_dir() {
         Some(data)
     } else {
-        let holds_all = |folder: &&Path| holders.iter().all(|holder| holder.starts_with(folder));
-        let common = holders.iter().next().and_then(|holder| holder.ancestors().find(holds_all));
-        common.filter(|common| common.starts_with(folder_of(data)))
+        common_folder(holders.iter().copied()).filter(|common| common.starts_with(folder_of(data)))
     };
     let sorted: BTreeSet<_> = holders.iter().chain(&root).filter_map(|folder| folder.canonicalize().ok()).collect();
     let mut folders: Vec<_> = sorted.into_iter().filter(|folder| !is_home(folder)).collect();

@@ -5,7 +5,12 @@ use crate::mask::Shape;
 use crate::{Finding, Format, Object, Size};
 
 /// The fraction of the image by which a box may leave it unremarked: rounded labels overshoot an edge a little.
-const ROUNDING: f64 = 0.001;
+pub(crate) const ROUNDING: f64 = 0.001;
+/// How many times the area of its box a mask's bounds may cover unremarked.
+const LARGEST_MASK_RATIO: f64 = 4.0;
+/// Boxes that all end before this many pixels are fractions, some overshooting, unless the image is tiny itself.
+const FRACTIONS_END: f64 = 1.5;
+const TINY_SIDE: u32 = 16;
 
 /// The objects, and their masks if any has one.
 pub(crate) fn repair(
@@ -14,8 +19,6 @@ pub(crate) fn repair(
     size: Size,
     findings: &mut Vec<Finding>,
 ) -> (Vec<Object>, Vec<Option<Shape>>) {
-    let (width, height) = (f64::from(size.width), f64::from(size.height));
-    let limits = [width, height, width, height];
     if draft.units == Units::Pixels && format != Format::Tfrecord && are_fractions(&draft.labels, size) {
         let first = &draft.labels[0];
         let message =
@@ -25,39 +28,39 @@ pub(crate) fn repair(
         return Default::default();
     }
 
-    let repair_one = |label: &Label| {
-        let written: [f64; 4] = if draft.units == Units::Fractions {
-            std::array::from_fn(|i| label.xyxy[i] * limits[i])
-        } else {
-            label.xyxy
-        };
-        let mut warn = |code, what: String, remedy| {
-            let message = format!("{} {what}", shown(written, draft));
-            findings.push(Finding::warning(code, &draft.source, message, remedy).at(label.line));
-        };
-        let [x1, y1, x2, y2] = written;
-        let ordered = [x1.min(x2), y1.min(y2), x1.max(x2), y1.max(y2)];
-        let clipped: [f64; 4] = std::array::from_fn(|i| ordered[i].clamp(0.0, limits[i]));
-        let moved = (0..4).any(|i| (clipped[i] - ordered[i]).abs() > ROUNDING * limits[i]);
-        let xyxy @ [left, top, right, bottom] = clipped.map(|side| side as f32);
-        if right <= left || bottom <= top {
-            warn("box-without-area", format!("has no area in the {size} image and is left out"), "redraw or delete it");
-            return None;
-        }
-        if x1 > x2 || y1 > y2 {
-            warn("corners-swapped", "has its corners swapped and is reordered".into(), "write the smaller one first");
-        }
-        if moved {
-            warn("box-clipped", format!("leaves the {size} image and is clipped"), "keep boxes inside the image");
-        }
-        let mask = mask_of(draft, label, clipped, size, findings).map_err(|error| findings.push(error)).ok()?;
-        let area =
-            label.area.or(mask.as_ref().map(|mask| mask.area() as f32)).unwrap_or((right - left) * (bottom - top));
-        Some((Object { xyxy, class: label.class, area, role: label.role }, mask))
-    };
-    let (objects, masks): (_, Vec<_>) = draft.labels.iter().filter_map(repair_one).unzip();
+    let repaired = draft.labels.iter().filter_map(|label| object_of(draft, label, size, findings));
+    let (objects, masks): (_, Vec<_>) = repaired.unzip();
     findings.extend(repeated(draft));
     (objects, if masks.iter().any(Option::is_some) { masks } else { Vec::new() })
+}
+
+fn object_of(draft: &Draft, label: &Label, size: Size, findings: &mut Vec<Finding>) -> Option<(Object, Option<Shape>)> {
+    let limits = [size.width, size.height, size.width, size.height].map(f64::from);
+    let written: [f64; 4] = match draft.units {
+        Units::Fractions => std::array::from_fn(|i| label.xyxy[i] * limits[i]),
+        Units::Pixels => label.xyxy,
+    };
+    let mut warn = |code, what: String, remedy| {
+        let message = format!("{} {what}", shown(written, draft));
+        findings.push(Finding::warning(code, &draft.source, message, remedy).at(label.line));
+    };
+    let [x1, y1, x2, y2] = written;
+    let ordered = [x1.min(x2), y1.min(y2), x1.max(x2), y1.max(y2)];
+    let clipped: [f64; 4] = std::array::from_fn(|i| ordered[i].clamp(0.0, limits[i]));
+    let xyxy @ [left, top, right, bottom] = clipped.map(|side| side as f32);
+    if right <= left || bottom <= top {
+        warn("box-without-area", format!("has no area in the {size} image and is left out"), "redraw or delete it");
+        return None;
+    }
+    if x1 > x2 || y1 > y2 {
+        warn("corners-swapped", "has its corners swapped and is reordered".into(), "write the smaller one first");
+    }
+    if (0..4).any(|i| (clipped[i] - ordered[i]).abs() > ROUNDING * limits[i]) {
+        warn("box-clipped", format!("leaves the {size} image and is clipped"), "keep boxes inside the image");
+    }
+    let mask = mask_of(draft, label, clipped, size, findings).map_err(|error| findings.push(error)).ok()?;
+    let area = label.area.or(mask.as_ref().map(|mask| mask.area() as f32)).unwrap_or((right - left) * (bottom - top));
+    Some((Object { xyxy, class: label.class, area, role: label.role }, mask))
 }
 
 fn mask_of(
@@ -82,10 +85,11 @@ fn mask_of(
     };
     let Some(shape) = shape else { return Ok(None) };
     let overlaps = |bounds: [f64; 4]| (0..2).all(|axis| bounds[axis] < xyxy[axis + 2] && xyxy[axis] < bounds[axis + 2]);
+    // With a pixel all round, so that rounding cannot multiply the area of a tiny box.
     let extent = |[left, top, right, bottom]: [f64; 4]| (right - left + 2.0) * (bottom - top + 2.0);
     let fault = match shape.bounds().filter(|&bounds| overlaps(bounds)) {
         None => Some("holds none of its mask"),
-        Some(bounds) => (extent(bounds) > 4.0 * extent(xyxy)).then_some("is far smaller than its mask"),
+        Some(bounds) => (extent(bounds) > LARGEST_MASK_RATIO * extent(xyxy)).then_some("is far smaller than its mask"),
     };
     if let Some(fault) = fault {
         let message = format!("{} {fault}", shown(xyxy, draft));
@@ -111,7 +115,9 @@ fn repeated(draft: &Draft) -> Vec<Finding> {
 /// Whether every box of an image lies in about its first pixel, which no one draws on purpose.
 fn are_fractions(labels: &[Label], size: Size) -> bool {
     let sides = || labels.iter().flat_map(|label| label.xyxy);
-    size.width.min(size.height) >= 16 && sides().all(|side| side < 1.5) && sides().any(|side| side.fract() > 0.0)
+    size.width.min(size.height) >= TINY_SIDE
+        && sides().all(|side| side < FRACTIONS_END)
+        && sides().any(|side| side.fract() > 0.0)
 }
 
 fn shown(xyxy: [f64; 4], draft: &Draft) -> String {

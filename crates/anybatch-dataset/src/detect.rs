@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use crate::draft::{Reading, SplitName, by_split};
 use crate::files::{self, Listing, has_extension, lower_name};
 use crate::finding::counted;
-use crate::kind::Kind;
+use crate::kind::{Kind, UNKNOWN_CSV};
 use crate::unused::Scope;
 use crate::{Finding, Options, coco, cvat, parallel, table, text, tfrecord, voc, yolo};
 
@@ -22,17 +22,16 @@ pub(crate) fn read(
     if data.is_dir() {
         return read_folder(data, options, findings);
     }
-    // A file on its own has no splits, whatever it is called.
+    // A file on its own is not `val` for being called so.
     let alone = [(SplitName::Train, data)];
     let reading = match Kind::of(data) {
         Some(Kind::Shard) => tfrecord::read(&[data.to_owned()], options, findings),
         Some(Kind::Cvat) => cvat::read(&alone, options.masks, findings),
-        Some(Kind::Foreign(tool)) if !tool.starts_with("COCO") && tool != "unknown CSV" => Err(Finding::error(
-            "unknown-format",
-            data,
-            format!("this is a {tool} file, which is not read"),
-            WHAT_IS_READ,
-        )),
+        // COCO's other tasks may have boxes too, and the CSV reader says best what a header lacks.
+        Some(Kind::Foreign(tool)) if !tool.starts_with("COCO") && tool != UNKNOWN_CSV => {
+            let message = format!("this is a {tool} file, which is not read");
+            Err(Finding::error("unknown-format", data, message, WHAT_IS_READ))
+        }
         _ if has_extension(data, &["json"]) => coco::read(&alone, options, findings),
         _ if has_extension(data, &["csv", "tsv"]) => table::read(&alone, false, findings),
         _ if has_extension(data, &["yaml", "yml", "data"]) || yolo::is_config(data) => {
@@ -63,12 +62,13 @@ fn read_folder(root: &Path, options: &Options<'_>, findings: &mut Vec<Finding>) 
 
     let files = files::walk(root, findings);
     // There may be one of these for each image, and the first is enough to tell.
-    let (many, few): (Vec<_>, Vec<_>) = files.iter().partition(|file| has_extension(file, &["txt", "xml"]));
-    let kinds = parallel::map(&few, findings, |file, _| Kind::of(file));
+    let (per_image, others): (Vec<_>, Vec<_>) = files.iter().partition(|file| has_extension(file, &["txt", "xml"]));
+    let kinds = parallel::map(&others, findings, |file, _| Kind::of(file));
     let all_of = |kind| -> Vec<PathBuf> {
-        few.iter().zip(&kinds).filter(|(_, own)| **own == Some(kind)).map(|(file, _)| (*file).clone()).collect()
+        others.iter().zip(&kinds).filter(|(_, own)| **own == Some(kind)).map(|(file, _)| (*file).clone()).collect()
     };
-    let xmls_of = |kind| many.iter().filter(move |file| has_extension(file, &["xml"]) && Kind::of(file) == Some(kind));
+    let xmls_of =
+        |kind| per_image.iter().filter(move |file| has_extension(file, &["xml"]) && Kind::of(file) == Some(kind));
     let has_voc = xmls_of(Kind::Voc).next().is_some();
     let config = only_config(root, &files)?;
 
@@ -107,7 +107,7 @@ fn unrecognised(root: &Path, files: &[PathBuf]) -> Finding {
     }
     let remedy = if found.contains_key("YOLO file") {
         "put each YOLO file beside its image, or in a `labels` folder that mirrors `images`, under the image's name"
-    } else if found.contains_key("unknown CSV file") {
+    } else if found.contains_key(&format!("{UNKNOWN_CSV} file")) {
         &format!("give the CSV file a header with {}", table::EXPECTED)
     } else if files.iter().any(|file| is_archive(file)) && !found.contains_key("image") {
         "unpack the archive, and give the folder"

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use unicode_normalization::UnicodeNormalization;
 
+use crate::boxes::ROUNDING;
 use crate::draft::{Draft, Reading, SplitName, Units};
 use crate::finding::counted;
 use crate::text::quoted;
@@ -12,6 +13,12 @@ use crate::{Finding, Format, Size};
 
 /// Fewer boxes than this can all look like corners by chance.
 const LEAST_BOXES: usize = 4;
+/// The fraction of the image by which a box must leave it to be far outside.
+const FAR_OUTSIDE: f64 = 0.05;
+const MOST_CLASSES_NAMED: usize = 5;
+
+/// A class's objects in train, val and test.
+type Counts = [usize; 3];
 
 /// `sizes` has one for each draft whose image was read.
 pub(crate) fn report(data: &Path, reading: &Reading, sizes: &[Option<Size>], findings: &mut Vec<Finding>) {
@@ -21,8 +28,9 @@ pub(crate) fn report(data: &Path, reading: &Reading, sizes: &[Option<Size>], fin
     }
     findings.extend(missing_masks(drafts));
     repeated_images(drafts, findings);
+    shared_labels(drafts, findings);
 
-    let mut counts = vec![[0_usize; 3]; classes.len()];
+    let mut counts: Vec<Counts> = vec![[0; 3]; classes.len()];
     for draft in drafts {
         draft.labels.iter().for_each(|label| counts[label.class as usize][draft.split as usize] += 1);
     }
@@ -31,25 +39,31 @@ pub(crate) fn report(data: &Path, reading: &Reading, sizes: &[Option<Size>], fin
         let message = format!("{} seems to be in an encoding such as GBK, and is read as Windows-1252", quoted(name));
         Finding::warning("class-garbled", data, message, "save the file that names the classes as UTF-8")
     }));
-    let total = |split: SplitName| counts.iter().map(|count| count[split as usize]).sum::<usize>();
-    for split in [SplitName::Train, SplitName::Val] {
-        let mut of_split = drafts.iter().filter(|draft| draft.split == split);
-        if total(split) == 0
-            && !findings.iter().any(Finding::is_error)
-            && let Some(first) = of_split.next()
-        {
-            let message = format!("{} has {} and no objects", split.as_str(), counted(of_split.count() + 1, "image"));
-            findings.push(Finding::warning("no-objects", &first.source, message, "export it again with its labels"));
-        }
+    // Errors may be what took the objects.
+    if !findings.iter().any(Finding::is_error) {
+        findings.extend([SplitName::Train, SplitName::Val].into_iter().filter_map(|split| no_objects(drafts, split)));
     }
-    let untrained = classes.iter().zip(&counts).filter(|(_, [train, val, _])| *train == 0 && *val > 0);
-    let names: Vec<_> = untrained.filter(|_| total(SplitName::Train) > 0).map(|(name, _)| quoted(name)).collect();
-    if !names.is_empty() {
-        let more = if names.len() > 5 { format!(" and {} more", names.len() - 5) } else { String::new() };
-        let message =
-            format!("val has objects of {}{more}, and train has none", names[..names.len().min(5)].join(", "));
-        findings.push(Finding::warning("class-untrained", data, message, "move some to train, or correct the names"));
+    findings.extend(untrained(data, classes, &counts));
+}
+
+fn no_objects(drafts: &[Draft], split: SplitName) -> Option<Finding> {
+    let of_split = || drafts.iter().filter(|draft| draft.split == split);
+    let first = of_split().next().filter(|_| of_split().all(|draft| draft.labels.is_empty()))?;
+    let message = format!("{} has {} and no objects", split.as_str(), counted(of_split().count(), "image"));
+    Some(Finding::warning("no-objects", &first.source, message, "export it again with its labels"))
+}
+
+/// Classes that `val` has and `train` lacks, unless it lacks them all.
+fn untrained(data: &Path, classes: &[String], counts: &[Counts]) -> Option<Finding> {
+    let untrained = classes.iter().zip(counts).filter(|(_, [train, val, _])| *train == 0 && *val > 0);
+    let names: Vec<_> = untrained.map(|(name, _)| quoted(name)).collect();
+    if names.is_empty() || counts.iter().all(|[train, ..]| *train == 0) {
+        return None;
     }
+    let (named, others) = names.split_at(names.len().min(MOST_CLASSES_NAMED));
+    let more = if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
+    let message = format!("val has objects of {}{more}, and train has none", named.join(", "));
+    Some(Finding::warning("class-untrained", data, message, "move some to train, or correct the names"))
 }
 
 /// Two bytes a letter come out as runs of accented letters and signs, such as no Western word has.
@@ -68,9 +82,13 @@ fn corners_for_sizes(drafts: &[Draft], sizes: &[Option<Size>]) -> Option<Finding
             let mut leaves = false;
             for (axis, limit) in limits.into_iter().enumerate() {
                 let (low, high) = (label.xyxy[axis], label.xyxy[axis + 2]);
-                let position = if is_yolo { low.midpoint(high) } else { low };
-                (position < high - low && high - low <= limit * 1.001).then_some(())?;
-                leaves |= low < -0.05 * limit || high > 1.05 * limit;
+                // The two numbers as the file has them. One box that cannot be corners settles it.
+                let (position, length) = (if is_yolo { low.midpoint(high) } else { low }, high - low);
+                let fits_as_corners = position < length && length <= limit * (1.0 + ROUNDING);
+                if !fits_as_corners {
+                    return None;
+                }
+                leaves |= low < -FAR_OUTSIDE * limit || high > (1.0 + FAR_OUTSIDE) * limit;
             }
             (count, outside) = (count + 1, outside + usize::from(leaves));
             first = first.or(leaves.then_some((draft, label.line)));
@@ -94,7 +112,7 @@ fn missing_masks(drafts: &[Draft]) -> Option<Finding> {
     Some(Finding::warning("mask-missing", &draft.source, message, "draw their masks").at(label.line))
 }
 
-/// An image that one split has twice, or labels that two images claim.
+/// An image that one split has twice, from one label file or from two.
 fn repeated_images(drafts: &[Draft], findings: &mut Vec<Finding>) {
     let (mut by_image, mut conflicts) = (HashMap::with_capacity(drafts.len()), BTreeMap::new());
     for draft in drafts.iter().filter(|draft| draft.record.is_none()) {
@@ -108,48 +126,36 @@ fn repeated_images(drafts: &[Draft], findings: &mut Vec<Finding>) {
     }
     for (earlier, draft) in conflicts.into_values() {
         let message = format!("both this file and {} label {}", earlier.source.display(), draft.image.display());
-        findings.push(Finding::error(
-            "several-datasets",
-            &draft.source,
-            message,
-            "give the one to use, or move the other",
-        ));
+        let remedy = "give the one to use, or move the other";
+        findings.push(Finding::error("several-datasets", &draft.source, message, remedy));
     }
-    for pair in drafts.windows(2).filter(|pair| pair[0].source == pair[1].source && pair[0].image != pair[1].image) {
-        if pair[0].source.file_stem() == pair[0].image.file_stem()
-            && pair[0].image.file_stem() == pair[1].image.file_stem()
-        {
-            let message = format!("both {} and {} take these labels", pair[0].image.display(), pair[1].image.display());
-            findings.push(Finding::warning("duplicate-image", &pair[0].source, message, "rename or remove one image"));
+}
+
+/// `a.jpg` and `a.png` both take `a.txt`.
+fn shared_labels(drafts: &[Draft], findings: &mut Vec<Finding>) {
+    for (first, second) in drafts.iter().zip(drafts.iter().skip(1)) {
+        let stem = first.source.file_stem();
+        let are_namesakes = first.image.file_stem() == stem && second.image.file_stem() == stem;
+        if are_namesakes && first.source == second.source && first.image != second.image {
+            let message = format!("both {} and {} take these labels", first.image.display(), second.image.display());
+            findings.push(Finding::warning("duplicate-image", &first.source, message, "rename or remove one image"));
         }
     }
 }
 
 /// Classes whose names differ only in case, spaces or punctuation, or not at all.
-fn lookalikes(data: &Path, classes: &[String], counts: &[[usize; 3]], findings: &mut Vec<Finding>) {
+fn lookalikes(data: &Path, classes: &[String], counts: &[Counts], findings: &mut Vec<Finding>) {
+    let totals = counts.iter().map(|count| count.iter().sum::<usize>());
     let mut by_letters = HashMap::new();
-    for (name, count) in
-        classes.iter().zip(counts.iter().map(|count| count.iter().sum::<usize>())).filter(|(_, count)| *count > 0)
-    {
-        let letters = name
-            .nfkc()
-            .collect::<String>()
-            .to_lowercase()
-            .replace([' ', '_', '-'], "")
-            .trim_end_matches('.')
-            .to_owned();
-        if let Some((other, others)) =
-            by_letters.insert(letters, (name, count)).filter(|_| name.contains(char::is_alphabetic))
-        {
-            let [first, second] = [(other, others), (name, count)]
-                .map(|(name, count)| format!("{} ({})", quoted(name), counted(count, "object")));
-            let message = format!("{first} and {second} are read as two classes");
-            findings.push(Finding::warning(
-                "class-lookalike",
-                data,
-                message,
-                "if they are one, spell or number them alike",
-            ));
-        }
+    for (name, count) in classes.iter().zip(totals).filter(|(_, count)| *count > 0) {
+        let folded = name.nfkc().collect::<String>().to_lowercase().replace([' ', '_', '-'], "");
+        let earlier = by_letters.insert(folded.trim_end_matches('.').to_owned(), (name, count));
+        // `1-2` and `12` are different numbers.
+        let Some(earlier) = earlier.filter(|_| name.contains(char::is_alphabetic)) else { continue };
+        let [first, second] =
+            [earlier, (name, count)].map(|(name, count)| format!("{} ({})", quoted(name), counted(count, "object")));
+        let message = format!("{first} and {second} are read as two classes");
+        let remedy = "if they are one, spell or number them alike";
+        findings.push(Finding::warning("class-lookalike", data, message, remedy));
     }
 }

@@ -92,6 +92,8 @@ pub(crate) enum Units {
 
 /// Beyond this a value is not a fraction that overshoots the image, but another unit.
 pub(crate) const LARGEST_FRACTION: f64 = 2.0;
+/// The remedy for such a value.
+pub(crate) const MAKE_FRACTIONS: &str = "divide x by the image's width and y by its height";
 
 /// One image and its labels.
 #[derive(Debug)]

@@ -44,6 +44,12 @@ pub(crate) fn folder_of(path: &Path) -> &Path {
     path.parent().unwrap_or(path)
 }
 
+/// The deepest folder that is or holds each of `folders`.
+pub(crate) fn common_folder<'a>(mut folders: impl Iterator<Item = &'a Path> + Clone) -> Option<&'a Path> {
+    let first = folders.next()?;
+    first.ancestors().find(|above| folders.clone().all(|folder| folder.starts_with(above)))
+}
+
 /// Files that lie loose in the home folder do not make all of it a dataset.
 pub(crate) fn is_home(folder: &Path) -> bool {
     std::env::home_dir()

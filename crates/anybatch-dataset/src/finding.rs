@@ -138,7 +138,7 @@ pub fn printable(text: &str) -> String {
 }
 
 /// Runs `work` on images or objects that are left out if it finds an error in them.
-pub(crate) fn of_samples<T>(findings: &mut Vec<Finding>, work: impl FnOnce(&mut Vec<Finding>) -> T) -> T {
+pub(crate) fn marked_skippable<T>(findings: &mut Vec<Finding>, work: impl FnOnce(&mut Vec<Finding>) -> T) -> T {
     let earlier = findings.len();
     let outcome = work(findings);
     findings[earlier..].iter_mut().for_each(|finding| finding.is_skippable = true);

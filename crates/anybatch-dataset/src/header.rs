@@ -103,17 +103,18 @@ fn probe(mut file: impl Read + Seek) -> Result<Header, Fault> {
     let stated = |at: usize| u64::from(u32::from_le_bytes([start[at], start[at + 1], start[at + 2], start[at + 3]]));
     let ((stored, orientation), is_whole) = match image::guess_format(&start) {
         Ok(ImageFormat::Jpeg) => (jpeg(&mut reader)?, reaches(&mut reader, &tail, JPEG_END)?),
-        Ok(format @ ImageFormat::Png) => (other(&mut reader, format)?, reaches(&mut reader, &tail, PNG_END)?),
-        Ok(format @ ImageFormat::WebP) => (other(&mut reader, format)?, length >= stated(4) + 8),
-        Ok(format @ ImageFormat::Bmp) => (other(&mut reader, format)?, length >= stated(2)),
+        Ok(format @ ImageFormat::Png) => (by_decoder(&mut reader, format)?, reaches(&mut reader, &tail, PNG_END)?),
+        Ok(format @ ImageFormat::WebP) => (by_decoder(&mut reader, format)?, length >= stated(4) + 8),
+        Ok(format @ ImageFormat::Bmp) => (by_decoder(&mut reader, format)?, length >= stated(2)),
         // Its parts lie anywhere, so only decoding shows that one is missing.
-        Ok(format @ ImageFormat::Tiff) => (other(&mut reader, format)?, true),
+        Ok(format @ ImageFormat::Tiff) => (by_decoder(&mut reader, format)?, true),
         Ok(format) => return Err(Fault::Unreadable(format!("{} is not supported", format.to_mime_type()))),
         Err(_) => return Err(Fault::Unreadable(format!("it begins `{}`", start.escape_ascii()))),
     };
     if stored.pixels() > limits::PIXELS_AN_IMAGE {
         return Err(Fault::TooLarge(stored));
-    } else if !is_whole {
+    }
+    if !is_whole {
         return Err(Fault::Truncated);
     }
     if stored.pixels() == 0 {
@@ -140,7 +141,7 @@ fn reaches(reader: &mut impl Read, tail: &[u8], marker: &[u8]) -> io::Result<boo
     Ok(false)
 }
 
-fn other(reader: &mut BufReader<impl Read + Seek>, format: ImageFormat) -> Result<(Size, Orientation), Fault> {
+fn by_decoder(reader: &mut BufReader<impl Read + Seek>, format: ImageFormat) -> Result<(Size, Orientation), Fault> {
     let mut decoder = ImageReader::with_format(&mut *reader, format).into_decoder()?;
     let (width, height) = decoder.dimensions();
     // Some writers keep JPEG's prefix in other containers, where `ImageDecoder::orientation` does not expect it.

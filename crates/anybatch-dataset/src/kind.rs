@@ -19,6 +19,8 @@ pub(crate) enum Kind {
     Foreign(&'static str),
 }
 
+/// A CSV file with boxes, under no header that is known.
+pub(crate) const UNKNOWN_CSV: &str = "unknown CSV";
 /// Other tools' JSON, by keys that appear near the start.
 const FOREIGN_JSON: [(&str, [&str; 2]); 7] = [
     ("LabelMe", ["shapes", "label"]),
@@ -87,7 +89,7 @@ impl Kind {
             let is_box = |(_, row): (u32, &str)| {
                 numbers(row) >= 4 && row.split([',', ';', '\t']).any(|field| is_image(field.as_ref()))
             };
-            text::lines(&text::peek(file)).take(3).any(is_box).then_some(Self::Foreign("unknown CSV"))
+            text::lines(&text::peek(file)).take(3).any(is_box).then_some(Self::Foreign(UNKNOWN_CSV))
         }
     }
 }

@@ -23,6 +23,7 @@ mod parallel;
 pub mod pbtxt;
 mod record;
 mod split;
+mod split_folders;
 mod split_lists;
 mod table;
 mod text;
@@ -40,6 +41,7 @@ use std::path::{Path, PathBuf};
 pub use finding::{Finding, Refusal, Severity, counted, grouped, printable, summarise};
 pub use record::Record;
 pub use split::{Object, Role, Sample, Size, Split};
+pub use tfrecord::masked_crc;
 pub use video::{Clip, holds_only_frames};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -159,11 +161,12 @@ fn read(path: &Path, options: &Options<'_>, findings: &mut Vec<Finding>) -> Resu
     let pattern = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
     if let Some(shards) = tfrecord::of_pattern(&pattern, findings) {
         let reading = tfrecord::read(&shards?, options, findings)?;
-        return assemble::assemble(&pattern, (reading, unused::Scope::File), options, findings);
+        return assemble::assemble(&pattern, reading, unused::Scope::File, options, findings);
     }
     let path = files::anchor(path)?;
     if options.clips.unwrap_or_else(|| video::is_laid_out(&path)) {
         return video::read(&path, findings);
     }
-    assemble::assemble(&path, detect::read(&path, options, findings)?, options, findings)
+    let (reading, scope) = detect::read(&path, options, findings)?;
+    assemble::assemble(&path, reading, scope, options, findings)
 }

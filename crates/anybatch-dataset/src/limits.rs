@@ -34,6 +34,12 @@ pub(crate) fn check_objects(file: &Path, count: usize) -> Result<(), Finding> {
     if count > OBJECTS_AN_IMAGE { Err(error()) } else { Ok(()) }
 }
 
+pub(crate) fn check_classes(data: &Path, count: usize) -> Result<(), Finding> {
+    let remedy = "give objects their classes' names, not their own";
+    let error = || exceeded(data, &format!("there are {count} classes"), CLASSES, remedy);
+    if count > CLASSES { Err(error()) } else { Ok(()) }
+}
+
 pub(crate) fn check_vertices(count: usize) -> Result<(), String> {
     let error = || format!("it has {count} vertices, and the limit is {VERTICES_AN_OBJECT}");
     if count > VERTICES_AN_OBJECT { Err(error()) } else { Ok(()) }

@@ -68,6 +68,29 @@ fn image_folders(file: &Path, split: Option<SplitName>) -> [Vec<PathBuf>; 3] {
     let split_of = |path: &Path| path.strip_prefix(above).ok().and_then(SplitName::of_path);
     // What the file's own folder is called says nothing against what lies in it.
     let named = |folder: &Path| folder.strip_prefix(home).map_or_else(|_| split_of(folder), SplitName::of_path);
+    let own = split.or_else(|| split_of(file));
+    let mut folders = folders_near(file);
+    folders.sort_by_key(|folder| (!is_plain(folder, file), named(folder) != own));
+
+    let (mut inside, mut beside, mut of_other_splits) = (Vec::new(), Vec::new(), Vec::new());
+    for folder in folders {
+        let is_inside = folder.starts_with(home);
+        if named(&folder).is_some_and(|other| Some(other) != own) {
+            if is_inside || split_of(home).is_none() {
+                of_other_splits.push(folder);
+            }
+        } else if is_inside {
+            inside.push(folder);
+        } else {
+            beside.push(folder);
+        }
+    }
+    [inside, beside, of_other_splits]
+}
+
+/// The file's folder and the one above, and two levels of those in them that are named as if they held its images.
+fn folders_near(file: &Path) -> Vec<PathBuf> {
+    let (home, above) = (folder_of(file), folder_of(folder_of(file)));
     let is_for_images = |folder: &PathBuf| {
         let name = lower_name(folder);
         FOR_IMAGES.contains(&name.as_str())
@@ -79,19 +102,13 @@ fn image_folders(file: &Path, split: Option<SplitName>) -> [Vec<PathBuf>; 3] {
     let mut folders = vec![home.to_owned()];
     for parent in [home, above] {
         for child in children(parent).into_iter().filter(|child| parent == home || is_plain(child, file)) {
-            folders.extend([vec![child.clone()], children(&child)].concat());
+            let inner = children(&child);
+            folders.push(child);
+            folders.extend(inner);
         }
     }
     folders.push(above.to_owned());
-    let own = split.or_else(|| split_of(file));
-    folders.sort_by_key(|folder| (!is_plain(folder, file), named(folder) != own));
-    let (mut tiers, mut seen): ([Vec<_>; 3], _) = (Default::default(), HashSet::new());
-    for folder in folders.into_iter().filter(|folder| seen.insert(folder.clone())) {
-        match named(&folder) {
-            Some(other) if Some(other) != own && split_of(home).is_some() && !folder.starts_with(home) => {}
-            Some(other) if Some(other) != own => tiers[2].push(folder),
-            _ => tiers[usize::from(!folder.starts_with(home))].push(folder),
-        }
-    }
-    tiers
+    let mut seen = HashSet::new();
+    folders.retain(|folder| seen.insert(folder.clone()));
+    folders
 }

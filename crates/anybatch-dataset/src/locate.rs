@@ -11,6 +11,8 @@ use crate::text::{self, quoted};
 
 /// Trying every tail takes time by the square of this.
 const MOST_COMPONENTS: usize = 64;
+/// How many of a list's paths are tried from each folder that they might start from.
+const PATHS_SAMPLED: usize = 32;
 
 #[derive(Debug)]
 pub(crate) struct Found {
@@ -80,7 +82,7 @@ fn file_spelled(base: &Path, written: &str) -> Option<Found> {
 /// `val/1.jpg` is reported instead of being replaced by `train/1.jpg`.
 pub(crate) fn best_base<'a>(bases: &'a [PathBuf], written: &[&str]) -> Option<&'a Path> {
     let score = |base: &Path| {
-        let sample = written.iter().step_by(written.len().div_ceil(32).max(1));
+        let sample = written.iter().step_by(written.len().div_ceil(PATHS_SAMPLED).max(1));
         let found: Vec<_> = sample.filter_map(|written| image(base, written)).collect();
         (found.len(), std::cmp::Reverse(found.iter().map(|found| found.dropped).sum::<usize>()))
     };

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use xxhash_rust::xxh3::Xxh3;
 
+use crate::files::{common_folder, folder_of};
 use crate::mask::Shape;
 use crate::{Clip, Record};
 
@@ -143,13 +144,10 @@ impl Split {
         let mut hasher = Xxh3::new();
         // Frames have the same names in every clip, so the folders in which clips differ count too.
         let clips = self.samples().filter(|sample| sample.clip.is_some()).map(|sample| sample.path);
-        let first = clips.clone().next();
-        let root = first
-            .and_then(|first| first.ancestors().skip(1).find(|root| clips.clone().all(|path| path.starts_with(root))));
-        for path in clips.clone() {
-            hasher.update(
-                root.and_then(|root| path.strip_prefix(root).ok()).unwrap_or(path).as_os_str().as_encoded_bytes(),
-            );
+        let root = common_folder(clips.clone().map(folder_of));
+        for path in clips {
+            let inside = root.and_then(|root| path.strip_prefix(root).ok()).unwrap_or(path);
+            hasher.update(inside.as_os_str().as_encoded_bytes());
         }
         for file in self.samples().flat_map(Sample::files) {
             hasher.update(file.path.file_name().unwrap_or_default().as_encoded_bytes());

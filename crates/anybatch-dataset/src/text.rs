@@ -10,6 +10,8 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use crate::files::{self, unreadable};
 use crate::{Finding, limits};
 
+const PEEKED_BYTES: u64 = 1 << 16;
+
 /// The file's text, with `\n` line ends and no byte-order mark.
 pub(crate) fn read(path: &Path) -> Result<String, Finding> {
     let (mut file, length) = files::open(path).map_err(|error| unreadable(path, &error))?;
@@ -37,7 +39,7 @@ pub(crate) fn open(path: &Path) -> Result<Box<dyn Read>, Finding> {
     (&file).take(256).read_to_end(&mut start).map_err(|error| unreadable(path, &error))?;
     refuse_binary(path, decode(start.clone()))?;
     let mut builder = DecodeReaderBytesBuilder::new();
-    builder.encoding(marked(&start).filter(|&encoding| encoding != encoding_rs::UTF_8));
+    builder.encoding(unicode_encoding(&start).filter(|&encoding| encoding != encoding_rs::UTF_8));
     Ok(Box::new(builder.utf8_passthru(true).strip_bom(true).build(Cursor::new(start).chain(file))))
 }
 
@@ -52,11 +54,11 @@ pub(crate) fn peek(path: &Path) -> String {
 
 pub(crate) fn peek_raw(path: &Path) -> Vec<u8> {
     let mut bytes = Vec::new();
-    files::open(path).and_then(|(file, _)| file.take(1 << 16).read_to_end(&mut bytes)).ok();
+    files::open(path).and_then(|(file, _)| file.take(PEEKED_BYTES).read_to_end(&mut bytes)).ok();
     bytes
 }
 
-fn marked(bytes: &[u8]) -> Option<&'static Encoding> {
+fn unicode_encoding(bytes: &[u8]) -> Option<&'static Encoding> {
     // UTF-16 without a mark shows in the zero half of its first character.
     Encoding::for_bom(bytes).map(|(encoding, _)| encoding).or(match bytes {
         [1..=255, 0, ..] => Some(UTF_16LE),
@@ -66,7 +68,7 @@ fn marked(bytes: &[u8]) -> Option<&'static Encoding> {
 }
 
 fn decode(bytes: Vec<u8>) -> String {
-    let mut text = match marked(&bytes) {
+    let mut text = match unicode_encoding(&bytes) {
         Some(encoding) => encoding.decode(&bytes).0.into_owned(),
         None => String::from_utf8(bytes).unwrap_or_else(|error| {
             let bytes = error.as_bytes();

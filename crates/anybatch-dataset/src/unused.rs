@@ -1,5 +1,6 @@
 //! Accounts for every label file: one that gave no image its labels is named in a finding.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
@@ -53,54 +54,66 @@ pub(crate) fn report(data: &Path, reading: &Reading, scope: Scope, folders: &[Pa
         return;
     }
     let all: Vec<_> = folders.iter().flat_map(|folder| files::walk(folder, &mut Vec::new())).collect();
+    let unused = unused_labels(&all, reading, findings);
+    if [Format::Voc, Format::Coco].contains(&reading.format) {
+        let named = unused.values().flatten().copied().chain(findings.iter().map(|finding| &finding.file));
+        let unlabelled = unlabelled_images(&all, reading, &named.filter_map(|file| file.file_stem()).collect());
+        findings.extend(unlabelled);
+    }
+    let own = own_kind(reading.format);
+    let apart = LazyCell::new(|| branches_apart(data, &all, reading));
+    for ((folder, kind), files) in unused {
+        let may_be_a_dataset = scope == Scope::Guessed && kind != own && !matches!(kind, Kind::Foreign(_));
+        if let Some(branch) = branch_of(folder, data).filter(|branch| may_be_a_dataset && apart.contains(*branch)) {
+            let message =
+                format!("{} has {kind} labels and images of its own, beside {own} labels elsewhere", branch.display());
+            findings.push(Finding::error("several-datasets", files[0], message, "give the folder of one of them"));
+        } else {
+            findings.extend(warnings(&files, kind, own));
+        }
+    }
+}
+
+/// The label files that gave no draft and are in no finding, by their folder and kind.
+fn unused_labels<'a>(
+    all: &'a [PathBuf],
+    reading: &Reading,
+    findings: &[Finding],
+) -> BTreeMap<(&'a Path, Kind), Vec<&'a PathBuf>> {
     let sources = reading.drafts.iter().map(|draft| draft.source.as_path());
     let accounted = Files::of(sources.chain(findings.iter().map(|finding| finding.file.as_path())));
     let rest = all.chunk_by(|a, b| a.parent() == b.parent()).flat_map(|siblings| accounted.lacking(siblings));
     let rest: Vec<_> = rest.filter(|file| !is_image(file)).collect();
 
     let mut unused = BTreeMap::<_, Vec<_>>::new();
-    for (file, kind) in rest.iter().zip(parallel::map(&rest, &mut Vec::new(), |file, _| Kind::of(file))) {
+    for (&file, kind) in rest.iter().zip(parallel::map(&rest, &mut Vec::new(), |file, _| Kind::of(file))) {
         // An empty label file has no boxes to lose, and a damaged one shows only in where it lies.
         let kind = kind.or_else(|| is_among_sources(file, reading, &accounted).then(|| own_kind(reading.format)));
         if let Some(kind) = kind {
-            unused.entry((folder_of(file), kind)).or_default().push(*file);
+            unused.entry((folder_of(file), kind)).or_default().push(file);
         }
     }
-    if [Format::Voc, Format::Coco].contains(&reading.format) {
-        let named = unused.values().flatten().copied().chain(findings.iter().map(|finding| &finding.file));
-        let unlabelled = unlabelled_images(&all, reading, &named.filter_map(|file| file.file_stem()).collect());
-        findings.extend(unlabelled);
+    unused
+}
+
+/// For one folder's unused `files` of one `kind`, in a dataset of the kind `own`.
+fn warnings(files: &[&PathBuf], kind: Kind, own: Kind) -> Vec<Finding> {
+    let (message, remedy) = match kind {
+        Kind::Foreign(_) => (format!("{kind} labels are not read"), "if they are the ones wanted, export them as COCO"),
+        _ if kind == own => (
+            "its boxes are left out: its image is missing, or no list or split names it".to_owned(),
+            "restore the image, add it to a split, or delete the file",
+        ),
+        _ => (
+            format!("the dataset is read as {own}, so these {kind} labels are not used"),
+            "to use them, give their own file or folder",
+        ),
+    };
+    if files.len() > MOST_NAMED || kind != own && files.len() > 1 {
+        let message = format!("{message}; the same holds for {} more in its folder", files.len() - 1);
+        return vec![Finding::warning("labels-unused", files[0], message, remedy)];
     }
-    let mut apart = HashMap::new();
-    for ((folder, kind), files) in unused {
-        let own = own_kind(reading.format);
-        let (message, remedy) = match kind {
-            Kind::Foreign(_) => {
-                (format!("{kind} labels are not read"), "if they are the ones wanted, export them as COCO")
-            }
-            _ if kind == own => (
-                "its boxes are left out: its image is missing, or no list or split names it".to_owned(),
-                "restore the image, add it to a split, or delete the file",
-            ),
-            _ => (
-                format!("the dataset is read as {own}, so these {kind} labels are not used"),
-                "to use them, give their own file or folder",
-            ),
-        };
-        let is_whole_dataset = scope == Scope::Guessed && kind != own && !matches!(kind, Kind::Foreign(_));
-        if let Some(branch) = folder.ancestors().find(|above| above.parent() == Some(data)).filter(|_| is_whole_dataset)
-            && *apart.entry(branch).or_insert_with(|| has_other_images(branch, &all, reading))
-        {
-            let message =
-                format!("{} has {kind} labels and images of its own, beside {own} labels elsewhere", branch.display());
-            findings.push(Finding::error("several-datasets", files[0], message, "give the folder of one of them"));
-        } else if files.len() > MOST_NAMED || kind != own && files.len() > 1 {
-            let message = format!("{message}; the same holds for {} more in its folder", files.len() - 1);
-            findings.push(Finding::warning("labels-unused", files[0], message, remedy));
-        } else {
-            findings.extend(files.into_iter().map(|file| Finding::warning("labels-unused", file, &message, remedy)));
-        }
-    }
+    files.iter().map(|&file| Finding::warning("labels-unused", file, &message, remedy)).collect()
 }
 
 /// One finding for each folder of the dataset's images, or of a split, that has images which nothing labels.
@@ -138,9 +151,15 @@ fn is_among_sources(file: &Path, reading: &Reading, accounted: &Files<'_>) -> bo
         && folder_of(file).canonicalize().is_ok_and(|folder| accounted.0.contains_key(&folder))
 }
 
-/// Whether `branch` holds images, and nothing of the dataset. Trainers keep their predictions in `runs`.
-fn has_other_images(branch: &Path, all: &[PathBuf], reading: &Reading) -> bool {
-    !branch.ends_with("runs")
-        && all.iter().any(|file| is_image(file) && file.starts_with(branch))
-        && !reading.drafts.iter().any(|draft| draft.image.starts_with(branch) || draft.source.starts_with(branch))
+/// The child of `data` that `path` is or lies in.
+fn branch_of<'a>(path: &'a Path, data: &Path) -> Option<&'a Path> {
+    path.ancestors().find(|above| above.parent() == Some(data))
+}
+
+/// The children of `data` that hold images, and nothing of the dataset. Trainers keep their predictions in `runs`.
+fn branches_apart<'a>(data: &Path, all: &'a [PathBuf], reading: &Reading) -> HashSet<&'a Path> {
+    let of_dataset = reading.drafts.iter().flat_map(|draft| [&draft.image, &draft.source]);
+    let used: HashSet<_> = of_dataset.filter_map(|file| branch_of(file, data)).collect();
+    let with_images = all.iter().filter(|file| is_image(file)).filter_map(|image| branch_of(image, data));
+    with_images.filter(|branch| !branch.ends_with("runs") && !used.contains(*branch)).collect()
 }

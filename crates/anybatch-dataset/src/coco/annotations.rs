@@ -1,14 +1,15 @@
 //! A list of objects or detections, read before the images and categories that it refers to are known.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use super::bbox;
 use super::json::{self, Id, Number};
 use super::segmentation::{self, Segmentation};
 use super::stream::Batch;
 use crate::text::{self, quoted};
-use crate::{Finding, boxes, limits, parallel};
+use crate::{Finding, limits, parallel};
 
 /// An object or a detection.
 #[derive(Clone, Debug)]
@@ -55,20 +56,19 @@ pub(super) struct Unresolved<'a> {
     pub(super) image_ids: Ids,
     pub(super) category_ids: Ids,
     /// The images of annotations that could not be read.
-    pub(super) bereft: Vec<Id>,
+    pub(super) images_with_losses: HashSet<Id>,
 }
 
 impl<'a> Unresolved<'a> {
     pub(super) fn new(file: &'a Path, reads_masks: bool) -> Self {
-        let (annotations, image_ids, category_ids, bereft) = Default::default();
         Self {
             file,
             reads_masks,
             spans_left: limits::SPANS_A_FILE.into(),
-            annotations,
-            image_ids,
-            category_ids,
-            bereft,
+            annotations: Vec::new(),
+            image_ids: Ids::default(),
+            category_ids: Ids::default(),
+            images_with_losses: HashSet::new(),
         }
     }
 
@@ -90,7 +90,7 @@ impl<'a> Unresolved<'a> {
                     let (image, class) = (self.image_ids.number(image), self.category_ids.number(category));
                     self.annotations.push(Annotation { image, class, ..annotation });
                 }
-                Err(owner) => self.bereft.extend(owner.map(|owner| owner.image_id)),
+                Err(owner) => self.images_with_losses.extend(owner.map(|owner| owner.image_id)),
             }
         }
     }
@@ -110,7 +110,7 @@ impl<'a> Unresolved<'a> {
             let remedy = "give it lists of x and y, or RLE with `size` and `counts`";
             error("bad-mask", format!("a bad `segmentation`: {why}"), remedy)
         })?;
-        let xywh = bbox(&written, mask.as_ref()).map_err(|what| error("bad-object", what, box_form))?;
+        let xywh = bbox::xywh(&written, mask.as_ref()).map_err(|what| error("bad-object", what, box_form))?;
         let value = |number: Option<Number>| number.map(|number| number.0);
         let annotation = Annotation {
             image: 0,
@@ -125,21 +125,5 @@ impl<'a> Unresolved<'a> {
             line,
         };
         Ok((written.image_id, written.category_id, annotation))
-    }
-}
-
-/// The stated box, or else the one around the mask.
-fn bbox(annotation: &json::Annotation<'_>, mask: Option<&Segmentation>) -> Result<[f64; 4], String> {
-    match annotation.bbox.as_deref().unwrap_or_default() {
-        [x, y, width, height] => match annotation.degrees().filter(|&degrees| degrees != 0.0) {
-            Some(degrees) => boxes::turned([x.0, y.0, x.0 + width.0, y.0 + height.0], degrees)
-                .map(|[x1, y1, x2, y2]| [x1, y1, x2 - x1, y2 - y1]),
-            None => Ok([x.0, y.0, width.0, height.0]),
-        },
-        [] => {
-            let [x1, y1, x2, y2] = mask.ok_or("no `bbox` and no mask")?.shape.bounds().unwrap_or_default();
-            Ok([x1, y1, x2 - x1, y2 - y1])
-        }
-        other => Err(format!("a `bbox` of {} numbers", other.len())),
     }
 }

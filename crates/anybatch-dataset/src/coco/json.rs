@@ -33,6 +33,8 @@ pub(super) struct Annotation<'a> {
     pub(super) image_id: Id,
     pub(super) category_id: Id,
     pub(super) bbox: Option<Vec<Number>>,
+    /// Detectron2's `BoxMode`, by its number or its name.
+    pub(super) bbox_mode: Option<Id>,
     #[serde(borrow)]
     pub(super) segmentation: Option<&'a RawValue>,
     pub(super) area: Option<Number>,

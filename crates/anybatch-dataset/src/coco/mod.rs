@@ -1,6 +1,7 @@
 //! COCO: one JSON file for each split. [`Truth`] is such a file alone, for scoring without its images.
 
 mod annotations;
+mod bbox;
 mod json;
 mod segmentation;
 mod stream;
@@ -17,7 +18,8 @@ pub use write::write;
 
 use crate::draft::{Classes, Draft, Label, Reading, SplitName, WrittenMask};
 use crate::listed::find_images;
-use crate::{Finding, Format, Options, Role};
+use crate::text::quoted;
+use crate::{Finding, Format, Options, Role, split_folders};
 
 /// Whether a file that begins so holds COCO boxes.
 pub(crate) fn has_keys(start: &str) -> bool {
@@ -46,6 +48,7 @@ pub(crate) fn read(
             Err(error) => findings.push(error),
         }
     }
+    split_folders::apply(&mut drafts, findings);
     Ok(Reading { format: Format::Coco, classes: classes.names, drafts })
 }
 
@@ -61,17 +64,16 @@ fn drafts_of(
     let mut counts = vec![0; names.len()];
     truth.annotations.iter().for_each(|annotation| counts[annotation.image as usize] += 1);
 
-    // Entries with different ids and one file are one image.
+    // Entries with different ids and one file are one image. `places` has each entry's index among the drafts.
     let (mut drafts, mut draft_of, mut places) = (Vec::new(), HashMap::new(), Vec::new());
     for ((image, path), count) in truth.images.iter().zip(find_images(file, None, &names, findings)).zip(counts) {
-        places.push(path.map(|path| {
+        places.push(path.and_then(|path| {
             let place = *draft_of.entry(path.as_os_str().to_owned()).or_insert(drafts.len());
             if place == drafts.len() {
-                let (declared, labels) = (image.size.map(|size| (size, image.line)), Vec::with_capacity(count));
-                drafts.push(Draft { source: file.to_owned(), declared, labels, ..Draft::background(split, path) });
+                let labels = Vec::with_capacity(count);
+                drafts.push(Draft { source: file.to_owned(), labels, ..Draft::background(split, path) });
             }
-            drafts[place].lost_labels |= image.lost_labels;
-            place
+            add_entry(&mut drafts[place], image).map_err(|error| findings.push(error)).ok().map(|()| place)
         }));
     }
     for annotation in truth.annotations {
@@ -80,6 +82,21 @@ fn drafts_of(
         }
     }
     drafts
+}
+
+/// An entry that gives its file another size than an earlier one did was labelled on other pixels.
+fn add_entry(draft: &mut Draft, image: &Image) -> Result<(), Finding> {
+    if let Some(((first, line), own)) = draft.declared.zip(image.size)
+        && own != first
+    {
+        draft.lost_labels = true;
+        let message = format!("{} is {own} here, but {first} on line {line}", quoted(&image.file_name));
+        let remedy = "correct the size and the boxes with it, or give each image a name of its own";
+        return Err(Finding::error("size-mismatch", &draft.source, message, remedy).at(image.line).skippable());
+    }
+    draft.declared = draft.declared.or(image.size.map(|size| (size, image.line)));
+    draft.lost_labels |= image.lost_labels;
+    Ok(())
 }
 
 fn label(class: u32, annotation: Annotation) -> Label {

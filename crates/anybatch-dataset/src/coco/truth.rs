@@ -1,7 +1,7 @@
 //! A COCO file with its ids resolved to indices, and its numbers exactly as written.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 use serde::de::DeserializeOwned;
@@ -31,7 +31,7 @@ pub struct Truth {
     pub images: Vec<Image>,
     pub annotations: Vec<Annotation>,
     class_of: HashMap<Id, u32>,
-    /// Each id should have one.
+    /// More than one makes the id ambiguous.
     images_of: HashMap<Id, Vec<u32>>,
     reads_masks: bool,
 }
@@ -61,6 +61,7 @@ impl Truth {
         if errors.is_empty() { Ok(results) } else { Err(Refusal { findings: errors }) }
     }
 
+    /// A bad entry is left out and joins `errors`. Only a fault in the file as a whole is returned.
     pub(super) fn read_what_can_be(
         path: &Path,
         options: &Options<'_>,
@@ -92,8 +93,8 @@ impl Truth {
         }
         options.report(path, Stage::Labels, total, total)?;
         truth.add_categories(path, categories, errors);
-        let (annotations, bereft) = truth.resolve(path, unresolved, errors);
-        for &image in bereft.iter().filter_map(|id| truth.images_of.get(id)).flatten() {
+        let (annotations, images_with_losses) = truth.resolve(path, unresolved, errors);
+        for &image in images_with_losses.iter().filter_map(|id| truth.images_of.get(id)).flatten() {
             truth.images[image as usize].lost_labels = true;
         }
         Ok(Self { annotations, ..truth })
@@ -145,8 +146,8 @@ impl Truth {
         path: &Path,
         unresolved: Unresolved<'_>,
         errors: &mut Vec<Finding>,
-    ) -> (Vec<Annotation>, Vec<Id>) {
-        let Unresolved { mut annotations, image_ids, category_ids, mut bereft, .. } = unresolved;
+    ) -> (Vec<Annotation>, HashSet<Id>) {
+        let Unresolved { mut annotations, image_ids, category_ids, mut images_with_losses, .. } = unresolved;
         let (image_ids, category_ids) = (image_ids.in_order(), category_ids.in_order());
         let images: Vec<_> = image_ids.iter().map(|id| self.images_of.get(id).map(Vec::as_slice)).collect();
         let classes: Vec<_> = category_ids.iter().map(|id| self.class_of.get(id)).collect();
@@ -180,10 +181,10 @@ impl Truth {
                 ),
             };
             errors.push(Finding::error(code, path, message, remedy).at(annotation.line).skippable());
-            bereft.push(image_ids[image].clone());
+            images_with_losses.insert(image_ids[image].clone());
             false
         });
-        (annotations, bereft)
+        (annotations, images_with_losses)
     }
 
     fn known_ids(&self) -> String {

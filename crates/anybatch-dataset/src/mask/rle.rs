@@ -30,7 +30,7 @@ pub fn expand(text: &str) -> Result<Vec<u64>, String> {
     Ok(counts)
 }
 
-pub fn decode(counts: &[u64], size: Size) -> Result<Runs, String> {
+pub(crate) fn decode(counts: &[u64], size: Size) -> Result<Runs, String> {
     if size.width.max(size.height) > LONGEST_MASK_SIDE {
         return Err(format!("its `size` is {size}, and the longest side that is read is {LONGEST_MASK_SIDE}"));
     }

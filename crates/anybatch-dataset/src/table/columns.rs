@@ -3,12 +3,13 @@
 use std::path::Path;
 
 use super::rows::{self, DELIMITERS, Row};
-use crate::draft::{LARGEST_FRACTION, Label, SplitName, Units};
+use crate::draft::{LARGEST_FRACTION, Label, MAKE_FRACTIONS, SplitName, Units, declared_size};
 use crate::text::{self, quoted};
-use crate::{Finding, Role};
+use crate::{Finding, Role, Size};
 
 /// Titles and a spreadsheet's `sep=` may stand above the header.
 const ROWS_SEARCHED: usize = 20;
+const MOST_COLUMNS: usize = 1000;
 const SIDES: [&str; 4] = ["xmin", "ymin", "xmax", "ymax"];
 pub(crate) const EXPECTED: &str = "ImageID, LabelName, XMin, XMax, YMin and YMax in fractions of the image, \
                                    or filename, class, xmin, ymin, xmax and ymax in pixels";
@@ -49,7 +50,7 @@ impl Columns {
     }
 
     fn of_header(header: &Row<'_>, delimiter: u8) -> Option<Self> {
-        let names: Vec<_> = header.fields().take(1000).map(|name| folded(&name)).collect();
+        let names: Vec<_> = header.fields().take(MOST_COLUMNS).map(|name| folded(&name)).collect();
         let first = |wanted: &[&str]| wanted.iter().find_map(|wanted| names.iter().position(|name| name == wanted));
         let [left, top, right, bottom] = SIDES.map(|side| first(&[side]));
         // pytorch-ssd adds `ClassName` beside the machine id.
@@ -80,34 +81,57 @@ impl Columns {
         SplitName::of_word(&row.field(self.split?))
     }
 
-    pub(super) fn size(&self, row: &Row<'_>) -> Option<crate::Size> {
+    pub(super) fn size(&self, row: &Row<'_>) -> Option<Size> {
         let [width, height] = self.size?.map(|column| text::number(&row.field(column)));
-        crate::draft::declared_size(width, height)
+        declared_size(width, height)
+    }
+
+    /// A quote that is never closed swallows the rows after it, so nothing in the file can be trusted.
+    pub(super) fn refuse_open_quote(&self, file: &Path, row: &Row<'_>) -> Result<(), Finding> {
+        let holds_a_box = |field: &str| field.matches(char::from(self.delimiter)).count() >= SIDES.len();
+        if row.spans_lines() && (row.field(self.class).contains('\n') || row.fields().any(|field| holds_a_box(&field)))
+        {
+            let message = "a quoted field runs over the following rows";
+            return Err(Finding::error("bad-csv", file, message, "close its quote").at(row.line));
+        }
+        Ok(())
+    }
+
+    /// Decimal commas without quotes shift every later column, and would be read as other numbers. Empty fields past
+    /// the header's end are harmless only where something shows that nothing has shifted.
+    fn is_shifted(&self, row: &Row<'_>) -> bool {
+        let expected = self.names.len();
+        if row.fields().len() <= expected {
+            return false;
+        }
+        let has_points = self.sides.iter().any(|&column| row.field(column).contains('.'));
+        let is_last_needed = [self.image, self.class].iter().chain(&self.sides).any(|column| column + 1 == expected);
+        let is_in_place = has_points || self.units == Units::Pixels && is_last_needed;
+        !is_in_place || row.fields().skip(expected).any(|field| !field.is_empty())
+    }
+
+    fn is_group(&self, row: &Row<'_>) -> Result<bool, String> {
+        let flag = self.group.map(|column| row.field(column)).unwrap_or_default();
+        // Open Images writes -1 where it is not known.
+        if text::number(&flag).is_some_and(|number| number < 0.0) {
+            return Ok(false);
+        }
+        text::flag(&flag).ok_or_else(|| format!("the group flag is {}", quoted(&flag)))
     }
 
     /// The class's name and its label, or `None` for a row that only names an image.
     pub(super) fn label(&self, file: &Path, row: &Row<'_>) -> Result<Option<(String, Label)>, Finding> {
         let error = |code, message: String, remedy: &str| Finding::error(code, file, message, remedy).at(row.line);
         let (name, written) = (row.field(self.class), self.sides.map(|column| row.field(column)));
-        if row.spans_lines()
-            && (name.contains('\n') || row.fields().any(|field| field.matches(char::from(self.delimiter)).count() >= 4))
-        {
-            let message = "a quoted field runs over the following rows".to_owned();
-            return Err(error("bad-csv", message, "close its quote"));
-        }
-        // Decimal commas without quotes shift every later column, and would be read as other numbers.
-        let (count, expected) = (row.fields().len(), self.names.len());
-        let has_points = written.iter().any(|side| side.contains('.'));
-        let is_last_needed = [self.image, self.class].iter().chain(&self.sides).any(|column| column + 1 == expected);
-        if count > expected
-            && (row.fields().skip(expected).any(|field| !field.is_empty())
-                || !has_points && (self.units == Units::Fractions || !is_last_needed))
-        {
-            let message = format!("the row has {count} fields, and the header {expected}");
+        let count = row.fields().len();
+        if self.is_shifted(row) {
+            let message = format!("the row has {count} fields, and the header {}", self.names.len());
             return Err(error("bad-row", message, "put quotes round numbers and names that hold the separator"));
-        } else if name.is_empty() && written.iter().all(|side| side.is_empty()) && count > self.class {
-            return Ok(None);
-        } else if name.is_empty() {
+        }
+        if name.is_empty() {
+            if written.iter().all(|side| side.is_empty()) && count > self.class {
+                return Ok(None);
+            }
             return Err(error("bad-row", "the row has no class".into(), "name its class, or delete the row"));
         }
         let mut xyxy = [0.0; 4];
@@ -121,15 +145,9 @@ impl Columns {
         {
             let message =
                 format!("{far} seems to be in pixels, but Open Images boxes are fractions of the image, 0 to 1");
-            return Err(error("wrong-units", message, "divide x by the image's width and y by its height"));
+            return Err(error("wrong-units", message, MAKE_FRACTIONS));
         }
-        // Open Images writes -1 where it is not known.
-        let group =
-            self.group.map(|column| row.field(column)).filter(|flag| text::number(flag).is_none_or(|flag| flag >= 0.0));
-        let is_group = text::flag(group.as_deref().unwrap_or_default()).ok_or_else(|| {
-            let message = format!("the group flag is {}", quoted(group.as_deref().unwrap_or_default()));
-            error("bad-row", message, "write 0 or 1")
-        })?;
+        let is_group = self.is_group(row).map_err(|message| error("bad-row", message, "write 0 or 1"))?;
         Ok(Some((name.into_owned(), Label { role: Role::of(is_group, false), ..Label::new(xyxy, 0, row.line) })))
     }
 }

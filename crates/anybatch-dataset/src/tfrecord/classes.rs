@@ -4,6 +4,8 @@ use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 
 use super::label_map::{Item, LabelMap};
+use super::record::error_in;
+use crate::draft::Classes;
 use crate::text::quoted;
 use crate::{Finding, Severity};
 
@@ -20,8 +22,8 @@ pub(super) struct Naming {
 /// The map that records imply, where there is no file. Texts without ids are numbered in order, after the rest.
 pub(super) fn implied_map<'a>(namings: impl Iterator<Item = &'a Naming>) -> LabelMap {
     let (namings, mut map) = (namings.collect::<BTreeSet<_>>(), LabelMap::new());
-    for Naming { id, text } in &namings {
-        id.zip(text.clone()).map(|(id, text)| map.entry(id).or_insert(Item::named(text)));
+    for (id, text) in namings.iter().filter_map(|naming| naming.id.zip(naming.text.clone())) {
+        map.entry(id).or_insert(Item::named(text));
     }
     // An id that these shards happen to lack keeps its place, so that shards opened apart number their classes alike.
     let ids = namings.iter().filter_map(|naming| naming.id);
@@ -45,15 +47,9 @@ pub(super) struct Resolver {
 
 impl Resolver {
     /// Adds the map's names to `classes`. Folders may number theirs independently, so classes are matched by name.
-    pub(super) fn new(map: LabelMap, classes: &mut Vec<String>) -> Self {
-        let class_of = map.iter().map(|(&id, item)| {
-            let class = classes.iter().position(|name| name == item.class_name()).unwrap_or_else(|| {
-                classes.push(item.class_name().to_owned());
-                classes.len() - 1
-            });
-            (id, class as u32)
-        });
-        Self { class_of: class_of.collect(), map, settled: HashMap::new() }
+    pub(super) fn new(map: LabelMap, classes: &mut Classes) -> Self {
+        let class_of = map.iter().map(|(&id, item)| (id, classes.number(item.class_name()))).collect();
+        Self { map, class_of, settled: HashMap::new() }
     }
 
     pub(super) fn class(
@@ -71,9 +67,7 @@ impl Resolver {
         let text = quoted(naming.text.as_deref().unwrap_or_default());
         let mut report = |severity, code, message: String| {
             let remedy = "correct the label map, or write the records again";
-            let finding =
-                Finding::error(code, shard, format!("record {record}: {message}"), remedy).at(record).skippable();
-            findings.push(Finding { severity, ..finding });
+            findings.push(Finding { severity, ..error_in(shard, record, code, &message, remedy) });
         };
         let id = match (by_id, by_text) {
             (Some((id, item)), _) if naming.text.as_ref().is_none_or(|text| item.is_called(text)) => id,

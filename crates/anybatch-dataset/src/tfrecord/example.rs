@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::wire::{self, Value};
 
-pub(super) const BYTES: u64 = 1;
+const BYTES: u64 = 1;
 pub(super) const FLOATS: u64 = 2;
 const INTEGERS: u64 = 3;
 

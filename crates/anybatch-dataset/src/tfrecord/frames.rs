@@ -11,8 +11,13 @@ use crate::limits::RECORD_BYTES;
 const HEADER_BYTES: usize = 12;
 const CHECKSUM_BYTES: usize = 4;
 
+/// The checksum that frames TFRecords, and so TensorBoard's events: CRC-32C, rotated and offset.
+pub fn masked_crc(bytes: &[u8]) -> u32 {
+    crc32c::crc32c(bytes).rotate_right(15).wrapping_add(0xa282_ead8)
+}
+
 fn checksum(bytes: &[u8]) -> [u8; 4] {
-    crc32c::crc32c(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes()
+    masked_crc(bytes).to_le_bytes()
 }
 
 fn stated_length(header: &[u8]) -> Option<u64> {

@@ -1,7 +1,7 @@
 //! Label maps, in protobuf's text or binary form.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use super::wire::{self, Value};
 use crate::Finding;
@@ -39,39 +39,35 @@ pub(super) fn near(
     texts: &BTreeSet<&str>,
     findings: &mut Vec<Finding>,
 ) -> Result<Option<LabelMap>, Finding> {
-    for folder in [own, folder_of(own)] {
-        let mut files: Vec<PathBuf> = Listing::of(folder).files;
-        let has_block = |file: &Path, block: &str| text::peek(file).replace(' ', "").contains(block);
-        // Graphs and pipeline configurations have this extension too, and Windows' editors add their own.
-        let is_map =
-            |file: &Path| has_extension(file, &["pbtxt"]) && !has_block(file, "node{") && !has_block(file, "model{");
-        let is_renamed =
-            |file: &Path| has_extension(file, &["txt"]) && lower_name(file).contains("map") && has_block(file, "item{");
-        files.retain(|file| is_map(file) || is_renamed(file));
-        let mut maps = files.iter().map(|file| read(file)).collect::<Result<Vec<_>, _>>()?;
-        maps.dedup();
-        if maps.len() > 1 {
-            let message = format!("there are {} label maps that differ, so the records name the classes", maps.len());
-            findings.push(Finding::warning("labels-unused", folder, message, "keep only the shards' own beside them"));
-            return Ok(None);
-        } else if let Some(map) = maps.pop() {
-            if folder != own {
-                if !texts.is_empty() && !map.values().any(|item| texts.iter().any(|text| item.is_called(text))) {
-                    break;
-                }
-                let message =
-                    "there is no label map beside the shards, so this one in the folder above names the classes";
-                findings.push(Finding::warning(
-                    "path-relocated",
-                    &files[0],
-                    message,
-                    "put the shards' own beside them",
-                ));
-            }
-            return Ok(Some(map));
-        }
+    let maps_in = |folder: &Path| Listing::of(folder).files.into_iter().filter(|file| is_map(file)).collect::<Vec<_>>();
+    let mut nearest = [own, folder_of(own)].into_iter().map(|folder| (folder, maps_in(folder)));
+    let Some((folder, files)) = nearest.find(|(_, files)| !files.is_empty()) else { return Ok(None) };
+    let mut maps = files.iter().map(|file| read(file)).collect::<Result<Vec<_>, _>>()?;
+    maps.dedup();
+    if maps.len() > 1 {
+        let message = format!("there are {} label maps that differ, so the records name the classes", maps.len());
+        findings.push(Finding::warning("labels-unused", folder, message, "keep only the shards' own beside them"));
+        return Ok(None);
     }
-    Ok(None)
+    let map = maps.remove(0);
+    if folder != own {
+        if !texts.is_empty() && !map.values().any(|item| texts.iter().any(|text| item.is_called(text))) {
+            return Ok(None);
+        }
+        let message = "there is no label map beside the shards, so this one in the folder above names the classes";
+        findings.push(Finding::warning("path-relocated", &files[0], message, "put the shards' own beside them"));
+    }
+    Ok(Some(map))
+}
+
+/// Graphs and pipeline configurations end in `.pbtxt` too, and Windows' editors add `.txt`.
+fn is_map(file: &Path) -> bool {
+    let has_block = |block: &str| text::peek(file).replace(' ', "").contains(block);
+    if has_extension(file, &["pbtxt"]) {
+        !has_block("node{") && !has_block("model{")
+    } else {
+        has_extension(file, &["txt"]) && lower_name(file).contains("map") && has_block("item{")
+    }
 }
 
 fn read(file: &Path) -> Result<LabelMap, Finding> {

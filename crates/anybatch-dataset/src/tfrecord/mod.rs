@@ -13,7 +13,7 @@ mod record;
 mod shards;
 mod wire;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, btree_map};
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -21,11 +21,13 @@ use std::{fs, io, thread};
 
 use cache::MaskCache;
 use classes::Resolver;
-use frames::Frames;
+pub use frames::masked_crc;
+use frames::{Frame, Frames};
+use label_map::LabelMap;
 use record::Entry;
 pub(crate) use shards::{is_shard, of_pattern, report_gaps};
 
-use crate::draft::{Draft, Label, Reading};
+use crate::draft::{Classes, Draft, Label, Reading, SplitName};
 use crate::files::{folder_of, is_home, unreadable};
 use crate::{Finding, Format, Options, Stage, parallel};
 
@@ -36,7 +38,25 @@ const RECORDS_A_CORE: usize = 8;
 pub(crate) fn read(shards: &[PathBuf], options: &Options<'_>, findings: &mut Vec<Finding>) -> Result<Reading, Finding> {
     shards::refuse_twins(shards)?;
     let (splits, shards): (Vec<_>, Vec<_>) = shards::by_split(shards, findings).into_iter().unzip();
-    let holds = |shard: &&PathBuf, cache: &Path| cache.starts_with(folder_of(shard)) && !is_home(folder_of(shard));
+    let entries = read_shards(&shards, options, findings)?;
+    let maps = label_maps(&shards, &entries, findings)?;
+
+    let (mut classes, mut resolvers, mut drafts) = (Classes::default(), BTreeMap::new(), Vec::new());
+    for ((split, shard), entries) in splits.into_iter().zip(shards).zip(entries) {
+        let folder = folder_of(shard);
+        let resolver = resolvers.entry(folder).or_insert_with(|| Resolver::new(maps[folder].clone(), &mut classes));
+        drafts.extend(entries.into_iter().map(|entry| draft_of(entry, split, shard, resolver, findings)));
+    }
+    Ok(Reading { format: Format::Tfrecord, classes: classes.names, drafts })
+}
+
+/// The entries of each shard.
+fn read_shards(
+    shards: &[&PathBuf],
+    options: &Options<'_>,
+    findings: &mut Vec<Finding>,
+) -> Result<Vec<Vec<Entry>>, Finding> {
+    let holds = |shard: &Path, cache: &Path| cache.starts_with(folder_of(shard)) && !is_home(folder_of(shard));
     let cache = options.cache.filter(|cache| !shards.iter().any(|shard| holds(shard, cache)));
     if let Some(inside) = options.cache.filter(|_| cache.is_none() && options.masks) {
         let message = "the cache lies inside the dataset, so masks are decoded every run";
@@ -50,32 +70,48 @@ pub(crate) fn read(shards: &[PathBuf], options: &Options<'_>, findings: &mut Vec
         entries.push(Shard { path: shard, cache, masks: options.masks, progress: &progress }.read(findings)?);
         done += size;
     }
+    Ok(entries)
+}
 
-    let mut maps = BTreeMap::new();
-    for (shard, entries) in shards.iter().zip(&entries) {
-        if !maps.contains_key(folder_of(shard)) {
-            let texts = entries.iter().flat_map(|entry| &entry.labels).filter_map(|(naming, _)| naming.text.as_deref());
-            maps.insert(folder_of(shard), label_map::near(folder_of(shard), &texts.collect(), findings)?);
+/// The map of each folder of shards. Folders that have none share the one that their records imply.
+fn label_maps<'a>(
+    shards: &[&'a PathBuf],
+    entries: &[Vec<Entry>],
+    findings: &mut Vec<Finding>,
+) -> Result<BTreeMap<&'a Path, LabelMap>, Finding> {
+    let (mut maps, mut unmapped) = (BTreeMap::new(), Vec::new());
+    for (&shard, entries) in shards.iter().zip(entries) {
+        let folder = folder_of(shard);
+        let namings = || entries.iter().flat_map(|entry| &entry.labels).map(|(naming, _)| naming);
+        let map = match maps.entry(folder) {
+            btree_map::Entry::Occupied(known) => known.into_mut(),
+            btree_map::Entry::Vacant(new) => {
+                let texts = namings().filter_map(|naming| naming.text.as_deref()).collect();
+                new.insert(label_map::near(folder, &texts, findings)?)
+            }
+        };
+        if map.is_none() {
+            unmapped.push(namings());
         }
     }
-    let unmapped = shards.iter().zip(&entries).filter(|(shard, _)| maps[folder_of(shard)].is_none());
-    let labels = unmapped.flat_map(|(_, entries)| entries).flat_map(|entry| &entry.labels);
-    let implied = classes::implied_map(labels.map(|(naming, _)| naming));
-    let (mut classes, mut resolvers, mut drafts) = (Vec::new(), BTreeMap::new(), Vec::new());
-    for ((split, shard), entries) in splits.into_iter().zip(shards).zip(entries) {
-        let map = || maps[folder_of(shard)].as_ref().unwrap_or(&implied).clone();
-        let resolver = resolvers.entry(folder_of(shard)).or_insert_with(|| Resolver::new(map(), &mut classes));
-        for Entry { record, header, size, labels, lost_labels } in entries {
-            let (number, count) = (record.number, labels.len());
-            let classed =
-                |(naming, label)| Some(Label { class: resolver.class(&naming, shard, number, findings)?, ..label });
-            let labels: Vec<_> = labels.into_iter().filter_map(classed).collect();
-            let lost_labels = lost_labels || labels.len() < count;
-            let (declared, record) = (Some((size, number)), Some(Box::new((record, header))));
-            drafts.push(Draft { declared, labels, lost_labels, record, ..Draft::background(split, shard.clone()) });
-        }
-    }
-    Ok(Reading { format: Format::Tfrecord, classes, drafts })
+    let implied = classes::implied_map(unmapped.into_iter().flatten());
+    Ok(maps.into_iter().map(|(folder, map)| (folder, map.unwrap_or_else(|| implied.clone()))).collect())
+}
+
+fn draft_of(
+    entry: Entry,
+    split: SplitName,
+    shard: &Path,
+    resolver: &mut Resolver,
+    findings: &mut Vec<Finding>,
+) -> Draft {
+    let Entry { record, header, size, labels, lost_labels } = entry;
+    let (number, count) = (record.number, labels.len());
+    let classed = |(naming, label)| Some(Label { class: resolver.class(&naming, shard, number, findings)?, ..label });
+    let labels: Vec<_> = labels.into_iter().filter_map(classed).collect();
+    let lost_labels = lost_labels || labels.len() < count;
+    let (declared, record) = (Some((size, number)), Some(Box::new((record, header))));
+    Draft { declared, labels, lost_labels, record, ..Draft::background(split, shard.to_owned()) }
 }
 
 struct Shard<'a> {
@@ -94,12 +130,8 @@ impl Shard<'_> {
         }
         let no_room = |why: String| {
             let message = format!("a compressed shard is inflated into the cache to be shuffled, but {why}");
-            Finding::error(
-                "no-cache",
-                self.path,
-                message,
-                "set XDG_CACHE_HOME to a folder with room, outside the dataset",
-            )
+            let remedy = "set XDG_CACHE_HOME to a folder with room, outside the dataset";
+            Finding::error("no-cache", self.path, message, remedy)
         };
         let folder = self.cache.as_ref().ok_or_else(|| no_room("there is none outside the dataset".into()))?;
         let hash = cache::hash_of(self.path).map_err(|error| unreadable(self.path, &error))?;
@@ -128,28 +160,23 @@ impl Shard<'_> {
         let masks = self.masks.then(|| self.cache.as_deref().map(MaskCache::load).unwrap_or_default());
         let (file, shard) = (Arc::from(file), self.path);
         let most_records = RECORDS_A_CORE * thread::available_parallelism().map_or(1, NonZero::get);
-        let (mut entries, mut end) = (Vec::new(), None);
-        while end.is_none() {
-            let (mut in_hand, mut bytes) = (Vec::new(), 0);
-            while end.is_none() && in_hand.len() < most_records && bytes < MOST_BYTES_IN_HAND {
-                match frames.next_frame() {
-                    Ok(Some(frame)) => {
-                        bytes += frame.payload.len();
-                        in_hand.push(frame);
-                    }
-                    other => end = Some(other.err()),
-                }
-            }
+        let mut entries = Vec::new();
+        loop {
+            let mut in_hand = Vec::new();
+            let has_more = take_some(&mut frames, most_records, &mut in_hand);
             let read = parallel::map_in_shares(&in_hand, 1, findings, |frame, findings| {
                 record::read(frame, shard, &file, masks.as_ref(), findings).map_err(|error| findings.push(error)).ok()
             });
             entries.extend(read.into_iter().flatten());
             (self.progress)(frames.offset as f64 / frames.length.max(1) as f64)?;
+            if let Err(what) = &has_more {
+                let what = format!("{what}, so it and any after it are lost");
+                findings.push(record::damaged(shard, frames.number, &what));
+            }
+            if has_more != Ok(true) {
+                break;
+            }
         }
-        findings
-            .extend(end.flatten().map(|what| {
-                record::damaged(shard, frames.number, &format!("{what}, so it and any after it are lost"))
-            }));
         if let Some((masks, folder)) = masks.zip(self.cache.as_ref())
             && let Err(error) = masks.store(folder)
         {
@@ -158,4 +185,15 @@ impl Shard<'_> {
         }
         Ok(entries)
     }
+}
+
+/// Returns whether more may follow. The records before a damaged one are still taken.
+fn take_some(frames: &mut Frames, most_records: usize, in_hand: &mut Vec<Frame>) -> Result<bool, String> {
+    let mut bytes = 0;
+    while in_hand.len() < most_records && bytes < MOST_BYTES_IN_HAND {
+        let Some(frame) = frames.next_frame()? else { return Ok(false) };
+        bytes += frame.payload.len();
+        in_hand.push(frame);
+    }
+    Ok(true)
 }

@@ -8,7 +8,7 @@ use super::classes::Naming;
 use super::example::Example;
 use super::frames::Frame;
 use super::masks;
-use crate::draft::{LARGEST_FRACTION, Label, WrittenMask, declared_size};
+use crate::draft::{LARGEST_FRACTION, Label, MAKE_FRACTIONS, WrittenMask, declared_size};
 use crate::header::{self, Header};
 use crate::{Finding, Record, Role, Size};
 
@@ -24,9 +24,13 @@ pub(super) struct Entry {
     pub(super) lost_labels: bool,
 }
 
+/// An error that costs only the record with this `number`, or one of its objects.
+pub(super) fn error_in(shard: &Path, number: u32, code: &'static str, what: &str, remedy: &str) -> Finding {
+    Finding::error(code, shard, format!("record {number}: {what}"), remedy).at(number).skippable()
+}
+
 pub(super) fn damaged(shard: &Path, number: u32, what: &str) -> Finding {
-    let remedy = "copy the shard again, or write the records again";
-    Finding::error("bad-record", shard, format!("record {number}: {what}"), remedy).at(number).skippable()
+    error_in(shard, number, "bad-record", what, "copy the shard again, or write the records again")
 }
 
 /// `file` holds the shard's uncompressed bytes. Masks are read if there is a `cache`.
@@ -38,9 +42,7 @@ pub(super) fn read(
     findings: &mut Vec<Finding>,
 ) -> Result<Entry, Finding> {
     let number = frame.number;
-    let error = |code, what: String, remedy: &str| {
-        Finding::error(code, shard, format!("record {number}: {what}"), remedy).at(number).skippable()
-    };
+    let error = |code, what: String, remedy: &str| error_in(shard, number, code, &what, remedy);
     let malformed = |what| error("bad-object", what, WRITE_AGAIN);
     if !frame.is_intact() {
         return Err(damaged(shard, number, "it has a bad checksum"));
@@ -48,19 +50,12 @@ pub(super) fn read(
     let example =
         Example::parse(&frame.payload).ok_or_else(|| damaged(shard, number, "it is not a tf.train.Example"))?;
     let Some(image @ [_, ..]) = example.bytes("image/encoded").map_err(malformed)?.pop() else {
-        return Err(error(
-            "missing-image",
-            "it has no `image/encoded`".into(),
-            "write the records again, with their images",
-        ));
+        let remedy = "write the records again, with their images";
+        return Err(error("missing-image", "it has no `image/encoded`".into(), remedy));
     };
     let header = header::of_bytes(image, shard).map_err(|finding| error(finding.code, finding.message, WRITE_AGAIN))?;
 
-    // TensorFlow ignores EXIF, so the labels are for the stored pixels unless a stated size shows otherwise.
-    let side = |name| example.integers(name).ok()?.first().map(|&side| side as f64);
-    let stated = masks::stated_size(&example).or_else(|| declared_size(side("image/width"), side("image/height")));
-    let is_turned = stated == Some(header.upright()) && header.upright() != header.stored;
-    let size = if is_turned { header.upright() } else { header.stored };
+    let size = labelled_size(&example, header);
 
     let written = labels(&example, size, number).map_err(malformed)?;
     let shapes = cache.map(|cache| masks::read(&example, written.len(), size, cache)).transpose();
@@ -72,7 +67,7 @@ pub(super) fn read(
         match (fractions.find(|side| side.is_nan() || side.abs() > LARGEST_FRACTION), shapes.next().transpose()) {
             (Some(side), _) => {
                 let what = format!("a box has the side {}, but boxes are fractions of the image, 0 to 1", side as f32);
-                findings.push(error("wrong-units", what, "divide x by the image's width and y by its height"));
+                findings.push(error("wrong-units", what, MAKE_FRACTIONS));
             }
             (_, Err(what)) => findings.push(error("bad-mask", what, WRITE_AGAIN)),
             (_, Ok(shape)) => {
@@ -84,6 +79,13 @@ pub(super) fn read(
     let record =
         Record { number, file: Arc::clone(file), offset, length: image.len(), checksum: crc32c::crc32c(image) };
     Ok(Entry { record, header, size, lost_labels: labels.len() < count, labels })
+}
+
+/// TensorFlow ignores EXIF, so the labels are for the stored pixels unless a stated size shows otherwise.
+fn labelled_size(example: &Example<'_>, header: Header) -> Size {
+    let side = |name| example.integers(name).ok()?.first().map(|&side| side as f64);
+    let stated = masks::stated_size(example).or_else(|| declared_size(side("image/width"), side("image/height")));
+    if stated == Some(header.upright()) { header.upright() } else { header.stored }
 }
 
 fn labels(example: &Example<'_>, size: Size, line: u32) -> Result<Vec<(Naming, Label)>, String> {

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use super::frames;
 use crate::Finding;
-use crate::draft::SplitName;
-use crate::files::{self, Listing, folder_of, has_extension, is_image, lower_name};
+use crate::draft::{SplitName, words};
+use crate::files::{self, Listing, common_folder, folder_of, has_extension, is_image, lower_name};
 
 /// A name without its `-00003-of-00010`, and that total.
 fn numbering(file: &Path) -> Option<(PathBuf, usize)> {
@@ -83,26 +83,21 @@ pub(super) fn refuse_twins(shards: &[PathBuf]) -> Result<(), Finding> {
     Ok(())
 }
 
-/// The last word that names a split. A capital after a small letter begins a word.
+/// The last word that names a split. `dev` is one among shards, though COCO's `test-dev` is a test set.
 fn split_named(path: &str) -> Option<SplitName> {
-    let letters: Vec<char> = path.chars().collect();
-    let words =
-        letters.chunk_by(|a, b| a.is_alphabetic() && b.is_alphabetic() && !(a.is_lowercase() && b.is_uppercase()));
-    let words: Vec<_> =
-        words.filter(|word| word[0].is_alphabetic()).map(|word| String::from_iter(word).to_lowercase()).collect();
-    (0..words.len()).rev().find_map(|at| match words[at].as_str() {
-        "dev" if at > 0 && words[at - 1] == "test" => Some(SplitName::Test),
-        "testdev" => Some(SplitName::Test),
-        "eval" | "dev" => Some(SplitName::Val),
-        word => SplitName::of_word(word),
+    let words = words(path);
+    let words: Vec<_> = words.split_whitespace().collect();
+    (0..words.len()).rev().find_map(|at| match words[..=at] {
+        [.., "test", "dev"] | [.., "testdev"] => Some(SplitName::Test),
+        [.., "dev"] => Some(SplitName::Val),
+        _ => SplitName::of_word(words[at]),
     })
 }
 
 /// By the words of each path below what all share. Shards that name one split between them have none: they are `train`.
 /// So is one without a name, unless others are called that: then it may be held out, and is not read.
 pub(super) fn by_split<'a>(shards: &'a [PathBuf], findings: &mut Vec<Finding>) -> Vec<(SplitName, &'a PathBuf)> {
-    let holds_all = |folder: &&Path| shards.iter().all(|shard| shard.starts_with(folder));
-    let root = shards.first().and_then(|first| folder_of(first).ancestors().find(holds_all));
+    let root = common_folder(shards.iter().map(|shard| folder_of(shard)));
     let named = |shard: &PathBuf| {
         split_named(&root.and_then(|root| shard.strip_prefix(root).ok()).unwrap_or(shard).to_string_lossy())
     };

@@ -70,18 +70,15 @@ fn septuplets(root: &Path, findings: &mut Vec<Finding>) -> Result<Vec<Draft>, Fi
     let mut drafts = Vec::new();
     for (list, split) in LISTS.map(|(name, split)| (root.join(name), split)) {
         let keys = if list.exists() { text::read(&list)? } else { String::new() };
-        for (line, key) in text::lines(&keys).filter(|(_, key)| !key.trim().is_empty()) {
-            let folder = root.join("sequences").join(key.trim().trim_matches('"').replace('\\', "/"));
+        for (line, key) in text::lines(&keys) {
+            let folder = root.join("sequences").join(key.trim_matches('"').replace('\\', "/"));
             if folder.is_dir() {
                 let high = in_order(Listing::of(&folder).files);
                 drafts.push(Draft { split, folder, high, low: Vec::new(), scores_only_centre: true });
             } else {
-                let message = format!("the clip {} is not at {}", text::quoted(key.trim()), folder.display());
-                findings.push(
-                    Finding::error("missing-path", &list, message, "restore it, or delete the line")
-                        .at(line)
-                        .skippable(),
-                );
+                let message = format!("the clip {} is not at {}", text::quoted(key), folder.display());
+                let remedy = "restore it, or delete the line";
+                findings.push(Finding::error("missing-path", &list, message, remedy).at(line).skippable());
             }
         }
     }
@@ -117,12 +114,8 @@ fn folders(root: &Path, findings: &mut Vec<Finding>) -> Vec<Draft> {
     for files in small.into_values() {
         let message =
             "by their folder's name these frames are shrunken, but they are no clip's twins, and are not used";
-        findings.push(Finding::warning(
-            "labels-unused",
-            folder_of(&files[0]),
-            message,
-            "pair HR with LR_bicubic, or rename the folder",
-        ));
+        let remedy = "pair HR with LR_bicubic, or rename the folder";
+        findings.push(Finding::warning("labels-unused", folder_of(&files[0]), message, remedy));
     }
     drafts
 }

@@ -60,20 +60,20 @@ impl Draft {
         for (file, wanted) in wanted {
             let found = header::read(file)?.stored;
             if found != wanted {
-                let ratio = [(found.width, size.width), (found.height, size.height)]
-                    .map(|(own, large)| f64::from(own) / f64::from(large));
-                let ratio = if wanted == size {
-                    String::new()
-                } else {
-                    format!(": its sides are {:.3} and {:.3} of that one's, not 0.25", ratio[0], ratio[1])
-                };
-                let message =
-                    format!("the frame is {found}, and must be {wanted} to go with {}{ratio}", high[0].display());
+                let (first, scale) =
+                    (high[0].display(), if wanted == size { String::new() } else { scale(found, size) });
+                let message = format!("the frame is {found}, and must be {wanted} to go with {first}{scale}");
                 return Err(Finding::error("size-mismatch", file, message, "make the clip's frames again"));
             }
         }
         Ok(size)
     }
+}
+
+/// Ends the message about a small frame of the wrong size.
+fn scale(low: Size, high: Size) -> String {
+    let (across, down) = (f64::from(low.width) / f64::from(high.width), f64::from(low.height) / f64::from(high.height));
+    format!(": its sides are {across:.3} and {down:.3} of that one's, not {}", 1.0 / f64::from(Clip::SCALE))
 }
 
 pub(crate) fn read(root: &Path, findings: &mut Vec<Finding>) -> Result<Dataset, Finding> {

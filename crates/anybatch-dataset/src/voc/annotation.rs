@@ -70,10 +70,7 @@ fn object<'a, 'x>(node: Node<'a, 'x>, line: u32) -> Result<(String, Label), (Nod
     let degrees = rotation.and_then(|attribute| text::number(&value(attribute, "value")?));
     let xyxy = boxes::turned(xyxy, degrees.unwrap_or(0.0)).map_err(|why| (bndbox, why))?;
     let difficult = value(node, "difficult").unwrap_or_default();
-    let role = match text::flag(&difficult) {
-        Some(true) => Role::Difficult,
-        Some(false) => Role::Ordinary,
-        None => return Err((node, format!("<difficult> is {}, not 0 or 1", quoted(&difficult)))),
-    };
-    Ok((name, Label { role, ..Label::new(xyxy, 0, line) }))
+    let is_difficult =
+        text::flag(&difficult).ok_or_else(|| (node, format!("<difficult> is {}, not 0 or 1", quoted(&difficult))))?;
+    Ok((name, Label { role: Role::of(false, is_difficult), ..Label::new(xyxy, 0, line) }))
 }

@@ -41,17 +41,17 @@ impl ImageIndex {
 /// Where the images for a folder of annotations may be, best first.
 fn places(annotations: &Path) -> impl Iterator<Item = PathBuf> {
     let twin = |name| swap_component(annotations, &["Annotations", "labels", "xmls", "xml"], name);
-    let above = || annotations.ancestors().take(3).flat_map(|above| IMAGE_FOLDERS.map(|name| above.join(name)));
-    let first = IMAGE_FOLDERS.into_iter().filter_map(twin);
+    let twins = IMAGE_FOLDERS.into_iter().filter_map(twin);
     // `val_annotations` goes with `val_images`.
     let name = annotations.file_name().unwrap_or_default().to_string_lossy();
     let word = ["annotations", "labels"].into_iter().find(|word| name.contains(word));
     let renamed = word.map(|word| annotations.with_file_name(name.replace(word, "images")));
-    let last = std::iter::once_with(above).flatten().chain([folder_of(annotations).to_owned()]);
+    let nearby = annotations.ancestors().take(3).flat_map(|above| IMAGE_FOLDERS.map(|name| above.join(name)));
+    let parent = folder_of(annotations).to_owned();
     let is_flat = lower_name(annotations) == "annotations";
     let of_splits = ["train", "val", "valid", "test"].into_iter().filter(move |_| is_flat);
     let of_splits = of_splits.map(|split| annotations.with_file_name("images").join(split));
-    [annotations.to_owned()].into_iter().chain(first).chain(renamed).chain(last).chain(of_splits)
+    [annotations.to_owned()].into_iter().chain(twins).chain(renamed).chain(nearby).chain([parent]).chain(of_splits)
 }
 
 fn by_stem(folder: &Path) -> HashMap<OsString, Vec<PathBuf>> {

@@ -1,10 +1,11 @@
 //! Pascal VOC: an XML file for each image, split by the lists in `ImageSets` or by folder.
 
 mod annotation;
+mod classes;
 mod image_sets;
 mod images;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use annotation::Annotation;
@@ -12,8 +13,8 @@ pub(crate) use annotation::is_annotation;
 use images::ImageIndex;
 
 use crate::draft::{Draft, Label, Reading, SplitName};
-use crate::files::{Listing, folder_of, has_extension, lower_name};
-use crate::finding::{counted, of_samples};
+use crate::files::{folder_of, has_extension, lower_name};
+use crate::finding::marked_skippable;
 use crate::text::{self, quoted};
 use crate::{Finding, Format, files, locate, parallel, split_lists};
 
@@ -32,27 +33,25 @@ pub(crate) fn read(root: &Path, files: &[PathBuf], findings: &mut Vec<Finding>) 
         }
     }
 
-    let annotations = of_samples(findings, |findings| {
+    let annotations = marked_skippable(findings, |findings| {
         parallel::map(&chosen, findings, |(_, xml), findings| {
             annotation::read(xml, findings).map_err(|error| findings.push(error)).ok()
         })
     });
-    let classes = classes(root, annotations.iter().flatten(), findings);
+    let classes = classes::names(root, annotations.iter().flatten(), findings);
     let class_of: HashMap<_, _> = classes.iter().zip(0..).collect();
     let mut drafts = Vec::new();
-    let mut spoilt = Vec::new();
+    let mut unreadable = Vec::new();
     for ((split, xml), annotation) in chosen.into_iter().zip(annotations) {
         let Some(Annotation { filename, declared, objects, lost_labels }) = annotation else {
-            spoilt.extend(index.find(xml, None));
+            unreadable.extend(index.find(xml, None));
             continue;
         };
         let Some(image) = index.find(xml, filename.as_deref()) else {
             let name = filename.unwrap_or_else(|| xml.file_stem().unwrap_or_default().to_string_lossy().into_owned());
             let message = format!("image {} is not beside this file, or in JPEGImages or images", quoted(&name));
-            findings.push(
-                Finding::error("missing-image", xml, message, "restore the image, or remove its annotation")
-                    .skippable(),
-            );
+            let remedy = "restore the image, or remove its annotation";
+            findings.push(Finding::error("missing-image", xml, message, remedy).skippable());
             continue;
         };
         // One folder of annotations may serve a folder of images for each split.
@@ -60,11 +59,10 @@ pub(crate) fn read(root: &Path, files: &[PathBuf], findings: &mut Vec<Finding>) 
         let labels = objects.iter().map(|(name, label)| Label { class: class_of[name], ..label.clone() }).collect();
         drafts.push(Draft { source: xml.to_owned(), declared, labels, lost_labels, ..Draft::background(split, image) });
     }
-    if !has_lists {
-        backgrounds = unannotated(root, files, &drafts, &spoilt, findings);
-    }
-    drafts.extend(backgrounds);
-    if !has_lists {
+    if has_lists {
+        drafts.extend(backgrounds);
+    } else {
+        drafts.extend(unannotated(root, files, &drafts, &unreadable, findings));
         split_lists::apply(files, &mut drafts, findings);
     }
     Reading { format: Format::Voc, classes, drafts }
@@ -84,6 +82,7 @@ fn by_annotations_folder(files: &[PathBuf]) -> BTreeMap<Option<&Path>, Vec<&Path
     groups
 }
 
+/// The annotations that the lists name. A listed test image that has none joins `backgrounds`.
 fn choose_listed<'a>(
     annotations: &Path,
     xmls: &[&'a Path],
@@ -119,15 +118,15 @@ fn choose_listed<'a>(
 }
 
 /// Images with no XML file among those that have one. Labelling tools write none for an image with no objects.
-/// The `spoilt` have one that cannot be read.
+/// The images in `unreadable` have one that cannot be read.
 fn unannotated(
     root: &Path,
     files: &[PathBuf],
     drafts: &[Draft],
-    spoilt: &[PathBuf],
+    unreadable: &[PathBuf],
     findings: &mut Vec<Finding>,
 ) -> Vec<Draft> {
-    let annotated = drafts.iter().map(|draft| &draft.image).chain(spoilt);
+    let annotated = drafts.iter().map(|draft| &draft.image).chain(unreadable);
     let annotated: HashSet<_> = annotated.map(|image| image.with_extension("")).collect();
     let folders: HashSet<_> = drafts.iter().map(|draft| folder_of(&draft.image)).collect();
     let images = files.iter().filter(|file| files::is_image(file) && folders.contains(folder_of(file)));
@@ -137,49 +136,4 @@ fn unannotated(
         Draft::background(SplitName::of_file(image, root), image.clone())
     };
     images.filter(|image| !annotated.contains(&image.with_extension(""))).map(background).collect()
-}
-
-/// The names in the label list in its order, then any others that the annotations use, sorted.
-fn classes<'a>(
-    root: &Path,
-    annotations: impl Iterator<Item = &'a Annotation>,
-    findings: &mut Vec<Finding>,
-) -> Vec<String> {
-    let mut unlisted: BTreeMap<&str, usize> = BTreeMap::new();
-    for (name, _) in annotations.flat_map(|annotation| &annotation.objects) {
-        *unlisted.entry(name).or_default() += 1;
-    }
-    let home = if lower_name(root) == "annotations" { folder_of(root) } else { root };
-    let beside = Listing::of(home).files;
-    let named = |name: &&str| beside.iter().find(|file| lower_name(file) == *name);
-    let Some(list) = ["labels.txt", "labelmap.txt", "classes.txt"].iter().find_map(named) else {
-        return unlisted.into_keys().map(str::to_owned).collect();
-    };
-
-    let contents = text::read(list).map_err(|error| findings.push(error)).unwrap_or_default();
-    let is_cvat = lower_name(list) == "labelmap.txt";
-    let (mut classes, mut seen) = (Vec::new(), BTreeSet::new());
-    let lines = text::lines(&contents).map(|(_, line)| line).filter(|line| !(is_cvat && line.starts_with('#')));
-    // CVAT writes `name:colour:parts:actions`.
-    let mut names: Vec<_> =
-        lines.map(|line| line.split_once(':').filter(|_| is_cvat).map_or(line, |(name, _)| name)).collect();
-    // pytorch-ssd once took all names on one line.
-    if let [line] = names[..]
-        && !unlisted.contains_key(line)
-    {
-        names = line.split(',').map(str::trim).filter(|name| !name.is_empty()).collect();
-    }
-    for name in names {
-        let is_used = unlisted.remove(name).is_some();
-        let is_placeholder = !is_used && name.trim_matches('_').eq_ignore_ascii_case("background");
-        if !is_placeholder && seen.insert(name) {
-            classes.push(name.to_owned());
-        }
-    }
-    for (name, count) in unlisted {
-        let message = format!("{} is not listed but names {}, so is added", quoted(name), counted(count, "object"));
-        findings.push(Finding::warning("class-unlisted", list, message, "list it, or correct its spelling"));
-        classes.push(name.to_owned());
-    }
-    classes
 }

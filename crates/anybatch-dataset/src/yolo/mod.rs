@@ -16,7 +16,7 @@ use sources::Entry;
 
 use crate::draft::{Draft, Reading, SplitName, Units};
 use crate::files::{folder_of, has_extension, is_image, lower_name};
-use crate::finding::{counted, noting_errors, of_samples};
+use crate::finding::{counted, marked_skippable, noting_errors};
 use crate::{Finding, Format, Severity, limits, parallel, split_lists, text};
 
 pub(crate) fn read_config(file: &Path, masks: bool, findings: &mut Vec<Finding>) -> Result<Reading, Finding> {
@@ -91,7 +91,7 @@ fn read_labels(entries: &[Entry], schema: impl Fn(&Path) -> Schema + Sync, findi
         });
         Draft { labels, lost_labels, source, units: Units::Fractions, ..background }
     };
-    let drafts = of_samples(findings, |findings| parallel::map(entries, findings, read));
+    let drafts = marked_skippable(findings, |findings| parallel::map(entries, findings, read));
     report_unlabelled(&drafts, findings);
     drafts
 }

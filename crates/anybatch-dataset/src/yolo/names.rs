@@ -49,12 +49,8 @@ impl Lists {
             let (first, theirs) = firsts.entry(folder_of(file)).or_insert_with(|| (file, names.clone()));
             if !names.is_empty() && !theirs.is_empty() && *theirs != names {
                 let message = format!("{} lists other classes, or in another order", first.display());
-                return Err(Finding::error(
-                    "bad-config",
-                    file,
-                    message,
-                    "remove the one that the labels do not follow",
-                ));
+                let remedy = "remove the one that the labels do not follow";
+                return Err(Finding::error("bad-config", file, message, remedy));
             }
             lists.add(folder_of(file), names);
         }
@@ -111,21 +107,12 @@ pub(super) fn report_disagreement(config: &Path, classes: &[String], drafts: &[D
     for folder in drafts.iter().map(|draft| folder_of(&draft.source).as_os_str()).collect::<BTreeSet<_>>() {
         let list = Path::new(folder).join("classes.txt");
         let names = read(&list).unwrap_or_default();
-        if let Some((own, name)) =
-            names.iter().enumerate().find(|(own, name)| ids.contains_key(name) && classes.get(*own) != Some(name))
-        {
-            let message = format!(
-                "{} is class {own} here, but {} in {}, which decides",
-                quoted(name),
-                ids[name],
-                config.display()
-            );
-            findings.push(Finding::warning(
-                "class-renamed",
-                list,
-                message,
-                "list the names in the order that the labels were made with",
-            ));
+        let is_moved = |(own, name): &(usize, &String)| ids.contains_key(*name) && classes.get(*own) != Some(*name);
+        if let Some((own, name)) = names.iter().enumerate().find(is_moved) {
+            let (shown, id, config) = (quoted(name), ids[name], config.display());
+            let message = format!("{shown} is class {own} here, but {id} in {config}, which decides");
+            let remedy = "list the names in the order that the labels were made with";
+            findings.push(Finding::warning("class-renamed", list, message, remedy));
         }
     }
 }

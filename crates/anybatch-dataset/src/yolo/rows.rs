@@ -3,11 +3,14 @@
 use std::collections::HashSet;
 use std::path::Path;
 
-use crate::draft::{LARGEST_FRACTION, Label, WrittenMask};
+use crate::draft::{LARGEST_FRACTION, Label, MAKE_FRACTIONS, WrittenMask};
 use crate::text::{self, quoted};
 use crate::{Finding, limits};
 
 const ROW_FORM: &str = "write `class x_centre y_centre width height`, or a class and three or more `x y` points";
+
+/// A class and a box. A polygon or keypoints make a row longer.
+const BOX_FIELDS: usize = 5;
 
 /// What the configuration says about rows.
 #[derive(Clone, Copy)]
@@ -31,7 +34,8 @@ pub(super) fn parse(file: &Path, contents: &str, schema: Schema, findings: &mut 
             Ok((class, xyxy, values))
                 if seen.insert(values.iter().map(|value| value.to_bits()).collect::<Vec<_>>()) =>
             {
-                let mask = (schema.masks && values.len() > 5).then(|| WrittenMask::Fractions(values[1..].into()));
+                let mask =
+                    (schema.masks && values.len() > BOX_FIELDS).then(|| WrittenMask::Fractions(values[1..].into()));
                 labels.push(Label { mask, ..Label::new(xyxy, class, line) });
             }
             Ok(_) => {
@@ -59,11 +63,19 @@ fn fields(row: &str) -> Vec<&str> {
     let words = row.split(|c: char| c.is_whitespace() || c == ';').map(|word| word.trim_matches([',', '"']));
     let words: Vec<_> = words.filter(|word| !word.is_empty()).collect();
     if !row.contains('.') && words.len() > 1
-        || words.len() >= 5 && words.iter().all(|word| text::number(word).is_some())
+        || words.len() >= BOX_FIELDS && words.iter().all(|word| text::number(word).is_some())
     {
         return words;
     }
     words.iter().flat_map(|word| word.split(',')).map(|field| field.trim_matches('"')).collect()
+}
+
+/// Triples of x, y and a visibility of 0, 1 or 2. Without a 2 they could as well be a polygon along the image's edge.
+fn are_keypoints(values: &[f64]) -> bool {
+    let (triples, rest) = values.as_chunks::<3>();
+    rest.is_empty()
+        && triples.iter().all(|[.., seen]| [0.0, 1.0, 2.0].contains(seen))
+        && triples.iter().any(|[.., seen]| *seen > 1.0)
 }
 
 /// The class, the box and all the numbers.
@@ -76,18 +88,11 @@ fn parse_row(file: &Path, row: &str, schema: Schema) -> Result<(u32, [f64; 4], V
         |field: &&str| text::number(field).ok_or_else(|| bad_row(format!("{} is not a number", quoted(field))));
     let mut values = fields.iter().map(number).collect::<Result<Vec<_>, _>>()?;
     if schema.has_keypoints {
-        values.truncate(5);
-    } else if let Some((triples, [])) = values.get(5..).map(<[f64]>::as_chunks::<3>)
-        && triples.iter().all(|[.., seen]| [0.0, 1.0, 2.0].contains(seen))
-        && triples.iter().any(|[.., seen]| *seen > 1.0)
-    {
+        values.truncate(BOX_FIELDS);
+    } else if values.get(BOX_FIELDS..).is_some_and(are_keypoints) {
         let message = format!("{} seems to be a box with keypoints", quoted(row));
-        return Err(Finding::error(
-            "bad-row",
-            file,
-            message,
-            "declare `kpt_shape` in a data.yaml, and the box is read",
-        ));
+        let remedy = "declare `kpt_shape` in a data.yaml, and the box is read";
+        return Err(Finding::error("bad-row", file, message, remedy));
     }
 
     let xyxy = match values[..] {
@@ -109,7 +114,7 @@ fn parse_row(file: &Path, row: &str, schema: Schema) -> Result<(u32, [f64; 4], V
     if values[1..].iter().any(|value| value.abs() > LARGEST_FRACTION) {
         let message =
             format!("{} seems to be in pixels, but YOLO boxes are fractions of the image, 0 to 1", quoted(row));
-        return Err(Finding::error("wrong-units", file, message, "divide x by the image's width and y by its height"));
+        return Err(Finding::error("wrong-units", file, message, MAKE_FRACTIONS));
     }
     Ok((class as u32, xyxy, values))
 }

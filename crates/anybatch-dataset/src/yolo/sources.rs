@@ -8,7 +8,8 @@ use crate::files::{self, Listing, folder_of, is_image, swap_component};
 use crate::text::{self, quoted};
 use crate::{Finding, locate};
 
-const IMAGE_FOLDERS: [&str; 5] = ["images", "JPEGImages", "image", "imgs", "img"];
+/// The conventional names are tried first, since `images/img/a.jpg` has two that could be meant.
+const IMAGE_FOLDERS: [&[&str]; 2] = [&["images", "JPEGImages"], &["image", "imgs", "img"]];
 const LABEL_FOLDERS: [&str; 5] = ["labels", "Labels", "label", "annotations", "Annotations"];
 
 pub(super) struct Entry {
@@ -26,11 +27,13 @@ impl Entry {
 
 /// Where an image's labels may be: in the `labels` twin of its `images` folder, or beside it.
 pub(super) fn label_paths(image: &Path) -> impl Iterator<Item = PathBuf> {
-    let twins =
-        // The conventional names come first, since `images/img/a.jpg` has two that could be meant.
-        [&IMAGE_FOLDERS[..2], &IMAGE_FOLDERS[2..]].into_iter().flat_map(|names| LABEL_FOLDERS.into_iter().filter_map(|twin| swap_component(image, names, twin)));
+    let twins = IMAGE_FOLDERS
+        .into_iter()
+        .flat_map(move |names| LABEL_FOLDERS.into_iter().filter_map(move |twin| swap_component(image, names, twin)));
+    // Only `labels` and `Labels` come before the image's own folder.
+    let (usual, unusual) = (twins.clone().take(2), twins.skip(2));
     let subfolder = image.file_name().map(|name| folder_of(image).join("labels").join(name));
-    let places = twins.clone().take(2).chain([image.to_owned()]).chain(subfolder).chain(twins.skip(2));
+    let places = usual.chain([image.to_owned()]).chain(subfolder).chain(unusual);
     places
         .flat_map(|place| [place.with_extension("txt"), place.with_extension("TXT"), place.with_added_extension("txt")])
 }

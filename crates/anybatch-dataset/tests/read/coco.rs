@@ -123,3 +123,44 @@ fn accents_match_whether_composed_or_not() {
         assert_eq!(sizes(&with_json(&json).image(&format!("images/{on_disk}")).open("")), [2, 0, 0]);
     }
 }
+
+fn with_bbox_mode(mode: Value, bbox: Value) -> Scratch {
+    let mut json = instances();
+    json["annotations"][0]["bbox"] = bbox;
+    json["annotations"][0]["bbox_mode"] = mode;
+    with_json(&json)
+}
+
+#[test]
+fn a_box_is_read_as_its_bbox_mode_says() {
+    for (mode, bbox) in [
+        (json!(0), json!([10, 20, 40, 60])),
+        (json!("BoxMode.XYXY_ABS"), json!([10, 20, 40, 60])),
+        (json!(1), json!([10, 20, 30, 40])),
+        (json!(null), json!([10, 20, 30, 40])),
+        (json!(4), json!([25, 40, 40, 30, 90])),
+    ] {
+        let shown = mode.to_string();
+        let dataset = with_bbox_mode(mode, bbox).open("");
+        assert_eq!((boxes(&dataset.train), warnings(&dataset)), (vec![(1, [10, 20, 40, 60])], vec![]), "{shown}");
+    }
+}
+
+#[test]
+fn a_bbox_mode_that_is_unknown_or_that_its_box_belies_is_refused() {
+    for (mode, bbox, words) in [
+        (json!(0), json!([50, 20, 30, 40]), "looks like a corner and a size"),
+        (json!(2), json!([0.1, 0.2, 0.3, 0.4]), "`bbox_mode` `2`"),
+        (json!("centre"), json!([10, 20, 30, 40]), "`centre`"),
+        (json!(4), json!([10, 20, 30, 40]), "4 numbers"),
+    ] {
+        assert_says(&with_bbox_mode(mode, bbox).error(""), "bad-object", 25, words);
+    }
+}
+
+#[test]
+fn two_entries_cannot_give_one_file_two_sizes() {
+    let mut json = instances();
+    json["images"][1] = json!({"id": 2, "file_name": "a.png", "width": 400, "height": 200});
+    assert_says(&with_json(&json).error(""), "size-mismatch", 9, "400x200 here, but 200x100 on line 3");
+}

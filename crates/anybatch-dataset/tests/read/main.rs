@@ -11,6 +11,7 @@ mod lookalikes;
 mod masks;
 mod real_data;
 mod scratch;
+mod split_folders;
 mod tables;
 mod tfrecord;
 mod voc;

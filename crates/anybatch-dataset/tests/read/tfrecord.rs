@@ -5,6 +5,7 @@ use std::fs;
 use std::io::Write;
 use std::ops::ControlFlow;
 use std::path::PathBuf;
+use std::time::UNIX_EPOCH;
 
 use anybatch_dataset::{Dataset, Options, Refusal, Role};
 use flate2::Compression;
@@ -274,11 +275,13 @@ fn the_cache_is_reused_and_follows_the_shard() {
         let set = with_shard(&[]);
         let first = open_cached(set.write("data", pack(&shard(&[record(0), record(1)])))).unwrap();
         assert_eq!((outlines(&first), image_of(&first, 1).unwrap()), (vec![MASK; 2], encoded(ImageFormat::Jpeg, "1~")));
-        let written =
-            || cached_files(&set).iter().map(|file| file.metadata().unwrap().modified().unwrap()).collect::<Vec<_>>();
-        let before = written();
-        std::thread::sleep(std::time::Duration::from_millis(20));
-        assert_eq!((open_cached(&set).unwrap(), written()), (first.clone(), before));
+        for file in cached_files(&set) {
+            fs::File::options().write(true).open(file).unwrap().set_modified(UNIX_EPOCH).unwrap();
+        }
+        assert_eq!(open_cached(&set).unwrap(), first);
+        let written: Vec<_> =
+            cached_files(&set).iter().map(|file| file.metadata().unwrap().modified().unwrap()).collect();
+        assert_eq!(written, vec![UNIX_EPOCH; files]);
 
         for file in cached_files(&set) {
             let mut contents = fs::read(&file).unwrap();
