@@ -24,6 +24,8 @@ pub const MIRROR: &str = "ANYBATCH_MIRROR";
 /// How often progress is reported, and so how long Ctrl-C may go unnoticed.
 const POLL: Duration = Duration::from_millis(100);
 const BUFFER_BYTES: usize = 1 << 16;
+/// Enough of a file's start to tell a web page by.
+const SNIFFED_BYTES: u64 = 256;
 
 #[derive(Clone, Debug)]
 pub struct Download {
@@ -33,13 +35,16 @@ pub struct Download {
     pub path: PathBuf,
 }
 
-/// Reads `source` to its end, and returns its MD5 in hexadecimal.
+/// Reads `source` to its end, and returns its MD5 in hexadecimal. `take` gets each piece, and may stop it.
 fn digest(mut source: impl Read, mut take: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<String> {
     let (mut hasher, mut buffer) = (Md5::new(), vec![0; BUFFER_BYTES]);
     loop {
         match source.read(&mut buffer) {
             Ok(0) => return Ok(format!("{:032x}", u128::from_be_bytes(hasher.finalize().into()))),
-            Ok(count) => take(&buffer[..count]).map(|()| hasher.update(&buffer[..count]))?,
+            Ok(count) => {
+                take(&buffer[..count])?;
+                hasher.update(&buffer[..count]);
+            }
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
             Err(error) => return Err(error),
         }
@@ -93,14 +98,18 @@ impl Download {
                 }
             }
         };
+        Err(self.refusal(&why, otherwise))
+    }
+
+    fn refusal(&self, why: &str, otherwise: &str) -> Error {
         let mirror = if self.address.is_published() { format!(", or set {MIRROR} to a mirror") } else { String::new() };
-        Err(Error::Refused(format!(
+        Error::Refused(format!(
             "cannot download {}: {why}\nFetch\n  {}\nby other means and save it as\n  {}\nor check HTTPS_PROXY{mirror}. \
              {otherwise}",
             self.origin,
             Origin::Url(self.address.url.clone()),
             self.path.display()
-        )))
+        ))
     }
 
     /// Only the holder of the lock writes to it.
@@ -147,7 +156,7 @@ impl Download {
     /// Whatever passes is trusted from then on, so a login page must not.
     fn check(&self, draft: &Path, md5: &str) -> io::Result<()> {
         let mut start = Vec::new();
-        File::open(draft)?.take(256).read_to_end(&mut start)?;
+        File::open(draft)?.take(SNIFFED_BYTES).read_to_end(&mut start)?;
         let start = start.trim_ascii_start().to_ascii_lowercase();
         let why = match self.address.md5_prefix() {
             _ if start.is_empty() => "the answer is empty".to_owned(),

@@ -3,8 +3,8 @@
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
 use std::path::Path;
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::sync::mpsc::{Sender, channel};
+use std::sync::{Arc, Mutex, Once};
 use std::{fs, thread};
 
 use anybatch_download::{Address, Download};
@@ -18,12 +18,14 @@ const IN_THE_ZOO: &str = "detectron2://made-up/1/model_final_f96b69.pkl";
 struct Server {
     url: String,
     paths: Arc<Mutex<Vec<String>>>,
+    go_on: Sender<()>,
 }
 
-/// Gives these answers in turn. Each pauses for `pause` at every `|`.
-fn serve(answers: Vec<String>, pause: Duration) -> Server {
+/// Gives these answers in turn. At every `|` it waits for a message to `go_on`.
+fn serve(answers: Vec<String>) -> Server {
     let (listener, paths) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::<Mutex<Vec<_>>>::default());
-    let server = Server { url: format!("http://{}", listener.local_addr().unwrap()), paths: Arc::clone(&paths) };
+    let (go_on, gate) = channel();
+    let server = Server { url: format!("http://{}", listener.local_addr().unwrap()), paths: Arc::clone(&paths), go_on };
     thread::spawn(move || {
         for answer in answers {
             let mut stream = listener.accept().unwrap().0;
@@ -31,7 +33,9 @@ fn serve(answers: Vec<String>, pause: Duration) -> Server {
             let request: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
             paths.lock().unwrap().push(request[0].split(' ').nth(1).unwrap().to_owned());
             for (index, part) in answer.split('|').enumerate() {
-                thread::sleep(if index > 0 { pause } else { Duration::ZERO });
+                if index > 0 && gate.recv().is_err() {
+                    return;
+                }
                 stream.write_all(part.as_bytes()).ok();
             }
         }
@@ -57,7 +61,7 @@ fn fetch(download: &Download) -> Result<()> {
 
 #[test]
 fn a_mirror_is_asked_by_host_and_path_and_may_redirect() {
-    let server = serve(vec![answer("302 Found\r\nLocation: /elsewhere", 0, ""), whole(BODY)], Duration::ZERO);
+    let server = serve(vec![answer("302 Found\r\nLocation: /elsewhere", 0, ""), whole(BODY)]);
     let cache = TempDir::new().unwrap();
     let download = from_mirror(&format!("{}/base/", server.url), cache.path());
     assert!(!download.is_cached());
@@ -87,7 +91,7 @@ fn a_bad_answer_leaves_nothing_and_says_what_to_fetch_and_where_to_put_it() {
         (whole("\n<!DOCTYPE html>Sign in"), false, "a web page"),
         (whole(""), false, "empty"),
     ] {
-        let (server, cache) = (serve(vec![reply], Duration::ZERO), TempDir::new().unwrap());
+        let (server, cache) = (serve(vec![reply]), TempDir::new().unwrap());
         let own = format!("{}/w.pt", server.url);
         let download = if in_the_zoo {
             from_mirror(&server.url, cache.path())
@@ -106,21 +110,18 @@ fn a_bad_answer_leaves_nothing_and_says_what_to_fetch_and_where_to_put_it() {
 
 #[test]
 fn several_at_once_make_one_request_and_all_see_its_progress() {
-    let server = serve(vec![whole("message| digest")], Duration::from_secs(1));
-    let cache = TempDir::new().unwrap();
+    // The rest is sent only when all three have seen the first seven bytes.
+    let (server, cache) = (serve(vec![whole("message||| digest")]), TempDir::new().unwrap());
     let download = from_mirror(&server.url, cache.path());
     let follow = || {
-        let seen = Mutex::new(Vec::new());
-        download
-            .fetch(
-                &|done, total| {
-                    seen.lock().unwrap().push((done, total));
-                    Ok(())
-                },
-                "",
-            )
-            .unwrap();
-        assert!(seen.into_inner().unwrap().contains(&(7, Some(14))));
+        let seen = Once::new();
+        let watch = |done: u64, total: Option<u64>| {
+            if (done, total) == (7, Some(14)) {
+                seen.call_once(|| server.go_on.send(()).unwrap());
+            }
+            Ok(())
+        };
+        download.fetch(&watch, "").unwrap();
         assert_eq!(fs::read_to_string(&download.path).unwrap(), BODY);
     };
     thread::scope(|scope| drop([(); 3].map(|()| scope.spawn(follow))));
@@ -129,9 +130,10 @@ fn several_at_once_make_one_request_and_all_see_its_progress() {
 
 #[test]
 fn a_silent_server_does_not_hold_up_an_interrupt() {
-    let (server, cache) = (serve(vec![whole("message| digest")], Duration::from_mins(1)), TempDir::new().unwrap());
-    let (download, started) = (from_mirror(&server.url, cache.path()), Instant::now());
-    let outcome = download.fetch(&|done, _| if done > 0 { Err(Error::Interrupted) } else { Ok(()) }, "");
-    assert!(matches!(outcome, Err(Error::Interrupted)) && started.elapsed() < Duration::from_secs(20));
-    assert!(!download.path.exists());
+    let (server, cache) = (serve(vec![whole("message| digest")]), TempDir::new().unwrap());
+    let download = from_mirror(&server.url, cache.path());
+    let outcome = download.fetch(&|done, _| if done == 7 { Err(Error::Interrupted) } else { Ok(()) }, "");
+    assert!(matches!(outcome, Err(Error::Interrupted)));
+    // A transfer that has ended removes its draft, so this one was not waited for.
+    assert!(download.path.with_added_extension("partial").exists() && !download.path.exists());
 }
