@@ -135,16 +135,17 @@ def test_images_are_pinned_where_there_is_cuda(make, monkeypatch):
 
 
 def test_the_report_blames_a_stage_only_if_the_loop_waits(make):
-    starved, idle = make(imgsz="1024x1024", augment={"hue": 0.1}), make()
+    # Waiting counts from the first batch, so there must be many more batches than one thread can have ready by then.
+    idle, busy = make(), make(imgsz="1536x1536", batch=1, workers=1)
     for _ in range(3):
-        list(starved)
         for _ in idle:
             time.sleep(0.1)
-    assert (starved.report().stage_seconds["augment"] > 0, idle.report().culprit) == (True, None)
-    busy = make(imgsz="2048x2048")
-    list(busy)
-    time.sleep(0.1)
+    assert (idle.report().stage_seconds["augment"] > 0, idle.report().culprit) == (True, None)
+    for _ in range(2):
+        for _ in busy:
+            pass
     report = busy.report()
+    time.sleep(0.1)
     assert report.wait_share == busy.report().wait_share
     assert report.culprit == max(report.stage_seconds, key=report.stage_seconds.get)
     assert "of their time, so give the loader more cores" in str(report)
