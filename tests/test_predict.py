@@ -138,6 +138,15 @@ def test_results_and_pictures_are_in_the_files_own_upright_pixels(runs, tmp_path
 
 
 @pytest.mark.usefixtures("_finds_red")
+def test_a_tiff_gives_what_its_png_gives(runs, tmp_path):
+    (tmp_path / "in").mkdir()
+    for name in ("a.png", "b.tif"):
+        scene((96, 64), (20, 10, 60, 50)).save(tmp_path / "in" / name)
+    found = runs("ssd").predict(tmp_path / "in", conf=0.0, max_det=3, out=tmp_path / "out").results
+    assert [each["image_id"] for each in found] == [1, 1, 1, 2, 2, 2]
+    assert np.allclose(*([each["bbox"] for each in own] for own in (found[:3], found[3:])), atol=0.01)
+
+
 def test_thresholds_and_ids(runs, tmp_path):
     scene((128, 96), (32, 32, 96, 80)).save(picture := tmp_path / "a.png")
 
@@ -232,6 +241,7 @@ def test_nothing_is_written_over_an_input_into_a_dataset_or_for_a_bad_input(runs
     scene((64, 64), (0, 0, 9, 9)).save(picture := shots / "shots" / "a.png")
     scene((32, 64), (0, 0, 9, 9)).save(other := shots / "shots" / "b.png")
     (cut := tmp_path / "cut.png").write_bytes(picture.read_bytes()[:-40])
+    (spoilt := tmp_path / "spoilt.png").write_bytes(picture.read_bytes()[:-40] + bytes(28) + picture.read_bytes()[-12:])
     (video := tmp_path / "clip.mp4").write_bytes(b"")
     (notes := tmp_path / "notes.txt").write_text("no picture")
     before = sorted(tmp_path.rglob("*")), sorted(run.path.parent.rglob("*"))
@@ -241,7 +251,8 @@ def test_nothing_is_written_over_an_input_into_a_dataset_or_for_a_bad_input(runs
         (shots, {"out": shots / "out"}, "inside the input"),
         (shots, {"out": tmp_path}, "is inside"),
         (picture, {"out": run.path.parent / "scenes" / "out"}, "inside the dataset"),
-        ([picture, cut], {}, "(?s)cannot be decoded.*cut.png"),
+        ([picture, cut], {}, "cut.png: the file ends before the image does"),
+        ([picture, spoilt], {}, "(?s)cannot be decoded.*spoilt.png"),
         (tmp_path / "gone.jpg", {}, "cannot read .*gone.jpg"),
         (notes, {}, "not a JPEG"),
         (video, {}, "install ffmpeg"),

@@ -15,16 +15,16 @@ const JPEG_END: &[u8] = b"\xff\xd9";
 const PNG_END: &[u8] = b"IEND\xae\x42\x60\x82";
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Header {
+pub struct Header {
     pub(crate) stored: Size,
     /// EXIF's 1 to 8.
-    pub(crate) orientation: u8,
+    pub orientation: u8,
     /// Equal for copies of one file, and seldom otherwise.
     pub(crate) fingerprint: u64,
 }
 
 impl Header {
-    pub(crate) fn upright(self) -> Size {
+    pub fn upright(self) -> Size {
         if self.orientation >= 5 { Size::new(self.stored.height, self.stored.width) } else { self.stored }
     }
 }
@@ -55,7 +55,7 @@ impl From<ImageError> for Fault {
     }
 }
 
-pub(crate) fn read(path: &Path) -> Result<Header, Finding> {
+pub fn read(path: &Path) -> Result<Header, Finding> {
     files::open(path).map_err(Fault::from).and_then(|(file, _)| probe(file)).map_err(|fault| finding(fault, path))
 }
 

@@ -12,7 +12,7 @@ mod doubts;
 mod draft;
 mod files;
 mod finding;
-mod header;
+pub mod header;
 mod kind;
 mod limits;
 mod listed;

@@ -11,9 +11,9 @@ use walkdir::{DirEntry, WalkDir};
 use crate::{Picture, Video};
 
 const JPEGS: [&str; 4] = ["jpg", "jpeg", "jfif", "mpo"];
-const OTHER_PICTURES: [&str; 3] = ["png", "bmp", "webp"];
+const OTHER_PICTURES: [&str; 5] = ["png", "bmp", "webp", "tif", "tiff"];
 /// Reported rather than passed over in silence.
-const UNREAD_PICTURES: [&str; 6] = ["tif", "tiff", "heic", "avif", "jp2", "dng"];
+const UNREAD_PICTURES: [&str; 4] = ["heic", "avif", "jp2", "dng"];
 const VIDEOS: [&str; 19] = [
     "mp4", "m4v", "mov", "mkv", "webm", "avi", "mpg", "mpeg", "ts", "mts", "m2ts", "wmv", "asf", "flv", "ogv", "3gp",
     "gif", "h264", "y4m",
@@ -71,7 +71,7 @@ impl Inputs {
             } else if extension_among(path, &VIDEOS) || is_named_as_picture(path) || begins_as_picture(path) {
                 inputs.add_file(path, path.file_name().unwrap_or_default().as_ref())?;
             } else {
-                return Err(unreadable(path, "it is not a JPEG, PNG, WebP or BMP image, nor named as a video"));
+                return Err(unreadable(path, "it is not a JPEG, PNG, WebP, BMP or TIFF image, nor named as a video"));
             }
         }
         Ok(inputs)
@@ -99,7 +99,7 @@ impl Inputs {
             }
         }
         if self.outputs.len() == before {
-            return Err(unreadable(folder, "it has no JPEG, PNG, WebP or BMP image, and no video"));
+            return Err(unreadable(folder, "it has no JPEG, PNG, WebP, BMP or TIFF image, and no video"));
         }
         self.folders.push(real);
         Ok(())
@@ -139,13 +139,13 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         let folder = root.path().join("shots");
         fs::create_dir_all(folder.join("inner")).unwrap();
-        for name in ["inner/1.png", "10.JPG", "9.png", "9.bmp", "._9.png", "scan.tiff", "9.txt"] {
+        for name in ["inner/1.png", "10.JPG", "9.png", "9.bmp", "._9.png", "scan.heic", "9.txt"] {
             Picture::write(&folder.join(name), &[0; 6], Size::new(2, 1)).unwrap();
         }
         std::os::unix::fs::symlink(&folder, folder.join("loop")).unwrap();
         let outputs = |paths: &[PathBuf], lossless| {
             let inputs = Inputs::find(paths, lossless).unwrap();
-            assert_eq!(inputs.unread, [folder.join("scan.tiff")]);
+            assert_eq!(inputs.unread, [folder.join("scan.heic")]);
             inputs.pictures.iter().map(|input| input.output.display().to_string()).collect::<Vec<_>>().join(" ")
         };
         assert_eq!(outputs(std::slice::from_ref(&folder), false), "9.png 9-2.png 10.jpg inner/1.png");

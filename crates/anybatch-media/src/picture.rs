@@ -4,13 +4,12 @@ use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use anybatch_dataset::{Sample, Size};
+use anybatch_dataset::{Finding, Sample, Size, header};
 use anybatch_memory::{Error, Result};
 use image::codecs::bmp::BmpEncoder;
 use image::codecs::jpeg::JpegEncoder;
 use image::codecs::png::PngEncoder;
-use image::metadata::Orientation;
-use image::{ExtendedColorType, ImageDecoder, ImageEncoder, ImageFormat, ImageReader, ImageResult};
+use image::{ExtendedColorType, ImageEncoder, ImageFormat, ImageResult};
 
 /// High enough that thin lines and small text stay clean.
 const JPEG_QUALITY: u8 = 92;
@@ -27,25 +26,10 @@ pub struct Picture {
 impl Picture {
     /// Reads the header only.
     pub fn open(path: &Path) -> Result<Self> {
-        let header = || -> ImageResult<Self> {
-            let mut reader = ImageReader::open(path)?.with_guessed_format()?;
-            reader.no_limits();
-            let mut decoder = reader.into_decoder()?;
-            // Some writers keep JPEG's prefix in other containers.
-            let exif = decoder.exif_metadata().ok().flatten().unwrap_or_default();
-            let orientation = Orientation::from_exif_chunk(exif.strip_prefix(b"Exif\0\0").unwrap_or(&exif));
-            let (orientation, (width, height)) = (orientation.map_or(1, Orientation::to_exif), decoder.dimensions());
-            let size = if orientation >= 5 { Size::new(height, width) } else { Size::new(width, height) };
-            Ok(Self { path: path.to_owned(), size, orientation })
-        };
-        let refuse = |why: String| {
-            let (path, why) = (path.display(), why.trim());
-            Error::Refused(format!("cannot read {path}: {why}; replace it with a JPEG, PNG, WebP or BMP image"))
-        };
-        match header() {
-            Ok(picture) if picture.size.pixels() == 0 => Err(refuse(format!("its size is {}", picture.size))),
-            outcome => outcome.map_err(|error| refuse(error.to_string())),
-        }
+        let header = header::read(path).map_err(|Finding { message, remedy, .. }| {
+            Error::Refused(format!("cannot read {}: {message}; {remedy}", path.display()))
+        })?;
+        Ok(Self { path: path.to_owned(), size: header.upright(), orientation: header.orientation })
     }
 
     /// Writes a new file, as JPEG or BMP if its name says so, and otherwise as PNG.

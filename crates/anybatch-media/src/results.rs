@@ -54,21 +54,6 @@ impl Drop for Array {
     }
 }
 
-/// COCO's compressed `counts`: the reverse of [`rle::expand`].
-fn compress(counts: &[u64]) -> String {
-    let mut text = String::new();
-    for (index, &count) in counts.iter().enumerate() {
-        let mut rest = count as i64 - if index > 2 { counts[index - 2] as i64 } else { 0 };
-        // A last digit's fifth bit is the sign.
-        while !(-16..16).contains(&rest) {
-            text.push(char::from(b'0' + 0x20 + (rest & 0x1F) as u8));
-            rest >>= 5;
-        }
-        text.push(char::from(b'0' + (rest & 0x1F) as u8));
-    }
-    text
-}
-
 /// With the digits that tell it from other `f32`s, and no more.
 fn shortest(value: f32) -> Value {
     value.to_string().parse::<f64>().map_or(Value::Null, Value::from)
@@ -123,7 +108,7 @@ impl<'a> Results<'a> {
                 json!({"image_id": id, "category_id": category, "bbox": bbox, "score": shortest(score), "category_name": name}),
             );
             if let Some(mask) = masks.get(index) {
-                let counts = compress(&rle::counts(mask, size));
+                let counts = rle::compress(&rle::counts(mask, size));
                 result["segmentation"] = json!({"size": [size.height, size.width], "counts": counts});
             }
             self.found.push(&result)?;
@@ -136,16 +121,5 @@ impl<'a> Results<'a> {
         let count = self.found.length;
         let finished = self.images.finish("}").and_then(|()| self.found.finish(""));
         finished.map(|()| count).map_err(|error| cannot_write(self.folder, &error))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn counts_that_rise_and_fall_across_each_digit_are_read_back() {
-        let counts = [0, 15, 16, 31, 0, 14, 512, 526, 1, 13, u64::from(u32::MAX), 3, 0];
-        assert_eq!(rle::expand(&compress(&counts)).unwrap(), counts);
     }
 }

@@ -81,3 +81,14 @@ pub fn counts(runs: &Runs, size: Size) -> Vec<u64> {
     counts.extend((end < size.pixels()).then(|| size.pixels() - end));
     counts
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn counts_that_rise_and_fall_across_each_digit_are_read_back() {
+        let counts = [0, 15, 16, 31, 0, 14, 512, 526, 1, 13, u64::from(u32::MAX), 3, 0];
+        assert_eq!(expand(&compress(&counts)).unwrap(), counts);
+    }
+}
