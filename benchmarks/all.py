@@ -1,8 +1,9 @@
 """Runs every benchmark of docs/benchmarks.md, one after another. On two cores that takes about six hours.
 
-    python benchmarks/all.py [--only PATTERN] [--list]
+    python benchmarks/all.py [--only PATTERN] [--quick] [--list]
 
 Each prints its own figures. `two-hosts` needs root, and the input pipeline's tf.data rows need --tensorflow.
+With --quick, the long ones are cut short: that shows that they run, and its figures mean little.
 """
 
 from __future__ import annotations
@@ -19,35 +20,38 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 BCCD = "anybatch train {data}/bccd-voc --imgsz 320"
 RCNN = "--backbone resnet18.a1_in1k --batch 2 --lr 0.005"
-# The peers take anybatch's default warm-up and milestones as steps.
+FULL_HD_YOLO = "--model yolov8n --weights none --imgsz 1920x1080 --batch 16 --memory 2GiB"
+# Commands. After a bar come the flags that --quick adds. The peers take anybatch's warm-up and milestones as steps.
 BENCHMARKS = {
-    "strategies": ["step_time.py whole split quarter operation deformable gpu"],
-    "batch-32": ["step_time.py batch32 batch32-bypassed --rounds 1"],
-    "versus-ultralytics": ["versus_ultralytics.py {data}/bccd-voc --seeds 0 1 2"],
-    "ssd": [f"{BCCD} --model ssd-mobilenet --weights none --batch 16 --epochs 30"],
+    "strategies": ["step_time.py whole split quarter operation deformable gpu | --rounds 1"],
+    "batch-32": ["step_time.py batch32 batch32-bypassed --rounds 1 | --size 640 384"],
+    "versus-ultralytics": ["versus_ultralytics.py {data}/bccd-voc --seeds 0 1 2 | --seeds 0 --epochs 1"],
+    "ssd": [f"{BCCD} --model ssd-mobilenet --weights none --batch 16 --epochs 30 | --epochs 1"],
     "faster-rcnn": [
-        f"{BCCD} --model faster-rcnn {RCNN} --steps 1000 --set rcnn.roi_regions=128",
-        "torchvision_rcnn.py {data}/bccd-voc --batch 2 --steps 1000 --regions 128 --milestones 778 926",
+        f"{BCCD} --model faster-rcnn {RCNN} --steps 1000 --set rcnn.roi_regions=128 | --steps 4 --eval-every never",
+        "torchvision_rcnn.py {data}/bccd-voc --batch 2 --steps 1000 --regions 128 --milestones 778 926"
+        " | --steps 4 --val-images 2",
     ],
     "mask-rcnn": [
         "records.py {data}/tfrecord-masks/train_data-00000-of-00001 records",
-        f"anybatch train records --model mask-rcnn {RCNN} --imgsz 320 --steps 400 --set rcnn.roi_regions=64",
-        "torchvision_rcnn.py records --batch 2 --steps 400 --regions 64 --warmup-steps 40 --milestones 311 370",
+        f"anybatch train records --model mask-rcnn {RCNN} --imgsz 320 --steps 400 --set rcnn.roi_regions=64"
+        " | --steps 4 --eval-every never",
+        "torchvision_rcnn.py records --batch 2 --steps 400 --regions 64 --warmup-steps 40 --milestones 311 370"
+        " | --steps 4 --val-images 2",
     ],
     "input-pipeline": [
-        "input_pipeline/compare.py crowd --photos {data}/coco-tiny {tensorflow}",
-        "input_pipeline/compare.py crowd --photos {data}/coco-tiny --memory",
+        "input_pipeline/compare.py crowd --photos {data}/coco-tiny {tensorflow} | --masks 1 --rounds 1",
+        "input_pipeline/compare.py crowd --photos {data}/coco-tiny --memory | --masks 1",
     ],
-    "reading": ["coco_index.py coco", "anybatch check {data}/bccd-voc"],
-    "two-workers": ["worker_scaling.py"],
+    "reading": ["coco_index.py coco | --scales 1 --rounds 1", "anybatch check {data}/bccd-voc"],
+    "two-workers": ["worker_scaling.py --rounds 7 | --rounds 1 --size 320 192"],
     "two-hosts": ["two_hosts.py {data}/bccd-voc"],
-    "endurance": ["endurance.py {data}/bccd-voc memory kills placements"],
+    "endurance": ["endurance.py {data}/bccd-voc memory kills placements | --kills 2 --steps 40"],
     "budget": [
-        "anybatch train {data}/football-yolo --model yolov8n --weights none --imgsz 1920x1080 "
-        "--batch 16 --memory 2GiB --steps 2",
-        "anybatch train {data}/coco-tiny --model faster-rcnn --backbone resnet50.a1_in1k "
+        f"anybatch train {{data}}/football-yolo {FULL_HD_YOLO} --steps 2",
+        "anybatch train {data}/coco-tiny --model faster-rcnn --weights none --set rcnn.freeze_at=2 "
         "--batch 28 --memory 3GiB --steps 1",
-        "budget_grid.py {data}/football-yolo",
+        "budget_grid.py {data}/football-yolo | --only ssd",
     ],
     "demo": ["anybatch demo"],
 }
@@ -67,6 +71,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, default=HERE.parents[1] / "shared" / "data", help="the datasets' folder")
     parser.add_argument("--only", default="", metavar="PATTERN", help="a regular expression for the names")
+    parser.add_argument("--quick", action="store_true", help="cut the long ones short")
     parser.add_argument("--list", action="store_true", help="print the commands without running them")
     parser.add_argument("--tensorflow", metavar="PYTHON", help="an interpreter that has TensorFlow")
     options, failed = parser.parse_args(), []
@@ -75,9 +80,12 @@ def main() -> int:
         places["tensorflow"] = f"--tensorflow {shlex.quote(os.path.abspath(options.tensorflow))}"
     for name in (name for name in BENCHMARKS if re.search(options.only, name)):
         with tempfile.TemporaryDirectory() as folder:
-            for line in (line.format_map(places) for line in BENCHMARKS[name]):
-                print(f"[{name}] {line}", flush=True)
-                failed += [name] * (not options.list and not run(line, folder))
+            for line in BENCHMARKS[name]:
+                whole, _, shortening = line.format_map(places).partition(" | ")
+                command = f"{whole} {shortening}" if options.quick else whole
+                print(f"[{name}] {command}", flush=True)
+                if not options.list and not run(command, folder):
+                    failed.append(name)
     print(f"failed: {', '.join(failed)}" if failed else "none failed")
     return bool(failed)
 

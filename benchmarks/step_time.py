@@ -118,11 +118,11 @@ def has_gpu() -> bool:
     return torch.cuda.is_available()
 
 
-def run(case: Case, rounds: int) -> None:
+def run(case: Case) -> None:
     context = multiprocessing.get_context("spawn")
     pipes: list[Connection] = []
     results: list[list[Any]] = [[] for _ in case.contenders]
-    for number in range(rounds + 1):
+    for number in range(case.rounds + 1):
         for index, contender in enumerate(case.contenders):
             if number == 0:
                 if contender.options and (share := contender.options.get("memory", 1)) < 1:
@@ -186,6 +186,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="+", choices=[*CASES, "operation", "deformable"])
     parser.add_argument("--rounds", type=int, help="timed turns of each contender")
+    parser.add_argument("--size", type=int, nargs=2, metavar=("WIDTH", "HEIGHT"), help="instead of the case's own")
     options = parser.parse_args()
     for name in options.cases:
         if name == "operation":
@@ -195,7 +196,8 @@ def main() -> None:
         elif CASES[name].device == "cuda" and not has_gpu():
             print(f"{name}: skipped, since PyTorch finds no GPU")
         else:
-            run(CASES[name], options.rounds or CASES[name].rounds)
+            case = CASES[name]
+            run(case._replace(size=tuple(options.size or case.size), rounds=options.rounds or case.rounds))
 
 
 if __name__ == "__main__":
