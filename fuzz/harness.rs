@@ -3,7 +3,7 @@
 use std::fs;
 use std::sync::LazyLock;
 
-use anybatch_dataset::{Finding, Options, Split, inspect};
+use anybatch_dataset::{Finding, Options, Split, inspect, masked_crc};
 use tempfile::TempDir;
 
 /// Stands between the files of one input.
@@ -21,7 +21,7 @@ static FOLDER: LazyLock<TempDir> = LazyLock::new(|| {
 
 /// A fuzzer cannot guess checksums.
 fn framed(payload: &[u8]) -> Vec<u8> {
-    let checksum = |bytes: &[u8]| crc32c::crc32c(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes();
+    let checksum = |bytes: &[u8]| masked_crc(bytes).to_le_bytes();
     let length = (payload.len() as u64).to_le_bytes();
     [&length[..], &checksum(&length), payload, &checksum(payload)].concat()
 }

@@ -9,13 +9,12 @@ import anybatch
 import pytest
 import torch
 from anybatch import _engine, models
-from anybatch.export import write
 from anybatch.models.detector import Target
 from anybatch.models.rcnn.sampling import Sampler
 from anybatch.weights import load
 from support import gradients_of, relative_error
 from torch.nn import functional as F
-from trained import CLASSES, caffe2_backbone, detect, pictures, recipe_for, saved, trained
+from trained import CLASSES, caffe2_backbone, detect, exported, pictures, recipe_for, saved, trained
 
 PYTHON = os.environ.get("ANYBATCH_TEST_DETECTRON2")
 pytestmark = pytest.mark.skipif(not PYTHON, reason="ANYBATCH_TEST_DETECTRON2 names no Python with Detectron2")
@@ -99,8 +98,8 @@ def test_its_weights_give_its_detections_and_losses_under_our_defaults(inputs, t
 @pytest.mark.parametrize(("name", "file"), [("mask-rcnn", "model.pth"), ("faster-rcnn", "model.pkl")])
 def test_an_export_gives_our_detections_and_losses(inputs, tmp_path, name, file):
     model = trained(recipe := recipe_for(name, backbone="resnet50"))
-    path, config, _ = write(saved(model, recipe, tmp_path), "detectron2", str(tmp_path / file), None, None)
-    assert_agreement(model, recipe, inputs, ask("ours", tmp_path, config))
+    path = exported(saved(model, recipe, tmp_path), "detectron2", tmp_path / file, (128, 128))
+    assert_agreement(model, recipe, inputs, ask("ours", tmp_path, tmp_path / "model.yaml"))
     assert load(model, path, CLASSES) == ([], [])
 
 

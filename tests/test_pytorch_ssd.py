@@ -6,12 +6,11 @@ from importlib import import_module
 import pytest
 import torch
 from anybatch import models
-from anybatch.export import write
 from anybatch.models.detector import Target
 from anybatch.models.ssd import priors
 from anybatch.weights import load
 from support import gradients_of, relative_error
-from trained import CLASSES, pictures, recipe_for, saved, trained
+from trained import CLASSES, exported, pictures, recipe_for, saved, trained
 
 CHECKOUT = os.environ.get("ANYBATCH_TEST_PYTORCH_SSD")
 pytestmark = pytest.mark.skipif(not CHECKOUT, reason="ANYBATCH_TEST_PYTORCH_SSD names no checkout of pytorch-ssd")
@@ -34,7 +33,7 @@ def assert_same_predictions(ours, theirs):
 
 def test_an_export_has_its_keys_shapes_and_predictions(tool, tmp_path):
     ours, theirs = trained(RECIPE), tool.create_mobilenetv1_ssd(len(CLASSES) + 1, is_test=True)
-    path, _ = write(saved(ours, RECIPE, tmp_path), "pytorch-ssd", str(tmp_path / "ssd.pth"), None, None)
+    path = exported(saved(ours, RECIPE, tmp_path), "pytorch-ssd", tmp_path / "ssd.pth")
     layouts = [
         [(name, each.shape, each.dtype) for name, each in state.items()]
         for state in (torch.load(path), theirs.state_dict())

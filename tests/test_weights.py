@@ -11,11 +11,13 @@ import numpy as np
 import pytest
 import torch
 from anybatch import RefusedError, models
+from anybatch._engine import pair_classes
 from anybatch.models.ultralytics_import import ultralytics
 from anybatch.weights import load
 from anybatch.weights.files import read
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torchvision.models.detection import MaskRCNN_ResNet50_FPN_Weights
 from trained import CLASSES, caffe2_backbone, pictures, recipe_for, saved, trained
 
 VOC_SIZED = [f"class {index}" for index in range(20)]
@@ -222,6 +224,11 @@ def test_only_the_zoos_eighty_classes_are_cocos(tmp_path):
     # Many leave NUM_CLASSES at 80 for data of their own.
     torch.save({"model": state}, tmp_path / "model_final.pth")
     assert scorer in started_from(tmp_path / "model_final.pth", "faster-rcnn", ["sports_ball", "person"])[1].fresh
+
+
+def test_cocos_names_are_torchvisions():
+    names = [name for name in MaskRCNN_ResNet50_FPN_Weights.COCO_V1.meta["categories"][1:] if name != "N/A"]
+    assert pair_classes("zoo.pkl", "detectron2-zoo", 80, None, names)[0] == [(index, index) for index in range(80)]
 
 
 def test_detectron2s_imagenet_file_fills_the_backbone(tmp_path):

@@ -2,6 +2,7 @@
 
 import torch
 from anybatch import models
+from anybatch.export import serialise
 from anybatch.models.rcnn.frozen_norm import FrozenNorm
 from anybatch.training import weights
 from anybatch.training.detections import detections_of
@@ -88,6 +89,15 @@ def saved(model, recipe, folder):
     """The recipe of a run that ended with these weights."""
     weights.save(model.network.state_dict(), path := str(folder / "last.safetensors"), recipe["classes"])
     return recipe | {"weights": path}
+
+
+def exported(recipe, format, path, size=None, opset=None):
+    """Writes the model to `path`, and any config beside it, as the engine would."""
+    model, config = serialise(recipe, format, str(path), size, opset)
+    path.write_bytes(model)
+    if config:
+        path.with_suffix(".yaml").write_text(config)
+    return str(path)
 
 
 @torch.no_grad()

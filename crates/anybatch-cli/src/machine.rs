@@ -110,14 +110,9 @@ impl Machine {
             }
             Ok((gpus, driver)) => (gpus, driver, None),
             Err(error) => {
-                let has_gpu =
-                    Path::new(if torch.is_some_and(|torch| torch.is_rocm) { ROCM_DRIVER } else { NVIDIA_DRIVER })
-                        .exists();
-                (
-                    Vec::new(),
-                    None,
-                    has_gpu.then(|| format!("a GPU's driver is loaded, but NVML does not answer ({error})")),
-                )
+                let driver = if torch.is_some_and(|torch| torch.is_rocm) { ROCM_DRIVER } else { NVIDIA_DRIVER };
+                let why = format!("a GPU's driver is loaded, but NVML does not answer ({error})");
+                (Vec::new(), None, Path::new(driver).exists().then_some(why))
             }
         };
         let cuda_visible_devices = env::var("CUDA_VISIBLE_DEVICES").ok();

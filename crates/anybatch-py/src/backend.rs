@@ -8,7 +8,8 @@ use anybatch_memory::{Gauge, Phase, Plan, Profile, host};
 use anybatch_metrics::Detection;
 use anybatch_run::recipe::Recipe;
 use anybatch_run::{
-    Backend, DeviceInfo, Error, Export, Gradient, Images, Link, Prediction, Rates, Result, Runtime, TorchBuild, Worker,
+    Backend, DeviceInfo, Error, Export, Exported, Gradient, Images, Link, Loaded, Prediction, Rates, Result, Runtime,
+    TorchBuild, Worker,
 };
 use numpy::{PyReadonlyArray1, PyReadonlyArray2, PyReadonlyArray3};
 use pyo3::prelude::*;
@@ -88,13 +89,15 @@ impl Runtime for PyRuntime {
         Ok(Box::new(PyBackend { trainer, device, gauge: gauge(gpu)?, backing }))
     }
 
-    fn export(&self, recipe: &Recipe, Export { format, path, size, opset }: &Export) -> Result<Vec<PathBuf>> {
+    fn export(&self, recipe: &Recipe, Export { format, path, size, opset }: &Export) -> Result<Exported> {
         let recipe = serde_json::to_string(recipe).expect("a recipe has string keys");
         in_python(|py| {
             let recipe = py.import("json")?.call_method1("loads", (recipe,))?;
-            let arguments =
-                (recipe, format.name(), path.as_os_str(), size.map(|size| (size.width, size.height)), opset);
-            py.import("anybatch.export")?.call_method1("write", arguments)?.extract()
+            let size = size.map(|size| (size.width, size.height));
+            let arguments = (recipe, format.name(), path.as_os_str(), size, opset);
+            let (model, config): (Bound<'_, PyBytes>, _) =
+                py.import("anybatch.export")?.call_method1("serialise", arguments)?.extract()?;
+            Ok(Exported { model: model.as_bytes().to_vec(), config })
         })
     }
 
@@ -141,8 +144,9 @@ pub(crate) fn py_suppress(candidates: Candidates<'_>, iou: f32, most: usize) -> 
 }
 
 impl Backend for PyBackend {
-    fn fresh_tensors(&self) -> Result<Vec<String>> {
-        in_python(|py| self.trainer.getattr(py, "fresh_tensors")?.extract(py))
+    fn loaded(&self) -> Result<Loaded> {
+        let (fresh, notes) = in_python(|py| self.trainer.getattr(py, "loaded")?.extract(py))?;
+        Ok(Loaded { fresh, notes })
     }
 
     fn usage(&mut self) -> Result<u64> {

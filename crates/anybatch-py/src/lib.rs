@@ -8,6 +8,7 @@ mod fitting;
 mod images;
 mod masks;
 mod pager;
+mod pairing;
 mod plan;
 
 #[pyo3::pymodule]
@@ -33,6 +34,8 @@ mod _engine {
     use crate::masks::PyMasks;
     #[pymodule_export]
     use crate::pager::{PagerSettings, PyPager};
+    #[pymodule_export]
+    use crate::pairing::{pair_classes, some_of};
     #[pymodule_export]
     use crate::plan::PyPlan;
 

@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::time::SystemTime;
 
+use anybatch_dataset::masked_crc;
 use prost::Message;
 use serde_json::Value;
 
@@ -88,7 +89,7 @@ impl Events {
     }
 
     fn write(&mut self, event: &Event) -> io::Result<()> {
-        let checksum = |bytes: &[u8]| crc32c::crc32c(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes();
+        let checksum = |bytes: &[u8]| masked_crc(bytes).to_le_bytes();
         let message = event.encode_to_vec();
         let length = (message.len() as u64).to_le_bytes();
         self.0.write_all(&[&length[..], &checksum(&length), &message, &checksum(&message)].concat())

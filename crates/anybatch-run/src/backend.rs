@@ -12,7 +12,7 @@ use anybatch_metrics::{Detection, SoftMask};
 
 use crate::framing::padded;
 use crate::recipe::Recipe;
-use crate::{Error, Export, Rates, Result, Worker};
+use crate::{Error, Export, Exported, Rates, Result, Worker};
 
 /// A batch, as a model sees it.
 pub struct Images {
@@ -113,10 +113,18 @@ pub struct Gradient {
     pub finite: bool,
 }
 
+/// How the weights file suited the model.
+#[derive(Clone, Debug, Default)]
+pub struct Loaded {
+    /// The tensors that it did not supply.
+    pub fresh: Vec<String>,
+    /// What was assumed of it, or left unused.
+    pub notes: Vec<String>,
+}
+
 /// One model on one device, with its optimizer. A method that fails with [`crate::Error::OutOfMemory`] changes nothing.
 pub trait Backend {
-    /// Tensors that the weights file did not supply.
-    fn fresh_tensors(&self) -> Result<Vec<String>>;
+    fn loaded(&self) -> Result<Loaded>;
     /// Bytes that count against the budget now.
     fn usage(&mut self) -> Result<u64>;
     /// The most that has counted against it.
@@ -193,8 +201,8 @@ pub trait Runtime: Sync {
     fn open_device(&self, name: &str) -> Result<DeviceInfo>;
     /// Joins the other workers, if there are any, and builds the recipe's model on the device that was opened last.
     fn load(&self, recipe: &Recipe, budget: u64, backing: Backing, worker: &Worker) -> Result<Box<dyn Backend>>;
-    /// Writes the recipe's model with its weights, and returns the files, the model's first.
-    fn export(&self, recipe: &Recipe, export: &Export) -> Result<Vec<PathBuf>>;
+    /// The recipe's model with its weights, as a file's content.
+    fn export(&self, recipe: &Recipe, export: &Export) -> Result<Exported>;
     fn torch_build(&self) -> Option<TorchBuild>;
     /// The interpreter that workers run in.
     fn python(&self) -> Result<PathBuf>;

@@ -9,7 +9,7 @@ use anybatch_memory::Method;
 use serde::{Deserialize, Serialize};
 
 use crate::folder::{BEST, CHECKPOINTS, cannot_write};
-use crate::recipe::{FORMAT_VERSION, Recipe};
+use crate::recipe::{FORMAT_VERSION, Precision, Recipe};
 use crate::{Backend, Error, Event, Observer, Result};
 
 const PROGRESS: &str = "progress.json";
@@ -19,6 +19,8 @@ const PARTIAL: &str = "partial";
 const NONE_YET: &str = "none-yet";
 /// The newest, and one to fall back on.
 const KEPT: usize = 2;
+/// That of PyTorch's `GradScaler`.
+const FIRST_LOSS_SCALE: f64 = 65_536.0;
 
 /// What changes from step to step, beside the model.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -43,12 +45,35 @@ pub(crate) struct Progress {
     /// Each worker's, by rank.
     #[serde(default)]
     pub(crate) plans: Vec<Method>,
+}
+
+/// A checkpoint's `progress.json`.
+#[derive(Serialize, Deserialize)]
+struct Manifest {
+    #[serde(flatten)]
+    progress: Progress,
     /// The CRC-32C of each of the checkpoint's other files.
     #[serde(default)]
-    pub(crate) checksums: BTreeMap<String, u32>,
+    checksums: BTreeMap<String, u32>,
 }
 
 impl Progress {
+    pub(crate) fn at_start(recipe: &Recipe, data: String) -> Self {
+        Self {
+            format_version: FORMAT_VERSION,
+            data,
+            step: 0,
+            loss_scale: if recipe.precision == Precision::Fp16 { FIRST_LOSS_SCALE } else { 1.0 },
+            steps_at_this_scale: 0,
+            skipped_in_a_row: 0,
+            best_score: None,
+            evaluations_without_gain: 0,
+            metrics_bytes: 0,
+            owes_evaluation: false,
+            plans: Vec::new(),
+        }
+    }
+
     pub(crate) fn is_out_of_patience(&self, recipe: &Recipe) -> bool {
         recipe.patience > 0 && self.evaluations_without_gain >= recipe.patience
     }
@@ -57,11 +82,11 @@ impl Progress {
 /// A run's `checkpoints` folder. Each checkpoint is a folder in it, which appears whole.
 pub(crate) struct Checkpoints(PathBuf);
 
-fn read_progress(checkpoint: &Path) -> std::result::Result<Progress, String> {
+fn read_manifest(checkpoint: &Path) -> std::result::Result<Manifest, String> {
     let file = checkpoint.join(PROGRESS);
-    let progress = fs::read(&file).and_then(|bytes| Ok(serde_json::from_slice::<Progress>(&bytes)?));
-    match progress.map_err(|error| format!("cannot read {} ({error})", file.display()))? {
-        progress if progress.format_version <= FORMAT_VERSION => Ok(progress),
+    let manifest = fs::read(&file).and_then(|bytes| Ok(serde_json::from_slice::<Manifest>(&bytes)?));
+    match manifest.map_err(|error| format!("cannot read {} ({error})", file.display()))? {
+        manifest if manifest.progress.format_version <= FORMAT_VERSION => Ok(manifest),
         _ => Err(format!("{} is from a later release of anybatch", file.display())),
     }
 }
@@ -72,9 +97,9 @@ fn checksum(file: &Path) -> io::Result<u32> {
 }
 
 /// A tensor's file has no check of its own, so a damaged number would load.
-fn read_verified(checkpoint: &Path) -> std::result::Result<Progress, String> {
-    let progress = read_progress(checkpoint)?;
-    for (name, &written) in &progress.checksums {
+fn read_verified(checkpoint: &Path) -> std::result::Result<Manifest, String> {
+    let manifest = read_manifest(checkpoint)?;
+    for (name, &written) in &manifest.checksums {
         let file = checkpoint.join(name);
         match checksum(&file) {
             Ok(found) if found == written => {}
@@ -82,7 +107,7 @@ fn read_verified(checkpoint: &Path) -> std::result::Result<Progress, String> {
             Err(error) => return Err(format!("cannot read {} ({error})", file.display())),
         }
     }
-    Ok(progress)
+    Ok(manifest)
 }
 
 /// Files of weights are replaced and never rewritten, so two names can share one.
@@ -119,40 +144,46 @@ impl Checkpoints {
     }
 
     pub(crate) fn newest(&self) -> Option<Progress> {
-        self.newest_first().iter().find_map(|(_, checkpoint)| read_progress(checkpoint).ok())
+        self.newest_first().iter().find_map(|(_, checkpoint)| read_manifest(checkpoint).ok()).map(|own| own.progress)
     }
 
     pub(crate) fn save(&self, progress: &Progress, backend: &mut dyn Backend) -> Result<()> {
-        let (partial, whole) = (self.0.join(PARTIAL), self.0.join(format!("{PREFIX}{}", progress.step)));
-        let (best, failed) = (self.0.with_file_name(BEST), |error| Error::Failed(cannot_write(&self.0, &error)));
-        let publish = || {
-            let summed = |file: fs::DirEntry| Ok((file.file_name().display().to_string(), checksum(&file.path())?));
-            let checksums = fs::read_dir(&partial)?.map(|file| summed(file?)).collect::<io::Result<_>>()?;
-            let progress = Progress { checksums, ..progress.clone() };
-            fs::write(partial.join(PROGRESS), serde_json::to_vec_pretty(&progress)?)?;
-            fs::read_dir(&partial)?.try_for_each(|file| File::open(file?.path())?.sync_all())?;
-            let has_best = progress.best_score.is_some() && best.exists();
-            if has_best {
-                link_or_copy(&best, &partial.join(BEST))?;
-            }
-            // The same step, after the evaluation that it owed. It may be the only checkpoint, so it stays in place.
-            if read_verified(&whole).is_ok_and(|own| own.checksums == progress.checksums) {
-                let mut changed = has_best.then_some(BEST).into_iter().chain([PROGRESS]);
-                changed.try_for_each(|name| fs::rename(partial.join(name), whole.join(name)))?;
-                return fs::remove_dir_all(&partial);
-            }
-            // Any from this step on are the damaged ones that a resumed run fell back from.
-            let mut later = self.newest_first().into_iter().filter(|(step, _)| *step >= progress.step);
-            later.try_for_each(|(_, old)| fs::remove_dir_all(old))?;
-            fs::rename(&partial, &whole)?;
-            File::open(&self.0)?.sync_all()?;
-            fs::remove_file(self.0.join(NONE_YET)).ok();
-            self.newest_first().iter().skip(KEPT).try_for_each(|(_, old)| fs::remove_dir_all(old))
-        };
+        let partial = self.0.join(PARTIAL);
+        let failed = |error| Error::Failed(cannot_write(&self.0, &error));
         // A process that was killed may have left one.
         fs::remove_dir_all(&partial).ok();
         let saved = fs::create_dir_all(&partial).map_err(failed).and_then(|()| backend.save_state(&partial));
-        saved.and_then(|()| publish().map_err(failed)).inspect_err(|_| drop(fs::remove_dir_all(&partial)))
+        let published = saved.and_then(|()| self.publish(&partial, progress).map_err(failed));
+        published.inspect_err(|_| drop(fs::remove_dir_all(&partial)))
+    }
+
+    /// Makes a checkpoint of `partial`, which has the backend's files, and drops the oldest.
+    fn publish(&self, partial: &Path, progress: &Progress) -> io::Result<()> {
+        let summed = |file: fs::DirEntry| Ok((file.file_name().display().to_string(), checksum(&file.path())?));
+        let checksums = fs::read_dir(partial)?.map(|file| summed(file?)).collect::<io::Result<_>>()?;
+        let manifest = Manifest { progress: progress.clone(), checksums };
+        fs::write(partial.join(PROGRESS), serde_json::to_vec_pretty(&manifest)?)?;
+        fs::read_dir(partial)?.try_for_each(|file| File::open(file?.path())?.sync_all())?;
+        let best = self.0.with_file_name(BEST);
+        let has_best = progress.best_score.is_some() && best.exists();
+        if has_best {
+            link_or_copy(&best, &partial.join(BEST))?;
+        }
+
+        let whole = self.0.join(format!("{PREFIX}{}", progress.step));
+        // The same step, after the evaluation that it owed. It may be the only checkpoint, so it stays in place.
+        if read_verified(&whole).is_ok_and(|own| own.checksums == manifest.checksums) {
+            let mut changed = has_best.then_some(BEST).into_iter().chain([PROGRESS]);
+            changed.try_for_each(|name| fs::rename(partial.join(name), whole.join(name)))?;
+            return fs::remove_dir_all(partial);
+        }
+        // Any from this step on are the damaged ones that a resumed run fell back from.
+        let mut later = self.newest_first().into_iter().filter(|(step, _)| *step >= progress.step);
+        later.try_for_each(|(_, old)| fs::remove_dir_all(old))?;
+        fs::rename(partial, &whole)?;
+        File::open(&self.0)?.sync_all()?;
+        fs::remove_file(self.0.join(NONE_YET)).ok();
+        self.newest_first().iter().skip(KEPT).try_for_each(|(_, old)| fs::remove_dir_all(old))
     }
 
     /// Better weights from after the checkpoint belong to rows that are dropped, and may not come again.
@@ -170,7 +201,7 @@ impl Checkpoints {
     pub(crate) fn load(&self, backend: &mut dyn Backend, observer: &dyn Observer) -> Result<Option<Progress>> {
         let found = self.newest_first();
         for (_, checkpoint) in &found {
-            let loaded = read_verified(checkpoint).map_err(Error::Refused);
+            let loaded = read_verified(checkpoint).map(|manifest| manifest.progress).map_err(Error::Refused);
             match loaded.and_then(|progress| backend.load_state(checkpoint).map(|()| progress)) {
                 Err(Error::Refused(why)) => observer.on(Event::Warning(&format!("{why}, so it is passed over"))),
                 outcome => return outcome.and_then(|progress| self.restore_best(checkpoint).map(|()| Some(progress))),

@@ -9,12 +9,11 @@ use anybatch_loader::{Appetite, Augment, Cache, Config, Fit, Loader, Ragged, Sha
 use anybatch_memory::host;
 
 use crate::data::Data;
+use crate::framing::ULTRALYTICS_GREY;
 use crate::placement::default_threads;
 use crate::recipe::{Choices, Facts, Holds, ImageSize};
 use crate::{Error, Observer, Result, Runtime};
 
-/// Ultralytics' grey.
-const FILL: u8 = 114;
 /// Unless a size is given, the ranks of a machine keep images in this share of its free memory.
 const DEFAULT_CACHE_SHARE: u64 = 4;
 
@@ -78,8 +77,13 @@ impl Feed {
         let threads = request.workers.unwrap_or_else(|| default_threads() / local_ranks(ranks)).max(1);
         let prefetch = Config::prefetch_for(threads, recipe.batch / ranks);
         let share = Share::even(rank, ranks, recipe.batch);
-        let config =
-            Config { fill: FILL, share, threads, prefetch, ..framed(&split, recipe.imgsz, recipe.batch, stride) };
+        let config = Config {
+            fill: ULTRALYTICS_GREY,
+            share,
+            threads,
+            prefetch,
+            ..framed(&split, recipe.imgsz, recipe.batch, stride)
+        };
         let augment = recipe.loader_augment(u64::MAX);
         let room = cache_bytes.unwrap_or_else(|| host::available() / DEFAULT_CACHE_SHARE / local_ranks(ranks) as u64);
         // Sizing the cache reads every image's header, which is wasted where nothing would be kept.

@@ -13,6 +13,8 @@ use crate::recipe::{Precision, Recipe};
 const PAINFUL: f64 = 2.0;
 /// Up to this, a plan counts as full speed.
 const FULL_SPEED: f64 = 1.1;
+/// A change that takes less than this off the slowdown is not worth naming.
+const LEAST_GAIN: f64 = 0.02;
 /// Mixed precision keeps norms and losses in float32, so it does not quite halve the activations.
 const MIXED_SHARE: f64 = 0.6;
 
@@ -38,7 +40,7 @@ fn alternatives(recipe: &Recipe, fitting: &Fitting) -> Vec<(String, Plan)> {
     let mixed = mixed.filter(|_| matches!(recipe.precision, Precision::Fp32 | Precision::Tf32));
     let mut found: Vec<_> =
         grouped.into_iter().chain(mixed.map(|plan| ("--precision bf16".to_owned(), plan))).collect();
-    found.retain(|(_, plan)| plan.slowdown() + 0.02 < fitting.plan().slowdown());
+    found.retain(|(_, plan)| plan.slowdown() + LEAST_GAIN < fitting.plan().slowdown());
     found
 }
 

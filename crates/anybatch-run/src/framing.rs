@@ -11,6 +11,9 @@ use crate::{Error, Result};
 
 /// The coarsest feature map of YOLO and of R-CNN's backbones.
 pub(crate) const STRIDE: u32 = 32;
+/// What the source tools pad images with.
+pub(crate) const ULTRALYTICS_GREY: u8 = 114;
+const SSD_GREY: u8 = 127;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Framing {
@@ -27,18 +30,10 @@ pub(crate) fn padded(sizes: impl Iterator<Item = Size>) -> Size {
     holding(sizes.chain([Size::new(2 * STRIDE, 2 * STRIDE)]), STRIDE)
 }
 
-fn limit_of(recipe: &Recipe) -> Option<Size> {
-    match recipe.imgsz? {
-        ImageSize::Inside(size) => Some(size),
-        ImageSize::LongSide(side) => Some(Size::new(side, side)),
-        ImageSize::Native => None,
-    }
-}
-
 /// Refuses clips that are too small to be scored, or with `are_cropped`, for the recipe's crops.
 pub(crate) fn check_clips(recipe: &Recipe, split: &Split, are_cropped: bool) -> Result<()> {
     let least = Quality::LEAST_SIDE.div_ceil(Clip::SCALE);
-    let needed = match limit_of(recipe).filter(|_| are_cropped) {
+    let needed = match recipe.size_limit().filter(|_| are_cropped) {
         Some(crop) if recipe.augment.transpose == 0.0 => crop,
         Some(Size { width, height }) => Size::new(width.max(height), width.max(height)),
         None => Size::new(least, least),
@@ -55,7 +50,7 @@ pub(crate) fn check_clips(recipe: &Recipe, split: &Split, are_cropped: bool) -> 
 
 impl Framing {
     pub(crate) fn for_training(recipe: &Recipe, split: &Split) -> Self {
-        if let Some((degradation, crop)) = recipe.degradation.zip(limit_of(recipe)) {
+        if let Some((degradation, crop)) = recipe.degradation.zip(recipe.size_limit()) {
             return Self::of_clips(degradation, crop, Some(crop));
         }
         Self::of(recipe, split, recipe.min_size.clone().unwrap_or_default(), recipe.aspect_grouping.unwrap_or(false))
@@ -87,15 +82,14 @@ impl Framing {
     fn of(recipe: &Recipe, split: &Split, short_sides: Vec<u32>, by_aspect: bool) -> Self {
         let sizes = || split.samples().map(|sample| sample.size);
         let family = recipe.model.family();
-        let limit = limit_of(recipe);
-        // Each fill is the grey of the model's source tool.
+        let limit = recipe.size_limit();
         if family == Family::Ssd {
             return Self {
                 canvas: limit.unwrap_or_else(|| padded(sizes())),
                 fit: Fit::Stretch,
                 ragged: None,
                 clips: None,
-                fill: 127,
+                fill: SSD_GREY,
             };
         }
         let ragged = Ragged { short_sides, longest: recipe.max_size.unwrap_or(u32::MAX), by_aspect, pad_to: None };
@@ -104,7 +98,7 @@ impl Framing {
             fit: limit.map_or(Fit::Native, Fit::Inside),
             ragged: Some(ragged),
             clips: None,
-            fill: 114,
+            fill: ULTRALYTICS_GREY,
         };
         let config = own.loader(1, 1, 0);
         let holding = |wanted: &dyn Fn(Size) -> bool| {

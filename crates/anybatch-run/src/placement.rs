@@ -13,6 +13,9 @@ use crate::{DeviceInfo, Error, Result, Worker};
 /// A run that would write more than this wears a disk, so the user must name the disk.
 const MOST_WRITTEN_UNASKED: u64 = 5_000_000_000_000;
 const MOST_DEFAULT_THREADS: usize = 32;
+/// A richer loader may take one part in this many of what the model leaves, and slow the step by this factor.
+const LOADER_SHARE: u64 = 8;
+const HARMLESS_SLOWDOWN: f64 = 1.03;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Budget {
@@ -118,12 +121,12 @@ impl Placement {
         set_aside: impl Fn(Feeding) -> u64,
     ) -> Result<(Request, Feeding)> {
         let lean = anybatch_memory::plan(request, measured)?;
-        let spare = request.budget.saturating_sub(measured.fixed + request.set_aside) / 8;
+        let spare = request.budget.saturating_sub(measured.fixed + request.set_aside) / LOADER_SHARE;
         let [generous @ .., leanest] = self.feedings(request.batch);
         let affordable = generous.into_iter().find_map(|feeding| {
             let richer = Request { set_aside: set_aside(feeding), ..request.clone() };
             let plan = anybatch_memory::plan(&richer, measured).ok()?;
-            let harmless = plan.strategy == lean.strategy && plan.step_seconds <= lean.step_seconds * 1.03;
+            let harmless = plan.strategy == lean.strategy && plan.step_seconds <= lean.step_seconds * HARMLESS_SLOWDOWN;
             (harmless && richer.set_aside <= request.set_aside + spare).then_some((richer, feeding))
         });
         Ok(affordable.unwrap_or((request.clone(), leanest)))

@@ -39,6 +39,10 @@ fn shrunk(canvas: Size, shrink: f64) -> Size {
 }
 
 impl Hardest {
+    pub(crate) fn without_training(eval_canvas: Size, layers: usize) -> Self {
+        Self { train_canvas: None, eval_canvas, layers, objects: 0, coverage: 0.0 }
+    }
+
     fn canvas(&self, phase: Phase) -> Size {
         self.train_canvas.filter(|_| phase == Phase::Train).unwrap_or(self.eval_canvas)
     }

@@ -9,7 +9,7 @@ use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 
 use crate::recipe::{AugmentPreset, Choices, Span};
-use crate::{Budget, Error, Interval, Job, Placement, Result, folder};
+use crate::{Budget, Error, Interval, Job, Placement, Result, destination};
 
 const SIDE: u32 = 128;
 const SPLITS: [(&str, usize); 2] = [("train", 640), ("val", 96)];
@@ -94,7 +94,7 @@ pub fn demo(out: Option<PathBuf>, placement: Placement) -> Result<Job> {
         choices.assign(setting)?;
     }
     let placement = Placement { memory: Budget::Squeezed, ..placement };
-    let out = out.or_else(|| Some(folder::next_vacant("demo")));
+    let out = out.or_else(|| Some(destination::next_vacant("demo")));
     let (eval_every, checkpoint_every) = (Interval::Every(Span::Epochs(1.0)), Interval::Never);
     Ok(Job { data, choices, placement, out, eval_every, checkpoint_every, resume: false })
 }

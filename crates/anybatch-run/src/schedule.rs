@@ -1,6 +1,8 @@
-//! A run's length, and the rates at each of its steps.
+//! A run's length, its intervals, and the rates at each of its steps.
 
 use std::f64::consts::PI;
+use std::str::FromStr;
+use std::time::Duration;
 
 use crate::recipe::{LrSchedule, Recipe, Span};
 
@@ -26,6 +28,26 @@ impl Length {
             Span::Steps(steps) => steps,
             Span::Percent(percent) => (percent / 100.0 * self.steps as f64).round() as u64,
         }
+    }
+}
+
+/// How often something happens during a run.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Interval {
+    Every(Span),
+    After(Duration),
+    Never,
+}
+
+impl FromStr for Interval {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let minutes = text.strip_suffix("min").and_then(|minutes| minutes.parse::<f64>().ok());
+        let time = minutes.and_then(|minutes| Duration::try_from_secs_f64(minutes * 60.0).ok());
+        (time.map(Self::After).or(text.parse().ok().filter(|_| text != "0").map(Self::Every)))
+            .or((text == "never").then_some(Self::Never))
+            .ok_or_else(|| format!("`{text}` is not an interval; write it like 5ep, 500step, 10min or never"))
     }
 }
 

@@ -3,6 +3,7 @@
 use anybatch_loader::{Cache, Reuse, Share};
 use anybatch_memory::pager::cache_folder;
 use anybatch_memory::{Fitting, Measurements, Request, measure_once};
+use serde::{Deserialize, Serialize};
 
 use crate::placed::Placed;
 use crate::placement::Feeding;
@@ -10,12 +11,19 @@ use crate::probe::{Hardest, Probed};
 use crate::recipe::Recipe;
 use crate::shares::{Division, Offer};
 use crate::worker::exchange;
-use crate::{Backend, Budget, DeviceInfo, Error, Event, Observer, Placement, Result, Runtime};
+use crate::{Backend, Budget, DeviceInfo, Error, Event, Loaded, Observer, Placement, Result, Runtime};
+
+/// What the workers must have in common, beside the recipe.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Work {
+    /// A digest of the images and boxes.
+    pub(crate) data: String,
+    pub(crate) eval_every: String,
+}
 
 pub(crate) struct Site<'a> {
     placement: &'a Placement,
-    /// Whatever else than the recipe the workers must have in common.
-    work: String,
+    work: Work,
     pub(crate) device: DeviceInfo,
     runtime: &'a dyn Runtime,
     observer: &'a dyn Observer,
@@ -32,7 +40,7 @@ fn subject(recipe: &Recipe, hardest: Hardest, device: &DeviceInfo) -> String {
 impl<'a> Site<'a> {
     pub(crate) fn open(
         placement: &'a Placement,
-        work: String,
+        work: Work,
         runtime: &'a dyn Runtime,
         observer: &'a dyn Observer,
     ) -> Result<Self> {
@@ -57,11 +65,7 @@ impl<'a> Site<'a> {
         request.check()?;
         let mut backend = self.runtime.load(recipe, budget, request.backing.clone(), &placement.worker)?;
         self.check_agreement(backend.as_mut(), recipe)?;
-        if let fresh @ [_, ..] = &backend.fresh_tensors()?[..] {
-            let message =
-                format!("{} has nothing that fits these, which start afresh: {}", recipe.weights, fresh.join(", "));
-            observer.on(Event::Warning(&message));
-        }
+        self.tell_of_weights(recipe, backend.loaded()?);
         let is_in_budget = device.capacity.is_none() || device.integrated;
         let set_aside = |feeding, share, reuse| if is_in_budget { host_bytes(feeding, share, reuse) } else { 0 };
         let [.., leanest] = placement.feedings(recipe.batch);
@@ -95,13 +99,28 @@ impl<'a> Site<'a> {
         Ok(Placed { backend, fitting, feeding, cache: Cache::new(reuse), share })
     }
 
+    fn tell_of_weights(&self, recipe: &Recipe, Loaded { fresh, mut notes }: Loaded) {
+        if !fresh.is_empty() {
+            notes.push(format!(
+                "{} has nothing that fits these, which start afresh: {}",
+                recipe.weights,
+                fresh.join(", ")
+            ));
+        }
+        for note in &notes {
+            self.observer.on(Event::Warning(note));
+        }
+    }
+
     /// Workers on other machines have flags and files of their own. This comes before any message that depends on them.
     fn check_agreement(&self, backend: &mut dyn Backend, recipe: &Recipe) -> Result<()> {
         // The leader's weights are the ones used, wherever the others found theirs.
         let all = exchange(backend, &(Recipe { weights: String::new(), ..recipe.clone() }, self.work.clone()))?;
+        let (leaders_recipe, leaders_work) = &all[0];
         for (rank, (recipe, work)) in all.iter().enumerate() {
-            let mut differences = recipe.differences(&all[0].0);
-            differences.extend((*work != all[0].1).then(|| "images, boxes or --eval-every are others".into()));
+            let mut differences = recipe.differences(leaders_recipe);
+            differences.extend((work.data != leaders_work.data).then(|| "images or boxes are others".into()));
+            differences.extend((work.eval_every != leaders_work.eval_every).then(|| "--eval-every is another".into()));
             if !differences.is_empty() {
                 return Err(Error::Refused(format!(
                     "worker {rank} differs from worker 0: its {}; give all the same command and data",
@@ -122,14 +141,13 @@ impl<'a> Site<'a> {
         if division.ranks == 1 {
             return Ok(Share::ALL);
         }
-        let seconds = |end| {
-            anybatch_memory::plan(&request_for(Share { start: 0, end }), measured).ok().map(|plan| plan.step_seconds)
-        };
-        let (kind, seconds) = (self.device.kind.clone(), division.amounts().map(seconds).collect());
+        let plan_for = |end| anybatch_memory::plan(&request_for(Share { start: 0, end }), measured).ok();
+        let seconds = division.amounts().map(|images| plan_for(images).map(|plan| plan.step_seconds)).collect();
         // As the plain step takes it at an even share, which includes what launching its operations costs.
         let even = division.batch.div_ceil(division.ranks);
-        let plain = anybatch_memory::plan(&request_for(Share { start: 0, end: even }), measured);
-        let seconds_an_image = plain.map_or(measured.train.seconds, |plan| plan.whole_step_seconds / even as f64);
+        let seconds_an_image =
+            plan_for(even).map_or(measured.train.seconds, |plan| plan.whole_step_seconds / even as f64);
+        let kind = self.device.kind.clone();
         let shares = division.shares(&exchange(backend, &Offer { kind, seconds_an_image, seconds })?);
         backend.divide(&shares)?;
         let (earlier, own) = shares.split_at(self.placement.worker.rank);

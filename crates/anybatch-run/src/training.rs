@@ -1,7 +1,5 @@
 //! The training loop.
 
-use std::collections::BTreeMap;
-use std::str::FromStr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -14,39 +12,18 @@ use crate::folder::{BEST, LAST, RunFolder};
 use crate::glimpses::{SHOWN, short_name};
 use crate::journal::Journal;
 use crate::placed::Placed;
-use crate::recipe::{FORMAT_VERSION, Precision, Recipe, Span};
-use crate::schedule::{Length, rates};
+use crate::recipe::{Precision, Recipe};
+use crate::schedule::{Interval, Length, rates};
 use crate::stopping::{Deferral, Stop};
 use crate::worker::{exchange, hear_leader};
 use crate::{Error, EvalRow, Event, Gradient, Images, Observer, Result, StepRow};
 
-/// As PyTorch's `GradScaler`: start here, halve on overflow, and double after this many steps without one.
-const FIRST_LOSS_SCALE: f64 = 65_536.0;
+/// As in PyTorch's `GradScaler`, the loss scale halves on overflow, and doubles after this many steps without one.
 const STEPS_TO_DOUBLE: u64 = 2000;
 const SMALLEST_LOSS_SCALE: f64 = 1.0 / 1024.0;
 const MOST_SKIPPED_IN_A_ROW: u32 = 5;
 /// A wait for data is warned of once it has lasted this long, by when the loader has all the threads that it can use.
 const PATIENCE_WITH_DATA: Duration = Duration::from_secs(10);
-
-/// How often something happens during a run.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Interval {
-    Every(Span),
-    After(Duration),
-    Never,
-}
-
-impl FromStr for Interval {
-    type Err = String;
-
-    fn from_str(text: &str) -> std::result::Result<Self, String> {
-        let minutes = text.strip_suffix("min").and_then(|minutes| minutes.parse::<f64>().ok());
-        let time = minutes.and_then(|minutes| Duration::try_from_secs_f64(minutes * 60.0).ok());
-        (time.map(Self::After).or(text.parse().ok().filter(|_| text != "0").map(Self::Every)))
-            .or((text == "never").then_some(Self::Never))
-            .ok_or_else(|| format!("`{text}` is not an interval; write it like 5ep, 500step, 10min or never"))
-    }
-}
 
 pub(crate) struct Training<'a> {
     pub(crate) recipe: &'a Recipe,
@@ -68,25 +45,6 @@ pub(crate) struct Training<'a> {
 struct Clocks {
     evaluated: Instant,
     checkpointed: Instant,
-}
-
-impl Progress {
-    pub(crate) fn at_start(recipe: &Recipe, data: String) -> Self {
-        Self {
-            format_version: FORMAT_VERSION,
-            data,
-            step: 0,
-            loss_scale: if recipe.precision == Precision::Fp16 { FIRST_LOSS_SCALE } else { 1.0 },
-            steps_at_this_scale: 0,
-            skipped_in_a_row: 0,
-            best_score: None,
-            evaluations_without_gain: 0,
-            metrics_bytes: 0,
-            owes_evaluation: false,
-            plans: Vec::new(),
-            checksums: BTreeMap::new(),
-        }
-    }
 }
 
 impl Training<'_> {
@@ -157,7 +115,7 @@ impl Training<'_> {
         // One that an interrupt left must not stay the newest, or a finished run could be wound back to it.
         let keeps_any = || self.folder.as_ref().is_some_and(|folder| folder.checkpoints.are_kept());
         if stop.is_some()
-            || ends && keeps_any()
+            || (ends && keeps_any())
             || self.is_due(self.checkpoint_every, progress.step, clocks.checkpointed)
         {
             self.save_checkpoint(progress)?;

@@ -1,4 +1,4 @@
-"""Writes a run's weights for deployment, or for the tool that its model comes from."""
+"""A run's weights in the form for deployment, or for the tool that its model comes from."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ..models.yolo import Yolo
 from ..step.precision import computing_at
 from ..weights import load
 from . import detectron2, rcnn, ssd, yolo
-from .outputs import Export, save
+from .outputs import Exported, saved_by_pytorch
 
 
 def _trained(recipe: Mapping[str, Any]) -> Model:
@@ -29,33 +29,22 @@ def _trained(recipe: Mapping[str, Any]) -> Model:
     return model
 
 
-def _export(
-    recipe: Mapping[str, Any], format: str, path: Path, size: tuple[int, int] | None, opset: int | None
-) -> Export:
-    match _trained(recipe), format:
-        case _, "onnx" if size is None:
-            raise RefusedError("an ONNX file takes images of one size; pass --imgsz WxH")
-        case Ssd() as model, "onnx" if size:
-            return ssd.as_onnx(model, recipe, size, opset)
-        case Yolo() as model, "onnx" if size:
-            return yolo.as_onnx(model, recipe, size, opset)
-        case FasterRcnn() as model, "onnx" if size:
-            return rcnn.as_onnx(model, recipe, size, opset)
-        case Ssd() as model, "pytorch-ssd":
-            return ssd.as_checkpoint(model, recipe)
-        case Yolo() as model, "ultralytics":
-            return yolo.as_checkpoint(model, recipe, path)
-        case FasterRcnn() as model, "detectron2":
-            return detectron2.as_checkpoint(model, recipe, path)
-    raise RefusedError(f"a {recipe['model']} model cannot be exported with --format {format}")
-
-
-def write(
+def serialise(
     recipe: Mapping[str, Any], format: str, path: str, size: tuple[int, int] | None, opset: int | None
-) -> list[str]:
-    """Exports the weights that the recipe names. Returns the files written, `path` first.
-
-    `size`, a width and a height, and `opset` are for ONNX.
-    """
+) -> Exported:
+    """The weights that the recipe names. The arguments are those of the engine's `Export`, which has checked them."""
     with torch.random.fork_rng(devices=[]), computing_at("fp32", torch.device("cpu")), torch.no_grad():
-        return save(_export(recipe, format, Path(path), size, opset), Path(path))
+        match _trained(recipe), format:
+            case Ssd() as model, "onnx" if size:
+                return Exported(ssd.as_onnx(model, size, opset))
+            case Yolo() as model, "onnx" if size:
+                return Exported(yolo.as_onnx(model, recipe, size, opset))
+            case FasterRcnn() as model, "onnx" if size:
+                return Exported(rcnn.as_onnx(model, recipe, size, opset))
+            case Ssd() as model, "pytorch-ssd":
+                return Exported(saved_by_pytorch(model.network.state_dict()))
+            case Yolo() as model, "ultralytics":
+                return Exported(yolo.as_checkpoint(model, recipe, size))
+            case FasterRcnn() as model, "detectron2":
+                return detectron2.as_checkpoint(model, recipe, Path(path), size)
+    raise ValueError(f"{recipe['model']} has no {format} form")

@@ -9,15 +9,13 @@ from typing import Any
 
 import yaml  # type: ignore[import-untyped]
 
-from .._engine import RefusedError
 from ..models.rcnn import FasterRcnn
 from ..models.rcnn.anchors import ASPECTS, side_of
 from ..models.rcnn.fpn import LEVELS
 from ..models.rcnn.mask_head import MASK_CROP_SIDE
 from ..models.rcnn.roi_heads import BOX_CROP_SIDE
 from ..weights.files import CLASSES
-from .outputs import Export, labels, saved_by_pytorch
-from .sizes import trained_size
+from .outputs import Exported, saved_by_pytorch
 
 
 def _model(model: FasterRcnn, recipe: Mapping[str, Any]) -> dict[str, object]:
@@ -59,12 +57,12 @@ def _model(model: FasterRcnn, recipe: Mapping[str, Any]) -> dict[str, object]:
     }
 
 
-def _input(recipe: Mapping[str, Any]) -> dict[str, object]:
+def _input(recipe: Mapping[str, Any], size: tuple[int, int] | None) -> dict[str, object]:
     """Detectron2 has only a short side and a cap on the long one. A short side of 0 leaves images as they are."""
     if recipe["min_size"]:
         short_sides, longest = recipe["min_size"], recipe["max_size"]
     else:
-        shortest, longest = sorted(trained_size(recipe) or (0, 0))
+        shortest, longest = sorted(size or (0, 0))
         short_sides = [shortest]
     return {
         "MIN_SIZE_TRAIN": short_sides,
@@ -74,15 +72,11 @@ def _input(recipe: Mapping[str, Any]) -> dict[str, object]:
     }
 
 
-def as_checkpoint(model: FasterRcnn, recipe: Mapping[str, Any], path: Path) -> Export:
-    if recipe["backbone"] != "resnet50":
-        raise RefusedError(
-            f"Detectron2 has no backbone `{recipe['backbone']}`; use --format onnx, or train with --backbone resnet50"
-        )
+def as_checkpoint(model: FasterRcnn, recipe: Mapping[str, Any], path: Path, size: tuple[int, int] | None) -> Exported:
     config = {
         "VERSION": 2,
         "MODEL": {"WEIGHTS": str(path.absolute())} | _model(model, recipe),
-        "INPUT": _input(recipe),
+        "INPUT": _input(recipe, size),
         "TEST": {"DETECTIONS_PER_IMAGE": recipe["eval"]["max_det"]},
     }
     state, names = dict(model.network.state_dict()), {CLASSES: list(recipe["classes"])}
@@ -92,5 +86,4 @@ def as_checkpoint(model: FasterRcnn, recipe: Mapping[str, Any], path: Path) -> E
         content = pickle.dumps({"model": arrays, "__author__": "anybatch"} | names, protocol=4)
     else:
         content = saved_by_pytorch({"model": state} | names)
-    text = yaml.safe_dump(config, sort_keys=False, default_flow_style=None)
-    return Export(content, {f"{path.stem}.yaml": text} | labels(recipe["classes"]))
+    return Exported(content, yaml.safe_dump(config, sort_keys=False, default_flow_style=None))

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 from torchvision.ops import nms  # type: ignore[import-untyped]
 
 from ..models.rcnn import FasterRcnn
@@ -18,8 +17,6 @@ from ..models.rcnn.mask_head import MASK_CROP_SIDE
 from ..models.rcnn.pooling import pool
 from ..models.rcnn.roi_heads import BOX_CROP_SIDE, REGION_CODER
 from ..models.rcnn.rpn import ANCHOR_CODER
-from .outputs import Export, labels
-from .sizes import padded
 from .tracing import Signature, traced
 
 # Before this, RoiAlign samples half a pixel away from where Detectron2's does.
@@ -66,8 +63,7 @@ class _Graph(nn.Module):
         super().__init__()
         self.network, self._candidates = model.network, model.candidates_in_evaluation
         self._size, self._limits = size, (max_det, iou, conf)
-        width, height = padded(size)
-        self._padding = (0, width - size[0], 0, height - size[1])
+        width, height = size
         maps = [torch.empty(0, 0, -(-height >> level), -(-width >> level)) for level in LEVELS]
         anchors = anchors_of(maps, model.anchor_scale, torch.float32)
         self._anchors = anchors.boxes.split(anchors.counts)
@@ -76,7 +72,7 @@ class _Graph(nn.Module):
         pixels = self.network.pixels
         mean, std = (torch.tensor(values)[:, None, None] for values in (pixels.mean, pixels.std))
         normalised = ((images[:, [2, 1, 0]] if pixels.bgr else images) - mean) / std
-        maps: list[Tensor] = self.network.backbone(F.pad(normalised, self._padding))
+        maps: list[Tensor] = self.network.backbone(normalised)
         return maps
 
     def _proposals(self, maps: Sequence[Tensor]) -> Tensor:
@@ -108,7 +104,8 @@ class _Graph(nn.Module):
         return *found, heads.mask_head(crops, _with_spare(classes)).sigmoid()[:-1]
 
 
-def as_onnx(model: FasterRcnn, recipe: Mapping[str, Any], size: tuple[int, int], opset: int | None) -> Export:
+def as_onnx(model: FasterRcnn, recipe: Mapping[str, Any], size: tuple[int, int], opset: int | None) -> bytes:
+    """The sides of `size` are multiples of the backbone's stride."""
     outputs = ["boxes", "scores", "labels", *["masks"] * (model.network.roi_heads.mask_head is not None)]
     signature = Signature("images", outputs, _OLDEST_OPSET, rows="detections")
-    return Export(traced(_Graph(model, size, **recipe["eval"]), signature, size, opset, {}), labels(recipe["classes"]))
+    return traced(_Graph(model, size, **recipe["eval"]), signature, size, opset, {})

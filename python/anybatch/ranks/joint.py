@@ -132,10 +132,8 @@ class Joint:
             for buffer, mean in zip(buffers, weighted.split([each.numel() for each in buffers]), strict=True):
                 buffer.copy_((mean if buffer.is_floating_point() else mean.round()).view_as(buffer))
         like = next(self._runner.model.parameters())
-        dtype, names = (
-            torch.promote_types(like.dtype, torch.float32),
-            (name for each in outcomes for name in each.terms),
-        )
+        dtype = torch.promote_types(like.dtype, torch.float32)
+        names = (name for each in outcomes for name in each.terms)
         sums = {name: sum(each.terms.get(name, 0.0) for each in outcomes) for name in dict.fromkeys(names)}
         return {name: torch.tensor(total, dtype=dtype, device=like.device) for name, total in sums.items()}
 

@@ -25,7 +25,7 @@ from ..step.precision import computing_at, weight_type
 from ..step.runner import Layout, Runner, Values, paged
 from ..step.statistics import Statistics
 from ..step.survey import Findings, has_live_norms, survey
-from ..weights import load, warn
+from ..weights import Loaded, load
 from . import update, weights
 from .clips import Enlarging
 from .detections import Detecting
@@ -62,9 +62,7 @@ class Trainer:
             self._model = model = models.build(recipe)
             self._network = model.network.to(self._like)
             is_file = recipe["weights"] not in ("none", "imagenet")
-            self.fresh_tensors, notes = load(model, recipe["weights"], recipe["classes"]) if is_file else ([], [])
-        if peers is None or peers.rank == 0:
-            warn(*notes)
+            self.loaded = load(model, recipe["weights"], recipe["classes"]) if is_file else Loaded([], [])
         self._task = Enlarging(model, self._like) if isinstance(model, Tdan) else Detecting(model, self._like, recipe)
         self._still = _freeze(self._model, recipe["freeze"])
         self._average = update.WeightAverage(self._network) if recipe["ema_decay"] else None

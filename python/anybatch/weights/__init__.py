@@ -1,7 +1,6 @@
 """Starting weights, from our own files and from those of the source tools."""
 
 from .files import metadata_for
-from .fitting import load
-from .messages import warn
+from .fitting import Loaded, load
 
-__all__ = ["load", "metadata_for", "warn"]
+__all__ = ["Loaded", "load", "metadata_for"]

@@ -22,7 +22,7 @@ _KINDS = "a .safetensors file, or a checkpoint of Ultralytics, pytorch-ssd, Dete
 
 class WeightsFile(NamedTuple):
     path: str
-    kind: Literal["safetensors", "pickle", "detectron2-zoo"]
+    kind: Literal["safetensors", "detectron2-zoo", "pytorch-ssd", "pickle"]
     tensors: dict[str, Tensor]  # under our models' names
     classes: list[str] | None  # without a background
 
@@ -64,8 +64,12 @@ def _from_pickle(path: str, file: IO[bytes]) -> WeightsFile:
     else:
         raise ValueError("it holds no named tensors")
     classes = _names(_attributes(section).get("names", top.get(CLASSES)))
-    is_zoo = top.get("__author__") == "Detectron2 Model Zoo"
-    return WeightsFile(path, "detectron2-zoo" if is_zoo else "pickle", renamed(tensors), classes)
+    tensors = renamed(tensors)
+    if top.get("__author__") == "Detectron2 Model Zoo":
+        return WeightsFile(path, "detectron2-zoo", tensors, classes)
+    return WeightsFile(
+        path, "pytorch-ssd" if "classification_headers.0.bias" in tensors else "pickle", tensors, classes
+    )
 
 
 def _from_safetensors(path: str) -> WeightsFile:

@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .._engine import RefusedError
+from .._engine import RefusedError, some_of
 from ..models.detector import ClassLayer, Model
 from ..models.yolo import Yolo
 from .classes import Pairing, pair
 from .files import WeightsFile, read
-from .messages import some_of
 
 # BatchNorm's count of steps changes no result here, and older files lack it.
 _STEP_COUNT = "num_batches_tracked"

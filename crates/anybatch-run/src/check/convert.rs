@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 
 use anybatch_dataset::{Dataset, Format, Sample, Split, coco};
 
-use super::{Watch, accept, inspect_whole};
+use super::{accept, inspect_whole};
 use crate::folder::keep_out_of_dataset;
+use crate::watch::Watch;
 use crate::{Error, Observer, Result, Runtime};
 
 const IMAGES: &str = "images";

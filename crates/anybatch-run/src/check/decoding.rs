@@ -10,8 +10,8 @@ use std::path::PathBuf;
 use anybatch_dataset::{Finding, Sample, Split};
 use anybatch_memory::pager::cache_folder;
 
-use super::Watch;
 use crate::folder::keep_out_of_dataset;
+use crate::watch::Watch;
 use crate::{Observer, Result, Runtime};
 
 pub(crate) struct Decoding<'a> {

@@ -5,9 +5,7 @@ mod decoding;
 mod report;
 mod summary;
 
-use std::ops::ControlFlow;
 use std::path::Path;
-use std::sync::Mutex;
 
 use anybatch_dataset::{Dataset, Finding, Inspection, Options, Stage, counted, printable, summarise};
 use anybatch_memory::pager::cache_folder;
@@ -17,6 +15,7 @@ pub(crate) use self::decoding::{Decoding, leave_out_undecodable};
 pub use self::report::Report;
 use crate::placement::default_threads;
 use crate::recipe::ImageSize;
+use crate::watch::Watch;
 use crate::{Error, Event, Observer, Result, Runtime};
 
 /// A run lists this many of the errors that it skips.
@@ -89,9 +88,17 @@ fn inspect_whole(
     Ok(inspection)
 }
 
+/// Whether `--skip-bad` gets past all of them.
+fn are_bearable(findings: &[Finding]) -> bool {
+    findings.iter().all(|finding| finding.is_skippable || !finding.is_error())
+}
+
 pub(crate) fn refuse(findings: &[Finding]) -> Error {
-    let is_bearable = findings.iter().all(|finding| finding.is_skippable || !finding.is_error());
-    let hint = if is_bearable { "\nWith --skip-bad, the images and objects that are errors are left out." } else { "" };
+    let hint = if are_bearable(findings) {
+        "\nWith --skip-bad, the images and objects that are errors are left out."
+    } else {
+        ""
+    };
     Error::Refused(format!("{}{hint}", anybatch_dataset::grouped(findings)))
 }
 
@@ -115,31 +122,5 @@ pub(crate) fn tell(findings: &[Finding], observer: &dyn Observer) {
     }
     for line in &lines {
         observer.on(Event::Warning(line));
-    }
-}
-
-/// Shows a pass's progress, and stops it on Ctrl-C.
-struct Watch<'a> {
-    runtime: &'a dyn Runtime,
-    observer: &'a dyn Observer,
-    interrupt: Mutex<Result<()>>,
-}
-
-impl<'a> Watch<'a> {
-    fn new(runtime: &'a dyn Runtime, observer: &'a dyn Observer) -> Self {
-        Self { runtime, observer, interrupt: Mutex::new(Ok(())) }
-    }
-
-    fn progress(&self, task: &str, done: usize, total: usize) -> ControlFlow<()> {
-        self.observer.on(Event::Progress { task, done, total });
-        let mut interrupt = self.interrupt.lock().expect("only this thread locks it");
-        if interrupt.is_ok() {
-            *interrupt = self.runtime.check_interrupt();
-        }
-        if interrupt.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-    }
-
-    fn finish(self) -> Result<()> {
-        self.interrupt.into_inner().expect("only this thread locked it")
     }
 }

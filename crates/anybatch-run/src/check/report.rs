@@ -5,6 +5,7 @@ use std::fmt;
 use anybatch_dataset::{Finding, Inspection, counted, grouped, printable};
 use serde::Serialize;
 
+use super::are_bearable;
 use super::summary::{SplitSummary, Spread, Summary, TINY_SIDE};
 use crate::recipe::ImageSize;
 
@@ -37,10 +38,9 @@ impl Report {
 
     fn verdict(&self) -> String {
         let (errors, warnings) = (self.errors(), self.findings.len() - self.errors());
-        let is_bearable = self.findings.iter().all(|finding| finding.is_skippable || !finding.is_error());
         let advice = match errors {
             0 => "",
-            _ if is_bearable && !self.summary.splits.is_empty() => {
+            _ if are_bearable(&self.findings) && !self.summary.splits.is_empty() => {
                 "; the counts leave the errors out, as --skip-bad does"
             }
             _ => "; the data cannot be trained on as it is",

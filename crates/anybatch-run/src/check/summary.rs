@@ -108,11 +108,7 @@ fn tiny_objects(sample: Sample<'_>, imgsz: ImageSize) -> usize {
     let within = |limit: Size| {
         (limit.width as f32 / sample.size.width as f32).min(limit.height as f32 / sample.size.height as f32)
     };
-    let scale = match imgsz {
-        ImageSize::Inside(size) => within(size),
-        ImageSize::LongSide(side) => within(Size::new(side, side)),
-        ImageSize::Native => 1.0,
-    };
+    let scale = imgsz.limit().map_or(1.0, within);
     sample.objects.iter().filter(|object| sides(object.xyxy).iter().any(|side| side * scale < TINY_SIDE)).count()
 }
 

@@ -4,7 +4,6 @@ mod detect;
 mod enlarge;
 
 use std::cell::Cell;
-use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -16,8 +15,9 @@ use crate::folder::{self, resolved};
 use crate::placed::Placed;
 use crate::probe::Hardest;
 use crate::recipe::{Eval, Recipe};
-use crate::site::Site;
-use crate::{Error, Event, Observer, Placement, Result, Runtime, trained};
+use crate::site::{Site, Work};
+use crate::watch::Watch;
+use crate::{Error, Event, Observer, Placement, Result, Runtime, destination, trained};
 
 /// Ultralytics' threshold for showing a box. A recipe's own is for scoring, and lets through what nobody wants to see.
 const DEFAULT_CONF: f64 = 0.25;
@@ -54,7 +54,7 @@ impl PredictJob {
 
     /// Decides on the folder without making it. It may have files, but none that would be written.
     fn folder(&self, recipe: &Recipe, inputs: &Inputs) -> Result<PathBuf> {
-        let out = self.out.clone().unwrap_or_else(|| folder::next_vacant_in(&self.run, "predict"));
+        let out = self.out.clone().unwrap_or_else(|| destination::next_vacant_in(&self.run, "predict"));
         if let Some(input) = inputs.folders.iter().find(|input| resolved(&out).starts_with(input)) {
             let (out, input) = (out.display(), input.display());
             return Err(Error::Refused(format!("{out} is inside the input {input}; choose another --out")));
@@ -75,19 +75,11 @@ impl PredictJob {
 
 /// Decodes every picture, so that a damaged one is found before anything is written.
 fn verify(pictures: &Split, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<()> {
-    let interrupt = std::sync::OnceLock::new();
+    let watch = Watch::new(runtime, observer);
+    let progress = |done| watch.progress("checking", done, pictures.len());
     // One thread, since no plan yet says how many decoded pictures there is room for.
-    let errors = anybatch_loader::verify(pictures, &(0..pictures.len()).collect::<Vec<_>>(), 1, &|done| {
-        observer.on(Event::Progress { task: "checking", done, total: pictures.len() });
-        match runtime.check_interrupt() {
-            Ok(()) => ControlFlow::Continue(()),
-            Err(error) => {
-                interrupt.set(error).ok();
-                ControlFlow::Break(())
-            }
-        }
-    });
-    interrupt.into_inner().map_or(Ok(()), Err)?;
+    let errors = anybatch_loader::verify(pictures, &(0..pictures.len()).collect::<Vec<_>>(), 1, &progress);
+    watch.finish()?;
     let lines: Vec<_> = errors.iter().map(|(_, error)| format!("{}: {}", error.path.display(), error.reason)).collect();
     match lines.len() {
         0 => Ok(()),
@@ -197,17 +189,14 @@ pub fn predict(job: &PredictJob, runtime: &dyn Runtime, observer: &dyn Observer)
     verify(&pictures, runtime, observer)?;
 
     let total = pictures.len() + inputs.videos.iter().map(|input| input.source.frames.unwrap_or(0)).sum::<usize>();
-    let batch = match () {
-        () if enlarges => 1,
-        () if inputs.videos.is_empty() => total.min(LARGEST_BATCH),
-        () => LARGEST_BATCH,
-    };
+    // A video's container may not say how many frames it has.
+    let most_at_once = if inputs.videos.is_empty() { total.min(LARGEST_BATCH) } else { LARGEST_BATCH };
+    let batch = if enlarges { 1 } else { most_at_once };
     let recipe = Recipe { batch, group: batch, ..recipe };
     let Needs { canvas, layers, bytes_an_image, bytes } = needs;
-    let hardest = Hardest { train_canvas: None, eval_canvas: canvas, layers, objects: 0, coverage: 0.0 };
-    let placed = Site::open(&job.placement, String::new(), runtime, observer)?.place(
+    let placed = Site::open(&job.placement, Work::default(), runtime, observer)?.place(
         &recipe,
-        hardest,
+        Hardest::without_training(canvas, layers),
         |feeding, _, _| bytes + bytes_an_image * feeding.threads.min(batch.div_ceil(2)) as u64,
         |_, _, _| Reuse::default(),
     )?;

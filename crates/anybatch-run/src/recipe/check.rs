@@ -58,11 +58,7 @@ fn augment_limits(Recipe { augment, model, .. }: &Recipe) -> [Limit; 15] {
 fn side_limits(recipe: &Recipe) -> impl Iterator<Item = Limit> {
     // A detector's coarsest feature map has a stride of 32, and BatchNorm needs more than one value from it.
     let least = if recipe.model == Model::Tdan { 4.0 } else { 64.0 };
-    let shortest = match recipe.imgsz {
-        Some(ImageSize::Inside(size)) => Some(size.width.min(size.height)),
-        Some(ImageSize::LongSide(side)) => Some(side),
-        Some(ImageSize::Native) | None => None,
-    };
+    let shortest = recipe.size_limit().map(|size| size.width.min(size.height));
     let sides = recipe.min_size.iter().flatten().map(|&side| ("min_size", side));
     let sides = sides.chain(recipe.max_size.map(|side| ("max_size", side))).chain(shortest.map(|side| ("imgsz", side)));
     sides.map(move |(key, side)| (key, side.into(), least..=32_768.0))

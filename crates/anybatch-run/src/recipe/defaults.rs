@@ -137,7 +137,7 @@ impl Choices {
             if is_default("warmup_momentum") {
                 recipe.warmup_momentum = recipe.momentum;
             }
-            if matches!(recipe.optimizer, Optimizer::Adam | Optimizer::Adamw) && is_default("lr") {
+            if recipe.optimizer.is_adam() && is_default("lr") {
                 recipe.lr = if model.family() == Family::Ssd { 0.001 } else { 0.0001 };
             }
         }
@@ -161,7 +161,7 @@ fn follow_ultralytics(recipe: &mut Recipe, is_default: &dyn Fn(&str) -> bool, le
         let updates = facts.train_images.div_ceil(recipe.batch.max(64)) as u64 * length.epochs();
         recipe.optimizer = if updates > LONG_RUN { Optimizer::Musgd } else { Optimizer::Adamw };
     }
-    let is_adam = matches!(recipe.optimizer, Optimizer::Adam | Optimizer::Adamw);
+    let is_adam = recipe.optimizer.is_adam();
     if is_adam && is_default("lr") {
         recipe.lr = (1e4 / (4.0 + facts.classes.len() as f64)).round() / 1e6;
     }

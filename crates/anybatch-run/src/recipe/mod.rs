@@ -10,6 +10,7 @@ mod values;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
+use anybatch_dataset::Size;
 use serde::{Deserialize, Serialize};
 
 pub use self::choices::{AugmentPreset, Choices};
@@ -133,6 +134,17 @@ impl Recipe {
 
     pub fn to_toml(&self) -> Result<String> {
         toml::to_string(self).map_err(|error| Error::Refused(format!("the recipe cannot be written down: {error}")))
+    }
+
+    /// With its backbone, if it has a choice of them.
+    pub(crate) fn model_name(&self) -> String {
+        let model = word(self.model);
+        self.backbone.as_ref().map_or_else(|| model.clone(), |backbone| format!("{model} on {backbone}"))
+    }
+
+    /// What `imgsz` fits images inside, if it is one size.
+    pub(crate) fn size_limit(&self) -> Option<Size> {
+        self.imgsz?.limit()
     }
 
     /// The keys in which `other` differs, with both values. Where the data lies is not one of them.

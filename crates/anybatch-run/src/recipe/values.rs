@@ -62,6 +62,12 @@ pub enum Optimizer {
     Musgd,
 }
 
+impl Optimizer {
+    pub(super) fn is_adam(self) -> bool {
+        matches!(self, Self::Adam | Self::Adamw)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum LrSchedule {
@@ -141,6 +147,17 @@ pub enum ImageSize {
     Inside(Size),
     LongSide(u32),
     Native,
+}
+
+impl ImageSize {
+    /// What images are fitted inside.
+    pub(crate) fn limit(self) -> Option<Size> {
+        match self {
+            Self::Inside(size) => Some(size),
+            Self::LongSide(side) => Some(Size::new(side, side)),
+            Self::Native => None,
+        }
+    }
 }
 
 impl FromStr for ImageSize {

@@ -1,13 +1,19 @@
 //! `anybatch export`: which formats suit which model, and the file's default place and input size.
 
+mod files;
+
 use std::path::PathBuf;
 
 use anybatch_dataset::Size;
 
 use crate::folder::{self, resolved};
 use crate::framing::padded;
+use crate::pairing::BACKGROUND;
 use crate::recipe::{Family, ImageSize, Recipe, word};
 use crate::{Error, Event, Observer, Result, Runtime, trained};
+
+/// SSD has pytorch-ssd's published priors at this size, and evenly spread ones at any other.
+const PUBLISHED_SSD_SIZE: Size = Size { width: 300, height: 300 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
@@ -57,31 +63,34 @@ pub struct ExportJob {
     pub opset: Option<u32>,
 }
 
-/// What the tensor side is asked to write.
+/// What the tensor side is asked to make.
 #[derive(Clone, Debug)]
 pub struct Export {
     pub format: Format,
+    /// Where it will be written.
     pub path: PathBuf,
-    /// The input's, for ONNX.
+    /// For ONNX, the input's. Otherwise what the run fitted images inside, if that was one size.
     pub size: Option<Size>,
     pub opset: Option<u32>,
+}
+
+pub struct Exported {
+    pub model: Vec<u8>,
+    /// YAML, for a tool that builds its model from a config.
+    pub config: Option<String>,
 }
 
 impl ExportJob {
     fn check(&self, recipe: &Recipe) -> Result<()> {
         let name = self.format.name();
         if !self.format.suits(recipe) {
-            let backbone = recipe.backbone.as_ref().map(|name| format!(" on {name}")).unwrap_or_default();
             let suitable: Vec<_> =
                 Format::ALL.into_iter().filter(|each| each.suits(recipe)).map(Format::name).collect();
             let remedy = match suitable.join(" or ") {
                 names if names.is_empty() => format!("{} has its weights under TDAN's own names", recipe.weights),
                 names => format!("choose {names}"),
             };
-            return Err(Error::Refused(format!(
-                "--format {name} cannot hold {}{backbone}; {remedy}",
-                word(recipe.model)
-            )));
+            return Err(Error::Refused(format!("--format {name} cannot hold {}; {remedy}", recipe.model_name())));
         } else if self.format != Format::Onnx && (self.imgsz.is_some() || self.opset.is_some()) {
             return Err(Error::Refused(format!("--imgsz and --opset are for onnx; leave them out for {name}")));
         }
@@ -89,21 +98,21 @@ impl ExportJob {
     }
 
     /// The size that holds any image as the run scaled it; for R-CNN, any wide one.
-    fn size(&self, recipe: &Recipe, observer: &dyn Observer) -> Result<Size> {
-        let sides = |imgsz: ImageSize| match imgsz {
-            ImageSize::Inside(size) => Some(size),
-            ImageSize::LongSide(side) => Some(Size::new(side, side)),
-            ImageSize::Native => None,
-        };
+    fn input_size(&self, recipe: &Recipe, observer: &dyn Observer) -> Result<Size> {
         let by_short_side = recipe.max_size.zip(recipe.min_size.iter().flatten().copied().max());
-        let trained =
-            recipe.imgsz.and_then(sides).or(by_short_side.map(|(long, short)| Size::new(long, short.min(long))));
-        let wanted = self.imgsz.map_or(trained, sides).ok_or_else(|| {
+        let trained = recipe.size_limit().or(by_short_side.map(|(long, short)| Size::new(long, short.min(long))));
+        let wanted = self.imgsz.map_or(trained, ImageSize::limit).ok_or_else(|| {
             Error::Refused(
                 "an ONNX file has one input size, and `native` is none; give one, such as --imgsz 1920x1080".into(),
             )
         })?;
         if recipe.model.family() == Family::Ssd {
+            if (wanted == PUBLISHED_SSD_SIZE) != (trained == Some(PUBLISHED_SSD_SIZE)) {
+                return Err(Error::Refused(format!(
+                    "SSD has other priors at {PUBLISHED_SSD_SIZE} than at any other size, so these weights would give \
+                     wrong boxes at {wanted}; leave out --imgsz, or train at that size"
+                )));
+            }
             if let Some(trained) = trained.filter(|&trained| trained != wanted) {
                 observer.on(Event::Warning(&format!("it was trained at {trained}, and has other priors at {wanted}")));
             }
@@ -116,6 +125,26 @@ impl ExportJob {
         Ok(size)
     }
 
+    /// Also warns of what the other tool cannot know or do.
+    fn checkpoint_size(&self, recipe: &Recipe, observer: &dyn Observer) -> Option<Size> {
+        let size = recipe.size_limit();
+        let warning = match (self.format, size) {
+            (Format::PytorchSsd, Some(PUBLISHED_SSD_SIZE)) => None,
+            (Format::PytorchSsd, Some(Size { width, height })) if width == height => {
+                Some(format!("a checkpoint does not record its size, so give pytorch-ssd --resolution {width}"))
+            }
+            (Format::PytorchSsd, _) => {
+                Some("pytorch-ssd has priors only for squares, so it can only fine-tune these weights".into())
+            }
+            (Format::Ultralytics, None) => Some(
+                "this run kept each image's own size, which Ultralytics cannot; give it imgsz, or it takes 640".into(),
+            ),
+            _ => None,
+        };
+        warning.inspect(|warning| observer.on(Event::Warning(warning)));
+        size.map(|size| if self.format == Format::Ultralytics { padded([size].into_iter()) } else { size })
+    }
+
     /// An `--out` that is a folder, or has no extension, gets a file of the default name.
     fn path(&self, recipe: &Recipe) -> Result<PathBuf> {
         let (out, extension) = (self.out.as_ref().unwrap_or(&self.run), self.format.extension());
@@ -124,6 +153,11 @@ impl ExportJob {
         let is_own = |name: &str| resolved(&path).starts_with(resolved(&self.run.join(name)));
         if folder::CONTENTS.into_iter().any(is_own) {
             return Err(Error::Refused(format!("{} is part of the run; choose another --out", path.display())));
+        } else if self.format == Format::Ultralytics && path.extension().is_none_or(|own| own != extension) {
+            let path = path.display();
+            return Err(Error::Refused(format!(
+                "Ultralytics would not open {path}; give --out a name that ends in .pt"
+            )));
         } else if path.exists() && !resolved(&path).starts_with(resolved(&self.run)) {
             return Err(Error::Refused(format!("{} exists; delete it, or choose another --out", path.display())));
         }
@@ -131,13 +165,29 @@ impl ExportJob {
     }
 }
 
+/// A line a class, in the order of the model's outputs.
+fn labels(recipe: &Recipe) -> String {
+    let background = (recipe.model.family() == Family::Ssd).then_some(BACKGROUND);
+    let names = background.into_iter().chain(recipe.classes.iter().map(String::as_str));
+    names.map(|name| name.lines().collect::<Vec<_>>().join(" ") + "\n").collect()
+}
+
 /// Returns the files written, the model's first.
 pub fn export(job: &ExportJob, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<Vec<PathBuf>> {
-    let recipe = trained::recipe_of(&job.run, observer)?;
+    let (recipe, format) = (trained::recipe_of(&job.run, observer)?, job.format);
     job.check(&recipe)?;
-    let size = (job.format == Format::Onnx).then(|| job.size(&recipe, observer)).transpose()?;
     let path = job.path(&recipe)?;
-    size.inspect(|size| observer.on(Event::Fact("input", &size.to_string())));
-    path.parent().map_or(Ok(()), folder::make)?;
-    runtime.export(&recipe, &Export { format: job.format, path, size, opset: job.opset })
+    let size = if format == Format::Onnx {
+        let size = job.input_size(&recipe, observer)?;
+        observer.on(Event::Fact("input", &size.to_string()));
+        Some(size)
+    } else {
+        job.checkpoint_size(&recipe, observer)
+    };
+    let Exported { model, config } =
+        runtime.export(&recipe, &Export { format, path: path.clone(), size, opset: job.opset })?;
+    let config = config.map(|text| (path.with_extension("yaml"), text));
+    // Ultralytics' checkpoint names its classes itself.
+    let labels = (format != Format::Ultralytics).then(|| (path.with_file_name("labels.txt"), labels(&recipe)));
+    files::write(&path, &model, &config.into_iter().chain(labels).collect::<Vec<_>>())
 }

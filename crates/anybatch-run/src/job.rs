@@ -1,0 +1,74 @@
+//! What a user asks to have trained, and all that can be refused of it before PyTorch loads.
+
+use std::path::PathBuf;
+
+use crate::data::Data;
+use crate::framing::check_clips;
+use crate::placement::default_threads;
+use crate::recipe::{Choices, Facts, Recipe};
+use crate::{Error, Event, Interval, Observer, Placement, Result, Runtime, folder, pretrained};
+
+#[derive(Clone, Debug)]
+pub struct Job {
+    pub data: PathBuf,
+    pub choices: Choices,
+    pub placement: Placement,
+    pub out: Option<PathBuf>,
+    pub eval_every: Interval,
+    pub checkpoint_every: Interval,
+    pub resume: bool,
+}
+
+impl Job {
+    /// torchrun does not tell a machine that joins again that the run is an old one, so there every run may be.
+    pub(crate) fn may_resume(&self) -> bool {
+        self.resume || self.placement.worker.restarts
+    }
+
+    fn resolve(&self, data: &Data) -> Result<Recipe> {
+        let facts = Facts {
+            data: &data.path,
+            classes: &data.classes,
+            train_images: data.train.len(),
+            holds: data.holds(),
+            on_gpu: self.placement.is_on_gpu(),
+        };
+        let mut recipe = self.choices.resolve(&facts)?;
+        pretrained::check(&mut recipe, self.may_resume())?;
+        Ok(recipe)
+    }
+
+    /// Reads and checks the data, and completes the recipe. What is quick to find out is refused first.
+    pub(crate) fn open(&self, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<(Data, Recipe)> {
+        let Self { data: path, choices, placement, .. } = self;
+        let mut data =
+            Data::open(path, choices.may_want_masks(), choices.wants_clips(), choices.skips_bad(), runtime, observer)?;
+        if data.train.is_empty() {
+            return Err(Error::Refused(format!("{} has no training images; name a train split", path.display())));
+        }
+        let draft = self.resolve(&data)?;
+        if data.classes.is_empty() && draft.degradation.is_none() {
+            return Err(Error::Refused(format!("{} has no classes; label some objects", path.display())));
+        } else if draft.model.predicts_masks() {
+            data.require_masks(&data.train, "train --model faster-rcnn")?;
+        }
+        folder::keep_out_of_dataset(&placement.page_folder(), "--page-dir", &data.folders)?;
+        data.decode(placement.workers.unwrap_or_else(default_threads), runtime, observer)?;
+        match data.hold_out(draft.seed) {
+            0 if data.val.is_empty() => observer.on(Event::Warning("with one image, there is none to evaluate on")),
+            0 => {}
+            held => {
+                observer.on(Event::Warning(&format!("there is no val split, so {held} training images are held out")));
+            }
+        }
+        // A schedule's defaults depend on the images that are left.
+        let recipe = self.resolve(&data)?;
+        check_clips(&recipe, &data.train, true)?;
+        check_clips(&recipe, &data.val, false)?;
+        if recipe.model.predicts_masks() && data.val.masks() == 0 && !data.val.is_empty() {
+            observer.on(Event::Warning("no validation object has a mask, so box AP chooses the best weights"));
+        }
+        observer.on(Event::Fact("data", &data.describe()));
+        Ok((data, recipe))
+    }
+}

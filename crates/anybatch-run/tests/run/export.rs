@@ -1,0 +1,87 @@
+//! What is exported where, and what is refused. The fake's model is the size that it was asked for.
+
+use std::fs;
+use std::path::PathBuf;
+
+use anybatch_run::{ExportJob, Format, Result, export};
+use tempfile::TempDir;
+
+use crate::fake::{Fake, train_with, write_data};
+
+struct Run(TempDir, Fake);
+
+impl Run {
+    fn of(settings: &[&str]) -> Self {
+        let folder = TempDir::new().unwrap();
+        write_data(&folder.path().join("data")).unwrap();
+        train_with(&folder, &[], &[settings, &["steps=0"]].concat(), "never", false).0.unwrap();
+        Self(folder, Fake::default())
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    /// Each file's name and content.
+    fn export(&self, format: Format, out: &str, imgsz: Option<&str>) -> Result<Vec<String>> {
+        let imgsz = imgsz.map(|size| size.parse().unwrap());
+        let job = ExportJob { run: self.path("run"), format, out: Some(self.path(out)), imgsz, opset: None };
+        let shown = |file: &PathBuf| {
+            format!("{}: {}", file.strip_prefix(self.0.path()).unwrap().display(), fs::read_to_string(file).unwrap())
+        };
+        Ok(export(&job, &self.1, &self.1)?.iter().map(shown).collect())
+    }
+
+    fn warnings(&self) -> String {
+        std::mem::take(&mut self.1.0.lock().unwrap().warnings).join("\n")
+    }
+}
+
+#[test]
+fn each_format_has_its_files_and_its_size() {
+    let ssd = Run::of(&["model=ssd-mobilenet", "imgsz=200"]);
+    let files = ssd.export(Format::PytorchSsd, "new", None).unwrap();
+    assert_eq!(files, ["new/ssd-mobilenet.pth: 200x200", "new/labels.txt: BACKGROUND\nthing\n"]);
+    assert!(ssd.warnings().contains("--resolution 200"));
+
+    let yolo = Run::of(&["model=yolov8n", "imgsz=128x90"]);
+    assert_eq!(yolo.export(Format::Ultralytics, "a.pt", None).unwrap(), ["a.pt: 128x96"]);
+    assert_eq!(yolo.export(Format::Onnx, "a.onnx", Some("70")).unwrap(), ["a.onnx: 96x96", "labels.txt: thing\n"]);
+    assert!(yolo.warnings().contains("70x70 is padded to 96x96"));
+
+    let rcnn = Run::of(&["model=faster-rcnn", "imgsz=native"]);
+    let files = rcnn.export(Format::Detectron2, "a.pkl", None).unwrap();
+    assert_eq!(files, ["a.pkl: no size", "a.yaml: VERSION: 2", "labels.txt: thing\n"]);
+}
+
+#[test]
+fn a_refusal_writes_nothing() {
+    let [ssd, yolo] = ["model=ssd-mobilenet", "model=yolov8n"].map(|model| Run::of(&[model, "imgsz=300"]));
+    let timm = Run::of(&["model=faster-rcnn", "backbone=resnet18", "imgsz=native"]);
+    for (run, format, out, imgsz, words) in [
+        (&ssd, Format::Onnx, "new/a.onnx", Some("512"), "other priors at 300x300"),
+        (&ssd, Format::Detectron2, "new/a.pth", None, "choose onnx or pytorch-ssd"),
+        (&ssd, Format::PytorchSsd, "new/labels.txt", None, "a file name of its own"),
+        (&ssd, Format::PytorchSsd, "data/a.pth", None, "inside the dataset"),
+        (&yolo, Format::Ultralytics, "new/a.pth", None, "ends in .pt"),
+        (&timm, Format::Detectron2, "new/a.pth", None, "cannot hold faster-rcnn on resnet18"),
+        (&timm, Format::Onnx, "new/a.onnx", None, "one input size"),
+    ] {
+        let refusal = run.export(format, out, imgsz).unwrap_err().to_string();
+        assert!(refusal.contains(words) && !run.path(out).exists() && !run.path("new").exists(), "{refusal}");
+    }
+}
+
+#[test]
+fn only_an_earlier_export_in_the_run_is_replaced() {
+    let run = Run::of(&["model=ssd-mobilenet"]);
+    let refusal = |out| run.export(Format::PytorchSsd, out, None).unwrap_err().to_string();
+    fs::write(run.path("labels.txt"), "cat\n").unwrap();
+    assert!(refusal("a.pth").contains("labels.txt exists and says something else"));
+    assert_eq!(fs::read_to_string(run.path("labels.txt")).unwrap(), "cat\n");
+    assert!(refusal("run/last.safetensors").contains("part of the run"));
+    for out in ["run", "run", "new"] {
+        run.export(Format::PytorchSsd, out, None).unwrap();
+    }
+    assert!(refusal("new").contains("exists; delete it"));
+}

@@ -1,0 +1,5 @@
+//! Whole runs, without PyTorch.
+
+mod export;
+mod fake;
+mod training;
