@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 
 import pytest
 from support import ROOT, write_scenes
@@ -11,6 +12,8 @@ os.environ.update(XDG_CACHE_HOME=str(CACHE), YOLO_CONFIG_DIR=str(CACHE), YOLO_OF
 os.environ["ANYBATCH_MIRROR"] = str(CACHE / "empty-mirror")
 if "ANYBATCH_TEST_GPU" not in os.environ:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# A shell starts a background job with Ctrl-C ignored, and some tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

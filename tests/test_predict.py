@@ -137,7 +137,6 @@ def test_results_and_pictures_are_in_the_files_own_upright_pixels(runs, tmp_path
             assert rle.iou([result["segmentation"]], half, [0]) > 0.92
 
 
-@pytest.mark.usefixtures("_finds_red")
 def test_a_tiff_gives_what_its_png_gives(runs, tmp_path):
     (tmp_path / "in").mkdir()
     for name in ("a.png", "b.tif"):
@@ -147,6 +146,7 @@ def test_a_tiff_gives_what_its_png_gives(runs, tmp_path):
     assert np.allclose(*([each["bbox"] for each in own] for own in (found[:3], found[3:])), atol=0.01)
 
 
+@pytest.mark.usefixtures("_finds_red")
 def test_thresholds_and_ids(runs, tmp_path):
     scene((128, 96), (32, 32, 96, 80)).save(picture := tmp_path / "a.png")
 
