@@ -139,8 +139,8 @@ impl Split {
         self.masks.iter().flatten().count()
     }
 
-    /// Of the files' names and sizes and of the boxes, wherever the dataset lies. Checkpoints store it.
-    pub fn digest(&self) -> u64 {
+    /// Of the files' names and sizes and of the labels, wherever the dataset lies. Checkpoints store it.
+    pub fn digest(&self, with_masks: bool) -> u64 {
         let mut hasher = Xxh3::new();
         // Frames have the same names in every clip, so the folders in which clips differ count too.
         let clips = self.samples().filter(|sample| sample.clip.is_some()).map(|sample| sample.path);
@@ -155,6 +155,13 @@ impl Split {
                 file.objects.iter().flat_map(|each| each.xyxy.map(f32::to_bits).into_iter().chain([each.class]));
             let numbers = [file.size.width, file.size.height, file.objects.len() as u32].into_iter().chain(objects);
             numbers.for_each(|number| hasher.update(&number.to_le_bytes()));
+        }
+        for (index, object) in self.objects.iter().enumerate().filter(|(_, object)| object.role != Role::Ordinary) {
+            hasher.update(&(index as u64).to_le_bytes());
+            hasher.update(&[object.role as u8]);
+        }
+        for mask in self.masks.iter().filter(|_| with_masks) {
+            hasher.update(&mask.as_ref().map_or(0, Shape::digest).to_le_bytes());
         }
         hasher.digest()
     }

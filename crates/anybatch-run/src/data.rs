@@ -8,7 +8,7 @@ use rand::rngs::ChaCha8Rng;
 use rand::{Rng, SeedableRng};
 
 use crate::check::{self, Decoding};
-use crate::recipe::Holds;
+use crate::recipe::{Holds, Recipe};
 use crate::{Error, Observer, Result, Runtime};
 
 /// Keeps the hold-out's draws apart from every other use of the seed.
@@ -74,9 +74,11 @@ impl Data {
         }
     }
 
-    /// Equal wherever the same training and validation data lies.
-    pub(crate) fn digest(&self) -> String {
-        format!("{:016x}{:016x}", self.train.digest(), self.val.digest())
+    /// Equal wherever the same training and validation data lies. Masks count only for a model that uses them, since
+    /// for another they may or may not have been read.
+    pub(crate) fn digest(&self, recipe: &Recipe) -> String {
+        let with_masks = recipe.model.predicts_masks();
+        format!("{:016x}{:016x}", self.train.digest(with_masks), self.val.digest(with_masks))
     }
 
     /// Which half of two digests differs, the first if both do.

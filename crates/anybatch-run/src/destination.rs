@@ -70,7 +70,7 @@ fn obstacle(path: &Path, recipe: &Recipe, steps: u64, digest: &str) -> Option<St
         Some("it keeps no checkpoints; start another run from its last.safetensors, with --weights".into())
     } else if let Some(progress) = newest.filter(|progress| progress.data != digest) {
         let split = Data::changed_split(&progress.data, digest);
-        Some(format!("the {split} images or boxes have changed; restore them, or start another run with --weights"))
+        Some(format!("the {split} images or labels have changed; restore them, or start another run with --weights"))
     } else if locked_metrics(path).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
         Some("another process is training in it; stop that one first".into())
     } else {
@@ -98,7 +98,7 @@ impl Destination {
 
 /// Decides on the folder without making it, so that a refused run leaves nothing behind.
 pub(crate) fn choose(job: &Job, recipe: &Recipe, steps: u64, data: &Data) -> Result<Destination> {
-    let digest = &data.digest();
+    let digest = &data.digest(recipe);
     let named_by = if recipe.data.is_dir() { Some(recipe.data.as_path()) } else { recipe.data.parent() };
     let name =
         format!("{}-{}", named_by.and_then(Path::file_name).unwrap_or_default().to_string_lossy(), word(recipe.model));

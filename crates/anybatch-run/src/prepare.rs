@@ -54,7 +54,7 @@ pub(crate) fn prepare(
     runtime: &dyn Runtime,
     observer: &dyn Observer,
 ) -> Result<Prepared> {
-    let work = Work { data: data.digest(), eval_every: format!("{:?}", job.eval_every) };
+    let work = Work { data: data.digest(recipe), eval_every: format!("{:?}", job.eval_every) };
     let site = Site::open(&job.placement, work, runtime, observer)?;
     let (framing, length) = (Framing::for_training(recipe, &data.train), Length::of(recipe, data.train.len()));
     observer.on(Event::Fact("recipe", &describe_recipe(recipe, &framing, length)));

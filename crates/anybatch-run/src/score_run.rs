@@ -50,7 +50,8 @@ pub fn evaluate_run(
     let evaluation = Evaluation::new(&recipe, Arc::new(data.renumbered(images, &recipe.classes)?), &placement.worker);
 
     let hardest = Hardest::without_training(evaluation.framing.canvas, evaluation.framing.layers());
-    let site = Site::open(placement, Work { data: images.digest().to_string(), ..Work::default() }, runtime, observer)?;
+    let work = Work { data: images.digest(recipe.model.predicts_masks()).to_string(), ..Work::default() };
+    let site = Site::open(placement, work, runtime, observer)?;
     let host_bytes = |feeding: Feeding, _, _| evaluation.memory_bytes(feeding.threads);
     let mut placed = site.place(&recipe, hardest, host_bytes, |_, _, _| Reuse::default())?;
     let tally = placed.tally(&evaluation, observer, &|| Ok(false))?;

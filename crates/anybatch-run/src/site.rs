@@ -16,7 +16,7 @@ use crate::{Backend, Budget, DeviceInfo, Error, Event, Loaded, Observer, Placeme
 /// What the workers must have in common, beside the recipe.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Work {
-    /// A digest of the images and boxes.
+    /// A digest of the images and labels.
     pub(crate) data: String,
     pub(crate) eval_every: String,
 }
@@ -119,7 +119,7 @@ impl<'a> Site<'a> {
         let (leaders_recipe, leaders_work) = &all[0];
         for (rank, (recipe, work)) in all.iter().enumerate() {
             let mut differences = recipe.differences(leaders_recipe);
-            differences.extend((work.data != leaders_work.data).then(|| "images or boxes are others".into()));
+            differences.extend((work.data != leaders_work.data).then(|| "images or labels are others".into()));
             differences.extend((work.eval_every != leaders_work.eval_every).then(|| "--eval-every is another".into()));
             if !differences.is_empty() {
                 return Err(Error::Refused(format!(

@@ -37,7 +37,7 @@ pub fn train(job: &Job, runtime: &dyn Runtime, observer: &dyn Observer) -> Resul
     let backend = prepared.placed.backend.as_mut();
     let out = agree_on_folder(destination.as_ref(), backend)?;
     let folder = destination.map(|own| open_folder(job, &own, &recipe, journal)).transpose()?;
-    let progress = take_up(folder.as_ref(), Progress::at_start(&recipe, data.digest()), backend, journal)?;
+    let progress = take_up(folder.as_ref(), Progress::at_start(&recipe, data.digest(&recipe)), backend, journal)?;
 
     let (length, done, budget) = (prepared.length, progress.step, prepared.placed.fitting.budget());
     let resumed = if done > 0 { format!(", resumed after step {done}") } else { String::new() };

@@ -13,6 +13,7 @@ pub use raster::rasterise;
 pub(crate) use raster::widen;
 pub use runs::{Runs, Span};
 pub(crate) use scan::RowScanner;
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::Size;
 
@@ -64,6 +65,16 @@ impl Shape {
 
     pub(crate) fn packed(&self) -> Option<&[u8]> {
         if let Form::Packed(packed) = &self.0 { Some(packed) } else { None }
+    }
+
+    /// Checkpoints depend on it, and so on the packed form.
+    pub(crate) fn digest(&self) -> u64 {
+        match &self.0 {
+            Form::Packed(packed) => xxh3_64(packed),
+            Form::Polygons(points) => {
+                xxh3_64(&points.as_flattened().iter().flat_map(|each| each.to_le_bytes()).collect::<Vec<_>>())
+            }
+        }
     }
 
     /// `None` for a mask that was given as pixels.

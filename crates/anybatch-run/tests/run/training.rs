@@ -49,7 +49,7 @@ fn resuming_is_refused_unless_it_is_asked_for_and_nothing_has_changed() {
     other_process.lock().unwrap();
     assert!(refusal("fp16", true).contains("another process"));
     fs::write(folder.path().join("data/labels/train/0.txt"), "0 0.5 0.5 0.4 0.5").unwrap();
-    assert!(refusal("fp16", true).contains("training images or boxes have changed"));
+    assert!(refusal("fp16", true).contains("training images or labels have changed"));
 }
 
 #[test]
