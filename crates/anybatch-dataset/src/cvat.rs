@@ -10,7 +10,7 @@ use crate::listed::find_images;
 use crate::mask::{RowScanner, Runs, Shape, Span};
 use crate::text::{self, quoted};
 use crate::xml::{self, is_named};
-use crate::{Finding, Format, Size, boxes, limits};
+use crate::{Finding, Format, Size, boxes, limits, split_folders};
 
 /// The sides of the polygon that stands for an ellipse.
 const ELLIPSE_SIDES: u32 = 64;
@@ -26,6 +26,7 @@ pub(crate) fn read(files: &[(SplitName, &Path)], masks: bool, findings: &mut Vec
             File { path: file, line_of, masks, classes: &mut classes, findings }.read(root, split)
         })??);
     }
+    split_folders::apply(&mut drafts, findings);
     Ok(Reading { format: Format::Cvat, classes: classes.names, drafts })
 }
 

@@ -1,4 +1,4 @@
-//! Folders such as `train` and `val`, which divide the images of a COCO or CSV file that lists them all.
+//! Folders such as `train` and `val`, which divide the images of a COCO, CVAT or CSV file that lists them all.
 
 use std::collections::HashMap;
 use std::path::Path;

@@ -116,6 +116,7 @@ impl Truth {
         if categories.iter().all(|category| number(category).is_some()) {
             categories.sort_by_cached_key(number);
         }
+        let mut id_of = HashMap::new();
         for (json::Category { id, name }, line) in categories {
             let name = name.map(|name| name.to_string()).filter(|name| !name.trim().is_empty());
             if name.is_none() {
@@ -125,6 +126,11 @@ impl Truth {
             let name = name.unwrap_or_else(|| id.to_string()).trim().to_owned();
             match self.class_of.entry(id) {
                 Entry::Vacant(entry) => {
+                    if let Some(other) = id_of.insert(name.clone(), entry.key().clone()) {
+                        let message = format!("categories {other} and {} are both {}", entry.key(), quoted(&name));
+                        let remedy = "they are read as one class; to keep them apart, rename one";
+                        errors.push(Finding::warning("class-merged", path, message, remedy).at(line));
+                    }
                     entry.insert(self.classes.len() as u32);
                     self.classes.push(name);
                 }

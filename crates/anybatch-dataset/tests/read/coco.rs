@@ -35,6 +35,30 @@ fn ids_may_repeat_be_strings_or_be_huge() {
 }
 
 #[test]
+fn categories_with_one_name_are_one_class_and_are_named() {
+    let mut json = instances();
+    json["categories"][1]["name"] = json!("dog");
+    let dataset = with_json(&json).open("");
+    assert_eq!((warnings(&dataset), &dataset.classes[..]), (vec!["class-merged"], &["dog".to_owned()][..]));
+    assert!(dataset.warnings[0].message.contains("categories 0 and 7 are both `dog`"));
+}
+
+#[test]
+fn the_digest_follows_crowds_and_masks() {
+    let digest = |key: &str, value: Value, with_masks| {
+        let mut json = instances();
+        json["annotations"][0][key] = value;
+        with_json(&json).open("").train.digest(with_masks)
+    };
+    let plain = digest("iscrowd", json!(0), false);
+    assert_ne!(digest("iscrowd", json!(1), false), plain);
+    let triangle = |tip: u32| json!([[10, 20, 40, 20, tip, 60]]);
+    assert_eq!(digest("segmentation", triangle(25), false), plain);
+    assert_eq!(digest("segmentation", triangle(25), true), digest("segmentation", triangle(25), true));
+    assert_ne!(digest("segmentation", triangle(25), true), digest("segmentation", triangle(26), true));
+}
+
+#[test]
 fn crowds_areas_and_polygons_are_read() {
     let mut json = instances();
     json["annotations"] = json!([

@@ -1,4 +1,4 @@
-//! One COCO or CSV file that lists the images of several splits.
+//! One COCO, CVAT or CSV file that lists the images of several splits.
 
 use serde_json::json;
 
@@ -6,24 +6,31 @@ use crate::scratch::{Scratch, assert_says, sizes, warnings};
 
 const HEADER: &str = "filename,class,xmin,ymin,xmax,ymax";
 
-/// `file` is COCO or CSV by its extension, and gives each image a cat.
+/// `file` is COCO, CVAT or CSV by its extension, and gives each image a cat.
 fn listing(file: &str, images: &[&str]) -> Scratch {
     let set = Scratch::new();
     let (mut entries, mut objects, mut rows) = (Vec::new(), Vec::new(), vec![HEADER.to_owned()]);
+    let mut elements = Vec::new();
     for (id, name) in images.iter().enumerate() {
+        elements.push(format!("<image name='{name}'><box label='cat' xtl='10' ytl='20' xbr='40' ybr='60'/></image>"));
         set.image(name);
         entries.push(json!({"id": id, "file_name": name}));
         objects.push(json!({"image_id": id, "category_id": 1, "bbox": [10, 20, 30, 40]}));
         rows.push(format!("{name},cat,10,20,40,60"));
     }
     let coco = json!({"images": entries, "categories": [{"id": 1, "name": "cat"}], "annotations": objects});
-    set.write(file, if file.contains(".json") { coco.to_string() } else { rows.join("\n") });
+    let text = match file.rsplit('.').next() {
+        Some("json") => coco.to_string(),
+        Some("xml") => format!("<annotations>{}</annotations>", elements.concat()),
+        _ => rows.join("\n"),
+    };
+    set.write(file, text);
     set
 }
 
 #[test]
 fn the_images_folders_give_the_splits() {
-    for file in ["labels.json", "labels.csv", "trainval.json", "train_val.csv"] {
+    for file in ["labels.json", "labels.csv", "annotations.xml", "trainval.json", "train_val.csv"] {
         let set = listing(file, &["images/train/a.png", "images/train/b.png", "images/val2017/a.png"]);
         for given in ["", file] {
             let dataset = set.open(given);
