@@ -86,8 +86,10 @@ impl Profile {
         for bytes in [&mut self.peak, &mut self.working, &mut self.surge].into_iter().chain(blocks) {
             *bytes = (*bytes as f64 * factor) as u64;
         }
-        self.blocks.iter_mut().for_each(|block| block.seconds *= factor);
-        Self { seconds: self.seconds * factor, ..self }
+        let seconds = self.launch_seconds + (self.seconds - self.launch_seconds) * factor;
+        let stretch = seconds / self.seconds.max(f64::MIN_POSITIVE);
+        self.blocks.iter_mut().for_each(|block| block.seconds *= stretch);
+        Self { seconds, ..self }
     }
 
     /// The most that one operation on this many images adds.

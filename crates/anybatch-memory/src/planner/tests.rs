@@ -81,6 +81,17 @@ fn an_unknown_coupling_is_never_cut_and_says_why() {
 }
 
 #[test]
+fn smaller_activations_do_not_shorten_the_launches() {
+    let mut measured = model(Coupling::BatchNorm);
+    measured.train.launch_seconds = 0.9;
+    measured.train = measured.train.scaled(0.5);
+    let plan = plan(&request(16, 20 * GIB), &measured).unwrap();
+    let (launches, images, overhead) = (0.9, 16.0 * 0.05, 0.05 / 4.0);
+    assert_eq!(plan.strategy, Strategy::Whole);
+    assert!((plan.step_seconds - (launches + images + overhead)).abs() < 1e-9, "{}", plan.step_seconds);
+}
+
+#[test]
 fn repeated_failures_lower_the_peak_until_nothing_is_left() {
     let mut fitting = Fitting::new(request(16, 20 * GIB), model(Coupling::BatchNorm), None).unwrap();
     let mut peaks = vec![fitting.plan().peak_bytes];
