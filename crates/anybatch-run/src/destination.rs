@@ -1,5 +1,6 @@
 //! Which folder a run goes into, and whether it can go on in one that is taken.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
@@ -7,12 +8,22 @@ use anybatch_dataset::counted;
 
 use crate::checkpoint::{Checkpoints, Progress};
 use crate::data::Data;
-use crate::folder::{DRAFT, METRICS, RECIPE, keep_out_of_dataset, locked_metrics};
+use crate::folder::{DRAFT, METRICS, RECIPE, keep_out_of_dataset, locked_metrics, resolved};
 use crate::recipe::{Recipe, word};
 use crate::{Error, Job, Result};
 
 /// Where runs go unless `--out` says.
-const RUNS: &str = "runs";
+pub(crate) const RUNS: &str = "runs";
+
+/// `runs`, or from inside a dataset the `runs` beside it. Not beside one that is a volume of its own: in a container,
+/// what lies outside the volumes is thrown away.
+fn default_parent(dataset_folders: &[PathBuf]) -> PathBuf {
+    let here = resolved(RUNS.as_ref());
+    let volume = |folder: &Path| fs::metadata(folder).ok().map(|own| own.dev());
+    let dataset = dataset_folders.iter().find(|folder| here.starts_with(folder));
+    let beside = dataset.and_then(|folder| folder.parent().filter(|parent| volume(parent) == volume(folder)));
+    beside.unwrap_or(Path::new("")).join(RUNS)
+}
 
 fn is_vacant(path: &Path) -> bool {
     let is_draft = |entry: fs::DirEntry| entry.file_name().to_string_lossy().starts_with(DRAFT);
@@ -25,7 +36,7 @@ fn numbered(parent: &Path, name: &str) -> impl Iterator<Item = PathBuf> {
 }
 
 /// Among `runs/NAME`, `runs/NAME-2` and so on, some of which may have been deleted.
-fn highest_numbered(name: &str) -> Option<PathBuf> {
+fn highest_numbered(runs: &Path, name: &str) -> Option<PathBuf> {
     let numbered = |entry: fs::DirEntry| {
         let number: u32 = match entry.file_name().to_str()?.strip_prefix(name)? {
             "" => 1,
@@ -36,14 +47,14 @@ fn highest_numbered(name: &str) -> Option<PathBuf> {
         };
         Some((number, entry.path())).filter(|(_, path)| !is_vacant(path))
     };
-    fs::read_dir(RUNS).ok()?.flatten().filter_map(numbered).max().map(|(_, path)| path)
+    fs::read_dir(runs).ok()?.flatten().filter_map(numbered).max().map(|(_, path)| path)
 }
 
 /// `runs/NAME`, or `runs/NAME-2` and so on if that is taken.
-pub(crate) fn next_vacant(name: &str) -> PathBuf {
+pub(crate) fn next_vacant(runs: &Path, name: &str) -> PathBuf {
     // A gap is left, so that the highest number stays the latest run.
-    let highest = highest_numbered(name);
-    let mut later = numbered(RUNS.as_ref(), name).skip_while(|path| highest.as_ref().is_some_and(|own| own != path));
+    let highest = highest_numbered(runs, name);
+    let mut later = numbered(runs, name).skip_while(|path| highest.as_ref().is_some_and(|own| own != path));
     later.find(|path| is_vacant(path)).expect("some number is free")
 }
 
@@ -107,8 +118,9 @@ pub(crate) fn choose(job: &Job, recipe: &Recipe, steps: u64, data: &Data) -> Res
             Checkpoints::of(path).newest().is_some_and(|own| own.step == steps || own.is_out_of_patience(recipe));
         job.resume || !is_finished && obstacle(path, recipe, steps, digest).is_none()
     };
-    let latest = || highest_numbered(&name).filter(|path| job.may_resume() && is_this_run(path));
-    let path = job.out.clone().or_else(latest).unwrap_or_else(|| next_vacant(&name));
+    let runs = default_parent(&data.folders);
+    let latest = || highest_numbered(&runs, &name).filter(|path| job.may_resume() && is_this_run(path));
+    let path = job.out.clone().or_else(latest).unwrap_or_else(|| next_vacant(&runs, &name));
     keep_out_of_dataset(&path, "--out", &data.folders)?;
     let (resumes, shown) = (!is_vacant(&path), path.display());
     if resumes && !job.may_resume() {

@@ -94,7 +94,7 @@ pub fn demo(out: Option<PathBuf>, placement: Placement) -> Result<Job> {
         choices.assign(setting)?;
     }
     let placement = Placement { memory: Budget::Squeezed, ..placement };
-    let out = out.or_else(|| Some(destination::next_vacant("demo")));
+    let out = out.or_else(|| Some(destination::next_vacant(destination::RUNS.as_ref(), "demo")));
     let (eval_every, checkpoint_every) = (Interval::Every(Span::Epochs(1.0)), Interval::Never);
     Ok(Job { data, choices, placement, out, eval_every, checkpoint_every, resume: false })
 }
