@@ -12,6 +12,8 @@ import time
 
 import anybatch
 import pytest
+import torch
+from safetensors.torch import load_file
 from support import command
 
 RECIPE = {"model": "ssd-mobilenet", "weights": "none", "imgsz": 64, "batch": 3, "steps": 6, "optimizer": "adamw"}
@@ -58,6 +60,23 @@ def test_a_signal_saves_and_the_printed_command_goes_on(scenes, calm, tmp_path, 
     assert "saved    after step 3" in said
     run = anybatch.load(anybatch._engine.call(shlex.split(said.partition("resume   anybatch")[2])))
     assert outcome(run) == outcome(calm)
+
+
+def test_from_inside_the_dataset_the_run_goes_beside_it_and_is_found_again(scenes, tmp_path, monkeypatch):
+    monkeypatch.chdir(data := shutil.copytree(scenes, tmp_path / "data"))
+    before = set(data.rglob("*"))
+    first = anybatch.train("data.yaml", callbacks=[at_step(1, stop)], **RECIPE)
+    second = anybatch.train("data.yaml", resume=True, callbacks=[at_step(2, stop)], **RECIPE)
+    assert first.path == second.path == tmp_path / "runs" / "data-ssd-mobilenet"
+    assert ([row["step"] for row in second.metrics], set(data.rglob("*"))) == ([1, 2], before)
+
+
+def test_a_run_folder_stands_for_its_best_weights(scenes, calm, tmp_path, capsys):
+    with pytest.raises(anybatch.RefusedError, match="is not a run folder"):
+        anybatch.train(scenes, out=tmp_path, **RECIPE | {"weights": scenes})
+    run = anybatch.train(scenes, out=tmp_path, **RECIPE | {"weights": calm.path, "steps": 0})
+    assert f"weights  {calm.best}\n" in capsys.readouterr().err
+    assert all(map(torch.equal, load_file(run.last).values(), load_file(calm.best).values()))
 
 
 def test_a_second_ctrl_c_does_not_wait(scenes, tmp_path):

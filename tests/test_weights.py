@@ -139,6 +139,9 @@ def test_another_models_or_a_diverged_file_is_refused(ssd, tmp_path):
     torch.save(state, tmp_path / "ssd.pth")
     with pytest.raises(RefusedError, match=r"only 0 of .* looks like ssd-mobilenet"):
         started_from(tmp_path / "ssd.pth", "tdan", [])
+    torch.save(models.build(recipe_for("yolov8n") | {"model": "yolov8s"}).network.state_dict(), tmp_path / "wider.pt")
+    with pytest.raises(RefusedError, match="as wide as yolov8s"):
+        started_from(tmp_path / "wider.pt", "yolov8n")
     torch.save(state | {"extras.0.0.bias": state["extras.0.0.bias"] / 0}, tmp_path / "ssd.pth")
     with pytest.raises(RefusedError, match=r"extras\.0\.0\.bias is not finite"):
         started_from(tmp_path / "ssd.pth", "ssd-mobilenet")

@@ -126,8 +126,8 @@ struct RecipeArgs {
     /// For R-CNN: resnet50, which is Detectron2's, or a timm name such as resnet18.a1_in1k
     #[arg(long, value_name = "NAME")]
     backbone: Option<String>,
-    /// The source tool's published detector, an R-CNN's ImageNet backbone, nothing, or any source tool's checkpoint [default: coco; imagenet for a timm backbone]
-    #[arg(long, value_name = "coco|imagenet|none|FILE|URL")]
+    /// The source tool's published detector, an R-CNN's ImageNet backbone, nothing, an earlier run, or any source tool's checkpoint [default: coco; imagenet for a timm backbone]
+    #[arg(long, value_name = "coco|imagenet|none|RUN|FILE|URL")]
     weights: Option<String>,
     /// Images a step, over all devices
     #[arg(long, visible_alias = "batch-size", value_name = "N")]

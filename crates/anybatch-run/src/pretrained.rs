@@ -9,7 +9,7 @@ use anybatch_memory::pager::cache_folder;
 
 use crate::folder::resolved;
 use crate::recipe::{Family, Recipe, word};
-use crate::{Error, Event, Observer, Result, Runtime};
+use crate::{Error, Event, Observer, Result, Runtime, trained};
 
 const NONE: &str = "none";
 
@@ -55,10 +55,12 @@ fn is_file(recipe: &Recipe) -> Result<bool> {
     Ok(address(recipe)?.is_none() && ![NONE, "imagenet"].contains(&recipe.weights.as_str()))
 }
 
-/// Refuses weights that cannot exist, and makes a file's path absolute. A run that `may_resume` may not need the file.
+/// Refuses weights that cannot exist, and replaces a file or a run folder with the file's absolute path. A run that
+/// `may_resume` may not need the file.
 pub(crate) fn check(recipe: &mut Recipe, may_resume: bool) -> Result<()> {
     if is_file(recipe)? {
-        let file = Path::new(&recipe.weights);
+        let given = Path::new(&recipe.weights);
+        let file = &if given.is_dir() { trained::weights_of(given)? } else { given.to_owned() };
         let found = file.canonicalize().or_else(|error| if may_resume { Ok(resolved(file)) } else { Err(error) });
         recipe.weights = found.map_err(|error| unreadable(recipe, &error))?.to_string_lossy().into_owned();
     }
@@ -81,10 +83,13 @@ pub(crate) fn for_training(
 ) -> Result<Recipe> {
     let stand_in = stand_in.map(|file| Recipe { weights: file.to_string_lossy().into_owned(), ..recipe.clone() });
     let Some(address) = address(recipe)? else {
-        return match Path::new(&recipe.weights).metadata() {
-            Err(error) if is_file(recipe)? => stand_in.ok_or_else(|| unreadable(recipe, &error)),
-            _ => Ok(recipe.clone()),
-        };
+        if is_file(recipe)? {
+            if let Err(error) = Path::new(&recipe.weights).metadata() {
+                return stand_in.ok_or_else(|| unreadable(recipe, &error));
+            }
+            observer.on(Event::Fact("weights", &recipe.weights));
+        }
+        return Ok(recipe.clone());
     };
     let download = Download::new(address, &cache_folder().join("weights"), env::var(MIRROR).ok().as_deref());
     if !download.is_cached() {

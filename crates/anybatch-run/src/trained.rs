@@ -9,8 +9,8 @@ use crate::folder::{self, resolved};
 use crate::recipe::{Optimizer, Recipe};
 use crate::{Error, Event, Observer, Result};
 
-/// The run's recipe with its best weights, or its last if it has no best.
-pub(crate) fn recipe_of(run: &Path, observer: &dyn Observer) -> Result<Recipe> {
+/// The run's best weights, or its last if it has no best.
+pub(crate) fn weights_of(run: &Path) -> Result<PathBuf> {
     if !run.join(folder::RECIPE).is_file() {
         return Err(Error::Refused(format!(
             "{} is not a run folder, since it has no {}; give the folder that `anybatch train` printed",
@@ -18,9 +18,13 @@ pub(crate) fn recipe_of(run: &Path, observer: &dyn Observer) -> Result<Recipe> {
             folder::RECIPE
         )));
     }
-    let stored = Recipe::read(&run.join(folder::RECIPE))?;
     let weights = [folder::BEST, folder::LAST].into_iter().map(|name| run.join(name)).find(|path| path.exists());
-    let weights = weights.ok_or_else(|| Error::Refused(format!("{} has no weights yet", run.display())))?;
+    weights.ok_or_else(|| Error::Refused(format!("{} has no weights yet", run.display())))
+}
+
+/// The run's recipe, with its own weights.
+pub(crate) fn recipe_of(run: &Path, observer: &dyn Observer) -> Result<Recipe> {
+    let (weights, stored) = (weights_of(run)?, Recipe::read(&run.join(folder::RECIPE))?);
     observer.on(Event::Fact("weights", &weights.display().to_string()));
     // Nothing is trained, so no memory should go to an average of the weights or to an optimizer's state.
     let weights = weights.to_string_lossy().into_owned();

@@ -18,10 +18,12 @@ _STEP_COUNT = "num_batches_tracked"
 # The start of a name that only one family of models has.
 _FAMILIES = {
     "base_net.": "ssd-mobilenet",
-    "model.0.conv.": "a YOLO model (of this size: `n`, `s`, `m`, `l` or `x`)",
+    "model.0.conv.": "a YOLO model",
     "backbone.bottom_up.": "faster-rcnn or mask-rcnn, with its --backbone",
     "recon_layer.": "tdan",
 }
+# By the channels of the first convolution.
+_YOLO_SIZES = {16: "n", 32: "s", 48: "m", 64: "l", 80: "x"}
 
 
 class Loaded(NamedTuple):
@@ -56,6 +58,8 @@ def _class_layer(
 def _too_little(file: WeightsFile, usable: int, needed: int) -> RefusedError:
     owners = [owner for start, owner in _FAMILIES.items() if any(name.startswith(start) for name in file.tensors)]
     hint = f"it looks like {owners[0]}" if owners else f"its names are like `{next(iter(file.tensors), '')}`"
+    if (stem := file.tensors.get("model.0.conv.weight")) is not None and stem.dim() and len(stem) in _YOLO_SIZES:
+        hint += f" as wide as yolov8{_YOLO_SIZES[len(stem)]}"
     return RefusedError(
         f"{file.path} has only {usable} of this model's {needed} tensors; pass the --model that it is for: {hint}"
     )
