@@ -177,7 +177,7 @@ def test_shrunken_frames_are_never_taken_for_the_truth(tmp_path, capfd):
         (data / old).rename(data / new)
     run = anybatch.train(data, steps=0, imgsz=4, out=tmp_path / "run")
     messages = capfd.readouterr().err
-    assert ("train 1 clips, val 1" in messages, "labels-unused" in messages) == (True, True)
+    assert ("train 1 clip, val 1" in messages, "labels-unused" in messages) == (True, True)
     assert 'degradation = "files"' in (run.path / "recipe.toml").read_text()
 
 

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anybatch_dataset::{Dataset, Object, Role, Sample, Split};
+use anybatch_dataset::{Dataset, Object, Role, Sample, Split, counted};
 use rand::rngs::ChaCha8Rng;
 use rand::{Rng, SeedableRng};
 
@@ -118,19 +118,20 @@ impl Data {
     pub(crate) fn describe(&self) -> String {
         let Self { format, classes, train, val, .. } = self;
         if matches!(self.holds(), Holds::Clips | Holds::ClipsWithSmallFrames) {
-            return format!("{format}; train {} clips, val {}", train.len(), val.len());
+            return format!("{format}; train {}, val {}", counted(train.len(), "clip"), val.len());
         }
         let set_aside = train.objects().iter().filter(|object| object.role != Role::Ordinary).count();
-        let objects = match (train.objects().len() - set_aside, set_aside) {
-            (objects, 0) => format!("{objects} objects"),
-            (objects, _) => format!("{objects} objects; {set_aside} more are crowds or difficult, and not trained on"),
+        let objects = match (counted(train.objects().len() - set_aside, "object"), set_aside) {
+            (objects, 0) => objects,
+            (objects, 1) => format!("{objects}; 1 more is a crowd or difficult, and not trained on"),
+            (objects, _) => format!("{objects}; {set_aside} more are crowds or difficult, and not trained on"),
         };
         let plural = if classes.len() == 1 { "" } else { "es" };
         let masks = if train.masks() > 0 { " with masks" } else { "" };
         format!(
-            "{format}{masks}, {} class{plural}; train {} images ({objects}), val {}",
+            "{format}{masks}, {} class{plural}; train {} ({objects}), val {}",
             classes.len(),
-            train.len(),
+            counted(train.len(), "image"),
             val.len()
         )
     }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use anybatch_dataset::counted;
 use anybatch_loader::{Appetite, Augment, Config, Loader, Stream};
 use anybatch_memory::Method;
 
@@ -22,8 +23,8 @@ fn describe_recipe(recipe: &Recipe, framing: &Framing, length: Length) -> String
     let Recipe { batch, group, lr, .. } = *recipe;
     let grouping = if group < batch { format!(" in groups of {group}") } else { String::new() };
     let (model, precision, optimizer) = (recipe.model_name(), word(recipe.precision), word(recipe.optimizer));
-    let steps = length.steps;
-    format!("{model} at {framing}, batch {batch}{grouping}, {precision}, {optimizer} at {lr}, {steps} steps")
+    let steps = counted(length.steps as usize, "step");
+    format!("{model} at {framing}, batch {batch}{grouping}, {precision}, {optimizer} at {lr}, {steps}")
 }
 
 /// A job with its model loaded and its step planned.

@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use anybatch_dataset::counted;
 use anybatch_loader::Reuse;
 
 use crate::data::Data;
@@ -39,7 +40,7 @@ pub fn evaluate_run(
         data.hold_out(recipe.seed);
     }
     let (name, images) = data.split(split, true)?;
-    observer.on(Event::Fact("data", &format!("{} images of {name}", images.len())));
+    observer.on(Event::Fact("data", &format!("{} of {name}", counted(images.len(), "image"))));
     check_clips(&recipe, images, false)?;
     let has_files = images.samples().any(|sample| sample.clip.is_some_and(|clip| !clip.low.is_empty()));
     if recipe.degradation == Some(Degradation::Files) && !has_files {

@@ -37,7 +37,8 @@ class Device:
         self.torch = where
 
     def name(self) -> str:
-        return f"cpu ({torch.get_num_threads()} threads)"
+        threads = torch.get_num_threads()
+        return "cpu (1 thread)" if threads == 1 else f"cpu ({threads} threads)"
 
     def kind(self) -> str:
         """Devices of one kind are equally fast."""

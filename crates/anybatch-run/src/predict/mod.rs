@@ -7,7 +7,7 @@ use std::cell::Cell;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anybatch_dataset::{Size, Split};
+use anybatch_dataset::{Size, Split, counted};
 use anybatch_loader::{Appetite, Augment, Config, Fit, Loader, Pixels, Reuse};
 use anybatch_media::{FrameReader, Ids, Input, Inputs, Picture, Results, rgb_bytes};
 
@@ -207,7 +207,8 @@ pub fn predict(job: &PredictJob, runtime: &dyn Runtime, observer: &dyn Observer)
         enlarge::run(&mut session, &inputs).map(|()| "enlarged".to_owned())
     } else {
         let results = Results::create(&out, ids.unwrap_or_else(|| Ids::numbered(&recipe.classes)), &recipe.classes)?;
-        detect::run(&mut session, &inputs, results, !job.results_only).map(|found| format!("with {found} detections"))
+        let found = detect::run(&mut session, &inputs, results, !job.results_only);
+        found.map(|count| format!("with {}", counted(count, "detection")))
     };
     let (outcome, done) = (outcome?, session.done.get());
     observer.on(Event::Progress { task: "predicting", done, total: done });
