@@ -13,7 +13,7 @@ use crate::recipe::{Precision, Recipe};
 const PAINFUL: f64 = 2.0;
 /// Up to this, a plan counts as full speed.
 const FULL_SPEED: f64 = 1.1;
-/// A change that takes less than this off the slowdown is not worth naming.
+/// A change that saves less than this share of a step is not worth naming.
 const LEAST_GAIN: f64 = 0.02;
 /// Mixed precision keeps norms and losses in float32, so it does not quite halve the activations.
 const MIXED_SHARE: f64 = 0.6;
@@ -24,30 +24,70 @@ pub struct Forecast {
     budget: u64,
     steps: u64,
     page_folder: PathBuf,
-    /// Changes to the recipe that would run faster, as flags, with their plans.
-    alternatives: Vec<(String, Plan)>,
+    alternatives: Vec<Alternative>,
     /// With several workers. The rest is then the leader's.
     crew: Option<Crew>,
 }
 
-fn alternatives(recipe: &Recipe, fitting: &Fitting) -> Vec<(String, Plan)> {
+/// A change to the recipe that would make the step cheaper to fit.
+#[derive(Clone, Debug)]
+struct Alternative {
+    flags: String,
+    plan: Plan,
+    /// `None` where the change is to arithmetic that has not been timed.
+    step_seconds: Option<f64>,
+    /// Whether that arithmetic may cost more than the plan saves.
+    may_be_slower: bool,
+}
+
+impl Alternative {
+    fn line(&self) -> (&'static str, String) {
+        let (flags, summary) = (&self.flags, self.plan.summary());
+        let outcome = match self.step_seconds {
+            Some(seconds) => format!("take about {} a step", duration(seconds)),
+            None => format!("take about {:.2}x its own plain step", self.plan.slowdown()),
+        };
+        let text = format!("{flags} changes the result, and would {outcome}: {summary}");
+        if self.may_be_slower {
+            ("smaller", format!("{text}. Most CPUs are several times slower in it"))
+        } else {
+            ("faster", text)
+        }
+    }
+}
+
+fn smaller_group(recipe: &Recipe, fitting: &Fitting) -> Option<Alternative> {
     let mut groups = (1..fitting.request().group).rev().filter(|group| recipe.batch.is_multiple_of(*group));
-    let grouped = groups.find_map(|group| {
+    let (group, plan) = groups.find_map(|group| {
         let plan = fitting.what_if(|request, _| (request.group, request.shared) = (group, false)).ok()?;
-        (plan.slowdown() <= FULL_SPEED && plan.strategy <= Strategy::Split).then(|| (format!("--group {group}"), plan))
-    });
-    let mixed = fitting.what_if(|_, measured| measured.train = measured.train.clone().scaled(MIXED_SHARE)).ok();
-    let mixed = mixed.filter(|_| matches!(recipe.precision, Precision::Fp32 | Precision::Tf32));
-    let mut found: Vec<_> =
-        grouped.into_iter().chain(mixed.map(|plan| ("--precision bf16".to_owned(), plan))).collect();
-    found.retain(|(_, plan)| plan.slowdown() + LEAST_GAIN < fitting.plan().slowdown());
-    found
+        (plan.slowdown() <= FULL_SPEED && plan.strategy <= Strategy::Split).then_some((group, plan))
+    })?;
+    let step_seconds = Some(plan.step_seconds).filter(|own| own * (1.0 + LEAST_GAIN) < fitting.plan().step_seconds);
+    step_seconds.is_some().then(|| Alternative {
+        flags: format!("--group {group}"),
+        plan,
+        step_seconds,
+        may_be_slower: false,
+    })
+}
+
+fn mixed_precision(recipe: &Recipe, fitting: &Fitting) -> Option<Alternative> {
+    let plan = fitting.what_if(|_, measured| measured.train = measured.train.clone().scaled(MIXED_SHARE)).ok()?;
+    let gains = plan.slowdown() + LEAST_GAIN < fitting.plan().slowdown();
+    let is_on_cpu = fitting.request().backing.host.is_none();
+    (gains && matches!(recipe.precision, Precision::Fp32 | Precision::Tf32)).then(|| Alternative {
+        flags: "--precision bf16".into(),
+        plan,
+        step_seconds: None,
+        may_be_slower: is_on_cpu,
+    })
 }
 
 impl Forecast {
     pub(crate) fn new(recipe: &Recipe, fitting: &Fitting, steps: u64, crew: Option<Crew>) -> Self {
         let (plan, page_folder) = (fitting.plan().clone(), fitting.request().backing.folder.clone());
-        Self { plan, budget: fitting.budget(), steps, page_folder, alternatives: alternatives(recipe, fitting), crew }
+        let alternatives = smaller_group(recipe, fitting).into_iter().chain(mixed_precision(recipe, fitting)).collect();
+        Self { plan, budget: fitting.budget(), steps, page_folder, alternatives, crew }
     }
 
     pub(crate) fn step_seconds(&self) -> f64 {
@@ -84,26 +124,17 @@ impl Forecast {
         lines.push(("time", format!("about {step} a step{beside_plain}, and {run} for the run's steps")));
         lines.extend(plan.notes.iter().map(|note| ("note", note.clone())));
         lines.extend(self.crew.iter().filter_map(Crew::advice).map(|advice| ("faster", advice)));
-        let faster = self.alternatives.iter().map(|(flags, plan)| {
-            (
-                "faster",
-                format!(
-                    "{flags} changes the result, and would take about {:.2}x its plain step: {}",
-                    plan.slowdown(),
-                    plan.summary()
-                ),
-            )
-        });
         let at = if plan.slowdown() > PAINFUL { 0 } else { lines.len() };
-        lines.splice(at..at, faster);
+        lines.splice(at..at, self.alternatives.iter().map(Alternative::line));
         lines
     }
 
     pub fn to_json(&self) -> Value {
         let plan = &self.plan;
-        let alternatives = self.alternatives.iter().map(
-            |(flags, plan)| json!({"flags": flags, "strategy": plan.strategy.to_string(), "slowdown": plan.slowdown()}),
-        );
+        let alternatives = self.alternatives.iter().map(|Alternative { flags, plan, step_seconds, .. }| {
+            let (strategy, slowdown) = (plan.strategy.to_string(), plan.slowdown());
+            json!({"flags": flags, "strategy": strategy, "slowdown": slowdown, "step_seconds": step_seconds})
+        });
         json!({
             "strategy": plan.strategy.to_string(),
             "micro_batch": plan.micro_batch,
@@ -127,5 +158,55 @@ impl fmt::Display for Forecast {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let lines: Vec<_> = self.lines().iter().map(|(heading, text)| format!("{heading:<8} {text}")).collect();
         f.write_str(&lines.join("\n"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use anybatch_memory::pager::Backing;
+    use anybatch_memory::{Coupling, MIB, Measurements, PagingCosts, Profile, Request};
+
+    use super::*;
+    use crate::recipe::{Choices, Facts, Holds};
+
+    /// The advice for a batch of eight that has to be paged, at a second an image.
+    fn advice(host: Option<u64>, launch_seconds: f64) -> Vec<(&'static str, String)> {
+        let mut choices = Choices::default();
+        choices.set("batch", 8);
+        let facts = Facts { data: "data".as_ref(), classes: &[], train_images: 8, holds: Holds::Boxes, on_gpu: false };
+        let train = Profile {
+            peak: 500 * MIB,
+            seconds: 1.0,
+            launch_seconds,
+            coupling: Coupling::BatchNorm,
+            ..Profile::default()
+        };
+        let costs = PagingCosts { bus: 1e-10, cached_file: Some(2e-10), disk: Some(2e-10) };
+        let measured = Measurements { fixed: 0, train, evaluate: Profile::default(), costs, extrapolated: false };
+        let backing = Backing { host, folder: "pages".into() };
+        let request = Request {
+            batch: 8,
+            group: 8,
+            shared: false,
+            budget: 3000 * MIB,
+            set_aside: 0,
+            backing,
+            file_cache: 0,
+            strategy: None,
+            micro_batch: None,
+        };
+        let fitting = Fitting::new(request, measured, None).unwrap();
+        let forecast = Forecast::new(&choices.resolve(&facts).unwrap(), &fitting, 1, None);
+        forecast.alternatives.iter().map(Alternative::line).collect()
+    }
+
+    #[test]
+    fn only_what_saves_seconds_is_called_faster() {
+        let grouped = "--group 4 changes the result, and would take about 8.0s a step: whole";
+        assert_eq!(advice(None, 0.0)[0], ("faster", grouped.into()));
+        // A second group's launches cost more than the paging that it avoids.
+        let [(heading, text)] = &advice(None, 0.9)[..] else { panic!("one line") };
+        assert!(*heading == "smaller" && text.starts_with("--precision bf16") && text.contains("slower"), "{text}");
+        assert_eq!(advice(Some(0), 0.9)[0].0, "faster");
     }
 }

@@ -127,13 +127,17 @@ impl Request {
             Coupling::Unknown(why) if self.group > 1 => format!(". The group cannot be cut, because {why}"),
             _ => String::new(),
         };
+        let working = measured.train.working_of(1);
+        let rest = (self.smallest_budget(measured) + REPEATABILITY).saturating_sub(self.base(measured) + working);
         Error::Refused(format!(
-            "no plan fits in {}: PyTorch and the model take {} between steps, {} more is set aside, and the largest \
-             operation on one image takes {}. The smallest budget that fits is --memory {}{otherwise}",
+            "no plan fits in {}: PyTorch and the model take {} between steps, {} more is set aside, the largest \
+             operation on one image takes {}, and the rest of the step and a margin {}. The smallest budget that fits \
+             is --memory {}{otherwise}",
             Bytes(self.budget),
             Bytes(measured.fixed),
             Bytes(self.set_aside),
-            Bytes(measured.train.working_of(1)),
+            Bytes(working),
+            Bytes(rest),
             suggest(self),
         ))
     }
