@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
@@ -17,7 +19,12 @@ def save(tensors: Mapping[str, Tensor], path: str, classes: Sequence[str] = ()) 
     if broken := [name for name, tensor in state.items() if not tensor.isfinite().all()]:
         raise RunError(f"{broken[0]} is not finite, so the weights were not saved; lower --lr or raise --precision")
     try:
+        # safetensors puts a temporary file in place, which only its owner could read.
+        (file := Path(path)).touch()
+        ordinary_mode = file.stat().st_mode
         save_file(state, path, metadata_for(classes))
+        with suppress(OSError):  # Some network file systems have no modes.
+            file.chmod(ordinary_mode)
     except (OSError, SafetensorError) as error:
         raise RunError(f"cannot write {path}: {error}; free space there, or choose another --out") from error
 
