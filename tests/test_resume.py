@@ -71,10 +71,30 @@ def test_from_inside_the_dataset_the_run_goes_beside_it_and_is_found_again(scene
     assert ([row["step"] for row in second.metrics], set(data.rglob("*"))) == ([1, 2], before)
 
 
-def test_a_run_folder_stands_for_its_best_weights(scenes, calm, tmp_path, capsys):
+def test_a_run_folder_alone_resumes_and_lengthens_its_run(scenes, calm, tmp_path):
+    anybatch.train(scenes, out=tmp_path, callbacks=[at_step(2, stop)], **RECIPE)
+    for data, options, message in [
+        (tmp_path, {}, "is a run folder; go on with it by --resume"),
+        (tmp_path, {"resume": True, "out": tmp_path / "other"}, "is a run folder"),
+        (tmp_path, {"resume": True, "batch": 2}, "its batch is 3, not 2"),
+        (scenes, {"resume": True, "out": tmp_path}, f'resumed: its model is "ssd-mobilenet", not "[^,]*; .*{tmp_path}'),
+    ]:
+        with pytest.raises(anybatch.RefusedError, match=message):
+            anybatch.train(data, **options)
+    assert outcome(anybatch.train(tmp_path, resume=True)) == outcome(calm)
+    assert anybatch.train(tmp_path, resume=True, steps=7).metrics[-1]["step"] == 7
+
+
+def test_every_file_of_a_run_has_ordinary_permissions(calm, tmp_path):
+    (tmp_path / "ordinary").touch()
+    modes = {file.stat().st_mode for file in calm.path.rglob("*") if file.is_file()}
+    assert modes == {(tmp_path / "ordinary").stat().st_mode}
+
+
+def test_a_run_folder_stands_for_its_model_and_best_weights(scenes, calm, tmp_path, capsys):
     with pytest.raises(anybatch.RefusedError, match="is not a run folder"):
         anybatch.train(scenes, out=tmp_path, **RECIPE | {"weights": scenes})
-    run = anybatch.train(scenes, out=tmp_path, **RECIPE | {"weights": calm.path, "steps": 0})
+    run = anybatch.train(scenes, out=tmp_path, weights=calm.path, imgsz=64, batch=3, steps=0)
     assert f"weights  {calm.best}\n" in capsys.readouterr().err
     assert all(map(torch.equal, load_file(run.last).values(), load_file(calm.best).values()))
 

@@ -77,10 +77,11 @@ Examples:
   anybatch train coco --model faster-rcnn --batch 28 --memory 3GiB
   anybatch train train.record@10 --model mask-rcnn --backbone resnet18.a1_in1k
   anybatch train VOC2007 --model ssd-mobilenet --weights none --batch 64 --group 8 --set augment.crop=0.5
-  anybatch train vimeo_septuplet --model tdan --batch 64 --devices 0 1 2"
+  anybatch train vimeo_septuplet --model tdan --batch 64 --devices 0 1 2
+  anybatch train runs/coco-faster-rcnn --resume"
 )]
 pub(crate) struct TrainArgs {
-    /// A dataset: a folder, a data.yaml, a file of labels, a shard or a shard pattern; or a folder of clips
+    /// A dataset: a folder, a data.yaml, a file of labels, a shard or a shard pattern; or a folder of clips. With --resume, a run folder instead
     data: PathBuf,
     /// The run folder [default: runs/DATA-MODEL]
     #[arg(long, value_name = "RUN")]
@@ -314,6 +315,7 @@ impl TrainArgs {
             no_cache: step.no_cache,
             ..placement
         };
-        Ok(Job { data, choices: recipe.choices()?, placement, out, eval_every, checkpoint_every, resume })
+        Job { data, choices: recipe.choices()?, placement, out, eval_every, checkpoint_every, resume }
+            .completed_from_runs()
     }
 }

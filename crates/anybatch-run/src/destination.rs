@@ -76,7 +76,8 @@ fn obstacle(path: &Path, recipe: &Recipe, steps: u64, digest: &str) -> Option<St
     let has_lost_its_checkpoints = newest.is_none() && !checkpoints.are_to_come() && has_ended();
     let differences = stored.lengthened_to(recipe).differences(recipe);
     if !differences.is_empty() {
-        Some(format!("its {}; pass its own values", differences.join(", its ")))
+        let (differences, run) = (differences.join(", its "), path.display());
+        Some(format!("its {differences}; pass its own values, as `anybatch train {run} --resume` does"))
     } else if (has_rows && !checkpoints.are_kept()) || has_lost_its_checkpoints {
         Some("it keeps no checkpoints; start another run from its last.safetensors, with --weights".into())
     } else if let Some(progress) = newest.filter(|progress| progress.data != digest) {

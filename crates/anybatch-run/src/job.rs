@@ -1,12 +1,12 @@
 //! What a user asks to have trained, and all that can be refused of it before PyTorch loads.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use crate::data::Data;
 use crate::framing::check_clips;
 use crate::placement::default_threads;
-use crate::recipe::{Choices, Facts, Recipe};
-use crate::{Error, Event, Interval, Observer, Placement, Result, Runtime, folder, pretrained};
+use crate::recipe::{Choices, Facts, Recipe, word};
+use crate::{Error, Event, Interval, Observer, Placement, Result, Runtime, folder, pretrained, trained};
 
 #[derive(Clone, Debug)]
 pub struct Job {
@@ -20,6 +20,31 @@ pub struct Job {
 }
 
 impl Job {
+    /// Fills in what is left unsaid from a run folder that stands for the data, or for the weights.
+    pub fn completed_from_runs(mut self) -> Result<Self> {
+        if trained::is_run(&self.data) {
+            let (run, file) = (self.data.clone(), self.data.join(folder::RECIPE));
+            if !self.resume || self.out.is_some_and(|out| folder::resolved(&out) != folder::resolved(&run)) {
+                return Err(Error::Refused(format!(
+                    "{0} is a run folder; go on with it by --resume and no --out, or give a dataset and --weights {0}",
+                    run.display()
+                )));
+            }
+            self.choices = self.choices.over(Choices::from_file(&file)?);
+            (self.data, self.out) = (Recipe::read(&file)?.data, Some(run));
+        }
+        let earlier = self.choices.weights().map(Path::new).filter(|run| trained::is_run(run));
+        if let Some(run) = earlier.filter(|_| !self.choices.has("model")) {
+            let Recipe { model, backbone, .. } = Recipe::read(&run.join(folder::RECIPE))?;
+            self.choices.set("model", word(model));
+            backbone
+                .filter(|_| !self.choices.has("backbone"))
+                .into_iter()
+                .for_each(|name| self.choices.set("backbone", name));
+        }
+        Ok(self)
+    }
+
     /// torchrun does not tell a machine that joins again that the run is an old one, so there every run may be.
     pub(crate) fn may_resume(&self) -> bool {
         self.resume || self.placement.worker.restarts

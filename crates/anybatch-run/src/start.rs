@@ -84,6 +84,9 @@ fn accept(job: &Job, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<A
     let steps = Length::of(&recipe, data.train.len()).steps;
     let destination =
         job.placement.worker.leads().then(|| destination::choose(job, &recipe, steps, &data)).transpose()?;
+    if let Some(Destination { path, resumes: false, .. }) = destination.as_ref().filter(|_| job.resume) {
+        observer.on(Event::Fact("note", &format!("there is no run in {} to resume, so one starts", path.display())));
+    }
     let run = destination.as_ref().map(|own| &own.path).or(job.out.as_ref());
     let loaded = pretrained::for_training(&recipe, run.and_then(|run| stand_in(run)), runtime, observer)?;
     let newest = destination.as_ref().and_then(|own| own.newest.as_ref());

@@ -9,14 +9,20 @@ use crate::folder::{self, resolved};
 use crate::recipe::{Optimizer, Recipe};
 use crate::{Error, Event, Observer, Result};
 
+/// A dataset may have a recipe in it too, but no metrics.
+pub(crate) fn is_run(path: &Path) -> bool {
+    [folder::RECIPE, folder::METRICS].iter().all(|name| path.join(name).is_file())
+}
+
 /// The run's best weights, or its last if it has no best.
 pub(crate) fn weights_of(run: &Path) -> Result<PathBuf> {
     if !run.join(folder::RECIPE).is_file() {
-        return Err(Error::Refused(format!(
-            "{} is not a run folder, since it has no {}; give the folder that `anybatch train` printed",
-            run.display(),
-            folder::RECIPE
-        )));
+        let remedy = match run.parent().filter(|parent| run.is_file() && is_run(parent)) {
+            Some(parent) => format!("give its folder, {}", Path::new(".").join(parent).display()),
+            None => "give the folder that `anybatch train` printed".into(),
+        };
+        let (run, recipe) = (run.display(), folder::RECIPE);
+        return Err(Error::Refused(format!("{run} is not a run folder, since it has no {recipe}; {remedy}")));
     }
     let weights = [folder::BEST, folder::LAST].into_iter().map(|name| run.join(name)).find(|path| path.exists());
     weights.ok_or_else(|| Error::Refused(format!("{} has no weights yet", run.display())))

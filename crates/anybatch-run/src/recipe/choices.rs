@@ -104,6 +104,13 @@ impl Choices {
         self.keys.insert(key.to_owned(), value.into());
     }
 
+    /// These choices, and those of `base` that they do not replace.
+    pub(crate) fn over(self, mut base: Self) -> Self {
+        self.augment.into_iter().for_each(|preset| base.set_augment(preset));
+        self.keys.into_iter().for_each(|(key, value)| base.set(&key, value));
+        base
+    }
+
     /// `KEY=VALUE`, where the value is TOML or a bare word.
     pub fn assign(&mut self, assignment: &str) -> Result<()> {
         let Some((key, text)) = assignment.split_once('=') else {
@@ -120,6 +127,10 @@ impl Choices {
 
     pub(crate) fn skips_bad(&self) -> bool {
         self.keys.get("skip_bad").and_then(Value::as_bool).unwrap_or(false)
+    }
+
+    pub(crate) fn weights(&self) -> Option<&str> {
+        self.keys.get("weights").and_then(Value::as_str)
     }
 
     pub(crate) fn has(&self, key: &str) -> bool {

@@ -95,7 +95,7 @@ impl Choices {
         });
         let model: Model = name.clone().try_into().map_err(|error| format!("`model`: {}", check::describe(&error)))?;
         let mut keys = fixed_defaults(model.family(), self.augment, facts);
-        if model.family() == Family::Ssd && self.keys.get("weights").and_then(Value::as_str) == Some("none") {
+        if model.family() == Family::Ssd && self.weights() == Some("none") {
             keys.extend(table(include_str!("ssd_from_scratch.toml")));
         }
         keys.insert("model".into(), name);

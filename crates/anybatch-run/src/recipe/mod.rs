@@ -153,8 +153,15 @@ impl Recipe {
             [self, other].map(|recipe| choices::flatten(toml::Table::try_from(recipe).unwrap_or_default()));
         let shown = |value: Option<&toml::Value>| value.map_or("unset".into(), ToString::to_string);
         let keys: BTreeSet<_> = own.keys().chain(other.keys()).filter(|key| *key != "data").collect();
-        let differing = keys.into_iter().filter(|key| own.get(*key) != other.get(*key));
-        differing.map(|key| format!("{key} is {}, not {}", shown(own.get(key)), shown(other.get(key)))).collect()
+        let mut differing: Vec<_> = keys.into_iter().filter(|key| own.get(*key) != other.get(*key)).collect();
+        // Most defaults follow from the model.
+        if own.get("model") != other.get("model") {
+            differing.retain(|key| *key == "model");
+        }
+        differing
+            .into_iter()
+            .map(|key| format!("{key} is {}, not {}", shown(own.get(key)), shown(other.get(key))))
+            .collect()
     }
 
     /// With `other`'s length and patience, as far as those let the run go on longer.
