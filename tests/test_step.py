@@ -385,6 +385,16 @@ def test_a_failure_in_one_micro_batch_changes_nothing(failure):
     assert relative_error(gradients_of(model), {name: 2 * each for name, each in before[1].items()}) < 1e-9
 
 
+def test_a_mean_is_weighted_by_a_number_only():
+    model, plain = small(), small()
+    plain.load_state_dict(model.state_dict())
+    Step(model, lambda *arguments: 0.25 * classify(*arguments), micro_batch=2)(IMAGES, LABELS)
+    (0.25 * nn.functional.cross_entropy(plain(IMAGES), LABELS)).backward()
+    assert relative_error(gradients_of(model), gradients_of(plain)) < 1e-9
+    with pytest.raises(TypeError):
+        classify(model, IMAGES, LABELS) * IMAGES.mean()
+
+
 @pytest.mark.parametrize(
     ("attempt", "message"),
     [
@@ -392,6 +402,8 @@ def test_a_failure_in_one_micro_batch_changes_nothing(failure):
         (lambda: Step(small(), classify)(IMAGES, {1, 2}), "cannot cut argument 2, a set"),
         (lambda: Step(small(), lambda model, images: model(images))(IMAGES), r"has shape \(1, 3\)"),
         (lambda: Step(small(), classify, memory="lots"), "write it like 3GiB"),
+        (lambda: Step(small(), classify, memory=2), 'write it like "2GiB"'),
+        (lambda: Step(small(), nn.CrossEntropyLoss()), r"loss_fn\(model, \*batch\)"),
         (lambda: Step(small(), classify, strategy="fast"), "choose from auto"),
         (lambda: Step(nn.LazyLinear(2), classify), "run one forward pass first"),
         (lambda: Step(small(), classify, group=0), "group is 0"),

@@ -18,6 +18,8 @@ class Audience:
     """Takes the engine's rows and messages. A callback's exception stops the run, and waits in `failure`."""
 
     def __init__(self, callbacks: Iterable[Callback] = ()) -> None:
+        if callable(callbacks):
+            raise TypeError("callbacks takes a list of functions; write callbacks=[function]")
         self._callbacks = list(callbacks)
         if wrong := [callback for callback in self._callbacks if not callable(callback)]:
             raise TypeError(f"a callback must be a function of one row, but got {wrong[0]!r}")

@@ -65,7 +65,7 @@ class Run:
 
         Each of that command's flags is a keyword, such as `out="shown"`, `conf=0.5` or `memory="2GiB"`.
         """
-        paths = [path for each in inputs for path in ([each] if isinstance(each, (str, os.PathLike)) else each)]
+        paths = [path for each in inputs for path in _paths(each)]
         return Predictions(Path(_call("predict", _flags(options), self.path, *paths)).absolute())
 
     def export(self, format: str, **options: Option) -> Path:
@@ -81,6 +81,13 @@ def load(path: Location) -> Run:
     if not Path(path, "recipe.toml").is_file():
         raise _engine.RefusedError(f"{os.fspath(path)} has no recipe.toml; give the folder of a run")
     return Run(Path(path).absolute())
+
+
+def _paths(given: object) -> list[Location]:
+    paths: list[Any] = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not all(isinstance(path, (str, os.PathLike)) for path in paths):
+        raise TypeError(f"predict takes paths, but got {type(given).__name__}; save the image to a file first")
+    return paths
 
 
 def _call(command: str, flags: Iterable[str], *paths: Location, callbacks: Iterable[Callback] = ()) -> str:

@@ -189,9 +189,11 @@ impl<'a> Console<'a> {
             }
             (Event::Stepped(row), Some(run)) => self.stepped(run, row),
             (Event::Evaluated { row, is_best }, Some(run)) => self.line(&format!(
-                "epoch {}/{}  loss {:.3}  {}{}",
+                "epoch {}/{}  step {}/{}  loss {:.3}  {}{}",
                 row.epoch,
                 run.epochs,
+                row.step,
+                run.steps,
                 run.recent.map_or(f64::NAN, |(_, loss)| loss),
                 headline(&row.eval),
                 if is_best { "  best" } else { "" }

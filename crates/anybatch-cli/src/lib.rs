@@ -9,6 +9,7 @@ mod devices;
 mod export;
 mod machine;
 mod predict;
+mod usage;
 mod workers;
 
 use std::ffi::OsString;
@@ -38,6 +39,9 @@ pub fn main(arguments: &[OsString], runtime: &dyn Runtime) -> Result<u8> {
         Ok(cli) => cli,
         Err(usage) => {
             usage.print().ok();
+            if let Some(tip) = usage::tip(&usage, arguments) {
+                writeln!(io::stderr(), "\ntip: {tip}").ok();
+            }
             return Ok(if usage.use_stderr() { REFUSED } else { 0 });
         }
     };
@@ -65,10 +69,8 @@ pub fn main(arguments: &[OsString], runtime: &dyn Runtime) -> Result<u8> {
 
 /// A command for a program: returns what would go to stdout, or the error.
 pub fn call(arguments: &[OsString], runtime: &dyn Runtime, audience: Option<&dyn Audience>) -> Result<String> {
-    let cli = Cli::try_parse_from([OsString::from("anybatch")].iter().chain(arguments)).map_err(|usage| {
-        let text = usage.to_string();
-        Error::Refused(text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default().to_owned())
-    })?;
+    let cli = Cli::try_parse_from([OsString::from("anybatch")].iter().chain(arguments))
+        .map_err(|usage| Error::Refused(usage::in_one_message(&usage)))?;
     execute(cli.command, Worker::from_environment()?.as_ref(), Caller { arguments, runtime, audience })
 }
 

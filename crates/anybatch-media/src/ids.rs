@@ -81,7 +81,10 @@ impl Ids {
                 alike.retain(|(listed, _)| whole.ends_with(listed));
             }
             let [(_, Listed { id, width, height, .. })] = alike[..] else {
-                return Err(refuse(format!("{} of its images are {}; list it once", alike.len(), own.display())));
+                return Err(refuse(match alike.len() {
+                    0 => format!("it does not list {}; predict on its own images only, or drop --ids", own.display()),
+                    count => format!("{count} of its images are {}; list it once", own.display()),
+                }));
             };
             let sides =
                 width.as_f64().zip(height.as_f64()).map(|(width, height)| Size::new(width as u32, height as u32));

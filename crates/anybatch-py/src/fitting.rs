@@ -21,6 +21,9 @@ enum Size {
 impl Size {
     fn bytes(self) -> Result<u64> {
         match self {
+            Self::Bytes(few @ 1..=1024) => {
+                Err(Error::Refused(format!("a memory size of {few} would be in bytes; write it like \"{few}GiB\"")))
+            }
             Self::Bytes(bytes) => Ok(bytes),
             Self::Text(text) => text.parse().map(|Bytes(bytes)| bytes).map_err(Error::Refused),
         }

@@ -25,6 +25,17 @@ class Mean:
     count: Tensor | float
     min_count: float = 0
 
+    def __mul__(self, weight: float) -> Mean:
+        """The same term, weighted."""
+        # A tensor made from a micro-batch's images would weight each micro-batch differently.
+        return (
+            Mean(self.total * weight, self.count, self.min_count)
+            if isinstance(weight, (int, float))
+            else NotImplemented
+        )
+
+    __rmul__ = __mul__
+
 
 Terms = Mapping[str, Mean]
 

@@ -20,6 +20,11 @@ _ONLY_TERM = "loss"
 
 class UserLoss:
     def __init__(self, model: nn.Module, function: LossFunction) -> None:
+        if type(function).__module__ == nn.CrossEntropyLoss.__module__:
+            raise RefusedError(
+                f"loss_fn is called as loss_fn(model, *batch), which {type(function).__name__} cannot be; pass a "
+                "function that runs the model and returns anybatch.Mean(summed loss, count)"
+            )
         self._model, self._function = model, function
         self._returns_dict = False
         self.has_been_plain = False
