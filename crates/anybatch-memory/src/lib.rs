@@ -1,11 +1,11 @@
 //! Memory budgets, the planner that fits a step into one, and the pager that keeps it there.
 
+mod active_plan;
 mod allocator;
 mod bytes;
 mod cache;
 mod duration;
 mod error;
-mod fitting;
 mod gauge;
 pub mod host;
 mod measure;
@@ -15,12 +15,12 @@ mod planner;
 mod profile;
 mod ranges;
 
+pub use active_plan::ActivePlan;
 pub use allocator::Lease;
 pub use bytes::{Bytes, MIB};
 pub use cache::measure_once;
 pub use duration::duration;
 pub use error::{Error, Result};
-pub use fitting::Fitting;
 pub use gauge::{Gauge, HostGauge};
 pub use measure::{Measurements, PagingCosts, Phase, Probe, Workload, measure};
 pub use plan::{Method, Plan, Strategy};

@@ -81,9 +81,10 @@ impl Runtime for PyRuntime {
             let gpu = backing.host.map(|_| device.clone_ref(py));
             gpu.as_ref().map(|gpu| gpu.call_method1(py, "cap", (budget,))).transpose()?;
             let store = worker.meeting_place.as_ref().map(|folder| folder.join("store").into_os_string());
-            let join = || py.import("anybatch.ranks.peers")?.call_method1("Peers", (device, store));
-            let peers = (worker.ranks > 1).then(join).transpose()?;
-            let trainer = py.import("anybatch.training.trainer")?.call_method1("Trainer", (recipe, device, peers))?;
+            let join = || py.import("anybatch.ranks.communicator")?.call_method1("Communicator", (device, store));
+            let communicator = (worker.ranks > 1).then(join).transpose()?;
+            let trainer =
+                py.import("anybatch.training.trainer")?.call_method1("Trainer", (recipe, device, communicator))?;
             Ok((trainer.unbind(), device.clone_ref(py), gpu))
         })?;
         Ok(Box::new(PyBackend { trainer, device, gauge: gauge(gpu)?, backing }))

@@ -23,7 +23,7 @@ const OUT_OF_MEMORY: [&str; 8] = [
 ];
 
 /// The first line of an error that says that an allocation failed.
-pub(crate) fn shortage(error: &Bound<'_, PyAny>) -> Option<String> {
+pub(crate) fn out_of_memory(error: &Bound<'_, PyAny>) -> Option<String> {
     let text = format!("{error}\n");
     let worded = error.is_instance_of::<PyRuntimeError>() && OUT_OF_MEMORY.iter().any(|words| text.contains(words));
     (worded || error.is_instance_of::<PyMemoryError>()).then(|| text.lines().next().unwrap_or_default().to_owned())
@@ -48,7 +48,7 @@ pub(crate) fn in_python<T>(work: impl FnOnce(Python<'_>) -> PyResult<T>) -> Resu
             _ if error.is_instance_of::<RefusedError>(py) => Error::Refused(error.value(py).to_string()),
             _ if error.is_instance_of::<RunError>(py) => Error::Failed(error.value(py).to_string()),
             _ if error.is_instance_of::<PyKeyboardInterrupt>(py) => Error::Interrupted,
-            _ => shortage(error.value(py)).map_or_else(|| Error::Foreign(Box::new(error)), Error::OutOfMemory),
+            _ => out_of_memory(error.value(py)).map_or_else(|| Error::Foreign(Box::new(error)), Error::OutOfMemory),
         })
     })
 }

@@ -1,10 +1,10 @@
 //! `anybatch._engine`: the engine as Python sees it, and Python as the engine sees it.
 
+mod active_plan;
 mod audience;
 mod backend;
 mod errors;
 mod feed;
-mod fitting;
 mod images;
 mod masks;
 mod pager;
@@ -17,6 +17,8 @@ mod _engine {
 
     use pyo3::prelude::*;
 
+    #[pymodule_export]
+    use crate::active_plan::{PyActivePlan, PyPlacement, py_out_of_memory};
     use crate::audience::PyAudience;
     use crate::backend::PyRuntime;
     #[pymodule_export]
@@ -26,8 +28,6 @@ mod _engine {
     use crate::errors::{AnybatchError, RefusedError, RunError};
     #[pymodule_export]
     use crate::feed::{PyFeed, PyReport, PyStream};
-    #[pymodule_export]
-    use crate::fitting::{PyFitting, PyPlacement, py_shortage};
     #[pymodule_export]
     use crate::images::PyImages;
     #[pymodule_export]

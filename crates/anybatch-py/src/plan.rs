@@ -84,7 +84,7 @@ impl PyPlan {
     }
 }
 
-/// `anybatch.step.survey.Call`.
+/// `anybatch.step.profile.Call`.
 #[derive(FromPyObject)]
 struct SeenCall {
     module: String,
@@ -95,7 +95,7 @@ struct SeenCall {
     seconds: f64,
 }
 
-/// `anybatch.step.survey.Findings`.
+/// `anybatch.step.profile.Findings`.
 #[derive(FromPyObject)]
 pub(crate) struct Findings<'py> {
     pager: Bound<'py, PyPager>,

@@ -3,11 +3,11 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use anybatch_memory::{Bytes, Fitting, Plan, Strategy, duration};
+use anybatch_memory::{ActivePlan, Bytes, Plan, Strategy, duration};
 use serde_json::{Value, json};
 
-use crate::crew::Crew;
 use crate::recipe::{Precision, Recipe};
+use crate::worker_plans::WorkerPlans;
 
 /// Past this slowdown, the way out comes first.
 const PAINFUL: f64 = 2.0;
@@ -26,7 +26,7 @@ pub struct Forecast {
     page_folder: PathBuf,
     alternatives: Vec<Alternative>,
     /// With several workers. The rest is then the leader's.
-    crew: Option<Crew>,
+    workers: Option<WorkerPlans>,
 }
 
 /// A change to the recipe that would make the step cheaper to fit.
@@ -56,13 +56,13 @@ impl Alternative {
     }
 }
 
-fn smaller_group(recipe: &Recipe, fitting: &Fitting) -> Option<Alternative> {
-    let mut groups = (1..fitting.request().group).rev().filter(|group| recipe.batch.is_multiple_of(*group));
+fn smaller_group(recipe: &Recipe, active: &ActivePlan) -> Option<Alternative> {
+    let mut groups = (1..active.request().group).rev().filter(|group| recipe.batch.is_multiple_of(*group));
     let (group, plan) = groups.find_map(|group| {
-        let plan = fitting.what_if(|request, _| (request.group, request.shared) = (group, false)).ok()?;
+        let plan = active.what_if(|request, _| (request.group, request.shared) = (group, false)).ok()?;
         (plan.slowdown() <= FULL_SPEED && plan.strategy <= Strategy::Split).then_some((group, plan))
     })?;
-    let step_seconds = Some(plan.step_seconds).filter(|own| own * (1.0 + LEAST_GAIN) < fitting.plan().step_seconds);
+    let step_seconds = Some(plan.step_seconds).filter(|own| own * (1.0 + LEAST_GAIN) < active.plan().step_seconds);
     step_seconds.is_some().then(|| Alternative {
         flags: format!("--group {group}"),
         plan,
@@ -71,10 +71,10 @@ fn smaller_group(recipe: &Recipe, fitting: &Fitting) -> Option<Alternative> {
     })
 }
 
-fn mixed_precision(recipe: &Recipe, fitting: &Fitting) -> Option<Alternative> {
-    let plan = fitting.what_if(|_, measured| measured.train = measured.train.clone().scaled(MIXED_SHARE)).ok()?;
-    let gains = plan.slowdown() + LEAST_GAIN < fitting.plan().slowdown();
-    let is_on_cpu = fitting.request().backing.host.is_none();
+fn mixed_precision(recipe: &Recipe, active: &ActivePlan) -> Option<Alternative> {
+    let plan = active.what_if(|_, measured| measured.train = measured.train.clone().scaled(MIXED_SHARE)).ok()?;
+    let gains = plan.slowdown() + LEAST_GAIN < active.plan().slowdown();
+    let is_on_cpu = active.request().backing.host.is_none();
     (gains && matches!(recipe.precision, Precision::Fp32 | Precision::Tf32)).then(|| Alternative {
         flags: "--precision bf16".into(),
         plan,
@@ -84,14 +84,14 @@ fn mixed_precision(recipe: &Recipe, fitting: &Fitting) -> Option<Alternative> {
 }
 
 impl Forecast {
-    pub(crate) fn new(recipe: &Recipe, fitting: &Fitting, steps: u64, crew: Option<Crew>) -> Self {
-        let (plan, page_folder) = (fitting.plan().clone(), fitting.request().backing.folder.clone());
-        let alternatives = smaller_group(recipe, fitting).into_iter().chain(mixed_precision(recipe, fitting)).collect();
-        Self { plan, budget: fitting.budget(), steps, page_folder, alternatives, crew }
+    pub(crate) fn new(recipe: &Recipe, active: &ActivePlan, steps: u64, workers: Option<WorkerPlans>) -> Self {
+        let (plan, page_folder) = (active.plan().clone(), active.request().backing.folder.clone());
+        let alternatives = smaller_group(recipe, active).into_iter().chain(mixed_precision(recipe, active)).collect();
+        Self { plan, budget: active.budget(), steps, page_folder, alternatives, workers }
     }
 
     pub(crate) fn step_seconds(&self) -> f64 {
-        self.crew.as_ref().map_or(self.plan.step_seconds, Crew::step_seconds)
+        self.workers.as_ref().map_or(self.plan.step_seconds, WorkerPlans::step_seconds)
     }
 
     /// Sentences under their headings.
@@ -109,21 +109,21 @@ impl Forecast {
                 ),
             ),
         ];
-        if let Some(crew) = &self.crew {
-            lines = crew.lines().collect();
+        if let Some(workers) = &self.workers {
+            lines = workers.lines().collect();
         }
         if plan.filed_bytes > 0 {
             lines.push(("pages", format!("{} a step to {}", Bytes(plan.filed_bytes), self.page_folder.display())));
         }
         let (step, run) = (duration(self.step_seconds()), duration(self.step_seconds() * *steps as f64));
-        let beside_plain = if plan.strategy == Strategy::Whole || self.crew.is_some() {
+        let beside_plain = if plan.strategy == Strategy::Whole || self.workers.is_some() {
             String::new()
         } else {
             format!(" ({:.2}x the plain step)", plan.slowdown())
         };
         lines.push(("time", format!("about {step} a step{beside_plain}, and {run} for the run's steps")));
         lines.extend(plan.notes.iter().map(|note| ("note", note.clone())));
-        lines.extend(self.crew.iter().filter_map(Crew::advice).map(|advice| ("faster", advice)));
+        lines.extend(self.workers.iter().filter_map(WorkerPlans::advice).map(|advice| ("faster", advice)));
         let at = if plan.slowdown() > PAINFUL { 0 } else { lines.len() };
         lines.splice(at..at, self.alternatives.iter().map(Alternative::line));
         lines
@@ -149,7 +149,7 @@ impl Forecast {
             "steps": self.steps,
             "run_seconds": self.step_seconds() * self.steps as f64,
             "alternatives": alternatives.collect::<Vec<_>>(),
-            "workers": self.crew.iter().flat_map(|crew| &crew.members).collect::<Vec<_>>(),
+            "workers": self.workers.iter().flat_map(|workers| &workers.members).collect::<Vec<_>>(),
         })
     }
 }
@@ -195,8 +195,8 @@ mod tests {
             strategy: None,
             micro_batch: None,
         };
-        let fitting = Fitting::new(request, measured, None).unwrap();
-        let forecast = Forecast::new(&choices.resolve(&facts).unwrap(), &fitting, 1, None);
+        let active = ActivePlan::new(request, measured, None).unwrap();
+        let forecast = Forecast::new(&choices.resolve(&facts).unwrap(), &active, 1, None);
         forecast.alternatives.iter().map(Alternative::line).collect()
     }
 

@@ -6,17 +6,17 @@ use anybatch_dataset::counted;
 use anybatch_loader::{Appetite, Augment, Config, Loader, Stream};
 use anybatch_memory::Method;
 
-use crate::crew::Crew;
 use crate::data::Data;
+use crate::device_setup::{DeviceSetup, Work};
 use crate::evaluate::Evaluation;
 use crate::framing::{Framing, orientation_hint};
-use crate::placed::Placed;
 use crate::placement::Feeding;
-use crate::probe::{Hardest, most_coverage};
+use crate::planned_model::PlannedModel;
+use crate::probe::{WorstCase, most_coverage};
 use crate::recipe::{Precision, Recipe, word};
 use crate::schedule::Length;
-use crate::site::{Site, Work};
 use crate::worker::hear_leader;
+use crate::worker_plans::WorkerPlans;
 use crate::{Event, Forecast, Job, Observer, Result, Runtime, pretrained};
 
 fn describe_recipe(recipe: &Recipe, framing: &Framing, length: Length) -> String {
@@ -32,14 +32,14 @@ pub(crate) struct Prepared {
     pub(crate) framing: Framing,
     pub(crate) length: Length,
     augment: Augment,
-    pub(crate) placed: Placed,
+    pub(crate) planned: PlannedModel,
     pub(crate) forecast: Forecast,
 }
 
 impl Prepared {
     /// This worker's batches, from the one after `done` steps.
     pub(crate) fn loader(&self, data: &Data, recipe: &Recipe, done: u64) -> Loader {
-        let Placed { share, feeding, ref cache, .. } = self.placed;
+        let PlannedModel { share, feeding, ref cache, .. } = self.planned;
         let config = Config { share, ..self.framing.loader(recipe.batch, feeding.threads, feeding.prefetch) };
         let stream = Stream { seed: recipe.seed, shuffled: true, steps: done..self.length.steps };
         Loader::new(Arc::clone(&data.train), config, self.augment.clone(), &stream, cache.clone())
@@ -56,7 +56,7 @@ pub(crate) fn prepare(
     observer: &dyn Observer,
 ) -> Result<Prepared> {
     let work = Work { data: data.digest(recipe), eval_every: format!("{:?}", job.eval_every) };
-    let site = Site::open(&job.placement, work, runtime, observer)?;
+    let setup = DeviceSetup::open(&job.placement, work, runtime, observer)?;
     let (framing, length) = (Framing::for_training(recipe, &data.train), Length::of(recipe, data.train.len()));
     observer.on(Event::Fact("recipe", &describe_recipe(recipe, &framing, length)));
     orientation_hint(recipe, &data.train).inspect(|hint| observer.on(Event::Warning(hint)));
@@ -66,7 +66,7 @@ pub(crate) fn prepare(
 
     let augment = recipe.loader_augment(length.steps.saturating_sub(length.steps_in(recipe.augment.close_mosaic)));
     let evaluation = Evaluation::new(recipe, Arc::clone(&data.val), &job.placement.worker);
-    let hardest = Hardest {
+    let worst_case = WorstCase {
         train_canvas: Some(framing.canvas),
         eval_canvas: evaluation.framing.canvas,
         layers: framing.layers(),
@@ -77,31 +77,31 @@ pub(crate) fn prepare(
         |Feeding { threads, prefetch }, share| Config { share, ..framing.loader(recipe.batch, threads, prefetch) };
     let appetite = Appetite::of(&data.train, &framing.loader(recipe.batch, 1, 0), &augment);
     let between_epochs = !job.placement.no_cache && length.steps > length.steps_an_epoch;
-    let mut placed = site.place(
+    let mut planned = setup.place(
         recipe,
-        hardest,
+        worst_case,
         |feeding, share, reuse| {
             appetite.bytes(&config(feeding, share), reuse) + evaluation.memory_bytes(feeding.threads)
         },
         |feeding, share, room| appetite.reuse_within(room, &config(feeding, share), between_epochs),
     )?;
     let worker = &job.placement.worker;
-    let stored = hear_leader(placed.backend.as_mut(), &stored.to_vec())?;
+    let stored = hear_leader(planned.backend.as_mut(), &stored.to_vec())?;
     if stored.len() == worker.ranks {
-        placed.fitting.keep(&stored[worker.rank]);
-        placed.backend.adopt(placed.fitting.plan())?;
+        planned.active.keep(&stored[worker.rank]);
+        planned.backend.adopt(planned.active.plan())?;
     }
-    let crew = (worker.ranks > 1).then(|| Crew::assemble(&site.device.name, recipe, &mut placed));
-    let forecast = Forecast::new(recipe, &placed.fitting, length.steps, crew.transpose()?);
-    Ok(Prepared { framing, length, augment, placed, forecast })
+    let workers = (worker.ranks > 1).then(|| WorkerPlans::assemble(&setup.device.name, recipe, &mut planned));
+    let forecast = Forecast::new(recipe, &planned.active, length.steps, workers.transpose()?);
+    Ok(Prepared { framing, length, augment, planned, forecast })
 }
 
 /// How [`crate::train`] would run the job.
 pub fn plan(job: &Job, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<Forecast> {
     let (data, recipe) = job.open(runtime, observer)?;
     let recipe = pretrained::without_download(&recipe)?;
-    let Prepared { length, placed, forecast, .. } = prepare(job, &data, &recipe, &[], runtime, observer)?;
-    if let Err(refusal) = job.placement.check_paging(placed.fitting.plan(), length.steps) {
+    let Prepared { length, planned, forecast, .. } = prepare(job, &data, &recipe, &[], runtime, observer)?;
+    if let Err(refusal) = job.placement.check_paging(planned.active.plan(), length.steps) {
         observer.on(Event::Trouble(&format!("train would refuse this: {refusal}")));
     }
     Ok(forecast)

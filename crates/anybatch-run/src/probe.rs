@@ -14,7 +14,7 @@ use crate::{Backend, Images, Result};
 const ZOOM_ALLOWANCE: f32 = 2.0;
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Hardest {
+pub(crate) struct WorstCase {
     /// `None` when nothing is trained.
     pub(crate) train_canvas: Option<Size>,
     pub(crate) eval_canvas: Size,
@@ -38,7 +38,7 @@ fn shrunk(canvas: Size, shrink: f64) -> Size {
     Size::new(side(canvas.width), side(canvas.height))
 }
 
-impl Hardest {
+impl WorstCase {
     pub(crate) fn without_training(eval_canvas: Size, layers: usize) -> Self {
         Self { train_canvas: None, eval_canvas, layers, objects: 0, coverage: 0.0 }
     }
@@ -74,7 +74,7 @@ impl Hardest {
 
 pub(crate) struct Probed<'a> {
     pub(crate) backend: &'a mut dyn Backend,
-    pub(crate) hardest: Hardest,
+    pub(crate) worst_case: WorstCase,
 }
 
 impl Workload for Probed<'_> {
@@ -83,7 +83,7 @@ impl Workload for Probed<'_> {
     }
 
     fn pixel_share(&self, phase: Phase, shrink: f64) -> f64 {
-        let canvas = self.hardest.canvas(phase);
+        let canvas = self.worst_case.canvas(phase);
         shrunk(canvas, shrink).pixels() as f64 / canvas.pixels() as f64
     }
 
@@ -92,8 +92,8 @@ impl Workload for Probed<'_> {
     }
 
     fn probe(&mut self, Probe { phase, shrink, images, limits }: Probe) -> Result<Profile> {
-        let images = self.hardest.images(shrunk(self.hardest.canvas(phase), shrink), images);
-        let phase = if self.hardest.train_canvas.is_some() { phase } else { Phase::Evaluate };
+        let images = self.worst_case.images(shrunk(self.worst_case.canvas(phase), shrink), images);
+        let phase = if self.worst_case.train_canvas.is_some() { phase } else { Phase::Evaluate };
         self.backend.probe(Arc::new(images), phase, limits)
     }
 }

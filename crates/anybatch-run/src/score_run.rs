@@ -7,12 +7,12 @@ use anybatch_dataset::counted;
 use anybatch_loader::Reuse;
 
 use crate::data::Data;
+use crate::device_setup::{DeviceSetup, Work};
 use crate::evaluate::Evaluation;
 use crate::framing::check_clips;
 use crate::placement::{Feeding, default_threads};
-use crate::probe::Hardest;
+use crate::probe::WorstCase;
 use crate::recipe::Degradation;
-use crate::site::{Site, Work};
 use crate::{Event, Observer, Placement, Result, Runtime, Scores, trained};
 
 /// Scores a run's best weights, or its last if it has no best, on its own data or on other data with its classes.
@@ -50,11 +50,11 @@ pub fn evaluate_run(
     }
     let evaluation = Evaluation::new(&recipe, Arc::new(data.renumbered(images, &recipe.classes)?), &placement.worker);
 
-    let hardest = Hardest::without_training(evaluation.framing.canvas, evaluation.framing.layers());
+    let worst_case = WorstCase::without_training(evaluation.framing.canvas, evaluation.framing.layers());
     let work = Work { data: images.digest(recipe.model.predicts_masks()).to_string(), ..Work::default() };
-    let site = Site::open(placement, work, runtime, observer)?;
+    let setup = DeviceSetup::open(placement, work, runtime, observer)?;
     let host_bytes = |feeding: Feeding, _, _| evaluation.memory_bytes(feeding.threads);
-    let mut placed = site.place(&recipe, hardest, host_bytes, |_, _, _| Reuse::default())?;
-    let tally = placed.tally(&evaluation, observer, &|| Ok(false))?;
-    evaluation.finish(tally, placed.backend.as_mut())
+    let mut planned = setup.place(&recipe, worst_case, host_bytes, |_, _, _| Reuse::default())?;
+    let tally = planned.tally(&evaluation, observer, &|| Ok(false))?;
+    evaluation.finish(tally, planned.backend.as_mut())
 }

@@ -34,12 +34,12 @@ struct Accepted {
 pub fn train(job: &Job, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<PathBuf> {
     let journal = &Journal::new(observer);
     let Accepted { data, recipe, destination, mut prepared } = accept(job, runtime, journal)?;
-    let backend = prepared.placed.backend.as_mut();
+    let backend = prepared.planned.backend.as_mut();
     let out = agree_on_folder(destination.as_ref(), backend)?;
     let folder = destination.map(|own| open_folder(job, &own, &recipe, journal)).transpose()?;
     let progress = take_up(folder.as_ref(), Progress::at_start(&recipe, data.digest(&recipe)), backend, journal)?;
 
-    let (length, done, budget) = (prepared.length, progress.step, prepared.placed.fitting.budget());
+    let (length, done, budget) = (prepared.length, progress.step, prepared.planned.active.budget());
     let resumed = if done > 0 { format!(", resumed after step {done}") } else { String::new() };
     journal.on(Event::Fact("run", &format!("{}{resumed}", out.display())));
     if folder.is_some() {
@@ -60,7 +60,7 @@ pub fn train(job: &Job, runtime: &dyn Runtime, observer: &dyn Observer) -> Resul
             evaluation: &Evaluation::new(&recipe, Arc::clone(&data.val), worker),
             eval_every: job.eval_every,
             checkpoint_every: job.checkpoint_every,
-            placed: &mut prepared.placed,
+            planned: &mut prepared.planned,
             folder,
             observer,
             journal,
@@ -74,7 +74,7 @@ pub fn train(job: &Job, runtime: &dyn Runtime, observer: &dyn Observer) -> Resul
     let outcome = Ending { run: &out, checkpoint, budget }.announce(outcome, journal);
     if are_in_step {
         // The first worker to end takes the others with it, so none may before the leader has saved.
-        exchange(prepared.placed.backend.as_mut(), &())?;
+        exchange(prepared.planned.backend.as_mut(), &())?;
     }
     outcome.map(|()| out)
 }
@@ -95,7 +95,7 @@ fn accept(job: &Job, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<A
         observer.on(Event::Fact(heading, &text));
     }
     let steps_left = steps.saturating_sub(newest.map_or(0, |own| own.step));
-    job.placement.check_paging(prepared.placed.fitting.plan(), steps_left)?;
+    job.placement.check_paging(prepared.planned.active.plan(), steps_left)?;
     Ok(Accepted { data, recipe, destination, prepared })
 }
 

@@ -11,7 +11,7 @@ use crate::evaluate::Evaluation;
 use crate::folder::{BEST, LAST, RunFolder};
 use crate::glimpses::{SHOWN, short_name};
 use crate::journal::Journal;
-use crate::placed::Placed;
+use crate::planned_model::PlannedModel;
 use crate::recipe::{Precision, Recipe};
 use crate::schedule::{Interval, Length, rates};
 use crate::stopping::{Deferral, Stop};
@@ -33,7 +33,7 @@ pub(crate) struct Training<'a> {
     pub(crate) evaluation: &'a Evaluation<'a>,
     pub(crate) eval_every: Interval,
     pub(crate) checkpoint_every: Interval,
-    pub(crate) placed: &'a mut Placed,
+    pub(crate) planned: &'a mut PlannedModel,
     /// Only the leader has one.
     pub(crate) folder: Option<RunFolder>,
     pub(crate) observer: &'a dyn Observer,
@@ -88,8 +88,8 @@ impl Training<'_> {
 
     /// Each worker has its own signals, clock and plan. All stop if one must, and evaluate when the leader would.
     fn confer(&mut self, progress: &mut Progress) -> Result<Option<Stop>> {
-        let own = (self.deferral.stop(self.observer)?, progress.owes_evaluation, self.placed.fitting.plan().method());
-        let all = exchange(self.placed.backend.as_mut(), &own)?;
+        let own = (self.deferral.stop(self.observer)?, progress.owes_evaluation, self.planned.active.plan().method());
+        let all = exchange(self.planned.backend.as_mut(), &own)?;
         let stop = all.iter().filter_map(|(stop, ..)| *stop).max();
         progress.owes_evaluation = all[0].1;
         progress.plans = all.into_iter().map(|(.., plan)| plan).collect();
@@ -125,11 +125,11 @@ impl Training<'_> {
     }
 
     fn save_checkpoint(&mut self, progress: &Progress) -> Result<()> {
-        self.folder.iter().try_for_each(|folder| folder.save_checkpoint(progress, self.placed.backend.as_mut()))
+        self.folder.iter().try_for_each(|folder| folder.save_checkpoint(progress, self.planned.backend.as_mut()))
     }
 
     fn save_weights(&mut self, name: &str) -> Result<()> {
-        self.folder.iter().try_for_each(|folder| folder.save_weights(name, self.placed.backend.as_mut()))
+        self.folder.iter().try_for_each(|folder| folder.save_weights(name, self.planned.backend.as_mut()))
     }
 
     /// An image that can no longer be read ends the run between two steps, so nothing need be lost.
@@ -154,7 +154,7 @@ impl Training<'_> {
         let Gradient { terms, finite: updated } = self.differentiate(&images, progress)?;
         drop(images);
         if updated {
-            self.placed.backend.update(rates)?;
+            self.planned.backend.update(rates)?;
         }
 
         progress.skipped_in_a_row = if updated { 0 } else { progress.skipped_in_a_row + 1 };
@@ -174,9 +174,9 @@ impl Training<'_> {
             lr: rates.lr,
             step_seconds: started.elapsed().saturating_sub(waited).as_secs_f64(),
             data_wait_seconds: waited.as_secs_f64(),
-            peak_bytes: self.placed.backend.peak()?,
-            strategy: self.placed.fitting.plan().strategy.to_string(),
-            micro_batch: self.placed.fitting.plan().micro_batch,
+            peak_bytes: self.planned.backend.peak()?,
+            strategy: self.planned.active.plan().strategy.to_string(),
+            micro_batch: self.planned.active.plan().micro_batch,
             skipped: !updated,
         })
     }
@@ -184,13 +184,13 @@ impl Training<'_> {
     /// Under fp16, a gradient that overflows is computed again at a lower scale, so the batch is not lost.
     fn differentiate(&mut self, images: &Arc<Images>, progress: &mut Progress) -> Result<Gradient> {
         if self.recipe.precision != Precision::Fp16 {
-            return self.placed.differentiate(images, 1.0, self.observer);
+            return self.planned.differentiate(images, 1.0, self.observer);
         }
         if progress.steps_at_this_scale == STEPS_TO_DOUBLE {
             (progress.loss_scale, progress.steps_at_this_scale) = (progress.loss_scale * 2.0, 0);
         }
         loop {
-            let gradient = self.placed.differentiate(images, progress.loss_scale, self.observer)?;
+            let gradient = self.planned.differentiate(images, progress.loss_scale, self.observer)?;
             let scale_is_to_blame = !gradient.finite && gradient.terms.iter().all(|(_, value)| value.is_finite());
             if !scale_is_to_blame || progress.loss_scale <= SMALLEST_LOSS_SCALE {
                 progress.steps_at_this_scale += 1;
@@ -202,7 +202,7 @@ impl Training<'_> {
 
     /// All workers come here together.
     fn divergence(&mut self, step: u64, terms: &[(String, f64)], samples: Vec<usize>) -> Error {
-        let samples = exchange(self.placed.backend.as_mut(), &samples).map_or(samples, |all| all.concat());
+        let samples = exchange(self.planned.backend.as_mut(), &samples).map_or(samples, |all| all.concat());
         let culprit = terms.iter().find(|(_, value)| !value.is_finite());
         let what = culprit.map_or("the gradient is not finite".into(), |(name, value)| format!("{name} is {value}"));
         let images: Vec<_> = samples.iter().map(|&index| self.split.sample(index).to_string()).collect();
@@ -223,7 +223,7 @@ impl Training<'_> {
 
     fn evaluate(&mut self, progress: &mut Progress) -> Result<Option<Stop>> {
         let (step, started) = (progress.step, Instant::now());
-        let tally = self.placed.tally(self.evaluation, self.observer, &|| self.deferral.is_interrupted());
+        let tally = self.planned.tally(self.evaluation, self.observer, &|| self.deferral.is_interrupted());
         // Predicting changes nothing, so the steps before a failure can still be kept.
         let mut tally = tally.inspect_err(|error| {
             if matches!(error, Error::Failed(_)) {
@@ -234,10 +234,10 @@ impl Training<'_> {
             return Ok(stop);
         }
         self.journal.show_comparisons(step, std::mem::take(&mut tally.comparisons));
-        let eval = self.evaluation.finish(tally, self.placed.backend.as_mut())?;
+        let eval = self.evaluation.finish(tally, self.planned.backend.as_mut())?;
         let eval_seconds = started.elapsed().as_secs_f64();
         // Workers on different machines may round differently, and all must stop at the same step.
-        let score = f64::from_bits(hear_leader(self.placed.backend.as_mut(), &eval.merit().unwrap_or(0.0).to_bits())?);
+        let score = f64::from_bits(hear_leader(self.planned.backend.as_mut(), &eval.merit().unwrap_or(0.0).to_bits())?);
         let has_risen = progress.best_score.is_none_or(|best| score > best);
         progress.evaluations_without_gain = if has_risen { 0 } else { progress.evaluations_without_gain + 1 };
         // A tie goes to the weights that have trained longer.

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch import distributed as dist
 
 from ..step import private
-from .peers import Peers, talking
+from .communicator import Communicator, talking
 
 # A bucket is about an eighth of the gradient, so that most of it travels during backward; within these bytes.
 _BUCKETS, _SMALLEST, _LARGEST = 8, 1 << 20, 25 << 20
@@ -47,8 +47,8 @@ def _packed(parameters: Sequence[Tensor]) -> Iterator[list[Tensor]]:
 class Buckets:
     """They are allocated once, so that a rank that has run out of memory can still send them."""
 
-    def __init__(self, peers: Peers, parameters: Sequence[Tensor]) -> None:
-        self._group, self._buckets = peers.everyone, [_Bucket(each) for each in _packed(parameters)]
+    def __init__(self, communicator: Communicator, parameters: Sequence[Tensor]) -> None:
+        self._group, self._buckets = communicator.everyone, [_Bucket(each) for each in _packed(parameters)]
         self._parameters = [parameter for bucket in self._buckets for parameter in bucket.parameters]
         self._sent: list[Any] = []
         self._overlaps, self._sent_too_soon = True, False

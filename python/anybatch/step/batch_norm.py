@@ -14,7 +14,7 @@ from torch.autograd.function import once_differentiable
 from torch.overrides import TorchFunctionMode
 
 from . import private
-from .meeting import Seat
+from .micro_batches import Participant
 from .statistics import Statistics
 
 # The group's mean, biased variance and count of values, by channel.
@@ -22,14 +22,14 @@ _Moments = tuple[Tensor, Tensor, Tensor]
 _this_thread = threading.local()
 
 
-def _group_moments(x: Tensor, dtype: torch.dtype, seat: Seat, subject: str) -> _Moments:
+def _group_moments(x: Tensor, dtype: torch.dtype, participant: Participant, subject: str) -> _Moments:
     if x.numel() == 0:
         # Such as a head on the regions of an image that has none.
         mean = variance = x.new_zeros(x.shape[1], dtype=torch.float64)
     else:
         mean, variance = (moment.double() for moment in private.channel_moments(x, dtype))
     moments = torch.stack([mean, torch.addcmul(variance, mean, mean), torch.ones_like(mean)])
-    sums = seat.sum(subject, moments * (x.numel() // x.shape[1]))
+    sums = participant.sum(subject, moments * (x.numel() // x.shape[1]))
     assert sums is not None
     mean, square, _ = sums / sums[2].clamp(min=1)
     return mean, torch.addcmul(square, mean, mean, value=-1).clamp_(min=0), sums[2]
@@ -49,7 +49,7 @@ class _Normalise(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, link: Tensor, *constants: Any) -> Any:
-        mean, variance, ctx.count, ctx.eps, ctx.seat, ctx.subject = constants
+        mean, variance, ctx.count, ctx.eps, ctx.participant, ctx.subject = constants
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(x, weight, mean, variance)
         return _normalised(x, weight, bias, mean, variance, ctx.eps), link.new_empty(0)
@@ -66,7 +66,7 @@ class _Normalise(torch.autograd.Function):
                 grad = torch.empty_like(x).copy_(grad)
             own = private.channel_gradients(grad, x, weight, mean, inverse_std)
         brought = weight.new_zeros(2, len(weight)) if own is None else own
-        sums = ctx.seat.sum(f"the gradient of {ctx.subject}", brought, is_blank=own is None)
+        sums = ctx.participant.sum(f"the gradient of {ctx.subject}", brought, is_blank=own is None)
         grad_x = None
         if sums is not None and ctx.needs_input_grad[0]:
             # grad_x = gain·(grad - mean(grad) - x̂·mean(grad·x̂)). The last two terms are an affine map of x̂.
@@ -80,22 +80,22 @@ class _Normalise(torch.autograd.Function):
         return grad_x, grad_weight, grad_bias, *[None] * 7
 
 
-class MeetingNorms(TorchFunctionMode):
+class SyncBatchNormMode(TorchFunctionMode):
     """While active on a micro-batch's thread, BatchNorm in training mode sees the whole group.
 
     It works on the function that every BatchNorm module calls, so the model itself is never altered.
     """
 
-    def __init__(self, seat: Seat, statistics: Statistics, device: torch.device) -> None:
+    def __init__(self, participant: Participant, statistics: Statistics, device: torch.device) -> None:
         super().__init__()
-        self._seat, self._statistics = seat, statistics
+        self._participant, self._statistics = participant, statistics
         # Each layer's, in the order of the forward pass.
         self._moments: list[_Moments] = []
         self._layers_reached = 0
         self.link = torch.empty(0, device=device)
 
     @contextmanager
-    def active(self) -> Iterator[MeetingNorms]:
+    def active(self) -> Iterator[SyncBatchNormMode]:
         _this_thread.norms = self
         try:
             with self:
@@ -103,13 +103,13 @@ class MeetingNorms(TorchFunctionMode):
         finally:
             _this_thread.norms = None
 
-    def replay_from_here(self) -> Callable[[], MeetingNorms]:
+    def replay_from_here(self) -> Callable[[], SyncBatchNormMode]:
         """Makes modes for running the coming layers again. They reuse the group's moments, and never meet."""
         # Holding `self` would tie the graph to itself through `link`.
-        fresh = partial(MeetingNorms, self._seat, self._statistics, self.link.device)
+        fresh = partial(SyncBatchNormMode, self._participant, self._statistics, self.link.device)
         moments, layers_reached = self._moments, self._layers_reached
 
-        def replay() -> MeetingNorms:
+        def replay() -> SyncBatchNormMode:
             norms = fresh()
             norms._moments, norms._layers_reached = moments, layers_reached
             return norms
@@ -122,7 +122,7 @@ class MeetingNorms(TorchFunctionMode):
         if func is nn.functional.batch_norm and kwargs and kwargs["training"]:
             return self._batch_norm(*args, **kwargs)
         # Only the first micro-batch advances `num_batches_tracked`.
-        if func is Tensor.add_ and self._seat.index > 0 and id(args[0]) in self._statistics.counters:
+        if func is Tensor.add_ and self._participant.index > 0 and id(args[0]) in self._statistics.counters:
             return args[0]
         return func(*args, **(kwargs or {}))
 
@@ -145,8 +145,8 @@ class MeetingNorms(TorchFunctionMode):
         dtype = torch.promote_types(x.dtype, torch.float32)
         if self._layers_reached > len(self._moments):
             with torch.no_grad():
-                mean, variance, count = _group_moments(x, dtype, self._seat, subject)
-                if self._seat.index == 0 and running_mean is not None and running_var is not None:
+                mean, variance, count = _group_moments(x, dtype, self._participant, subject)
+                if self._participant.index == 0 and running_mean is not None and running_var is not None:
                     # A group that brought no values moves nothing. A branch on that would wait for the device.
                     share = ((count > 0).double() * momentum).to(running_mean.dtype)
                     running_mean.lerp_(mean.to(running_mean.dtype), share)
@@ -157,7 +157,7 @@ class MeetingNorms(TorchFunctionMode):
         bias = torch.zeros_like(mean) if bias is None else bias.to(dtype)
         if not (torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad or bias.requires_grad)):
             return _normalised(x, weight, bias, mean, variance, eps)
-        constants = mean, variance, count, eps, self._seat, subject
+        constants = mean, variance, count, eps, self._participant, subject
         outputs: tuple[Tensor, Tensor] = _Normalise.apply(x, weight, bias, self.link, *constants)
         normalised, self.link = outputs
         return normalised
@@ -165,5 +165,5 @@ class MeetingNorms(TorchFunctionMode):
 
 def norms_of_second_run() -> Callable[[], AbstractContextManager[object]]:
     """Call before a block's first run. The result makes its BatchNorms compute the same again."""
-    norms: MeetingNorms | None = getattr(_this_thread, "norms", None)
+    norms: SyncBatchNormMode | None = getattr(_this_thread, "norms", None)
     return norms.replay_from_here() if norms else nullcontext

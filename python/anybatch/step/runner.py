@@ -12,12 +12,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._engine import Plan, shortage
+from .._engine import Plan, out_of_memory
 from . import private
-from .batch_norm import MeetingNorms
+from .batch_norm import SyncBatchNormMode
 from .device import Device
 from .gradients import Gradients
-from .meeting import Abroad, Crew, DivergedError, Seat
+from .micro_batches import AllReduce, DivergedError, MicroBatchThreads, Participant
 from .paging import Paging
 from .recompute import recomputing
 from .statistics import Statistics
@@ -53,7 +53,7 @@ class Part(NamedTuple):
     stop: int
     # The whole group's share of the batch.
     share: float
-    abroad: Abroad | None = None
+    all_reduce: AllReduce | None = None
 
 
 def _spans(start: int, stop: int, size: int) -> list[Span]:
@@ -69,7 +69,7 @@ def release_graph(error: BaseException) -> None:
     """Frees the activations that a failed step's traceback and autograd still hold."""
     traceback.clear_frames(error.__traceback__)
     # A cleared frame still holds its closure. Nobody reads a shortage's traceback, so that is taken apart.
-    entry = error.__traceback__ if shortage(error) is not None else None
+    entry = error.__traceback__ if out_of_memory(error) is not None else None
     while entry is not None:
         following = entry.tb_next
         entry.tb_next = None
@@ -98,7 +98,7 @@ def paged(paging: Paging | None) -> Iterator[None]:
 class Runner:
     def __init__(self, model: nn.Module, device: Device) -> None:
         self.model, self.device = model, device
-        self._crew = Crew()
+        self._threads = MicroBatchThreads()
         self._counts_were_guessable = True
 
     def backward(self, loss: Loss, batch: int, layout: Layout, gradients: Gradients, scale: float = 1.0) -> Values:
@@ -126,11 +126,11 @@ class Runner:
         eager = torch.compiler.set_stance("force_eager") if needs_eager else nullcontext()
         with eager, paged(layout.paging), recomputing(self.model, layout.recomputed):
             try:
-                for start, stop, share, abroad in groups:
+                for start, stop, share, all_reduce in groups:
                     spans = _spans(start, stop, layout.micro_batch)
-                    group = _Group(loss, spans, scale * share, gradients, layout.paging, self.device, abroad)
+                    group = _Group(loss, spans, scale * share, gradients, layout.paging, self.device, all_reduce)
                     if layout.meets:
-                        values = group.in_turns(self._crew, statistics)
+                        values = group.in_turns(self._threads, statistics)
                     elif len(spans) == 1:
                         with last if stop == groups[-1].stop and not layout.paging else nullcontext():
                             values = group.uncut()
@@ -171,16 +171,16 @@ class _Group:
     gradients: Gradients
     paging: Paging | None
     device: Device
-    abroad: Abroad | None
+    all_reduce: AllReduce | None
     # What other ranks add to the counts. They are asked once, however often this one runs the group.
-    _counts_abroad: Tensor | None = None
+    _remote_counts: Tensor | None = None
 
     def _whole_counts(self, terms: Terms, own: Tensor) -> Tensor:
-        if self.abroad and self._counts_abroad is None:
-            whole = self.abroad(_counts_subject(terms), own, False)
+        if self.all_reduce and self._remote_counts is None:
+            whole = self.all_reduce(_counts_subject(terms), own, False)
             assert whole is not None
-            self._counts_abroad = whole - own
-        return own if self._counts_abroad is None else own + self._counts_abroad
+            self._remote_counts = whole - own
+        return own if self._remote_counts is None else own + self._remote_counts
 
     def _next_turn(self) -> None:
         if self.paging:
@@ -264,20 +264,22 @@ class _Group:
             raise DivergedError("the loss's counts changed between two runs on the same images")
         return values, guessable
 
-    def in_turns(self, crew: Crew, statistics: Statistics) -> Values:
-        def work(span: Span, surroundings: list[Callable[[], AbstractContextManager[object]]], seat: Seat) -> Values:
+    def in_turns(self, threads: MicroBatchThreads, statistics: Statistics) -> Values:
+        def work(
+            span: Span, surroundings: list[Callable[[], AbstractContextManager[object]]], participant: Participant
+        ) -> Values:
             with ExitStack() as stack:
                 for surrounding in surroundings:
                     stack.enter_context(surrounding())
-                with MeetingNorms(seat, statistics, self.device.torch).active() as norms:
+                with SyncBatchNormMode(participant, statistics, self.device.torch).active() as norms:
                     terms = self.loss(*span)
-                counts = seat.sum(_counts_subject(terms), counts_of(terms))
+                counts = participant.sum(_counts_subject(terms), counts_of(terms))
                 assert counts is not None
                 return self._differentiate(shares_of(terms, divisors_of(terms, counts)), self.gradients, norms.link)
 
         totals: Values = {}
         works = [partial(work, span, self._surroundings()) for span in self.spans]
-        for values in crew.run(works, self._next_turn, self.abroad):
+        for values in threads.run(works, self._next_turn, self.all_reduce):
             _add(totals, values)
         return totals
 

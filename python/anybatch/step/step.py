@@ -12,18 +12,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .._engine import AnybatchError, Fitting, PagerSettings, Placement, Plan, RefusedError, shortage
-from ..ranks.joint import AgainError, Joint
-from ..ranks.peers import Peers, rank_and_count
+from .._engine import ActivePlan, AnybatchError, PagerSettings, Placement, Plan, RefusedError, out_of_memory
+from ..ranks.communicator import Communicator, rank_and_count
+from ..ranks.distributed_step import DistributedStep, RetryError
 from .batch import Axis, Batch
 from .device import Device, device_of
+from .equivalence import EquivalenceCheck
 from .gradients import Gradients
-from .meeting import DivergedError
+from .micro_batches import DivergedError
+from .profile import Findings, survey
 from .runner import Layout, Runner, Values
 from .snapshot import Snapshot
-from .survey import Findings, survey
 from .terms import Terms
-from .trial import Trial
 from .user_loss import PLAIN_LOSS, LossFunction, UserLoss
 
 # An image or a spread of sizes may grow by this factor before it is measured or tried again.
@@ -42,7 +42,7 @@ class _Sized(NamedTuple):
     batch: int
     image_values: int
     shared: bool
-    fitting: Fitting
+    fitting: ActivePlan
 
 
 @dataclass
@@ -51,7 +51,7 @@ class _Regime:
 
     key: object
     runner: Runner
-    joint: Joint | None
+    distributed: DistributedStep | None
     sizes: list[_Sized] = field(default_factory=list)
     steps: int = 0
     next_trial: int = 0
@@ -101,8 +101,8 @@ class Step:
         self._loss = UserLoss(model, loss_fn)
         self._placement = Placement(memory, host_memory, strategy, micro_batch, page_dir)
         self._regime: _Regime | None = None
-        self._peers: Peers | None = None
-        self._following: tuple[Fitting, Layout] | None = None
+        self._communicator: Communicator | None = None
+        self._following: tuple[ActivePlan, Layout] | None = None
         # Why a group cannot be cut, once a probe or a step has shown it.
         self._obstacle: str | None = None
         self._can_meet = True
@@ -121,8 +121,8 @@ class Step:
         batch = Batch(args, kwargs, may_be_empty=_has_other_ranks())
         regime = self._present_regime()
         shared = self._share_out(regime, batch)
-        if regime.joint and not batch.size:
-            return self._loss.in_own_form(self._stand_by(regime.joint))
+        if regime.distributed and not batch.size:
+            return self._loss.in_own_form(self._stand_by(regime.distributed))
         sized = self._fit(regime, batch, shared)
         notes: list[str] = []
         while (values := self._attempt(regime, sized, batch, notes)) is None:
@@ -154,31 +154,33 @@ class Step:
         )
         if self._regime is None or self._regime.key != key:
             runner = Runner(self._model, device_of(where))
-            if self._peers is None and _has_other_ranks():
+            if self._communicator is None and _has_other_ranks():
                 self._join_ranks(runner.device)
-            self._regime = _Regime(key, runner, Joint(self._peers, runner) if self._peers else None)
+            self._regime = _Regime(
+                key, runner, DistributedStep(self._communicator, runner) if self._communicator else None
+            )
         return self._regime
 
     def _join_ranks(self, device: Device) -> None:
         if any(isinstance(module, nn.SyncBatchNorm) for module in self._model.modules()):
             raise RefusedError("Step makes BatchNorm meet across ranks itself; leave out SyncBatchNorm")
-        self._peers = Peers(device)
-        self._peers.follow_leader([*self._model.parameters(), *self._model.buffers()])
+        self._communicator = Communicator(device)
+        self._communicator.follow_leader([*self._model.parameters(), *self._model.buffers()])
 
     def _share_out(self, regime: _Regime, batch: Batch) -> bool:
         """Returns whether other ranks have images of a group of this one's."""
-        shares = self._peers.exchange(batch.size) if self._peers else [batch.size]
+        shares = self._communicator.exchange(batch.size) if self._communicator else [batch.size]
         if not sum(shares):
             raise RefusedError("no rank has an image; Step needs at least one")
-        return regime.joint is not None and regime.joint.divide(shares, self._group or sum(shares))
+        return regime.distributed is not None and regime.distributed.divide(shares, self._group or sum(shares))
 
-    def _stand_by(self, joint: Joint) -> Values:
+    def _stand_by(self, distributed: DistributedStep) -> Values:
         """The step of a rank that has no images."""
         gradients = Gradients(self._trainable(), complete=True)
         try:
             while True:
-                with suppress(AgainError, DivergedError):
-                    return joint.backward(lambda *_: {}, Layout(1, 1), gradients)
+                with suppress(RetryError, DivergedError):
+                    return distributed.backward(lambda *_: {}, Layout(1, 1), gradients)
         finally:
             gradients.keep()
 
@@ -196,7 +198,7 @@ class Step:
             unallocated = 0 if self._has_stepped else _OPTIMIZER_COPIES * sum(each.nbytes for each in trainable)
             probe = partial(self._probe, regime.runner, batch, gradients)
             group = min(self._group or batch.size, batch.size)
-            fitting = Fitting(self._placement, device, probe, batch.size, group, shared, unallocated)
+            fitting = ActivePlan(self._placement, device, probe, batch.size, group, shared, unallocated)
         finally:
             gradients.undo()
         regime.sizes.append(_Sized(batch.size, largest, shared, fitting))
@@ -215,7 +217,7 @@ class Step:
         try:
             findings = survey(runner, loss, len(images), settings, gradients, meets=self._can_meet)
         except Exception as error:
-            if not self._can_meet or isinstance(error, AnybatchError) or shortage(error) is not None:
+            if not self._can_meet or isinstance(error, AnybatchError) or out_of_memory(error) is not None:
                 raise
             failure = f"it fails on a micro-batch ({type(error).__name__}: {error!s:.200})"
         else:
@@ -232,7 +234,7 @@ class Step:
             self._can_meet, self._obstacle = True, None
             raise
 
-    def _try_cutting(self, regime: _Regime, fitting: Fitting, batch: Batch, notes: list[str]) -> None:
+    def _try_cutting(self, regime: _Regime, fitting: ActivePlan, batch: Batch, notes: list[str]) -> None:
         """Raises `DivergedError` if cutting would be inexact."""
         spreads = batch.spreads()
         more_ragged = any(spread > regime.spreads.get(axis, 0) * _LEEWAY for axis, spread in spreads.items())
@@ -243,7 +245,7 @@ class Step:
             return
         for count in _TRIAL_SIZES:
             if settings := fitting.pager_for(count):
-                trial = Trial(regime.runner, partial(self._loss.terms, batch), settings, fitting.plan.meets)
+                trial = EquivalenceCheck(regime.runner, partial(self._loss.terms, batch), settings, fitting.plan.meets)
                 if not trial.passes(batch.most_varied(count, first=regime.steps * (count + 1))):
                     return
                 break
@@ -272,8 +274,8 @@ class Step:
                 self._try_cutting(regime, fitting, batch, notes)
             fitting.enforce(True)
             try:
-                if regime.joint:
-                    values = regime.joint.backward(loss, layout, gradients)
+                if regime.distributed:
+                    values = regime.distributed.backward(loss, layout, gradients)
                 else:
                     values = regime.runner.backward(loss, batch.size, layout, gradients)
             finally:
@@ -281,9 +283,9 @@ class Step:
         except BaseException as error:
             gradients.undo()
             snapshot.restore()
-            if isinstance(error, AgainError):
+            if isinstance(error, RetryError):
                 return None
-            cause = shortage(error)
+            cause = out_of_memory(error)
             obstacle = str(error) if isinstance(error, DivergedError) else None
             if cause is None and obstacle is None:
                 raise
@@ -297,7 +299,7 @@ class Step:
         regime.sizes = []
         if cause is not None:
             device.free_caches()
-            fitting.retreat(cause)
+            fitting.replan(cause)
             notes.append(f"Memory ran out, so the batch was done again: {fitting.plan}")
         elif obstacle is not None:
             self._obstacle = obstacle

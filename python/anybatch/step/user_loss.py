@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .._engine import RefusedError
 from .batch import Batch
-from .meeting import DivergedError
+from .micro_batches import DivergedError
 from .terms import Mean, Terms
 
 Term = Mean | Tensor

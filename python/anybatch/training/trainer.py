@@ -16,15 +16,15 @@ from .. import models
 from .._engine import Images, PagerSettings, Plan, Rates, RefusedError
 from ..models.detector import Model
 from ..models.tdan import Tdan
-from ..ranks.joint import AgainError, Joint, past_retrying
-from ..ranks.peers import Peers
+from ..ranks.communicator import Communicator
+from ..ranks.distributed_step import DistributedStep, RetryError, past_retrying
 from ..step.device import Device
 from ..step.gradients import Gradients
 from ..step.paging import Paging
 from ..step.precision import computing_at, weight_type
+from ..step.profile import Findings, has_live_norms, survey
 from ..step.runner import Layout, Runner, Values, paged
 from ..step.statistics import Statistics
-from ..step.survey import Findings, has_live_norms, survey
 from ..weights import Loaded, load
 from . import update, weights
 from .clips import Enlarging
@@ -51,9 +51,9 @@ def _freeze(model: Model, patterns: Sequence[str]) -> list[nn.Module]:
 
 
 class Trainer:
-    def __init__(self, recipe_json: str, device: Device, peers: Peers | None) -> None:
+    def __init__(self, recipe_json: str, device: Device, communicator: Communicator | None) -> None:
         recipe: dict[str, Any] = json.loads(recipe_json)
-        self._recipe, self._device, self._peers = recipe, device, peers
+        self._recipe, self._device, self._communicator = recipe, device, communicator
         self._precision = partial(computing_at, recipe["precision"], device.torch)
         self._like = torch.empty(0, device=device.torch, dtype=weight_type(recipe["precision"]))
         # Made on the CPU in float32, so that a seed gives the same weights on every device and at every precision.
@@ -68,7 +68,7 @@ class Trainer:
         self._average = update.WeightAverage(self._network) if recipe["ema_decay"] else None
         self._optimizer = update.build_optimizer(self._model, recipe)
         self._runner = Runner(self._network, device)
-        self._joint = Joint(peers, self._runner) if peers else None
+        self._distributed = DistributedStep(communicator, self._runner) if communicator else None
         self._layout = Layout(recipe["group"], recipe["group"])
         self._stand_ins: list[Tensor] = []
 
@@ -104,9 +104,9 @@ class Trainer:
         loss = partial(self._task.loss, images)
         while True:
             statistics, gradients = self._start_step()
-            with suppress(AgainError), self._precision(), torch.enable_grad():
-                if self._joint:
-                    return self._joint.backward(loss, self._layout, gradients, scale), statistics
+            with suppress(RetryError), self._precision(), torch.enable_grad():
+                if self._distributed:
+                    return self._distributed.backward(loss, self._layout, gradients, scale), statistics
                 return self._runner.backward(loss, len(images.counts), self._layout, gradients, scale), statistics
 
     def differentiate(self, images: Images, loss_scale: float) -> tuple[dict[str, float], bool]:
@@ -114,7 +114,7 @@ class Trainer:
         scale, finite = loss_scale * (self._recipe["batch"] if self._model.scales_with_batch else 1), False
         terms, statistics = self._backward(images, scale)
         try:
-            with past_retrying() if self._joint else nullcontext():
+            with past_retrying() if self._distributed else nullcontext():
                 finite = update.condition_gradients(self._network, loss_scale, self._recipe["clip_norm"])
         finally:
             if not finite:
@@ -157,16 +157,18 @@ class Trainer:
             weights.restore(tensors, os.path.join(folder, f"{name}.safetensors"))
 
     def exchange(self, message: bytes) -> list[bytes]:
-        return self._peers.exchange(message) if self._peers else [message]
+        return self._communicator.exchange(message) if self._communicator else [message]
 
     def follow_leader(self) -> None:
-        if self._peers:
-            self._peers.follow_leader(tensor for section in self._state().values() for tensor in section.values())
+        if self._communicator:
+            self._communicator.follow_leader(
+                tensor for section in self._state().values() for tensor in section.values()
+            )
 
     def link_seconds(self) -> tuple[float, float]:
         self._start_step()
-        return self._joint.seconds() if self._joint else (0.0, 0.0)
+        return self._distributed.seconds() if self._distributed else (0.0, 0.0)
 
     def divide(self, shares: Sequence[int]) -> None:
-        if self._joint:
-            self._joint.divide(shares, self._recipe["group"])
+        if self._distributed:
+            self._distributed.divide(shares, self._recipe["group"])

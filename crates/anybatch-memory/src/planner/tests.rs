@@ -1,7 +1,7 @@
 use proptest::prelude::{Just, Strategy as _, prop, prop_assert, prop_assert_eq, proptest};
 
 use super::*;
-use crate::{Call, Fitting, PagingCosts, Profile};
+use crate::{ActivePlan, Call, PagingCosts, Profile};
 
 const GIB: u64 = 1024 * MIB;
 
@@ -46,7 +46,7 @@ fn request(batch: usize, budget: u64) -> Request {
 }
 
 #[test]
-fn the_strategy_follows_the_shortage() {
+fn the_strategy_follows_the_out_of_memory() {
     let chosen = |coupling, gibibytes| plan(&request(16, gibibytes * GIB), &model(coupling)).unwrap();
     assert_eq!(chosen(Coupling::BatchNorm, 20).strategy, Strategy::Whole);
     let split = chosen(Coupling::Counts, 6);
@@ -93,14 +93,14 @@ fn smaller_activations_do_not_shorten_the_launches() {
 
 #[test]
 fn repeated_failures_lower_the_peak_until_nothing_is_left() {
-    let mut fitting = Fitting::new(request(16, 20 * GIB), model(Coupling::BatchNorm), None).unwrap();
-    let mut peaks = vec![fitting.plan().peak_bytes];
-    while fitting.retreat(GIB, "injected").is_ok() {
-        peaks.push(fitting.plan().peak_bytes);
+    let mut active = ActivePlan::new(request(16, 20 * GIB), model(Coupling::BatchNorm), None).unwrap();
+    let mut peaks = vec![active.plan().peak_bytes];
+    while active.replan(GIB, "injected").is_ok() {
+        peaks.push(active.plan().peak_bytes);
     }
     assert_eq!(peaks[0], peaks[1], "the first failure only frees caches");
     assert!(peaks[1..].is_sorted_by(|earlier, later| earlier > later) && peaks.len() < 20, "{peaks:?}");
-    assert_eq!(fitting.plan().micro_batch, 1);
+    assert_eq!(active.plan().micro_batch, 1);
 }
 
 proptest! {

@@ -77,14 +77,14 @@ pub(super) fn run(session: &mut Session<'_>, inputs: &Inputs, mut results: Resul
 impl Session<'_> {
     /// Each has a thread of its own, and memory was set aside for each thread.
     fn at_once(&self) -> usize {
-        self.placed.fitting.plan().eval_batch.min(self.placed.feeding.threads).min(self.recipe.batch.div_ceil(2))
+        self.planned.active.plan().eval_batch.min(self.planned.feeding.threads).min(self.recipe.batch.div_ceil(2))
     }
 
     fn find(&mut self, images: &Arc<Split>) -> Result<Vec<Found>> {
         let (framing, size) = (Framing::for_evaluation(self.recipe, images), images.sample(0).size);
         // Ultralytics scores every class of a box, but predicts only the best.
         let best_class_only = self.recipe.model.family() == Family::Yolo;
-        self.placed.infer(self.observer, |backend, batch, threads| {
+        self.planned.infer(self.observer, |backend, batch, threads| {
             let mut found = Vec::new();
             for batch in Loader::evaluation(Arc::clone(images), framing.loader(batch.min(images.len()), threads, 0)) {
                 let mut batch = batch.map_err(|error| Error::Failed(error.to_string()))?;

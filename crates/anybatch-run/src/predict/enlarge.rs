@@ -85,7 +85,7 @@ impl Session<'_> {
                 layer.copy_from_slice(&held[held.len() + frame - read]);
             }
             let sample = Arc::new(Images::unlabelled(pixels, size, Clips::LAYERS, 1));
-            let large = self.placed.infer(self.observer, |backend, _, _| backend.enlarge(Arc::clone(&sample)))?;
+            let large = self.planned.infer(self.observer, |backend, _, _| backend.enlarge(Arc::clone(&sample)))?;
             write(centre, &large[0])?;
             self.advance(1)?;
         }

@@ -11,11 +11,11 @@ use anybatch_dataset::{Size, Split, counted};
 use anybatch_loader::{Appetite, Augment, Config, Fit, Loader, Pixels, Reuse};
 use anybatch_media::{FrameReader, Ids, Input, Inputs, Picture, Results, rgb_bytes};
 
+use crate::device_setup::{DeviceSetup, Work};
 use crate::folder::{self, resolved};
-use crate::placed::Placed;
-use crate::probe::Hardest;
+use crate::planned_model::PlannedModel;
+use crate::probe::WorstCase;
 use crate::recipe::{Eval, Recipe};
-use crate::site::{Site, Work};
 use crate::watch::Watch;
 use crate::{Error, Event, Observer, Placement, Result, Runtime, destination, trained};
 
@@ -137,10 +137,10 @@ impl Needs {
     }
 }
 
-/// A placed model at work on the inputs.
+/// A planned model at work on the inputs.
 struct Session<'a> {
     recipe: &'a Recipe,
-    placed: Placed,
+    planned: PlannedModel,
     out: &'a Path,
     runtime: &'a dyn Runtime,
     observer: &'a dyn Observer,
@@ -194,15 +194,15 @@ pub fn predict(job: &PredictJob, runtime: &dyn Runtime, observer: &dyn Observer)
     let batch = if enlarges { 1 } else { most_at_once };
     let recipe = Recipe { batch, group: batch, ..recipe };
     let Needs { canvas, layers, bytes_an_image, bytes } = needs;
-    let placed = Site::open(&job.placement, Work::default(), runtime, observer)?.place(
+    let planned = DeviceSetup::open(&job.placement, Work::default(), runtime, observer)?.place(
         &recipe,
-        Hardest::without_training(canvas, layers),
+        WorstCase::without_training(canvas, layers),
         |feeding, _, _| bytes + bytes_an_image * feeding.threads.min(batch.div_ceil(2)) as u64,
         |_, _, _| Reuse::default(),
     )?;
 
     folder::make(&out)?;
-    let mut session = Session { recipe: &recipe, placed, out: &out, runtime, observer, done: Cell::new(0), total };
+    let mut session = Session { recipe: &recipe, planned, out: &out, runtime, observer, done: Cell::new(0), total };
     let outcome = if enlarges {
         enlarge::run(&mut session, &inputs).map(|()| "enlarged".to_owned())
     } else {

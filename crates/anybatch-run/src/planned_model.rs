@@ -3,39 +3,39 @@
 use std::sync::Arc;
 
 use anybatch_loader::{Cache, Share};
-use anybatch_memory::Fitting;
+use anybatch_memory::ActivePlan;
 
 use crate::evaluate::{Evaluation, Tally};
 use crate::placement::Feeding;
 use crate::{Backend, Error, Event, Gradient, Images, Observer, Result};
 
-pub(crate) struct Placed {
+pub(crate) struct PlannedModel {
     pub(crate) backend: Box<dyn Backend>,
-    pub(crate) fitting: Fitting,
+    pub(crate) active: ActivePlan,
     pub(crate) feeding: Feeding,
     pub(crate) cache: Cache,
     pub(crate) share: Share,
 }
 
-impl Placed {
-    /// `retreat` says what the next try will do.
+impl PlannedModel {
+    /// `replan` says what the next try will do.
     fn persist<T>(
         &mut self,
         observer: &dyn Observer,
         work: impl Fn(&mut Self) -> Result<T>,
-        retreat: impl Fn(&mut Self, &str) -> Result<String>,
+        replan: impl Fn(&mut Self, &str) -> Result<String>,
     ) -> Result<T> {
         loop {
-            self.fitting.enforce(true);
+            self.active.enforce(true);
             let outcome = work(self);
-            self.fitting.enforce(false);
+            self.active.enforce(false);
             let Err(Error::OutOfMemory(cause)) = outcome else {
-                self.fitting.succeeded();
+                self.active.succeeded();
                 return outcome;
             };
             self.cache.close();
             self.backend.free_caches()?;
-            let next = retreat(self, &cause)?;
+            let next = replan(self, &cause)?;
             observer.on(Event::Trouble(&format!("memory ran out; {next}")));
         }
     }
@@ -48,11 +48,11 @@ impl Placed {
     ) -> Result<Gradient> {
         self.persist(
             observer,
-            |placed| placed.backend.differentiate(Arc::clone(images), loss_scale),
-            |Self { backend, fitting, .. }, cause| {
-                fitting.retreat(backend.usage()?, cause)?;
-                backend.adopt(fitting.plan())?;
-                Ok(format!("doing the same batch again: {}", fitting.plan().summary()))
+            |planned| planned.backend.differentiate(Arc::clone(images), loss_scale),
+            |Self { backend, active, .. }, cause| {
+                active.replan(backend.usage()?, cause)?;
+                backend.adopt(active.plan())?;
+                Ok(format!("doing the same batch again: {}", active.plan().summary()))
             },
         )
     }
@@ -65,10 +65,10 @@ impl Placed {
     ) -> Result<T> {
         self.persist(
             observer,
-            |Self { backend, fitting, feeding, .. }| work(backend.as_mut(), fitting.plan().eval_batch, feeding.threads),
-            |Self { fitting, .. }, cause| {
-                fitting.retreat_in_evaluation(cause)?;
-                Ok(format!("evaluating again, in batches of {}", fitting.plan().eval_batch))
+            |Self { backend, active, feeding, .. }| work(backend.as_mut(), active.plan().eval_batch, feeding.threads),
+            |Self { active, .. }, cause| {
+                active.replan_in_evaluation(cause)?;
+                Ok(format!("evaluating again, in batches of {}", active.plan().eval_batch))
             },
         )
     }

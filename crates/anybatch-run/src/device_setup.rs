@@ -2,12 +2,12 @@
 
 use anybatch_loader::{Cache, Reuse, Share};
 use anybatch_memory::pager::cache_folder;
-use anybatch_memory::{Fitting, Measurements, Request, measure_once};
+use anybatch_memory::{ActivePlan, Measurements, Request, measure_once};
 use serde::{Deserialize, Serialize};
 
-use crate::placed::Placed;
 use crate::placement::Feeding;
-use crate::probe::{Hardest, Probed};
+use crate::planned_model::PlannedModel;
+use crate::probe::{Probed, WorstCase};
 use crate::recipe::Recipe;
 use crate::shares::{Division, Offer};
 use crate::worker::exchange;
@@ -21,7 +21,7 @@ pub(crate) struct Work {
     pub(crate) eval_every: String,
 }
 
-pub(crate) struct Site<'a> {
+pub(crate) struct DeviceSetup<'a> {
     placement: &'a Placement,
     work: Work,
     pub(crate) device: DeviceInfo,
@@ -30,14 +30,14 @@ pub(crate) struct Site<'a> {
 }
 
 /// All that measurements depend on.
-fn subject(recipe: &Recipe, hardest: Hardest, device: &DeviceInfo) -> String {
+fn subject(recipe: &Recipe, worst_case: WorstCase, device: &DeviceInfo) -> String {
     let Recipe { model, backbone, precision, freeze, optimizer, loss, rcnn, eval, .. } = recipe;
     let kept = (recipe.classes.len(), recipe.ema_decay > 0.0, recipe.group < recipe.batch);
     let model = (model, backbone, precision, freeze, optimizer, loss, rcnn, eval, kept);
-    format!("{} {} {model:?} {hardest:?}", device.kind, device.software)
+    format!("{} {} {model:?} {worst_case:?}", device.kind, device.software)
 }
 
-impl<'a> Site<'a> {
+impl<'a> DeviceSetup<'a> {
     pub(crate) fn open(
         placement: &'a Placement,
         work: Work,
@@ -51,10 +51,10 @@ impl<'a> Site<'a> {
     pub(crate) fn place(
         &self,
         recipe: &Recipe,
-        hardest: Hardest,
+        worst_case: WorstCase,
         host_bytes: impl Fn(Feeding, Share, Reuse) -> u64,
         reuse_within: impl Fn(Feeding, Share, u64) -> Reuse,
-    ) -> Result<Placed> {
+    ) -> Result<PlannedModel> {
         let Self { placement, device, observer, .. } = self;
         let (budget, warning) = placement.budget(device)?;
         warning.inspect(|warning| observer.on(Event::Trouble(warning)));
@@ -72,8 +72,9 @@ impl<'a> Site<'a> {
         request.set_aside = set_aside(leanest, Share::ALL, Reuse::default());
 
         let lease = request.lease();
-        let (mut probed, cache) = (Probed { backend: backend.as_mut(), hardest }, cache_folder().join("measurements"));
-        let mut measured = measure_once(&mut probed, &request, &cache, &subject(recipe, hardest, device))?;
+        let (mut probed, cache) =
+            (Probed { backend: backend.as_mut(), worst_case }, cache_folder().join("measurements"));
+        let mut measured = measure_once(&mut probed, &request, &cache, &subject(recipe, worst_case, device))?;
         if placement.memory == Budget::Squeezed {
             let whole = anybatch_memory::plan(&request, &measured)?.whole_peak_bytes;
             request.budget = budget.min(whole.midpoint(request.smallest_budget(&measured)));
@@ -94,9 +95,9 @@ impl<'a> Site<'a> {
             .share_out(&request_for(share), &measured, |feeding| set_aside(feeding, share, Reuse::default()))?;
         let reuse = reuse_within(feeding, share, Placement::room_for_images(&request, &measured)?);
         request.set_aside = set_aside(feeding, share, reuse);
-        let fitting = Fitting::new(request, measured, lease)?;
-        backend.adopt(fitting.plan())?;
-        Ok(Placed { backend, fitting, feeding, cache: Cache::new(reuse), share })
+        let active = ActivePlan::new(request, measured, lease)?;
+        backend.adopt(active.plan())?;
+        Ok(PlannedModel { backend, active, feeding, cache: Cache::new(reuse), share })
     }
 
     fn tell_of_weights(&self, recipe: &Recipe, Loaded { fresh, mut notes }: Loaded) {

@@ -11,7 +11,7 @@ const RETREAT_TO: f64 = 0.7;
 /// Tensors are refused this far below the budget. The rest of [`SAFETY`] is theirs, if a plan was too hopeful.
 const REFUSAL_MARGIN: u64 = SAFETY / 3;
 
-pub struct Fitting {
+pub struct ActivePlan {
     /// Its budget is what plans are made for, which retreats lower.
     request: Request,
     measured: Measurements,
@@ -30,12 +30,12 @@ impl Request {
     }
 }
 
-impl Fitting {
+impl ActivePlan {
     pub fn new(request: Request, measured: Measurements, lease: Option<Lease>) -> Result<Self> {
         let plan = plan(&request, &measured)?;
-        let fitting = Self { budget: request.budget, request, measured, plan, lease, failures_in_a_row: 0 };
-        fitting.enforce(false);
-        Ok(fitting)
+        let active = Self { budget: request.budget, request, measured, plan, lease, failures_in_a_row: 0 };
+        active.enforce(false);
+        Ok(active)
     }
 
     pub fn plan(&self) -> &Plan {
@@ -100,7 +100,7 @@ impl Fitting {
 
     /// After a step ran out of memory: frees caches the first time, and then plans for less and less.
     /// `usage` is what is in use now, with the step undone.
-    pub fn retreat(&mut self, usage: u64, cause: &str) -> Result<()> {
+    pub fn replan(&mut self, usage: u64, cause: &str) -> Result<()> {
         self.note_failure();
         if self.failures_in_a_row == 1 {
             return Ok(());
@@ -120,7 +120,7 @@ impl Fitting {
     }
 
     /// The same after evaluation ran out.
-    pub fn retreat_in_evaluation(&mut self, cause: &str) -> Result<()> {
+    pub fn replan_in_evaluation(&mut self, cause: &str) -> Result<()> {
         self.note_failure();
         if self.failures_in_a_row == 1 {
             return Ok(());

@@ -76,7 +76,7 @@ def _name_of_attempt(store: Store, rank: int, count: int) -> str:
     return own
 
 
-class Peers:
+class Communicator:
     """Every rank must call each method, in the same order. It has its own groups, apart from a user's."""
 
     def __init__(self, device: Device, store: str | None = None) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 Result = TypeVar("Result")
 # From a subject, this rank's sum and whether that is blank, to the sum over all ranks that hold the group.
-Abroad = Callable[[str, Tensor, bool], Tensor | None]
+AllReduce = Callable[[str, Tensor, bool], Tensor | None]
 # Stands for the turn of a micro-batch that has left.
 _GONE = threading.Semaphore(0)
 
@@ -27,9 +27,9 @@ class _Abandoned(BaseException):
 class _Table:
     """Only the micro-batch whose turn it is runs, so nothing here needs a lock, and sums have a fixed order."""
 
-    def __init__(self, size: int, on_turn: Callable[[], None], abroad: Abroad | None) -> None:
+    def __init__(self, size: int, on_turn: Callable[[], None], all_reduce: AllReduce | None) -> None:
         self.turns = [threading.Semaphore(0) for _ in range(size)]
-        self.on_turn, self.abroad = on_turn, abroad
+        self.on_turn, self.all_reduce = on_turn, all_reduce
         # The meeting under way: what it is about, the sum so far, and whether all that was brought is blank.
         self.subject = ""
         self.partial: Tensor | None = None
@@ -39,7 +39,7 @@ class _Table:
         self.failure: BaseException | None = None
 
 
-class Seat:
+class Participant:
     """One micro-batch's place in the order of turns."""
 
     def __init__(self, table: _Table, index: int) -> None:
@@ -59,8 +59,8 @@ class Seat:
             table.partial = table.partial + value
             table.is_blank &= is_blank
         if self.index == len(table.turns) - 1:
-            if table.abroad and table.partial is not None:
-                table.total = table.abroad(subject, table.partial, table.is_blank)
+            if table.all_reduce and table.partial is not None:
+                table.total = table.all_reduce(subject, table.partial, table.is_blank)
             else:
                 table.total = None if table.is_blank else table.partial
         self._pass_turn()
@@ -76,7 +76,7 @@ class Seat:
             raise _Abandoned
         self._table.on_turn()
 
-    def run(self, work: Callable[[Seat], Result]) -> Result | None:
+    def run(self, work: Callable[[Participant], Result]) -> Result | None:
         """Takes part until `work` is done. After a failure the others unwind one at a time, in their turns."""
         try:
             self._await_turn()
@@ -100,22 +100,25 @@ class Seat:
             present[0].release()
 
 
-class Crew:
+class MicroBatchThreads:
     """The threads that micro-batches run on. They persist, because kernel libraries keep caches and pools a thread."""
 
     def __init__(self) -> None:
         self._threads: list[ThreadPoolExecutor] = []
 
     def run(
-        self, works: Sequence[Callable[[Seat], Result]], on_turn: Callable[[], None], abroad: Abroad | None
+        self,
+        works: Sequence[Callable[[Participant], Result]],
+        on_turn: Callable[[], None],
+        all_reduce: AllReduce | None,
     ) -> list[Result]:
         """Runs the micro-batches in turns. The first failure, or an interrupt, stops them all and is raised here."""
         self._threads += [ThreadPoolExecutor(1, "anybatch-step") for _ in works[len(self._threads) :]]
-        table = _Table(len(works), on_turn, abroad)
+        table = _Table(len(works), on_turn, all_reduce)
         running: list[Future[Result | None]] = []
         try:
             for index, work in enumerate(works):
-                running.append(self._threads[index].submit(Seat(table, index).run, work))
+                running.append(self._threads[index].submit(Participant(table, index).run, work))
         except BaseException as error:
             table.failure = error
         table.turns[0].release()

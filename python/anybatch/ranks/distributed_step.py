@@ -12,22 +12,22 @@ from typing import NamedTuple
 import torch
 from torch import distributed as dist
 
-from .._engine import RunError, shortage
+from .._engine import RunError, out_of_memory
 from ..step import private
 from ..step.gradients import Gradients
-from ..step.meeting import DivergedError
+from ..step.micro_batches import DivergedError
 from ..step.runner import Layout, Loss, Part, Runner, Values, release_graph
 from ..step.statistics import Statistics
 from .buckets import Buckets
-from .peers import Peers, talking
-from .team import Team
+from .communicator import Communicator, talking
+from .sync_group import SyncGroup
 
 # A BatchNorm's meeting has three values a channel. Counts and narrow layers fit in the least.
 _VALUES_A_CHANNEL, _LEAST_VALUES = 3, 64
 _TIMED_MEETINGS = 15
 
 
-class AgainError(Exception):
+class RetryError(Exception):
     """Another rank ran out of memory. Nothing has changed here, and the step must be taken again."""
 
 
@@ -44,42 +44,44 @@ def past_retrying() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if (cause := shortage(error)) is None:
+        if (cause := out_of_memory(error)) is None:
             raise
         raise RunError(f"memory ran out after the workers had finished a step ({cause}); raise --memory") from error
 
 
-class Joint:
+class DistributedStep:
     """Ranks go through one sequence whatever befalls them: meetings, leaving, buckets, outcomes, statistics."""
 
-    def __init__(self, peers: Peers, runner: Runner) -> None:
-        self._peers, self._runner = peers, runner
-        self._buckets = Buckets(peers, [each for each in runner.model.parameters() if each.requires_grad])
+    def __init__(self, communicator: Communicator, runner: Runner) -> None:
+        self._communicator, self._runner = communicator, runner
+        self._buckets = Buckets(communicator, [each for each in runner.model.parameters() if each.requires_grad])
         self._norms = [layer for layer in runner.model.modules() if isinstance(layer, private.BatchNorm)]
-        self._teams: dict[tuple[int, ...], Team] = {}
+        self._sync_groups: dict[tuple[int, ...], SyncGroup] = {}
         self._parts: list[Part] = []
-        self._joined: list[Team] = []
+        self._joined: list[SyncGroup] = []
         self._share = 0.0
 
-    def _team_of(self, ranks: tuple[int, ...]) -> Team:
-        if ranks not in self._teams:
+    def _sync_group_of(self, ranks: tuple[int, ...]) -> SyncGroup:
+        if ranks not in self._sync_groups:
             values = max([_LEAST_VALUES, *(_VALUES_A_CHANNEL * norm.num_features for norm in self._norms)])
-            self._teams[ranks] = Team(self._peers.group_of(ranks), len(ranks), values, self._peers.device)
-        return self._teams[ranks]
+            self._sync_groups[ranks] = SyncGroup(
+                self._communicator.group_of(ranks), len(ranks), values, self._communicator.device
+            )
+        return self._sync_groups[ranks]
 
     def divide(self, shares: Sequence[int], group: int) -> bool:
         """Each rank has the next `shares[rank]` images. Returns whether a group of this one's has images elsewhere."""
         spans, batch = list(pairwise(accumulate(shares, initial=0))), sum(shares)
-        own_start, own_stop = spans[self._peers.rank]
+        own_start, own_stop = spans[self._communicator.rank]
         self._parts, self._joined, self._share = [], [], (own_stop - own_start) / batch
         for first in range(0, batch, group):
             end = min(first + group, batch)
             ranks = tuple(rank for rank, (start, stop) in enumerate(spans) if max(start, first) < min(stop, end))
-            team = self._team_of(ranks) if len(ranks) > 1 else None
-            if self._peers.rank in ranks:
+            sync_group = self._sync_group_of(ranks) if len(ranks) > 1 else None
+            if self._communicator.rank in ranks:
                 start, stop = max(first, own_start) - own_start, min(end, own_stop) - own_start
-                self._parts.append(Part(start, stop, (end - first) / batch, team.sum if team else None))
-                self._joined += [team] if team else []
+                self._parts.append(Part(start, stop, (end - first) / batch, sync_group.sum if sync_group else None))
+                self._joined += [sync_group] if sync_group else []
         return bool(self._joined)
 
     def backward(self, loss: Loss, layout: Layout, gradients: Gradients, scale: float = 1.0) -> Values:
@@ -90,14 +92,14 @@ class Joint:
         try:
             totals = self._runner.run(loss, self._parts, layout, gradients, scale, statistics, last)
         except Exception as error:
-            if shortage(error) is None and not isinstance(error, DivergedError):
+            if out_of_memory(error) is None and not isinstance(error, DivergedError):
                 raise
             # Concluding needs a little memory.
             release_graph(error)
             failure = error
         try:
             with past_retrying():
-                outcomes = self._peers.exchange(self._conclude(totals, failure))
+                outcomes = self._communicator.exchange(self._conclude(totals, failure))
                 if not any(each.again or each.divergence for each in outcomes):
                     return self._adopt(outcomes, statistics)
             gradients.take()
@@ -106,14 +108,14 @@ class Joint:
                 raise failure
             # A rank that gives up leaves the others' meetings out of step, which is no fault of the model.
             if any(each.again for each in outcomes):
-                raise AgainError
+                raise RetryError
             raise DivergedError(next(each.divergence for each in outcomes if each.divergence))
         finally:
             # Its traceback holds this frame, and with it the graph.
             del failure
 
     def _conclude(self, totals: Values, failure: Exception | None) -> _Outcome:
-        agreed = [team.leave() for team in self._joined]
+        agreed = [sync_group.leave() for sync_group in self._joined]
         divergence = None if all(agreed) else "the ranks reached different BatchNorm layers, or gave different terms"
         is_summed, has_diverged = self._buckets.finish(), isinstance(failure, DivergedError)
         return _Outcome(
@@ -128,7 +130,7 @@ class Joint:
         if buffers := statistics.buffers:
             weighted = torch.cat([buffer.flatten() for buffer in buffers]).double() * self._share
             with talking():
-                dist.all_reduce(weighted, group=self._peers.everyone)
+                dist.all_reduce(weighted, group=self._communicator.everyone)
             for buffer, mean in zip(buffers, weighted.split([each.numel() for each in buffers]), strict=True):
                 buffer.copy_((mean if buffer.is_floating_point() else mean.round()).view_as(buffer))
         like = next(self._runner.model.parameters())
@@ -139,7 +141,7 @@ class Joint:
 
     def seconds(self) -> tuple[float, float]:
         """What this rank's meetings take a step, and what summing the gradient takes."""
-        value = torch.zeros(1, device=self._peers.device)
+        value = torch.zeros(1, device=self._communicator.device)
 
         def median(work: Callable[[], object], times: int) -> float:
             seconds = []
@@ -151,5 +153,5 @@ class Joint:
                 seconds.append(time.perf_counter() - started)
             return sorted(seconds)[times // 2]
 
-        meeting = sum(median(partial(team.sum, "timing", value), _TIMED_MEETINGS) for team in self._joined)
+        meeting = sum(median(partial(sync_group.sum, "timing", value), _TIMED_MEETINGS) for sync_group in self._joined)
         return meeting * (2 * sum(norm.training for norm in self._norms) + 1), median(self._buckets.finish, 3)

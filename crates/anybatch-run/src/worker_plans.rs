@@ -3,7 +3,7 @@
 use anybatch_memory::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::placed::Placed;
+use crate::planned_model::PlannedModel;
 use crate::recipe::Recipe;
 use crate::worker::exchange;
 use crate::{Link, Result, duration};
@@ -12,7 +12,7 @@ use crate::{Link, Result, duration};
 const NOTABLE_MEETINGS: f64 = 0.1;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Member {
+pub(crate) struct WorkerPlan {
     device: String,
     images: usize,
     method: String,
@@ -26,25 +26,25 @@ pub(crate) struct Member {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Crew {
-    pub(crate) members: Vec<Member>,
+pub(crate) struct WorkerPlans {
+    pub(crate) members: Vec<WorkerPlan>,
     gradient_seconds: f64,
     batch: usize,
 }
 
-impl Crew {
+impl WorkerPlans {
     /// Every worker must call it.
-    pub(crate) fn assemble(device: &str, recipe: &Recipe, placed: &mut Placed) -> Result<Self> {
-        let Placed { backend, fitting, share, .. } = placed;
-        let alone = fitting.what_if(|own, _| (own.batch, own.group, own.shared) = (recipe.batch, recipe.group, false));
-        let (plan, images) = (fitting.plan(), share.of(recipe.batch, recipe.batch).len());
+    pub(crate) fn assemble(device: &str, recipe: &Recipe, planned: &mut PlannedModel) -> Result<Self> {
+        let PlannedModel { backend, active, share, .. } = planned;
+        let alone = active.what_if(|own, _| (own.batch, own.group, own.shared) = (recipe.batch, recipe.group, false));
+        let (plan, images) = (active.plan(), share.of(recipe.batch, recipe.batch).len());
         let Link { meetings, gradient } = backend.measure_link()?;
-        let own = Member {
+        let own = WorkerPlan {
             device: device.to_owned(),
             images,
             method: plan.summary(),
             peak_bytes: plan.peak_bytes,
-            budget_bytes: fitting.budget(),
+            budget_bytes: active.budget(),
             step_seconds: if images > 0 { plan.step_seconds } else { 0.0 },
             meeting_seconds: meetings,
             alone_seconds: alone.ok().map(|plan| plan.step_seconds),
@@ -63,7 +63,7 @@ impl Crew {
 
     pub(crate) fn lines(&self) -> impl Iterator<Item = (&'static str, String)> {
         self.members.iter().enumerate().map(|(rank, member)| {
-            let Member { device, images, method, peak_bytes, budget_bytes, .. } = member;
+            let WorkerPlan { device, images, method, peak_bytes, budget_bytes, .. } = member;
             let work = match images {
                 0 => "no images".to_owned(),
                 1 => format!("1 image, {method}"),
@@ -93,7 +93,7 @@ mod tests {
     #[test]
     fn advice_comes_only_when_meetings_cost_much() {
         let advice = |meeting_seconds| {
-            let member = Member {
+            let member = WorkerPlan {
                 device: String::new(),
                 images: 8,
                 method: String::new(),
@@ -103,7 +103,7 @@ mod tests {
                 meeting_seconds,
                 alone_seconds: Some(2.0),
             };
-            Crew { members: vec![member; 2], gradient_seconds: 0.0, batch: 16 }.advice()
+            WorkerPlans { members: vec![member; 2], gradient_seconds: 0.0, batch: 16 }.advice()
         };
         assert_eq!((advice(0.05), advice(0.0)), (None, None));
         assert!(advice(0.25).unwrap().starts_with("meetings between the workers take 20% of the step; --group 8"));

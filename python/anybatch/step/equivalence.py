@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from .._engine import PagerSettings, shortage
+from .._engine import PagerSettings, out_of_memory
 from . import private
 from .gradients import Gradients
-from .meeting import DivergedError
+from .micro_batches import DivergedError
 from .paging import Paging
 from .precision import tf32
 from .runner import Layout, Runner
@@ -77,7 +77,7 @@ class _Result(NamedTuple):
     gradients: dict[Tensor, Tensor]
 
 
-class Trial:
+class EquivalenceCheck:
     def __init__(
         self, runner: Runner, terms_of: Callable[[Sequence[int]], Terms], settings: PagerSettings, meets: bool
     ) -> None:
@@ -141,7 +141,7 @@ class Trial:
         try:
             return self._run(images, len(images))
         except RuntimeError as error:
-            if shortage(error) is not None or not torch.is_autocast_enabled(self._runner.device.torch.type):
+            if out_of_memory(error) is not None or not torch.is_autocast_enabled(self._runner.device.torch.type):
                 raise
         self._keeps_autocast = True
         return self._run(images, len(images))

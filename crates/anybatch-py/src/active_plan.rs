@@ -3,12 +3,12 @@
 use std::path::PathBuf;
 
 use anybatch_memory::pager::{Backing, Limits, check_folder};
-use anybatch_memory::{Bytes, Error, Fitting, Gauge, Phase, Probe, Profile, Request, Result, Workload, measure};
+use anybatch_memory::{ActivePlan, Bytes, Error, Gauge, Phase, Probe, Profile, Request, Result, Workload, measure};
 use anybatch_run::{Budget, Placement, Worker};
 use pyo3::prelude::*;
 
 use crate::backend::describe;
-use crate::errors::{in_python, shortage, to_python};
+use crate::errors::{in_python, out_of_memory, to_python};
 use crate::pager::{PagerSettings, gauge};
 use crate::plan::{Findings, PyPlan};
 
@@ -100,16 +100,16 @@ fn in_keywords(error: Error) -> PyErr {
     })
 }
 
-#[pyclass(name = "Fitting", module = "anybatch._engine")]
-pub(crate) struct PyFitting {
-    fitting: Fitting,
+#[pyclass(name = "ActivePlan", module = "anybatch._engine")]
+pub(crate) struct PyActivePlan {
+    active: ActivePlan,
     gauge: Box<dyn Gauge>,
     /// A GPU that the user gave a budget for.
     capped: Option<Py<PyAny>>,
 }
 
 #[pymethods]
-impl PyFitting {
+impl PyActivePlan {
     /// `probe` takes a number of images and a `PagerSettings`, and returns `Findings`.
     #[new]
     fn new(
@@ -131,49 +131,49 @@ impl PyFitting {
             let (mut gauge, lease, backing) = (gauge(gpu)?, request.lease(), request.backing.clone());
             let mut model = UserModel { probe, device: device.as_unbound(), gauge: gauge.as_mut(), backing };
             let measured = measure(&mut model, &request)?;
-            let fitting = Fitting::new(request, measured, lease)?;
-            if fitting.plan().filed_bytes > 0 {
-                check_folder(&fitting.request().backing.folder, fitting.plan().file_bytes)?;
+            let active = ActivePlan::new(request, measured, lease)?;
+            if active.plan().filed_bytes > 0 {
+                check_folder(&active.request().backing.folder, active.plan().file_bytes)?;
             }
-            Ok(Self { fitting, gauge, capped })
+            Ok(Self { active, gauge, capped })
         };
         fit().map_err(in_keywords)
     }
 
     #[getter]
     fn plan(&self) -> PyPlan {
-        PyPlan { plan: self.fitting.plan().clone(), backing: self.fitting.request().backing.clone() }
+        PyPlan { plan: self.active.plan().clone(), backing: self.active.request().backing.clone() }
     }
 
     /// A pager that runs this many images at once within the budget, if one can.
     fn pager_for(&self, images: usize) -> Option<PagerSettings> {
-        let (request, measured) = (self.fitting.request(), self.fitting.measured());
+        let (request, measured) = (self.active.request(), self.active.measured());
         let limits = Limits { ceiling: request.ceiling(), reserve: measured.train.surge_of(images) };
         let fits = measured.fixed + request.set_aside + measured.train.working_of(images) <= limits.ceiling;
         fits.then(|| PagerSettings { limits, backing: request.backing.clone(), metered: false })
     }
 
     fn enforce(&self, py: Python<'_>, enforced: bool) -> PyResult<()> {
-        self.fitting.enforce(enforced);
-        let budget = enforced.then(|| self.fitting.budget());
+        self.active.enforce(enforced);
+        let budget = enforced.then(|| self.active.budget());
         self.capped.iter().try_for_each(|gpu| gpu.call_method1(py, "cap", (budget,)).map(drop))
     }
 
     fn succeeded(&mut self) {
-        self.fitting.succeeded();
+        self.active.succeeded();
     }
 
     fn forbid_cutting(&mut self, why: String) -> PyResult<()> {
-        self.fitting.forbid_cutting(why).map_err(in_keywords)
+        self.active.forbid_cutting(why).map_err(in_keywords)
     }
 
-    fn retreat(&mut self, cause: &str) -> PyResult<()> {
-        self.gauge.usage().and_then(|usage| self.fitting.retreat(usage, cause)).map_err(in_keywords)
+    fn replan(&mut self, cause: &str) -> PyResult<()> {
+        self.gauge.usage().and_then(|usage| self.active.replan(usage, cause)).map_err(in_keywords)
     }
 }
 
 /// What `error` says, if it says that an allocation failed.
-#[pyfunction(name = "shortage")]
-pub(crate) fn py_shortage(error: &Bound<'_, PyAny>) -> Option<String> {
-    shortage(error)
+#[pyfunction(name = "out_of_memory")]
+pub(crate) fn py_out_of_memory(error: &Bound<'_, PyAny>) -> Option<String> {
+    out_of_memory(error)
 }

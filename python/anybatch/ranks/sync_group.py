@@ -15,7 +15,7 @@ from torch import Tensor
 from torch import distributed as dist
 
 from ..step import private
-from .peers import talking
+from .communicator import talking
 
 # A frame begins with the ranks that brought a value, those that have left, and a tag of the subject with its square.
 _BROUGHT, _LEFT, _HEADER = 0, 1, 4
@@ -30,7 +30,7 @@ def _header(subject: str, first_value: int, brought: bool, device: torch.device)
     return torch.tensor([brought, 0, tag, tag**2], dtype=torch.float64, device=device)
 
 
-class Team:
+class SyncGroup:
     def __init__(self, group: Any, size: int, values_a_frame: int, device: torch.device) -> None:
         self._group, self._size = group, size
         self._frame = torch.zeros(_HEADER + values_a_frame, dtype=torch.float64, device=device)
@@ -41,7 +41,7 @@ class Team:
             dist.all_reduce(self._frame, group=self._group)
 
     def sum(self, subject: str, value: Tensor, is_blank: bool = False) -> Tensor | None:
-        """Over the team. A blank `value` gives only the shape, and if all are blank the sum is `None`."""
+        """Over the sync_group. A blank `value` gives only the shape, and if all are blank the sum is `None`."""
         total = value.flatten().to(torch.float64, copy=True)
         heard, payload = self._frame[:_HEADER], self._frame[_HEADER:]
         for first in range(0, len(total), len(payload)):
