@@ -1,16 +1,27 @@
 """Run by `test_ranks.py` on three ranks under torchrun. Each is compared with plain PyTorch on the whole batch."""
 
+import contextlib
 import copy
 import json
 import os
 import sys
 import traceback
 import warnings
+from functools import cache, partial
 from pathlib import Path
+from unittest import mock
 
 import anybatch
+import cuda_kernels
 import pytest
 import torch
+from anybatch.ranks.buckets import Buckets
+from anybatch.ranks.communicator import Communicator
+from anybatch.ranks.sync_group import SyncGroup
+from anybatch.step.batch_norm import SyncBatchNormMode
+from anybatch.step.device import device_of
+from anybatch.step.micro_batches import MicroBatchThreads
+from anybatch.step.statistics import Statistics
 from support import assert_same_step, randn
 from torch import distributed as dist
 from torch import nn
@@ -38,6 +49,7 @@ class Net(nn.Module):
 def loss_fn(model, images, marks):
     """Only images with a mark reach `rare`, and the two counts are not in proportion."""
     features = model(images)
+    assert features.isfinite().all(), "a rank that has left must not give the others NaN"
     marked = model.rare(features[marks > 0]).square().sum() if marks.any() else features.sum() * 0
     return {
         "all": anybatch.Mean(model.head(features).square().sum(), len(images)),
@@ -103,7 +115,7 @@ def a_strategy_each():
     assert check([3, 2, 2], strategy=strategy, micro_batch=1 if RANK == 0 else None).plan.strategy == strategy
 
 
-def counts_meet_without_batch_norm():
+def counts_are_summed_without_batch_norm():
     check([3, 2, 2], norms=False, micro_batch=[1, None, 1][RANK])
 
 
@@ -167,6 +179,116 @@ def buckets_leave_during_backward():
     assert events.index("first layer") >= 3
 
 
+def the_fused_kernels():
+    with cuda_kernels.fused():
+        a_strategy_each()
+        one_rank_runs_out_of_memory()
+        ranks_that_take_other_paths_are_refused()
+
+
+@cache
+def communicator():
+    return Communicator(device_of(torch.device(DEVICE)))
+
+
+def sync_group_of(ranks, message_bytes=512):
+    group = communicator().group_of(ranks)
+    return RANK in ranks and SyncGroup(group, ranks.index(RANK), len(ranks), message_bytes, torch.device(DEVICE))
+
+
+def synchronised(norm, inputs, grads, sync_group, around=contextlib.nullcontext):
+    """One layer's forward and backward. A micro-batch whose gradient is `None` ignores the layer."""
+    statistics, device = Statistics(norm), torch.device(DEVICE)
+
+    def run(x, grad, participant):
+        with SyncBatchNormMode(participant, statistics, device).active() as norms, around():
+            output = norm(x)
+        roots = [(norms.link, torch.empty(0, device=device)), *([] if grad is None else [(output, grad)])]
+        with torch.autograd.set_multithreading_enabled(False), around():
+            torch.autograd.backward(*zip(*roots, strict=True))
+        return output
+
+    outputs = MicroBatchThreads().run(
+        [partial(run, *each) for each in zip(inputs, grads, strict=True)], int, sync_group
+    )
+    assert sync_group.leave()
+    return outputs
+
+
+def ranks_with_few_values_or_no_gradient():
+    """Each case has the ranks' micro-batch sizes, and the ranks that ignore the layer."""
+    cases = [([[0], [2, 0, 1], [1]], ()), ([[1], [1], [0, 0]], ()), ([[0], [0], [0]], ()), ([[2], [1, 2], [3]], (0, 1))]
+    # The smaller frame cuts each message in several.
+    for kernels, message_bytes in ((contextlib.nullcontext, 512), (cuda_kernels.fused, 512), (cuda_kernels.fused, 24)):
+        for sizes, ignoring in cases:
+            shares = [sum(each) for each in sizes]
+            norm, reference = (nn.BatchNorm1d(4, eps=0.1).double().to(DEVICE) for _ in range(2))
+            x, grad = (randn(sum(shares), 4, seed=seed).to(DEVICE) for seed in range(2))
+            for rank in ignoring:
+                grad.split(shares)[rank].zero_()
+            (wanted := reference(x.requires_grad_())).backward(grad)
+            inputs = [each.detach().requires_grad_() for each in x.split(shares)[RANK].split(sizes[RANK])]
+            grads = [None if RANK in ignoring else each for each in grad.split(shares)[RANK].split(sizes[RANK])]
+            with kernels():
+                outputs = synchronised(norm, inputs, grads, sync_group_of((0, 1, 2), message_bytes))
+            close = partial(torch.testing.assert_close, rtol=1e-9, atol=1e-12)
+            close(torch.cat(outputs), wanted.split(shares)[RANK])
+            close(torch.cat([each.grad for each in inputs]), x.grad.split(shares)[RANK])
+            close(dict(norm.named_buffers()), dict(reference.named_buffers()))
+
+
+def two_ranks_add_few_operations():
+    if not (sync_group := sync_group_of((0, 1))):
+        return
+    norm, x = nn.BatchNorm2d(4).to(DEVICE), randn(2, 4, 5, 3).float().to(DEVICE).requires_grad_()
+    grad, plain, found = torch.ones_like(x), [], []
+    # The first round makes the cached views and constants. Modes cannot see collectives, so a mock counts them.
+    for operations in ([], found):
+        with cuda_kernels.fused(), mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as sent:
+            synchronised(norm, [x], [grad], sync_group, partial(cuda_kernels.recording, operations))
+    with cuda_kernels.recording(plain):
+        norm(x).backward(grad)
+    # One for each direction, and one to leave.
+    assert sent.call_count == 3
+    print(f"two ranks: {len(found) + 2} operations, and {len(plain)} in plain BatchNorm")
+    assert len(found) + 2 - len(plain) <= 12, found
+    assert not cuda_kernels.HOST_SYNCS & set(found)
+
+
+def subjects_in_another_order_are_noticed():
+    sync_group, value = sync_group_of((0, 1, 2)), torch.ones(1, device=DEVICE)
+    for subjects, agreed in (("ba" if RANK else "ab", False), ("ab", True)):
+        assert [sync_group.sum(subject, value).item() for subject in subjects] == [3, 3]
+        assert sync_group.leave() == agreed
+
+
+def messages_take_one_collective_unless_long():
+    exchange = communicator().exchange
+    for lengths, collectives in (([0, 200, 3000], 1), ([4088] * 3, 1), ([1, 4089, 0], 2), ([70000, 5, 9000], 2)):
+        messages = [bytes((at * 7 + length) % 256 for at in range(length)) for length in lengths]
+        with mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as sent:
+            assert exchange(messages[RANK]) == messages
+        assert sent.call_count == collectives
+    with mock.patch.object(dist, "all_gather_object", side_effect=AssertionError):
+        check([3, 1, 2])
+
+
+def channels_last_parameters():
+    for converted in ((0, 1, 2), (1,)):
+        check(
+            [3, 1, 2],
+            prepare=lambda model, ranks=converted: RANK in ranks and model.to(memory_format=torch.channels_last),
+        )
+    weight = nn.Parameter(torch.zeros(2, 3, 4, 5, device=DEVICE).contiguous(memory_format=torch.channels_last))
+    weight.grad, buckets = torch.ones_like(weight), Buckets(communicator(), [weight])
+    buckets.follow_strides()
+    with mock.patch.object(torch, "_foreach_copy_", wraps=torch._foreach_copy_) as copied:
+        assert buckets.finish()
+        buckets.deliver(buckets.used())
+    # CUDA's one-launch copy needs equal strides.
+    assert [[each[0].stride() for each in call.args] for call in copied.call_args_list] == [[weight.stride()] * 2] * 2
+
+
 def the_loader_shares_its_batches():
     options = {"batch": 4, "imgsz": "64x64"}
     own, whole = (anybatch.Loader(sys.argv[1], **options, **more) for more in ({}, {"rank": 0, "world_size": 1}))
@@ -180,12 +302,18 @@ SCENARIOS = [
     groups_that_straddle_ranks,
     whole_groups,
     a_strategy_each,
-    counts_meet_without_batch_norm,
+    counts_are_summed_without_batch_norm,
     one_rank_runs_out_of_memory,
     a_plain_loss_needs_whole_groups,
     ranks_that_take_other_paths_are_refused,
     a_collective_in_the_loss_is_refused,
     buckets_leave_during_backward,
+    the_fused_kernels,
+    ranks_with_few_values_or_no_gradient,
+    two_ranks_add_few_operations,
+    subjects_in_another_order_are_noticed,
+    messages_take_one_collective_unless_long,
+    channels_last_parameters,
     the_loader_shares_its_batches,
 ]
 

@@ -59,8 +59,21 @@ def test_batch_norm_kernels():
     torch.testing.assert_close((variance, mean), torch.var_mean(x, (0, 2, 3), correction=0))
     weight, bias = (each.requires_grad_() for each in randn(2, 3))
     F.batch_norm(x, None, None, weight, bias, training=True, eps=0.1).backward(grad)
-    sums = private.channel_gradients(grad, x, weight, mean, (variance + 0.1).rsqrt())
-    torch.testing.assert_close(sums, torch.stack([weight.grad, bias.grad]))
+    sums = private.channel_gradients(grad, x, weight, mean, variance, 0.1)
+    torch.testing.assert_close(sums, (weight.grad, bias.grad))
+
+
+def test_fused_batch_norm_kernels_take_their_arguments_in_this_order():
+    wanted = {
+        private.fused_moments: "input eps",
+        private.fused_merge: "input mean invstd running_mean running_var momentum eps counts",
+        private.fused_normalise: "input weight bias mean invstd eps",
+        private.fused_gradient_sums: "grad_out input mean invstd weight input_g weight_g bias_g",
+        private.fused_input_gradient: "grad_out input mean invstd weight sum_dy sum_dy_xmu count",
+    }
+    for kernel, names in wanted.items():
+        operation = getattr(torch.ops.aten, kernel.__name__).default
+        assert [private.position_of(operation, name) for name in names.split()] == list(range(len(names.split())))
 
 
 def test_operations_on_many_tensors():

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -13,6 +14,8 @@ import anybatch
 import pytest
 import torch
 from anybatch.models.ssd import Ssd
+from anybatch.ranks import communicator
+from anybatch.step.device import Device
 from safetensors.torch import load_file
 from support import ROOT, command, python, relative_error, write_clips, write_scenes
 
@@ -69,7 +72,18 @@ def test_workers_give_the_losses_weights_and_scores_of_one(tmp_path, family, wor
 def test_step_and_loader_under_torchrun(scenes, tmp_path):
     done = python(*TORCHRUN, "--nproc-per-node=3", ROOT / "tests" / "ranks_scenarios.py", scenes, tmp_path)
     assert done.status == 0, done.err
-    assert [len(json.loads((tmp_path / f"{rank}.json").read_text())) for rank in range(3)] == [12] * 3
+    assert [len(json.loads((tmp_path / f"{rank}.json").read_text())) for rank in range(3)] == [18] * 3
+
+
+@pytest.mark.parametrize(("hangs", "fault"), [(True, "did not finish in 0.5 seconds"), (False, "gave 1 for 2")])
+def test_a_broken_link_between_gpus_names_the_remedy(monkeypatch, hangs, fault):
+    released, one = threading.Event(), torch.ones(1)
+    monkeypatch.setattr(communicator, "_CONNECT_SECONDS", 0.5 if hangs else 60)
+    monkeypatch.setattr(torch, "ones", lambda *_, **__: one)
+    monkeypatch.setattr(torch.distributed, "all_reduce", lambda *_, **__: hangs and released.wait(60))
+    with pytest.raises(anybatch.RunError, match=f"{fault}.*NCCL_P2P_DISABLE=1"):
+        communicator._check_connection(None, 2, Device(torch.device("cuda")))
+    released.set()
 
 
 DDP = """
@@ -151,7 +165,7 @@ def test_a_death_ends_every_process(scenes, tmp_path, victim):
         assert not any(map(is_alive, workers))
 
 
-def test_an_error_that_all_workers_meet_is_shown_once(tmp_path):
+def test_an_error_that_all_workers_have_is_shown_once(tmp_path):
     with pytest.raises(anybatch.RefusedError, match="missing-path"):
         anybatch.train(tmp_path / "absent", devices=["cpu:0", "cpu:1"])
     done = command("train", tmp_path / "absent", "--devices", "cpu:0", "cpu:1")

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import json
+import operator
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import partial
+from functools import partial, reduce
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 from torch import distributed as dist
 
 from .._engine import RunError, out_of_memory
@@ -18,29 +21,31 @@ from ..step.gradients import Gradients
 from ..step.micro_batches import DivergedError
 from ..step.runner import Layout, Loss, Part, Runner, Values, release_graph
 from ..step.statistics import Statistics
-from .buckets import Buckets
-from .communicator import Communicator, talking
+from .buckets import Buckets, Flat
+from .communicator import Communicator, communicating
 from .sync_group import SyncGroup
 
-# A BatchNorm's meeting has three values a channel. Counts and narrow layers fit in the least.
-_VALUES_A_CHANNEL, _LEAST_VALUES = 3, 64
-_TIMED_MEETINGS = 15
+# A BatchNorm sends two values per channel, and a count. The loss's counts fit in the least size.
+_VALUES_PER_CHANNEL, _LEAST_BYTES = 2, 512
+_TIMED_REDUCTIONS = 15
 
 
 class RetryError(Exception):
-    """Another rank ran out of memory. Nothing has changed here, and the step must be taken again."""
+    """Another rank ran out of memory, or the gradient was summed wrongly. Nothing has changed: take the step again."""
 
 
 class _Outcome(NamedTuple):
     again: bool
     divergence: str | None
     terms: dict[str, float]
-    unused: set[int]
+    # `Buckets.used`, in hexadecimal, and `Buckets.order`.
+    used: str
+    order: int
 
 
 @contextmanager
 def past_retrying() -> Iterator[None]:
-    """The other ranks have gone on, so a step taken again here would meet their next one."""
+    """The other ranks have gone on, so a step taken again here would synchronise with their next step."""
     try:
         yield
     except Exception as error:
@@ -50,7 +55,7 @@ def past_retrying() -> Iterator[None]:
 
 
 class DistributedStep:
-    """Ranks go through one sequence whatever befalls them: meetings, leaving, buckets, outcomes, statistics."""
+    """Ranks go through one sequence whatever fails: reductions, leaving, buckets, outcomes, statistics."""
 
     def __init__(self, communicator: Communicator, runner: Runner) -> None:
         self._communicator, self._runner = communicator, runner
@@ -60,13 +65,20 @@ class DistributedStep:
         self._parts: list[Part] = []
         self._joined: list[SyncGroup] = []
         self._share = 0.0
+        # Room for the running statistics, by their type and shapes.
+        self._flats: dict[tuple[object, ...], Flat] = {}
 
-    def _sync_group_of(self, ranks: tuple[int, ...]) -> SyncGroup:
+    def _sync_group_of(self, ranks: tuple[int, ...]) -> SyncGroup | None:
+        """`None` if this rank is not among `ranks`. Every rank must ask, since all take part in making the group."""
+        group = self._communicator.group_of(ranks)
+        if self._communicator.rank not in ranks:
+            return None
         if ranks not in self._sync_groups:
-            values = max([_LEAST_VALUES, *(_VALUES_A_CHANNEL * norm.num_features for norm in self._norms)])
-            self._sync_groups[ranks] = SyncGroup(
-                self._communicator.group_of(ranks), len(ranks), values, self._communicator.device
-            )
+            values = max((_VALUES_PER_CHANNEL * norm.num_features + 1 for norm in self._norms), default=0)
+            is_double = any(each.dtype == torch.float64 for each in self._runner.model.parameters())
+            size = max(values * (8 if is_double else 4), _LEAST_BYTES)
+            slot = ranks.index(self._communicator.rank)
+            self._sync_groups[ranks] = SyncGroup(group, slot, len(ranks), size, self._communicator.device)
         return self._sync_groups[ranks]
 
     def divide(self, shares: Sequence[int], group: int) -> bool:
@@ -80,13 +92,14 @@ class DistributedStep:
             sync_group = self._sync_group_of(ranks) if len(ranks) > 1 else None
             if self._communicator.rank in ranks:
                 start, stop = max(first, own_start) - own_start, min(end, own_stop) - own_start
-                self._parts.append(Part(start, stop, (end - first) / batch, sync_group.sum if sync_group else None))
+                self._parts.append(Part(start, stop, (end - first) / batch, sync_group))
                 self._joined += [sync_group] if sync_group else []
         return bool(self._joined)
 
     def backward(self, loss: Loss, layout: Layout, gradients: Gradients, scale: float = 1.0) -> Values:
         """As `Runner.backward`, for the whole batch. `loss` takes indices into this rank's share."""
         statistics, totals, failure = Statistics(self._runner.model), {}, None
+        self._buckets.follow_strides()
         # NCCL can deadlock if ranks start two groups' collectives in different orders.
         last = nullcontext() if self._joined else self._buckets.overlapping()
         try:
@@ -99,15 +112,19 @@ class DistributedStep:
             failure = error
         try:
             with past_retrying():
-                outcomes = self._communicator.exchange(self._conclude(totals, failure))
-                if not any(each.again or each.divergence for each in outcomes):
+                own = json.dumps(self._conclude(totals, failure)).encode()
+                outcomes = [_Outcome(*json.loads(each)) for each in self._communicator.exchange(own)]
+                if is_scrambled := len({each.order for each in outcomes}) > 1:
+                    self._buckets.make_contiguous()
+                again = is_scrambled or any(each.again for each in outcomes)
+                if not (again or any(each.divergence for each in outcomes)):
                     return self._adopt(outcomes, statistics)
             gradients.take()
             statistics.rewind()
             if failure is not None and not isinstance(failure, DivergedError):
                 raise failure
-            # A rank that gives up leaves the others' meetings out of step, which is no fault of the model.
-            if any(each.again for each in outcomes):
+            # A rank that gives up leaves the others' reductions out of step, which is no fault of the model.
+            if again:
                 raise RetryError
             raise DivergedError(next(each.divergence for each in outcomes if each.divergence))
         finally:
@@ -118,30 +135,47 @@ class DistributedStep:
         agreed = [sync_group.leave() for sync_group in self._joined]
         divergence = None if all(agreed) else "the ranks reached different BatchNorm layers, or gave different terms"
         is_summed, has_diverged = self._buckets.finish(), isinstance(failure, DivergedError)
+        values = torch.stack(list(totals.values())).tolist() if totals else []
         return _Outcome(
             again=not is_summed or (failure is not None and not has_diverged),
             divergence=str(failure) if has_diverged else divergence,
-            terms={name: float(value) for name, value in totals.items()},
-            unused=self._buckets.unused(),
+            terms=dict(zip(totals, values, strict=True)),
+            used=f"{self._buckets.used():x}",
+            order=self._buckets.order,
         )
 
     def _adopt(self, outcomes: Sequence[_Outcome], statistics: Statistics) -> Values:
-        self._buckets.deliver(set.intersection(*(each.unused for each in outcomes)))
-        if buffers := statistics.buffers:
-            weighted = torch.cat([buffer.flatten() for buffer in buffers]).double() * self._share
-            with talking():
-                dist.all_reduce(weighted, group=self._communicator.everyone)
-            for buffer, mean in zip(buffers, weighted.split([each.numel() for each in buffers]), strict=True):
-                buffer.copy_((mean if buffer.is_floating_point() else mean.round()).view_as(buffer))
+        self._buckets.deliver(reduce(operator.or_, (int(each.used, 16) for each in outcomes)))
+        if statistics.buffers:
+            self._average(statistics.buffers)
         like = next(self._runner.model.parameters())
         dtype = torch.promote_types(like.dtype, torch.float32)
-        names = (name for each in outcomes for name in each.terms)
-        sums = {name: sum(each.terms.get(name, 0.0) for each in outcomes) for name in dict.fromkeys(names)}
-        return {name: torch.tensor(total, dtype=dtype, device=like.device) for name, total in sums.items()}
+        names = dict.fromkeys(name for each in outcomes for name in each.terms)
+        sums = [sum(each.terms.get(name, 0.0) for each in outcomes) for name in names]
+        return dict(zip(names, torch.tensor(sums, dtype=dtype, device=like.device).unbind(), strict=True))
+
+    def _average(self, buffers: Sequence[Tensor]) -> None:
+        """Over the ranks, by their shares of the batch. The number of operations does not grow with the buffers."""
+        by_type: dict[torch.dtype, list[Tensor]] = {}
+        for buffer in buffers:
+            by_type.setdefault(buffer.dtype, []).append(buffer)
+        flats = []
+        for dtype, alike in by_type.items():
+            if (key := (dtype, *(each.shape for each in alike))) not in self._flats:
+                self._flats[key] = Flat(alike)
+            flats.append(self._flats[key])
+            private.copy_all(flats[-1].views, alike)
+        weighted = torch.cat([each.flat.double() for each in flats]).mul_(self._share)
+        with communicating():
+            dist.all_reduce(weighted, group=self._communicator.everyone)
+        means = weighted.split([len(each.flat) for each in flats])
+        for alike, each, mean in zip(by_type.values(), flats, means, strict=True):
+            each.flat.copy_(mean if each.flat.is_floating_point() else mean.round())
+            private.copy_all(alike, each.views)
 
     def seconds(self) -> tuple[float, float]:
-        """What this rank's meetings take a step, and what summing the gradient takes."""
-        value = torch.zeros(1, device=self._communicator.device)
+        """What this rank's reductions take per step, and what summing the gradient takes."""
+        value = torch.zeros(1, dtype=torch.float32, device=self._communicator.device)
 
         def median(work: Callable[[], object], times: int) -> float:
             seconds = []
@@ -153,5 +187,5 @@ class DistributedStep:
                 seconds.append(time.perf_counter() - started)
             return sorted(seconds)[times // 2]
 
-        meeting = sum(median(partial(sync_group.sum, "timing", value), _TIMED_MEETINGS) for sync_group in self._joined)
-        return meeting * (2 * sum(norm.training for norm in self._norms) + 1), median(self._buckets.finish, 3)
+        reduction = sum(median(partial(each.sum, "timing", value), _TIMED_REDUCTIONS) for each in self._joined)
+        return reduction * (2 * sum(norm.training for norm in self._norms) + 1), median(self._buckets.finish, 3)

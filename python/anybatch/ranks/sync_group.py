@@ -1,68 +1,99 @@
-"""Ranks that hold parts of one group, and meet.
+"""Ranks that hold parts of one group, and synchronise.
 
-Every message is a frame of one size. So a rank that has run out of memory can answer the others' meetings with empty
-frames, without knowing which they are, and no rank need wait for its device to learn whether the others are well.
+Every message is one all-reduce of a frame of one size. So a rank that has run out of memory can answer the others with
+empty frames, without knowing what they ask, and no rank waits for its device to learn whether the others are well.
+
+A frame has a slot for each rank, and a rank sends zeros in the others' slots. The frame is summed as integers, so the
+all-reduce gathers values of any type, bit for bit.
 """
 
 from __future__ import annotations
 
+import math
 import zlib
-from functools import lru_cache
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch import distributed as dist
 
 from ..step import private
-from .communicator import talking
+from ..step.micro_batches import Shape
+from .communicator import communicating
 
-# A frame begins with the ranks that brought a value, those that have left, and a tag of the subject with its square.
-_BROUGHT, _LEFT, _HEADER = 0, 1, 4
-# Sums of squares of tags this long are exact in float64.
-_TAG_BITS = 20
+# A slot is made of 8-byte words. Its first word is 0 until the rank leaves, and then its checksum plus 1.
+_WORD_BYTES = 8
+# What a slot holds where its rank has nothing to say: about 1 as a float64, and 1.875 twice as float32. The others read
+# it as counts and moments until their step is undone. Zeros would give them NaN, on which a loss may assert.
+_FILLER = 0x3FF00000_3FF00000
 
 
-@lru_cache(maxsize=4096)
-def _header(subject: str, first_value: int, brought: bool, device: torch.device) -> Tensor:
-    """Kept, since making it waits for a GPU."""
-    tag = zlib.crc32(f"{subject} {first_value}".encode()) >> (32 - _TAG_BITS)
-    return torch.tensor([brought, 0, tag, tag**2], dtype=torch.float64, device=device)
+class _Views(NamedTuple):
+    """Views for messages of one type and shape. They are kept, because making each is an operation."""
+
+    frame: Tensor
+    # An empty frame, up to this rank's values and after them.
+    before: Tensor
+    after: Tensor
+    pieces: list[Tensor]
+
+
+def _cut(rows: Tensor, shapes: Sequence[Shape]) -> list[Tensor]:
+    pieces = rows.split([math.prod(shape) for shape in shapes], dim=1)
+    return [piece.view(len(rows), *shape) for piece, shape in zip(pieces, shapes, strict=True)]
 
 
 class SyncGroup:
-    def __init__(self, group: Any, size: int, values_a_frame: int, device: torch.device) -> None:
-        self._group, self._size = group, size
-        self._frame = torch.zeros(_HEADER + values_a_frame, dtype=torch.float64, device=device)
-        self._discord = self._frame.new_zeros(_HEADER - _LEFT)
+    """An `AllReduce`, whose documentation has the contract."""
+
+    def __init__(self, group: Any, slot: int, size: int, message_bytes: int, device: torch.device) -> None:
+        """This is rank `slot` of `size` in `group`. A longer message than `message_bytes` takes several frames."""
+        self._group, self._slot = group, slot
+        self._words = math.ceil(message_bytes / _WORD_BYTES)
+        self._frame = torch.zeros(size, 1 + self._words, dtype=torch.int64, device=device)
+        self._empty = torch.zeros_like(self._frame)
+        self._empty[self._slot, 1:] = _FILLER
+        self._views: dict[tuple[torch.dtype, tuple[Shape, ...]], _Views] = {}
+        # Of the step's subjects so far, in their order.
+        self._checksum = 0
 
     def _send(self) -> None:
-        with talking():
+        with communicating(), private.unobserved():
             dist.all_reduce(self._frame, group=self._group)
 
-    def sum(self, subject: str, value: Tensor, is_blank: bool = False) -> Tensor | None:
-        """Over the sync_group. A blank `value` gives only the shape, and if all are blank the sum is `None`."""
-        total = value.flatten().to(torch.float64, copy=True)
-        heard, payload = self._frame[:_HEADER], self._frame[_HEADER:]
-        for first in range(0, len(total), len(payload)):
-            part = total[first : first + len(payload)]
-            # Copied under the pager's eyes, which restores it if it is away.
-            payload.zero_()[: len(part)].copy_(part)
-            with private.unobserved():
-                header = _header(subject, first, not is_blank, heard.device)
-                heard.copy_(header)
-                self._send()
-                self._discord += heard[_LEFT:].sub(header[_LEFT:], alpha=self._size).abs_()
-            part.copy_(payload[: len(part)])
-        return None if is_blank and not heard[_BROUGHT] else total.view(value.shape).to(value.dtype)
+    def _views_of(self, dtype: torch.dtype, shapes: tuple[Shape, ...]) -> _Views:
+        if (dtype, shapes) not in self._views:
+            frame, empty = self._frame.view(dtype), self._empty.view(dtype).view(-1)
+            header, length = _WORD_BYTES // dtype.itemsize, sum(map(math.prod, shapes))
+            start = self._slot * frame.shape[1] + header
+            pieces = _cut(frame[:, header : header + length], shapes)
+            self._views[dtype, shapes] = _Views(frame.view(-1), empty[:start], empty[start + length :], pieces)
+        return self._views[dtype, shapes]
+
+    def gather(self, subject: str, parts: Sequence[Tensor], shapes: tuple[Shape, ...]) -> Sequence[Tensor]:
+        dtype = parts[0].dtype
+        capacity = self._words * _WORD_BYTES // dtype.itemsize
+        if sum(map(math.prod, shapes)) > capacity:
+            chunks = torch.cat(list(parts)).split(capacity)
+            rows = [self.gather(subject, [chunk], ((len(chunk),),))[0].clone() for chunk in chunks]
+            return _cut(torch.cat(rows, dim=1), shapes)
+        self._checksum = zlib.crc32(f"{subject} {dtype} {shapes}".encode(), self._checksum)
+        views = self._views_of(dtype, shapes)
+        torch.cat([views.before, *parts, views.after], out=views.frame)
+        self._send()
+        return views.pieces
+
+    def sum(self, subject: str, value: Tensor) -> Tensor:
+        (rows,) = self.gather(subject, [value.flatten()], (tuple(value.shape),))
+        return rows.sum(0)
 
     def leave(self) -> bool:
-        """Answers with empty frames until all have left. Returns whether all were at the same meetings."""
-        frames = left = 0
-        while left < self._size:
-            self._frame.zero_()[_LEFT] = 1
+        """Answers with empty frames until all ranks have left. Returns whether all had the same subjects, in order."""
+        frames, checksums = 0, [0]
+        while not all(checksums):
+            self._frame.copy_(self._empty)[self._slot, 0].fill_(self._checksum + 1)
             self._send()
-            frames, left = frames + 1, int(self._frame[_LEFT])
-        agreed = frames == 1 and not self._discord.any()
-        self._discord.zero_()
-        return agreed
+            frames, checksums = frames + 1, self._frame[:, 0].tolist()
+        self._checksum = 0
+        return frames == 1 and len(set(checksums)) == 1

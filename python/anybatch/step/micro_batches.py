@@ -1,19 +1,33 @@
-"""Micro-batches that take turns on threads, and meet to add up what they share."""
+"""Micro-batches that take turns on threads, and synchronise to combine what they share."""
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import TypeVar
+from typing import Any, Protocol, TypeVar
 
+import torch
 from torch import Tensor
 
 Result = TypeVar("Result")
-# From a subject, this rank's sum and whether that is blank, to the sum over all ranks that hold the group.
-AllReduce = Callable[[str, Tensor, bool], Tensor | None]
+Value = TypeVar("Value")
+Shape = tuple[int, ...]
 # Stands for the turn of a micro-batch that has left.
 _GONE = threading.Semaphore(0)
+
+
+class AllReduce(Protocol):
+    """Reaches the other ranks that hold images of a group. Every rank must name the same subjects, in one order."""
+
+    def sum(self, subject: str, value: Tensor) -> Tensor:
+        """The sum of every rank's `value`."""
+
+    def gather(self, subject: str, parts: Sequence[Tensor], shapes: tuple[Shape, ...]) -> Sequence[Tensor]:
+        """Joins the vectors in `parts`, and cuts the result into `shapes`. Returns each piece with a row per rank.
+
+        The parts are all float32 or all float64. The next call overwrites the pieces.
+        """
 
 
 class DivergedError(RuntimeError):
@@ -24,68 +38,72 @@ class _Abandoned(BaseException):
     """Unwinds a micro-batch after another has failed. Not an `Exception`, so that a model cannot swallow it."""
 
 
-class _Table:
+class _Shared:
     """Only the micro-batch whose turn it is runs, so nothing here needs a lock, and sums have a fixed order."""
 
-    def __init__(self, size: int, on_turn: Callable[[], None], all_reduce: AllReduce | None) -> None:
+    def __init__(self, size: int, on_turn: Callable[[], None]) -> None:
         self.turns = [threading.Semaphore(0) for _ in range(size)]
-        self.on_turn, self.all_reduce = on_turn, all_reduce
-        # The meeting under way: what it is about, the sum so far, and whether all that was brought is blank.
+        self.on_turn = on_turn
+        # The reduction under way: what it is about, and the values so far.
         self.subject = ""
-        self.partial: Tensor | None = None
-        self.is_blank = True
-        # The last complete meeting's sum, which some have yet to read when the next begins.
-        self.total: Tensor | None = None
+        self.values: list[Any] = []
+        # The result of the last complete reduction, which some participants have yet to read when the next begins.
+        self.result: Any = None
         self.failure: BaseException | None = None
 
 
 class Participant:
     """One micro-batch's place in the order of turns."""
 
-    def __init__(self, table: _Table, index: int) -> None:
-        self._table, self.index = table, index
+    def __init__(self, shared: _Shared, index: int, all_reduce: AllReduce | None) -> None:
+        self._shared, self.index, self.all_reduce = shared, index, all_reduce
 
-    def sum(self, subject: str, value: Tensor | None, is_blank: bool = False) -> Tensor | None:
-        """Waits for every micro-batch to bring its `value` for the same `subject`.
+    def reduce(self, subject: str, value: Value, combine: Callable[[list[Value]], Result]) -> Result:
+        """Waits until every micro-batch of this rank has given its `value` for the same `subject`.
 
-        A blank value is zeros that give only the shape. The sum is `None` if all are blank, or if all are `None`.
+        Only the last participant's `combine` runs, and all get its result. It alone may use `all_reduce`.
         """
-        table = self._table
+        shared = self._shared
         if self.index == 0:
-            table.subject, table.partial, table.is_blank = subject, value, is_blank
-        elif subject != table.subject:
-            raise DivergedError(f"one micro-batch reached {table.subject} where another reached {subject}")
-        elif value is not None and table.partial is not None:
-            table.partial = table.partial + value
-            table.is_blank &= is_blank
-        if self.index == len(table.turns) - 1:
-            if table.all_reduce and table.partial is not None:
-                table.total = table.all_reduce(subject, table.partial, table.is_blank)
-            else:
-                table.total = None if table.is_blank else table.partial
+            shared.subject = subject
+        elif subject != shared.subject:
+            raise DivergedError(f"one micro-batch reached {shared.subject} where another reached {subject}")
+        shared.values.append(value)
+        if self.index == len(shared.turns) - 1:
+            shared.result, shared.values = combine(shared.values), []
         self._pass_turn()
         self._await_turn()
-        return table.total
+        result: Result = shared.result
+        return result
+
+    def sum(self, subject: str, value: Tensor) -> Tensor:
+        """Over every micro-batch of the group, on every rank."""
+
+        def add(values: list[Tensor]) -> Tensor:
+            total = torch.stack(values).sum(0)
+            return self.all_reduce.sum(subject, total) if self.all_reduce else total
+
+        return self.reduce(subject, value, add)
 
     def _pass_turn(self) -> None:
-        self._table.turns[(self.index + 1) % len(self._table.turns)].release()
+        self._shared.turns[(self.index + 1) % len(self._shared.turns)].release()
 
     def _await_turn(self) -> None:
-        self._table.turns[self.index].acquire()
-        if self._table.failure is not None:
+        self._shared.turns[self.index].acquire()
+        if self._shared.failure is not None:
             raise _Abandoned
-        self._table.on_turn()
+        self._shared.on_turn()
 
     def run(self, work: Callable[[Participant], Result]) -> Result | None:
         """Takes part until `work` is done. After a failure the others unwind one at a time, in their turns."""
         try:
             self._await_turn()
             result = work(self)
-            self.sum("the end of the step", None)
+            self.reduce("the end of the step", None, len)
         except _Abandoned:
             return None
         except BaseException as error:
-            self._table.failure = self._table.failure or error
+            self._shared.failure = self._shared.failure or error
             return None
         else:
             return result
@@ -93,7 +111,7 @@ class Participant:
             self._leave()
 
     def _leave(self) -> None:
-        turns = self._table.turns
+        turns = self._shared.turns
         present = [turn for turn in turns[self.index + 1 :] + turns[: self.index] if turn is not _GONE]
         turns[self.index] = _GONE
         if present:
@@ -101,7 +119,7 @@ class Participant:
 
 
 class MicroBatchThreads:
-    """The threads that micro-batches run on. They persist, because kernel libraries keep caches and pools a thread."""
+    """The threads that micro-batches run on. They persist, because kernel libraries keep caches per thread."""
 
     def __init__(self) -> None:
         self._threads: list[ThreadPoolExecutor] = []
@@ -114,19 +132,19 @@ class MicroBatchThreads:
     ) -> list[Result]:
         """Runs the micro-batches in turns. The first failure, or an interrupt, stops them all and is raised here."""
         self._threads += [ThreadPoolExecutor(1, "anybatch-step") for _ in works[len(self._threads) :]]
-        table = _Table(len(works), on_turn, all_reduce)
+        shared = _Shared(len(works), on_turn)
         running: list[Future[Result | None]] = []
         try:
             for index, work in enumerate(works):
-                running.append(self._threads[index].submit(Participant(table, index).run, work))
+                running.append(self._threads[index].submit(Participant(shared, index, all_reduce).run, work))
         except BaseException as error:
-            table.failure = error
-        table.turns[0].release()
+            shared.failure = error
+        shared.turns[0].release()
         while not all(future.done() for future in running):
             try:
                 wait(running)
             except BaseException as interrupt:
-                table.failure = table.failure or interrupt
-        if table.failure is not None:
-            raise table.failure
+                shared.failure = shared.failure or interrupt
+        if shared.failure is not None:
+            raise shared.failure
         return [result for future in running if (result := future.result()) is not None]

@@ -104,16 +104,26 @@ def has_hooks(module: nn.Module) -> bool:
 
 def channel_moments(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Mean and biased variance by channel, from BatchNorm's own kernel: four times as fast as `torch.var_mean`."""
-    # The running statistics are scratch. Their type keeps the results of a half-precision input from being rounded.
-    scratch = x.new_zeros(2, x.shape[1], dtype=dtype)
+    # These running statistics are scratch. Their type keeps the results of a half-precision input from being rounded.
+    scratch = (None, None) if x.dtype == dtype else x.new_zeros(2, x.shape[1], dtype=dtype).unbind()
     return torch.batch_norm_update_stats(x, scratch[0], scratch[1], 0.0)
 
 
-def channel_gradients(grad: Tensor, x: Tensor, weight: Tensor, mean: Tensor, inverse_std: Tensor) -> Tensor:
-    """Σ grad·x̂ and Σ grad by channel, stacked, in one pass and with no tensor of the input's size."""
+def channel_gradients(
+    grad: Tensor, x: Tensor, weight: Tensor, mean: Tensor, variance: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    """Σ grad·x̂ and Σ grad by channel, in one pass and with no tensor of the input's size."""
     wanted = [False, True, True]
-    sums = torch.ops.aten.native_batch_norm_backward(grad, x, weight, None, None, mean, inverse_std, True, 0.0, wanted)
-    return torch.stack(sums[1:])
+    sums = torch.ops.aten.native_batch_norm_backward(grad, x, weight, mean, variance, None, None, False, eps, wanted)
+    return sums[1], sums[2]
+
+
+# The undocumented CUDA kernels behind `nn.SyncBatchNorm`. `tests/cuda_kernels.py` states what each requires.
+fused_moments = torch.batch_norm_stats
+fused_merge = torch.batch_norm_gather_stats_with_counts
+fused_normalise = torch.batch_norm_elemt
+fused_gradient_sums = torch.batch_norm_backward_reduce
+fused_input_gradient = torch.batch_norm_backward_elemt
 
 
 def lerp_all(targets: list[Tensor], sources: list[Tensor], weight: float) -> None:

@@ -177,9 +177,7 @@ class _Group:
 
     def _whole_counts(self, terms: Terms, own: Tensor) -> Tensor:
         if self.all_reduce and self._remote_counts is None:
-            whole = self.all_reduce(_counts_subject(terms), own, False)
-            assert whole is not None
-            self._remote_counts = whole - own
+            self._remote_counts = self.all_reduce.sum(_counts_subject(terms), own) - own
         return own if self._remote_counts is None else own + self._remote_counts
 
     def _next_turn(self) -> None:
@@ -274,7 +272,6 @@ class _Group:
                 with SyncBatchNormMode(participant, statistics, self.device.torch).active() as norms:
                     terms = self.loss(*span)
                 counts = participant.sum(_counts_subject(terms), counts_of(terms))
-                assert counts is not None
                 return self._differentiate(shares_of(terms, divisors_of(terms, counts)), self.gradients, norms.link)
 
         totals: Values = {}
