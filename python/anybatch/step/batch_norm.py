@@ -221,7 +221,7 @@ class SyncBatchNormMode(TorchFunctionMode):
         # Two modules of one width, such as those of two domains, must not be taken for the same.
         owner = self._statistics.owners.get(id(weight if running_mean is None else running_mean), "unnamed")
         subject = f"BatchNorm {self._layers_reached} ({owner}, {x.shape[1]} channels)"
-        dtype = torch.promote_types(x.dtype, torch.float32)
+        dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
         kernels = batch_norm_kernels.kernels_for(x.device)
         call = _Call(kernels, self._participant, subject, x.shape[1], dtype, x.device, memory_format_of(x), eps)
         if self._layers_reached > len(self._moments):

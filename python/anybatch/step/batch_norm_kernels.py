@@ -118,7 +118,7 @@ def _large_input(dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 class FusedKernels(Kernels):
-    """The kernels of `nn.SyncBatchNorm`, which only CUDA has. Each method launches one."""
+    """The kernels of `nn.SyncBatchNorm`, which only CUDA has."""
 
     def moments(self, x: Tensor, dtype: torch.dtype, eps: float) -> Moments:
         return Moments(*private.fused_moments(x, eps))
