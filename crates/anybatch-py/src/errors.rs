@@ -1,5 +1,6 @@
 //! The engine's errors as exceptions, and back. Each keeps its kind on the way.
 
+use anybatch_memory::out_of_memory_cause;
 use anybatch_run::{Error, Result};
 use pyo3::create_exception;
 use pyo3::exceptions::{PyException, PyKeyboardInterrupt, PyMemoryError, PyRuntimeError};
@@ -9,24 +10,13 @@ create_exception!(anybatch, AnybatchError, PyException, "The base of anybatch's 
 create_exception!(anybatch, RefusedError, AnybatchError, "The request cannot be met as given; nothing was begun.");
 create_exception!(anybatch, RunError, AnybatchError, "A run failed after it began.");
 
-/// PyTorch has a type for only one of these. The rest come from its CPU allocator, C++, oneDNN, cuBLAS and cuDNN, and
-/// from Python when there is no room for a thread's stack.
-const OUT_OF_MEMORY: [&str; 8] = [
-    "out of memory",
-    "can't allocate memory",
-    "not enough memory",
-    "std::bad_alloc",
-    "could not create a primitive\n",
-    "could not execute a primitive",
-    "_STATUS_ALLOC_FAILED",
-    "can't start new thread",
-];
-
-/// The first line of an error that says that an allocation failed.
+/// The line of an error that says that an allocation failed.
 pub(crate) fn out_of_memory(error: &Bound<'_, PyAny>) -> Option<String> {
-    let text = format!("{error}\n");
-    let worded = error.is_instance_of::<PyRuntimeError>() && OUT_OF_MEMORY.iter().any(|words| text.contains(words));
-    (worded || error.is_instance_of::<PyMemoryError>()).then(|| text.lines().next().unwrap_or_default().to_owned())
+    let text = error.to_string();
+    if error.is_instance_of::<PyMemoryError>() {
+        return Some(text.lines().next().unwrap_or_default().to_owned());
+    }
+    out_of_memory_cause(&text).filter(|_| error.is_instance_of::<PyRuntimeError>()).map(str::to_owned)
 }
 
 pub(crate) fn to_python(error: Error) -> PyErr {
