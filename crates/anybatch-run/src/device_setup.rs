@@ -72,6 +72,7 @@ impl<'a> DeviceSetup<'a> {
         request.set_aside = set_aside(leanest, Share::ALL, Reuse::default());
 
         let lease = request.lease();
+        lease.as_ref().and_then(anybatch_memory::Lease::warning).inspect(|text| observer.on(Event::Warning(text)));
         let (mut probed, cache) =
             (Probed { backend: backend.as_mut(), worst_case }, cache_folder().join("measurements"));
         let mut measured = measure_once(&mut probed, &request, &cache, &subject(recipe, worst_case, device))?;

@@ -5,16 +5,17 @@
 //! much it holds, and stays under a ceiling.
 //!
 //! PyTorch takes every CPU tensor from `posix_memalign` in `libc10.so`, so that library's imports of it and of `free`
-//! are pointed here. Nothing depends on PyTorch's C++ interface. Where a build allocates otherwise, glibc is told to
-//! return what is freed.
+//! are pointed here. The pool does not depend on PyTorch's C++ interface. Where a build allocates otherwise, glibc is
+//! told to return what is freed, and the user is warned.
 
 mod pool;
 mod redirect;
 
-use std::cell::RefCell;
-use std::ffi::{c_int, c_void};
+use std::cell::{Cell, RefCell};
+use std::ffi::{CStr, c_int, c_void};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
-use std::{env, ptr};
+use std::{env, mem, ptr};
 
 use self::pool::{Pool, Room};
 use crate::host::Resident;
@@ -22,6 +23,7 @@ use crate::pager::SMALLEST_PAGE;
 
 /// Every block of the pool starts on a multiple of this.
 const ALIGNMENT: usize = 4096;
+const LIBRARY: &CStr = c"libc10.so";
 
 struct State {
     pool: Pool,
@@ -49,6 +51,7 @@ fn room(pool: &Pool, ceiling: u64, limit: Option<u64>) -> Room {
 /// As for `posix_memalign`, except that the block must go back through [`pooled_free`].
 #[expect(unsafe_code)]
 unsafe extern "C" fn pooled_memalign(out: *mut *mut c_void, alignment: usize, bytes: usize) -> c_int {
+    WAS_CALLED.set(true);
     if bytes as u64 >= SMALLEST_PAGE
         && alignment <= ALIGNMENT
         && let State { pool, leases: 1.., ceiling, limit } = &mut *state()
@@ -83,6 +86,8 @@ unsafe extern "C" fn pooled_free(block: *mut c_void) {
 }
 
 thread_local! {
+    /// Whether this thread has come to [`pooled_memalign`].
+    static WAS_CALLED: Cell<bool> = const { Cell::new(false) };
     /// A fork happens with the lock held, so that a child, such as a data loader's worker, never inherits it locked.
     static FORKING: RefCell<Option<MutexGuard<'static, State>>> = const { RefCell::new(None) };
 }
@@ -101,13 +106,10 @@ extern "C" fn after_fork_in_child() {
     }
 }
 
-/// Returns whether PyTorch's allocations now come here.
+/// Returns whether the library's imports now point here.
 #[expect(unsafe_code)]
-fn install() -> bool {
-    if env::var_os("ANYBATCH_ALLOCATOR").is_some_and(|name| name == "system") {
-        return false;
-    }
-    let Some([frees, memaligns]) = redirect::find(c"libc10.so", ["free", "posix_memalign"]) else { return false };
+fn redirect_imports() -> bool {
+    let Some([frees, memaligns]) = redirect::find(LIBRARY, ["free", "posix_memalign"]) else { return false };
     // SAFETY: both functions keep their originals' contracts, and Python never unloads a module. `free` goes first,
     // so that no block of the pool can reach glibc's.
     unsafe {
@@ -117,22 +119,76 @@ fn install() -> bool {
     }
 }
 
+/// Allocates as a tensor does. A build with mimalloc may import `posix_memalign` and still take no tensor from it.
+/// `None` if PyTorch has renamed `c10::alloc_cpu` or `c10::free_cpu`.
+#[expect(unsafe_code)]
+fn do_tensors_come_here() -> Option<bool> {
+    let allocate = redirect::resolve(LIBRARY, c"_ZN3c109alloc_cpuEm")?;
+    let free = redirect::resolve(LIBRARY, c"_ZN3c108free_cpuEPv")?;
+    WAS_CALLED.set(false);
+    // SAFETY: the mangled names fix the parameters. The block is too small for the pool to refuse, so nothing throws.
+    unsafe {
+        let allocate = mem::transmute::<*mut c_void, unsafe extern "C" fn(usize) -> *mut c_void>(allocate);
+        mem::transmute::<*mut c_void, unsafe extern "C" fn(*mut c_void)>(free)(allocate(1));
+    }
+    Some(WAS_CALLED.get())
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Installation {
+    Working,
+    /// By the user.
+    Declined,
+    Failed,
+    Bypassed,
+}
+
+fn install() -> Installation {
+    if env::var_os("ANYBATCH_ALLOCATOR").is_some_and(|name| name == "system") {
+        Installation::Declined
+    } else if !redirect_imports() {
+        Installation::Failed
+    } else if do_tensors_come_here() == Some(false) {
+        Installation::Bypassed
+    } else {
+        Installation::Working
+    }
+}
+
 /// While one lives, tensors come from the pool. Take it after PyTorch is imported.
 #[derive(Debug)]
-pub struct Lease(());
+pub struct Lease(Installation);
 
 impl Lease {
     /// The pool keeps no free memory that would take the process's RSS past `ceiling`.
     pub(crate) fn new(ceiling: u64) -> Self {
-        static INSTALLED: OnceLock<bool> = OnceLock::new();
+        static INSTALLATION: OnceLock<Installation> = OnceLock::new();
         glibc::share_arenas();
-        if !*INSTALLED.get_or_init(install) {
+        let installation = *INSTALLATION.get_or_init(install);
+        if installation != Installation::Working {
             glibc::return_freed_blocks();
         }
         let mut state = state();
         state.leases += 1;
         state.ceiling = ceiling;
-        Self(())
+        Self(installation)
+    }
+
+    /// What the user should know if tensors do not come from the pool after all. A process is given it once.
+    pub fn warning(&self) -> Option<String> {
+        static WAS_GIVEN: AtomicBool = AtomicBool::new(false);
+        let why = match self.0 {
+            Installation::Working | Installation::Declined => return None,
+            Installation::Failed => "cannot be installed in this PyTorch",
+            Installation::Bypassed => "is bypassed, since this PyTorch has an allocator of its own, such as mimalloc",
+        };
+        (!WAS_GIVEN.swap(true, Ordering::Relaxed)).then(|| {
+            format!(
+                "anybatch's CPU allocator {why}. Steps are still planned for the memory budget, but a tensor past it \
+                 is not refused, so the process may exceed it; leave a margin, and set ANYBATCH_ALLOCATOR=system to \
+                 hide this warning"
+            )
+        })
     }
 
     /// A tensor that would take RSS past `limit` fails to allocate, as on a full GPU.

@@ -35,6 +35,17 @@ fn locate(library: &CStr) -> Option<(usize, String)> {
     }
 }
 
+/// The definition of `function` that `library`'s own calls reach: a preloaded one comes before its own.
+#[expect(unsafe_code)]
+pub(super) fn resolve(library: &CStr, function: &CStr) -> Option<*mut c_void> {
+    // SAFETY: RTLD_NOLOAD runs no code, and dlsym gets a valid handle.
+    unsafe {
+        let handle = libc::dlopen(library.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+        let scopes = (!handle.is_null()).then_some([libc::RTLD_DEFAULT, handle])?;
+        scopes.into_iter().map(|scope| libc::dlsym(scope, function.as_ptr())).find(|address| !address.is_null())
+    }
+}
+
 /// The slots through which `library` calls each of `functions`. `None` unless it imports them all.
 pub(super) fn find<const N: usize>(library: &CStr, functions: [&str; N]) -> Option<[Vec<Slot>; N]> {
     let (base, path) = locate(library)?;
