@@ -59,11 +59,10 @@ pub(crate) fn choose(words: &[String], machine: &Machine, worker: Option<&Worker
             Err(refuse(format!("there is no GPU {index}; the flag takes indices, not a count, or cpu")))
         }
         (Wanted::Gpu(_), Some(problem)) => Err(refuse(format!("{problem}, or pass --devices cpu"))),
-        // Within a scheduler's list the order is CUDA's already.
-        (Wanted::Gpu(index), None) => {
-            let uuid = machine.gpus.get(index).and_then(|gpu| gpu.uuid.clone());
-            Ok(uuid.filter(|_| machine.cuda_visible_devices.is_none()).unwrap_or_else(|| format!("cuda:{index}")))
-        }
+        (Wanted::Gpu(index), None) => match machine.gpus.get(index) {
+            Some(gpu) => machine.device_name(gpu).map_err(refuse),
+            None => Ok(format!("cuda:{index}")),
+        },
     };
     wanted.iter().map(name).collect()
 }
@@ -76,7 +75,7 @@ mod tests {
     fn machine(gpus: usize) -> Machine {
         let gpu = |index| {
             let uuid = Some(format!("GPU-{index}"));
-            Gpu { index, name: "card".into(), uuid, free_bytes: None, total_bytes: None, unified: false }
+            Gpu { index, name: "card".into(), uuid, ..Gpu::default() }
         };
         let (cpu, gpus) = (Cpu { cores: 2, free_bytes: 1, total_bytes: 1 }, (0..gpus).map(gpu).collect());
         Machine { cpu, gpus, unlisted: None, problem: None, cuda_visible_devices: None }

@@ -8,6 +8,7 @@ mod console;
 mod devices;
 mod export;
 mod machine;
+mod nvml;
 mod predict;
 mod usage;
 mod workers;
@@ -27,6 +28,7 @@ use crate::audience::Relay;
 use crate::compat::{CompatArgs, Translated};
 use crate::console::Console;
 use crate::machine::Machine;
+pub use crate::nvml::process_gpu_bytes;
 
 const FAILED: u8 = 1;
 const REFUSED: u8 = 2;
@@ -112,8 +114,10 @@ fn execute(command: Command, worker: Option<&Worker>, caller: Caller<'_>) -> Res
         Command::Eval(eval) => &eval.machine,
         Command::Predict(predict) => &predict.machine,
     };
-    let devices = devices::choose(&wanted.devices, &inspect(), worker)?;
+    let machine = inspect();
+    let devices = devices::choose(&wanted.devices, &machine, worker)?;
     let placement = wanted.placement(&devices, worker.cloned().unwrap_or_default())?;
+    let placement = Placement { gpus: machine.models(&devices), ..placement };
     if matches!(command, Command::Predict(_)) && devices.len().max(placement.worker.ranks) > 1 {
         let remedy = "name one, or give each a command with inputs of its own";
         return Err(Error::Refused(format!("predict runs on one device; {remedy}")));

@@ -48,6 +48,12 @@ mod _engine {
         py.detach(|| anybatch_cli::main(&arguments, &PyRuntime::default())).map_err(to_python)
     }
 
+    /// This process's memory on the GPU `GPU-…`, or `None` where NVML cannot say.
+    #[pyfunction]
+    fn process_gpu_bytes(py: Python<'_>, uuid: &str) -> Option<u64> {
+        py.detach(|| anybatch_cli::process_gpu_bytes(uuid))
+    }
+
     #[pyfunction(signature = (arguments, audience = None))]
     #[expect(clippy::needless_pass_by_value, reason = "PyO3 extracts arguments by value")]
     fn call(py: Python<'_>, arguments: Vec<OsString>, audience: Option<Py<PyAny>>) -> PyResult<String> {

@@ -108,12 +108,22 @@ impl Destination {
     }
 }
 
+fn default_name(recipe: &Recipe) -> String {
+    let named_by = if recipe.data.is_dir() { Some(recipe.data.as_path()) } else { recipe.data.parent() };
+    format!("{}-{}", named_by.and_then(Path::file_name).unwrap_or_default().to_string_lossy(), word(recipe.model))
+}
+
+/// The recipe of the run that the job is told to resume. Unlike [`choose`], this takes no lock, so any worker may ask.
+pub(crate) fn resumed_recipe(job: &Job, recipe: &Recipe, data: &Data) -> Option<Recipe> {
+    let latest = || highest_numbered(&default_parent(&data.folders), &default_name(recipe)).filter(|_| job.resume);
+    let run = job.out.clone().or_else(latest).filter(|_| job.may_resume())?;
+    Recipe::read(&run.join(RECIPE)).ok()
+}
+
 /// Decides on the folder without making it, so that a refused run leaves nothing behind.
 pub(crate) fn choose(job: &Job, recipe: &Recipe, steps: u64, data: &Data) -> Result<Destination> {
     let digest = &data.digest(recipe);
-    let named_by = if recipe.data.is_dir() { Some(recipe.data.as_path()) } else { recipe.data.parent() };
-    let name =
-        format!("{}-{}", named_by.and_then(Path::file_name).unwrap_or_default().to_string_lossy(), word(recipe.model));
+    let name = default_name(recipe);
     let is_this_run = |path: &PathBuf| {
         let is_finished =
             Checkpoints::of(path).newest().is_some_and(|own| own.step == steps || own.is_out_of_patience(recipe));

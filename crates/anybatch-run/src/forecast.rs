@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anybatch_memory::{ActivePlan, Bytes, Plan, Strategy, duration};
 use serde_json::{Value, json};
 
-use crate::recipe::{Precision, Recipe};
+use crate::recipe::{Precision, Recipe, word};
 use crate::worker_plans::WorkerPlans;
 
 /// Past this slowdown, the way out comes first.
@@ -71,12 +71,12 @@ fn smaller_group(recipe: &Recipe, active: &ActivePlan) -> Option<Alternative> {
     })
 }
 
-fn mixed_precision(recipe: &Recipe, active: &ActivePlan) -> Option<Alternative> {
+fn mixed_precision(recipe: &Recipe, active: &ActivePlan, half: Precision) -> Option<Alternative> {
     let plan = active.what_if(|_, measured| measured.train = measured.train.clone().scaled(MIXED_SHARE)).ok()?;
     let gains = plan.slowdown() + LEAST_GAIN < active.plan().slowdown();
     let is_on_cpu = active.request().backing.host.is_none();
     (gains && matches!(recipe.precision, Precision::Fp32 | Precision::Tf32)).then(|| Alternative {
-        flags: "--precision bf16".into(),
+        flags: format!("--precision {}", word(half)),
         plan,
         step_seconds: None,
         may_be_slower: is_on_cpu,
@@ -84,9 +84,16 @@ fn mixed_precision(recipe: &Recipe, active: &ActivePlan) -> Option<Alternative> 
 }
 
 impl Forecast {
-    pub(crate) fn new(recipe: &Recipe, active: &ActivePlan, steps: u64, workers: Option<WorkerPlans>) -> Self {
+    pub(crate) fn new(
+        recipe: &Recipe,
+        active: &ActivePlan,
+        steps: u64,
+        workers: Option<WorkerPlans>,
+        half: Option<Precision>,
+    ) -> Self {
         let (plan, page_folder) = (active.plan().clone(), active.request().backing.folder.clone());
-        let alternatives = smaller_group(recipe, active).into_iter().chain(mixed_precision(recipe, active)).collect();
+        let mixed = half.and_then(|half| mixed_precision(recipe, active, half));
+        let alternatives = smaller_group(recipe, active).into_iter().chain(mixed).collect();
         Self { plan, budget: active.budget(), steps, page_folder, alternatives, workers }
     }
 
@@ -196,7 +203,7 @@ mod tests {
             micro_batch: None,
         };
         let active = ActivePlan::new(request, measured, None).unwrap();
-        let forecast = Forecast::new(&choices.resolve(&facts).unwrap(), &active, 1, None);
+        let forecast = Forecast::new(&choices.resolve(&facts).unwrap(), &active, 1, None, Some(Precision::Bf16));
         forecast.alternatives.iter().map(Alternative::line).collect()
     }
 

@@ -5,8 +5,11 @@ use std::path::{Path, PathBuf};
 use crate::data::Data;
 use crate::framing::check_clips;
 use crate::placement::default_threads;
-use crate::recipe::{Choices, Facts, Recipe, word};
-use crate::{Error, Event, Interval, Observer, Placement, Result, Runtime, folder, pretrained, trained};
+use crate::recipe::{Choices, Facts, Precision, Recipe, word};
+use crate::{
+    Error, Event, Interval, Observer, Placement, Result, Runtime, destination, folder, gpu_precision, pretrained,
+    trained,
+};
 
 #[derive(Clone, Debug)]
 pub struct Job {
@@ -63,6 +66,24 @@ impl Job {
         Ok(recipe)
     }
 
+    /// The default depends on the GPUs, which may have changed since a run began, so a resumed run's own comes first.
+    fn instead_of_default_fp16(&self, recipe: &Recipe, data: &Data, observer: &dyn Observer) -> Precision {
+        let stored = destination::resumed_recipe(self, recipe, data).map(|stored| stored.precision);
+        if let Some(precision @ (Precision::Fp16 | Precision::Fp32)) = stored {
+            return precision;
+        }
+        let Placement { gpus, worker, .. } = &self.placement;
+        let Some(gpu) = gpu_precision::unreliable_in_fp16(gpus) else { return Precision::Fp16 };
+        let why = format!("the default precision is fp32, since fp16 can give NaN losses on the {}", gpu.name);
+        if worker.ranks == worker.local_ranks {
+            observer.on(Event::Fact("note", &format!("{why}; --precision fp16 overrides that")));
+        } else if worker.local_rank == 0 {
+            // Other machines cannot see this GPU. If their default differs, the workers refuse to start.
+            observer.on(Event::Trouble(&format!("{why}; give every machine --precision fp32")));
+        }
+        Precision::Fp32
+    }
+
     /// Reads and checks the data, and completes the recipe. What is quick to find out is refused first.
     pub(crate) fn open(&self, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<(Data, Recipe)> {
         let Self { data: path, choices, placement, .. } = self;
@@ -87,7 +108,10 @@ impl Job {
             }
         }
         // A schedule's defaults depend on the images that are left.
-        let recipe = self.resolve(&data)?;
+        let mut recipe = self.resolve(&data)?;
+        if recipe.precision == Precision::Fp16 && !choices.has("precision") {
+            recipe.precision = self.instead_of_default_fp16(&recipe, &data, observer);
+        }
         check_clips(&recipe, &data.train, true)?;
         check_clips(&recipe, &data.val, false)?;
         if recipe.model.predicts_masks() && data.val.masks() == 0 && !data.val.is_empty() {

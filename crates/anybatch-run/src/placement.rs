@@ -31,6 +31,8 @@ pub enum Budget {
 pub struct Placement {
     /// `cpu`, `cuda:N` or a GPU's UUID.
     pub device: String,
+    /// Those of all workers on this machine, so that they come to the same default precision.
+    pub gpus: Vec<crate::GpuModel>,
     pub worker: Worker,
     pub memory: Budget,
     pub host_memory: Option<u64>,

@@ -17,7 +17,7 @@ use crate::recipe::{Precision, Recipe, word};
 use crate::schedule::Length;
 use crate::worker::hear_leader;
 use crate::worker_plans::WorkerPlans;
-use crate::{Event, Forecast, Job, Observer, Result, Runtime, pretrained};
+use crate::{Event, Forecast, Job, Observer, Result, Runtime, gpu_precision, pretrained};
 
 fn describe_recipe(recipe: &Recipe, framing: &Framing, length: Length) -> String {
     let Recipe { batch, group, lr, .. } = *recipe;
@@ -63,6 +63,8 @@ pub(crate) fn prepare(
     if recipe.precision == Precision::Tf32 && !job.placement.is_on_gpu() {
         observer.on(Event::Warning("a CPU has no tf32, and computes it as fp32"));
     }
+    gpu_precision::warning(recipe.precision, &setup.device.kind, &job.placement.gpus)
+        .inspect(|warning| observer.on(Event::Trouble(warning)));
 
     let augment = recipe.loader_augment(length.steps.saturating_sub(length.steps_in(recipe.augment.close_mosaic)));
     let evaluation = Evaluation::new(recipe, Arc::clone(&data.val), &job.placement.worker);
@@ -92,7 +94,8 @@ pub(crate) fn prepare(
         planned.backend.adopt(planned.active.plan())?;
     }
     let workers = (worker.ranks > 1).then(|| WorkerPlans::assemble(&setup.device.name, recipe, &mut planned));
-    let forecast = Forecast::new(recipe, &planned.active, length.steps, workers.transpose()?);
+    let half = gpu_precision::half_precision(&job.placement.gpus);
+    let forecast = Forecast::new(recipe, &planned.active, length.steps, workers.transpose()?, half);
     Ok(Prepared { framing, length, augment, planned, forecast })
 }
 

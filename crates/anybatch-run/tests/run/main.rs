@@ -2,4 +2,5 @@
 
 mod export;
 mod fake;
+mod precision;
 mod training;
