@@ -147,7 +147,7 @@ def operation() -> None:
     """What the pager adds to an operation on two pages that makes a third, when nothing needs to move."""
     import torch
     from anybatch._engine import PagerSettings
-    from anybatch.step.device import Device
+    from anybatch.step.devices import Device
     from anybatch.step.paging import Paging
     from anybatch.step.runner import paged
 

@@ -19,7 +19,7 @@ from anybatch.ranks.buckets import Buckets
 from anybatch.ranks.communicator import Communicator
 from anybatch.ranks.sync_group import SyncGroup
 from anybatch.step.batch_norm import SyncBatchNormMode
-from anybatch.step.device import device_of
+from anybatch.step.devices import device_of
 from anybatch.step.micro_batches import MicroBatchThreads
 from anybatch.step.statistics import Statistics
 from support import assert_same_step, randn
@@ -137,7 +137,7 @@ def one_rank_runs_out_of_memory():
             with warnings.catch_warnings(record=True) as heard:
                 warnings.simplefilter("always")
                 check(shares, prepare=fails_once(where), **options)
-            assert any("Memory ran out" in str(each.message) for each in heard) == (RANK == 1)
+            assert any("memory ran out" in str(each.message) for each in heard) == (RANK == 1)
 
 
 def a_plain_loss_needs_whole_groups():

@@ -1,5 +1,6 @@
 """What the tests share."""
 
+import itertools
 import json
 import os
 import random
@@ -12,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
+from anybatch._engine import PagerSettings, Plan
 from PIL import Image
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -118,6 +120,29 @@ def assert_same_step(model, reference, tolerance=1e-9):
     assert relative_error(gradients_of(model), gradients_of(reference)) <= tolerance
     for found, wanted in zip(statistics_of(model), statistics_of(reference), strict=True):
         assert relative_error(found, wanted) <= tolerance
+
+
+MIXES = [
+    dict(zip(("rebuild", "recompute", "offload"), flags, strict=True)) for flags in itertools.product((0, 1), repeat=3)
+]
+
+
+def plan_of(
+    group, micro_batch, syncs=False, blocks=(), *, rebuild=False, recompute=False, offload=False, page=False, host=0
+):
+    """Each block begins a segment, and every other segment has room for what leaves late or comes back early."""
+    windows = itertools.cycle([0, MIB])
+    segments = [(name, bool(rebuild), bool(offload), window := next(windows), window) for name in ["", *blocks]]
+    return Plan._of(
+        group,
+        micro_batch,
+        syncs,
+        recomputed=blocks if recompute else (),
+        segments=segments if rebuild or offload else (),
+        # With no room at all, every page leaves after every operation.
+        pager=PagerSettings(0, 0, host=host, folder=ROOT / "target") if page else None,
+        host=host,
+    )
 
 
 def randn(*shape, seed=0):

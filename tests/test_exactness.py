@@ -8,14 +8,12 @@ import pytest
 import references
 import torch
 from anybatch import Masks, _engine, models
-from anybatch._engine import PagerSettings
 from anybatch.models.detector import Target
-from anybatch.step.device import Device
+from anybatch.step.devices import Device
 from anybatch.step.gradients import Gradients
-from anybatch.step.paging import Paging
 from anybatch.step.precision import computing_at, weight_type
-from anybatch.step.runner import Layout, Runner
-from support import ROOT, assert_same_step, gradients_of, relative_error, statistics_of
+from anybatch.step.runner import Runner
+from support import MIXES, assert_same_step, gradients_of, plan_of, relative_error, statistics_of
 from torch.nn import functional as F
 
 CPU = Device(torch.device("cpu"))
@@ -115,20 +113,18 @@ def reference(family, objects, group=None, precision="fp64", frozen_norms=False,
     return mean
 
 
-def run(family, objects, micro_batch, *, group=None, recompute=False, page=False, precision="fp64", frozen_norms=False):
+def run(family, objects, micro_batch, *, group=None, precision="fp64", frozen_norms=False, **strategies):
     detector, (images, targets) = detector_of(family, precision, frozen_norms), batch_of(objects, precision)
     group = group or len(objects)
-    # With no room at all, every page leaves after every operation.
-    paging = Paging(CPU, PagerSettings(0, 0, folder=ROOT / "target")) if page else None
-    meets = "rcnn" not in family and not frozen_norms and micro_batch < group
-    layout = Layout(group, micro_batch, meets, FAMILIES[family][2] if recompute else (), paging)
+    syncs = "rcnn" not in family and not frozen_norms and micro_batch < group
+    plan = plan_of(group, micro_batch, syncs, FAMILIES[family][2], **strategies)
 
     def loss(start, stop):
         return detector.loss(images[start:stop].clone(), targets[start:stop])
 
     with computing_at(precision, CPU.torch):
-        Runner(detector.network, CPU).backward(loss, len(objects), layout, Gradients((), complete=False))
-    assert not page or paging.paged_bytes > 0
+        (runner := Runner(detector.network, CPU)).backward(loss, len(objects), plan, Gradients((), complete=False))
+    assert (runner.moved_bytes > 0) == bool(strategies.get("page") or strategies.get("offload"))
     return detector.network
 
 
@@ -144,11 +140,12 @@ def test_paged_micro_batches(family, objects):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_whole_and_recomputed(family):
+def test_every_mix(family):
     wanted = reference(family, SOME_EMPTY)
-    assert_same_step(run(family, SOME_EMPTY, 4), wanted)
-    assert_same_step(run(family, SOME_EMPTY, 4, recompute=True), wanted)
-    assert_same_step(run(family, SOME_EMPTY, 3, recompute=True, page=True), wanted)
+    for mix in MIXES:
+        assert_same_step(run(family, SOME_EMPTY, 4, **mix), wanted)
+    assert_same_step(run(family, SOME_EMPTY, 3, rebuild=True, recompute=True, offload=True), wanted)
+    assert_same_step(run(family, SOME_EMPTY, 3, rebuild=True, recompute=True, page=True), wanted)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -164,9 +161,12 @@ def test_random_sizes(seed):
     objects = [chance.randrange(4) for _ in range(chance.randint(2, 7))]
     group = chance.randint(2, len(objects))
     shared = {"group": group, "frozen_norms": chance.random() < 0.3}
-    found = run(
-        family, objects, chance.randint(1, group), recompute=seed // 4 % 2, page=chance.random() < 0.4, **shared
-    )
+    mix = {
+        "recompute": seed // 4 % 2,
+        "rebuild": chance.random() < 0.5,
+        chance.choice(["page", "offload"]): seed % 3 > 0,
+    }
+    found = run(family, objects, chance.randint(1, group), **mix, **shared)
     assert_same_step(found, reference(family, objects, **shared))
 
 

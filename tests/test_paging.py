@@ -11,11 +11,11 @@ import pytest
 import torch
 from anybatch import Mean, RefusedError
 from anybatch._engine import PagerSettings
-from anybatch.step.device import Device
+from anybatch.step.devices import Device
 from anybatch.step.gradients import Gradients
 from anybatch.step.paging import Paging
-from anybatch.step.runner import Layout, Runner, paged
-from support import ROOT, assert_same_step, randn
+from anybatch.step.runner import Runner, paged
+from support import ROOT, assert_same_step, plan_of, randn
 from torch import nn
 
 CPU = Device(torch.device("cpu"))
@@ -73,58 +73,20 @@ class SquareInNumpy(torch.autograd.Function):
         return torch.from_numpy(2 * np.array(ctx.saved_tensors[0].tolist()) * grad.numpy())
 
 
-class SeparateMemory(Device):
-    """Stands in for a GPU: always full, with copies that are garbage until they are waited for."""
-
-    unified = False
-
-    def usage(self):
-        return 1 << 40
-
-    def _late(self, source, target):
-        with torch._C._DisableTorchDispatch():
-            values = source.clone()
-            target.fill_(0xFF)
-        return lambda: target.copy_(values) if target.nbytes() == values.nbytes() else None
-
-    def to_host(self, storage):
-        # One stream carries both directions, so earlier copies are done first.
-        self._drain()
-        host = torch.UntypedStorage(storage.nbytes())
-        return host, self._queue(storage, host)
-
-    def from_host(self, host, storage):
-        self._drain()
-        return self._queue(host, storage)
-
-    _pending = None
-
-    def _queue(self, source, target):
-        self._pending = self._late(source, target)
-        return self._drain
-
-    def _drain(self):
-        pending, self._pending = self._pending, None
-        if pending:
-            pending()
-
-
-@pytest.mark.parametrize("host", [None, 1 << 30, 200_000])
-@pytest.mark.parametrize("meets", [False, True])
-def test_steps_through_each_tier(host, meets):
+@pytest.mark.parametrize("syncs", [False, True])
+def test_later_steps_write_ahead_and_prefetch(syncs):
     model = nn.Sequential(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 16, 3)).double()
     reference, images = copy.deepcopy(model), randn(4, 3, 32, 32)
-    device = CPU if host is None else SeparateMemory(CPU.torch)
-    layout = Layout(4, 2 if meets else 4, meets, paging=Paging(device, PagerSettings(0, 0, host=host, folder=FOLDER)))
+    runner, plan = Runner(model, CPU), plan_of(4, 2 if syncs else 4, syncs, page=True)
 
     def loss(start, stop):
         return {"loss": Mean(SquareInNumpy.apply(model(images[start:stop])).sin().sum(), stop - start)}
 
     for _ in range(3):
         (reference(images).square().sin().sum() / 4).backward()
-        Runner(model, device).backward(loss, 4, layout, gradients := Gradients(model.parameters(), complete=True))
+        runner.backward(loss, 4, plan, gradients := Gradients(model.parameters(), complete=True))
         gradients.keep()
-        assert layout.paging.paged_bytes > 0
+        assert runner.moved_bytes > 0
         assert_same_step(model, reference)
 
 

@@ -15,7 +15,7 @@ import pytest
 import torch
 from anybatch.models.ssd import Ssd
 from anybatch.ranks import communicator
-from anybatch.step.device import Device
+from anybatch.step.devices import Device
 from safetensors.torch import load_file
 from support import ROOT, command, python, relative_error, write_clips, write_scenes
 

@@ -49,7 +49,7 @@ def test_a_step_recovers_with_earlier_gradients_and_generators_intact():
     torch.manual_seed(0)
     step(IMAGES, LABELS)
     loss_fn[0] = failing(classify, {1})
-    with pytest.warns(UserWarning, match="Memory ran out"):
+    with pytest.warns(UserWarning, match="memory ran out"):
         step(IMAGES, LABELS)
     torch.manual_seed(0)
     for _ in range(2):

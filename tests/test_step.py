@@ -15,7 +15,8 @@ from torch.utils.checkpoint import checkpoint
 
 pytestmark = pytest.mark.filterwarnings("error:anybatch")
 
-CUT = [{"micro_batch": 2}, {"strategy": "recompute"}, {"strategy": "page", "micro_batch": 1}]
+CUT = [{"micro_batch": 2}, {"strategy": "page", "micro_batch": 1}]
+CUT += [{"strategy": name} for name in ("rebuild", "recompute", "offload")]
 IMAGES, LABELS = randn(5, 3, 32, 32), torch.tensor([0, 1, 2, 1, 0])
 
 
@@ -54,7 +55,7 @@ def test_resnet_with_live_batch_norm(options):
     model = torchvision.models.resnet18(num_classes=3)
     plan = assert_exact(model, classify, randn(5, 3, 64, 64), LABELS, **options)
     assert plan.micro_batch == options.get("micro_batch", 5)
-    assert plan.meets == ("micro_batch" in options)
+    assert plan.sync_batch_norm == plan.meets == ("micro_batch" in options)
     assert bool(plan.recomputed) == (options.get("strategy") == "recompute")
     assert type(pickle.loads(pickle.dumps(model))) is torchvision.models.ResNet
     assert not any("forward" in vars(module) or module._forward_hooks for module in model.modules())
@@ -70,7 +71,7 @@ def test_vision_transformer(options):
     assert plan.strategy == options.get("strategy", "split")
 
 
-@pytest.mark.parametrize("strategy", ["recompute", "page"])
+@pytest.mark.parametrize("strategy", ["rebuild", "recompute", "offload", "page"])
 def test_torchvision_faster_rcnn_is_never_cut(strategy):
     backbone = torchvision.models.detection.backbone_utils.resnet_fpn_backbone(backbone_name="resnet18", weights=None)
     model = torchvision.models.detection.FasterRCNN(backbone, 3, min_size=64, max_size=96, box_batch_size_per_image=8)
@@ -128,7 +129,7 @@ NORMS = {
 
 
 @pytest.mark.parametrize("kind", NORMS)
-def test_every_batch_norm_meets(kind):
+def test_every_batch_norm_is_synchronised(kind):
     plan = assert_exact(small(*NORMS[kind]()), classify, IMAGES, LABELS, micro_batch=1)
     assert (plan.meets, plan.micro_batch) == (True, 1)
 
@@ -214,7 +215,7 @@ class TwoDomains(nn.Module):
         return torch.cat([norm(hidden[domains == at]) for at, norm in enumerate(self.norms) if at in domains])
 
 
-def test_different_norms_do_not_meet_as_one():
+def test_different_norms_are_not_synchronised_as_one():
     def loss_fn(model, images, domains):
         return Mean(model(images, domains).exp().sum(), len(images))
 
@@ -232,7 +233,7 @@ def test_a_models_own_checkpointing(reentrant):
         assert_exact(small(nn.BatchNorm2d(8)), loss_fn, IMAGES, LABELS, micro_batch=2)
 
 
-def test_a_compiled_model_still_meets():
+def test_a_compiled_model_still_synchronises():
     model = small(nn.BatchNorm2d(8))
     reference = copy.deepcopy(model)
     value_of(classify(reference, IMAGES, LABELS)).backward()
@@ -240,7 +241,7 @@ def test_a_compiled_model_still_meets():
     assert_same_step(model, reference)
 
 
-def test_rehearsals_leave_no_trace_inside_the_model_or_out():
+def test_probes_leave_no_trace_inside_the_model_or_out():
     model, critic, teacher = small(), small(nn.BatchNorm2d(8)), torch.zeros(3)
     model.calls = 0
 

@@ -211,16 +211,16 @@ pub(crate) struct MachineArgs {
 #[derive(Args)]
 #[command(next_help_heading = PLACEMENT)]
 struct StepArgs {
-    /// Beside a GPU, the RAM that pages may take [default: half of what is free]
+    /// Beside a GPU, the RAM that offloaded tensors may take [default: half of what is free]
     #[arg(long, value_name = "SIZE")]
     host_memory: Option<Bytes>,
     /// Force a way to run the step
-    #[arg(long, value_name = "NAME", default_value = "auto", value_parser = ["auto", "whole", "split", "recompute", "page"])]
+    #[arg(long, value_name = "NAME", default_value = "auto", value_parser = ["auto", "whole", "rebuild", "recompute", "offload", "split", "page"])]
     strategy: String,
     /// Force the images that are computed at once
     #[arg(long, value_name = "N")]
     micro_batch: Option<NonZero<usize>>,
-    /// Where pages go once memory is full [default: the user's cache folder]
+    /// Where offloaded tensors go once memory is full [default: the user's cache folder]
     #[arg(long, value_name = "DIR")]
     page_dir: Option<PathBuf>,
     /// Keep no decoded images between epochs

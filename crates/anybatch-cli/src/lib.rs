@@ -61,7 +61,9 @@ pub fn main(arguments: &[OsString], runtime: &dyn Runtime) -> Result<u8> {
         Ok(_) if !leads => return Ok(0),
         Ok(result) => return Ok(if writeln!(io::stdout(), "{result}").is_ok() { 0 } else { FAILED }),
         Err(Error::Refused(message)) => (REFUSED, format!("error: {}", message.trim_start_matches("error: "))),
-        Err(error @ (Error::Failed(_) | Error::OutOfMemory(_))) => (FAILED, format!("error: {error}")),
+        Err(error @ (Error::Failed(_) | Error::OutOfMemory(_) | Error::Inexact(_))) => {
+            (FAILED, format!("error: {error}"))
+        }
         Err(Error::Interrupted) => (INTERRUPTED, "interrupted".to_owned()),
         Err(foreign @ Error::Foreign(_)) => return Err(foreign),
     };

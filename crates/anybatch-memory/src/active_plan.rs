@@ -1,18 +1,30 @@
 //! A plan in force: it holds the allocator to the budget, and gives way when memory runs out all the same.
 
 use crate::allocator::{self, Lease};
+use crate::out_of_memory::may_have_other_causes;
 use crate::planner::{SAFETY, plan_by};
-use crate::{Bytes, Coupling, Error, Measurements, Method, Plan, Request, Result, plan};
+use crate::{Bytes, Coupling, Error, Measurements, Method, Phase, Plan, Request, Result, plan, rough_plan};
 
 /// A plan that is kept for a resumed run is worth a word if it takes this many times as long as the fastest.
 const NOTABLY_SLOWER: f64 = 1.1;
 /// After a repeated failure, a step gets this share of the room that it had.
-const RETREAT_TO: f64 = 0.7;
+const REPLAN_TO: f64 = 0.7;
+/// An error that may not be about memory is tried again at most this often.
+const MOST_DOUBTFUL_TRIES: u32 = 3;
 /// Tensors are refused this far below the budget. The rest of [`SAFETY`] is theirs, if a plan was too hopeful.
 const REFUSAL_MARGIN: u64 = SAFETY / 3;
 
+/// What runs steps by a plan. A step that fails changes nothing.
+pub trait Executor {
+    /// Bytes that count against the budget now.
+    fn usage(&mut self) -> Result<u64>;
+    fn free_caches(&mut self) -> Result<()>;
+    /// From now on, steps follow this plan.
+    fn adopt(&mut self, plan: &Plan) -> Result<()>;
+}
+
 pub struct ActivePlan {
-    /// Its budget is what plans are made for, which retreats lower.
+    /// Its budget is what plans are made for, which replanning lowers.
     request: Request,
     measured: Measurements,
     plan: Plan,
@@ -68,67 +80,87 @@ impl ActivePlan {
         self.plan = kept;
     }
 
-    /// The plan for another request, under the same measurements.
+    /// A rough plan for another request, under the same measurements.
     pub fn what_if(&self, change: impl FnOnce(&mut Request, &mut Measurements)) -> Result<Plan> {
         let (mut request, mut measured) = (self.request.unforced(), self.measured.clone());
         change(&mut request, &mut measured);
-        plan(&request, &measured)
+        rough_plan(&request, &measured)
+    }
+
+    /// Does `work` within the budget. If memory runs out, or cutting proves inexact, it replans and does it again, and
+    /// tells `warn`.
+    pub fn run<E: Executor + ?Sized, T>(
+        &mut self,
+        executor: &mut E,
+        phase: Phase,
+        mut work: impl FnMut(&mut E, &Plan) -> Result<T>,
+        mut warn: impl FnMut(String),
+    ) -> Result<T> {
+        loop {
+            self.enforce(true);
+            let outcome = work(executor, &self.plan);
+            self.enforce(false);
+            match outcome {
+                Err(Error::OutOfMemory(cause)) => {
+                    executor.free_caches()?;
+                    allocator::trim();
+                    self.failures_in_a_row += 1;
+                    warn(format!("memory ran out; {}", self.recover(executor.usage()?, phase, &cause)?));
+                }
+                Err(Error::Inexact(why)) => {
+                    self.measured.train.coupling = Coupling::Unknown(why);
+                    self.plan = plan(&self.request, &self.measured)?;
+                    self.plan.notes.iter().cloned().for_each(&mut warn);
+                }
+                outcome => {
+                    self.failures_in_a_row = 0;
+                    return outcome;
+                }
+            }
+            executor.adopt(&self.plan)?;
+        }
     }
 
     /// While enforced, a CPU tensor that would pass the budget fails to allocate, and can be recovered from.
-    pub fn enforce(&self, enforced: bool) {
+    fn enforce(&self, enforced: bool) {
         if let Some(lease) = &self.lease {
             lease.set_limits(self.request.ceiling(), enforced.then(|| self.budget.saturating_sub(REFUSAL_MARGIN)));
         }
     }
 
-    /// Plans again, now that cutting a group is known to be inexact.
-    pub fn forbid_cutting(&mut self, why: String) -> Result<()> {
-        self.measured.train.coupling = Coupling::Unknown(why);
-        self.plan = plan(&self.request, &self.measured)?;
-        Ok(())
-    }
-
-    pub fn succeeded(&mut self) {
-        self.failures_in_a_row = 0;
-    }
-
-    fn note_failure(&mut self) {
-        allocator::trim();
-        self.failures_in_a_row += 1;
-    }
-
-    /// After a step ran out of memory: frees caches the first time, and then plans for less and less.
-    /// `usage` is what is in use now, with the step undone.
-    pub fn replan(&mut self, usage: u64, cause: &str) -> Result<()> {
-        self.note_failure();
-        if self.failures_in_a_row == 1 {
-            return Ok(());
+    /// Freeing caches may be enough the first time. After that it plans for less and less. Says what comes next.
+    fn recover(&mut self, usage: u64, phase: Phase, cause: &str) -> Result<String> {
+        match (phase, self.failures_in_a_row) {
+            (_, 1) => {}
+            (_, tries) if tries > MOST_DOUBTFUL_TRIES && may_have_other_causes(cause) => {
+                return Err(Error::Failed(format!(
+                    "{cause}. cuDNN says this when memory runs out, but {MOST_DOUBTFUL_TRIES} tries in less memory did \
+                     not help; try --precision fp32, or a PyTorch that suits this GPU"
+                )));
+            }
+            (Phase::Train, _) => self.replan(usage, cause)?,
+            (Phase::Evaluate, _) if self.plan.eval_batch == 1 => return Err(self.exhausted(cause)),
+            (Phase::Evaluate, _) => self.plan.eval_batch /= 2,
         }
+        Ok(match phase {
+            Phase::Train => format!("doing the same batch again: {}", self.plan.summary()),
+            Phase::Evaluate => format!("evaluating again, in batches of {}", self.plan.eval_batch),
+        })
+    }
+
+    /// `usage` is what is in use now, with the step undone.
+    fn replan(&mut self, usage: u64, cause: &str) -> Result<()> {
         // The process may have grown since it was measured.
         self.measured.fixed = self.measured.fixed.max(usage.saturating_sub(self.request.set_aside));
         let unforced = self.request.unforced();
         let base = unforced.base(&self.measured);
-        let room = (self.plan.peak_bytes.saturating_sub(base) as f64 * RETREAT_TO) as u64;
+        let room = (self.plan.peak_bytes.saturating_sub(base) as f64 * REPLAN_TO) as u64;
         let budget = (base + room + SAFETY).max(unforced.smallest_budget(&self.measured));
         if budget >= self.request.budget {
             return Err(self.exhausted(cause));
         }
         self.request = Request { budget, ..unforced };
         self.plan = plan(&self.request, &self.measured)?;
-        Ok(())
-    }
-
-    /// The same after evaluation ran out.
-    pub fn replan_in_evaluation(&mut self, cause: &str) -> Result<()> {
-        self.note_failure();
-        if self.failures_in_a_row == 1 {
-            return Ok(());
-        }
-        if self.plan.eval_batch == 1 {
-            return Err(self.exhausted(cause));
-        }
-        self.plan.eval_batch /= 2;
         Ok(())
     }
 

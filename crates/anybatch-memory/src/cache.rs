@@ -49,7 +49,7 @@ pub fn measure_once(
         });
     }
     let entry = Entry { subject, loaded, measured: measure(workload, request)? };
-    if !entry.measured.extrapolated {
+    if !entry.measured.is_partial {
         store(&path, &entry);
     }
     Ok(entry.measured)

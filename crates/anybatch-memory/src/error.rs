@@ -13,6 +13,9 @@ pub enum Error {
     /// An allocation failed. The work that met it was undone, and may be tried again.
     #[error("out of memory: {0}")]
     OutOfMemory(String),
+    /// Cutting a group into micro-batches would change the result, for this reason. The step was undone.
+    #[error("the batch cannot be cut, because {0}")]
+    Inexact(String),
     #[error("interrupted")]
     Interrupted,
     /// An exception from the tensor side, kept whole so that its traceback reaches the user.

@@ -13,16 +13,14 @@ use crate::{Error, MIB, Result};
 pub trait Gauge: Send + Sync {
     /// Bytes that count against the budget now, without an allocator's cache.
     fn usage(&mut self) -> Result<u64>;
-    /// Starts watching for the highest usage, which an operation's workspace may hold only briefly.
-    fn mark(&mut self) -> Result<()>;
-    /// How far usage has risen, at most, since [`Gauge::mark`].
-    fn rise(&mut self) -> Result<u64>;
 }
 
 /// Touching a few mebibytes of fresh memory takes this long, which bounds what sampling can miss.
 const SAMPLE_EVERY: Duration = Duration::from_millis(1);
 /// The most that a process is taken to grow by between two such samples.
 const GROWTH_A_SAMPLE: u64 = 8 * MIB;
+/// Growth outside the tensor pool up to this is a library's compiled kernel or the heap's rounding, and no workspace.
+const NOISE: u64 = MIB;
 /// In intervals of [`SAMPLE_EVERY`].
 const LONGEST_PAUSE: u64 = 200;
 
@@ -102,8 +100,11 @@ impl Gauge for HostGauge {
     fn usage(&mut self) -> Result<u64> {
         self.shared.read().map(|reading| reading.outside.total + reading.live).map_err(unreadable)
     }
+}
 
-    fn mark(&mut self) -> Result<()> {
+impl HostGauge {
+    /// Starts watching for the highest usage, which an operation's workspace may hold only briefly.
+    pub fn mark(&mut self) -> Result<()> {
         allocator::mark();
         let now = self.shared.read().map_err(unreadable)?;
         self.shared.highest_outside.store(now.outside.private, Ordering::Relaxed);
@@ -117,12 +118,13 @@ impl Gauge for HostGauge {
         Ok(())
     }
 
-    fn rise(&mut self) -> Result<u64> {
+    /// How far usage has risen, at most, since [`HostGauge::mark`].
+    pub fn rise(&mut self) -> Result<u64> {
         let now = self.shared.read().map_err(unreadable)?;
         self.shared.is_watched.store(false, Ordering::SeqCst);
         let marked = self.marked.unwrap_or(now);
         let outside = self.shared.highest_outside.load(Ordering::Relaxed).saturating_sub(marked.outside.private);
-        Ok(now.highest_live.saturating_sub(marked.live) + outside)
+        Ok(now.highest_live.saturating_sub(marked.live) + outside.saturating_sub(NOISE))
     }
 }
 

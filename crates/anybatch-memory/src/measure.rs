@@ -1,9 +1,12 @@
-//! Finds out what a model needs by running it on one image, without leaving the budget.
+//! Finds out what a model needs by tracing it on small inputs, without leaving the budget.
+
+use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
 use crate::pager::{self, Limits};
-use crate::{Profile, Request, Result, allocator};
+use crate::planner::plain_peak;
+use crate::{MIB, Plan, Profile, Request, Result, Speeds, allocator, timing};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
@@ -11,6 +14,7 @@ pub enum Phase {
     Evaluate,
 }
 
+/// The input of a pass that measures.
 #[derive(Clone, Copy, Debug)]
 pub struct Probe {
     pub phase: Phase,
@@ -18,128 +22,142 @@ pub struct Probe {
     pub shrink: f64,
     /// How many such images to run at once.
     pub images: usize,
-    pub limits: Limits,
 }
 
-/// A model and its hardest input: the largest shape, with the most objects.
+/// A model and its worst-case input: the largest shape, with the most objects. No method changes the model.
 pub trait Workload {
     /// Bytes that count against the budget now.
     fn usage(&mut self) -> Result<u64>;
-    /// The share of the full image's pixels that a probe with this `shrink` has; 1 if the input cannot be shrunk.
-    fn pixel_share(&self, phase: Phase, shrink: f64) -> f64;
-    /// Runs images under a metering pager, and leaves the model as it was. The profile is for one of them.
-    fn probe(&mut self, probe: Probe) -> Result<Profile>;
-    /// Seconds that a byte takes to the host and back, on a device with memory of its own.
-    fn bus_seconds_a_byte(&mut self) -> Result<f64>;
-}
-
-/// Seconds that a paged byte takes, out and back.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct PagingCosts {
-    pub bus: f64,
-    /// While the kernel's cache can hold the file. Both are `None` if there can be no file.
-    pub cached_file: Option<f64>,
-    pub disk: Option<f64>,
+    /// What the model will be used for.
+    fn phases(&self) -> &'static [Phase];
+    /// The pixels of a probe's image. Any constant will do if the input cannot be shrunk.
+    fn pixels(&self, phase: Phase, shrink: f64) -> u64;
+    /// Traces a pass under the pager.
+    fn profile(&mut self, probe: Probe, limits: Limits) -> Result<Profile>;
+    /// The seconds of a training pass by this plan, which nothing observes.
+    fn time(&mut self, probe: Probe, plan: &Plan) -> Result<f64>;
+    /// In one direction between a GPU and its host.
+    fn bus_seconds_per_byte(&mut self) -> Result<f64>;
+    /// Measuring has done this many of its [`STAGES`].
+    fn report(&self, _done: usize) {}
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Measurements {
-    /// Bytes in use between steps: libraries, weights, gradients, the optimizer's state and the weight average.
+    /// Bytes in use between steps: libraries, weights, gradients, the optimizer's state and the EMA.
     pub fixed: u64,
     pub train: Profile,
     pub evaluate: Profile,
-    pub costs: PagingCosts,
-    /// The full size was not safe to try, so the profiles are upper bounds from a smaller image.
-    pub extrapolated: bool,
+    pub speeds: Speeds,
+    /// Whether the budget cut the measuring short, so that a larger budget should measure again.
+    pub is_partial: bool,
 }
 
-/// What probes divide the image's sides by, from the first to the last.
-const LADDER: [f64; 5] = [4.0, 2.0, 1.4, 1.15, 1.0];
-/// Beside operations that take this long, the cost of launching them is not worth another probe.
-const LONG_PROBE_SECONDS: f64 = 0.5;
-/// However noisy the probes' times, an image is never taken to be free.
-const LARGEST_LAUNCH_SHARE: f64 = 0.99;
-/// A ceiling that is never reached, and that sizes can still be added to.
-const NO_CEILING: u64 = u64::MAX / 2;
+/// Tracing a small image, tracing a large one, tracing evaluation, and timing.
+pub const STAGES: usize = 4;
+/// What probes divide the image's sides by.
+const LADDER: [f64; 10] = [128.0, 64.0, 32.0, 16.0, 8.0, 4.0, 2.8, 2.0, 1.4, 1.0];
+/// The first probe is the smallest with at least this many pixels.
+const FEWEST_PIXELS: u64 = 96 * 96;
+/// A larger image is not traced if it could take longer than this. Its sizes are extrapolated instead.
+const LONGEST_PROBE_SECONDS: f64 = 8.0;
+/// Small images are traced several at a time, up to this peak, since workspace cannot be told from noise in less.
+const SEVERAL_IMAGES_PEAK: u64 = 128 * MIB;
+/// Once the model alone is over the budget, all that is left is to say how much would do. Probes then get this room.
+const ROOM_PAST_BUDGET: u64 = 1024 * MIB;
 
-/// Probes a small image, and then each time the largest that is known to be safe. If the full size never is, the
-/// result is a bound from a smaller one, for the planner to refuse with.
-pub fn measure(workload: &mut dyn Workload, request: &Request) -> Result<Measurements> {
-    let (cached_file, disk) = pager::file_costs(&request.backing.folder).unzip();
-    let costs = PagingCosts { bus: workload.bus_seconds_a_byte()?, cached_file, disk };
-    let shares = LADDER.map(|shrink| workload.pixel_share(Phase::Train, shrink));
-    let mut probe = |rung: usize, bound: Option<&Measurements>| probe_at(workload, request, LADDER[rung], bound, costs);
-
-    // The first run also pays for what libraries set up once, which is no part of a step's time or memory.
-    let first = probe(0, None)?;
-    let mut bound = probe(0, Some(&first))?;
-    let mut rung = 0;
-    while bound.extrapolated {
-        rung = match (rung + 1..LADDER.len()).rev().find(|&next| is_safe(request, &bound, shares[next])) {
-            Some(largest_safe) => largest_safe,
-            // With the budget passed already, one more probe does no harm, and makes the advice closer.
-            None if rung == 0 && bound.fixed > request.ceiling() => 1,
-            None => break,
-        };
-        bound = probe(rung, Some(&bound))?;
-    }
-    if !bound.extrapolated {
-        separate_launch_time(workload, request, &mut bound)?;
-    }
-    Ok(bound)
+/// One phase's profile, with how it was taken.
+struct Traced {
+    profile: Profile,
+    /// Every probe's `shrink` and seconds, smallest first.
+    probes: Vec<(f64, f64)>,
+    is_partial: bool,
 }
 
-/// Runs one image with its sides divided by `shrink`, and scales what it took up to the full size. `bound` is an
-/// earlier result, which says how much room an operation needs.
-fn probe_at(
-    workload: &mut dyn Workload,
-    request: &Request,
-    shrink: f64,
-    bound: Option<&Measurements>,
-    costs: PagingCosts,
-) -> Result<Measurements> {
-    let usage = workload.usage()?;
-    // Once the model alone is over the budget, all that is left is to say how much would do.
-    let ceiling = if usage > request.ceiling() { NO_CEILING } else { request.ceiling() };
-    let mut profile = |phase| -> Result<Profile> {
-        let share = workload.pixel_share(phase, shrink);
-        let reserve = match bound {
-            Some(bound) => bound.train.clone().scaled(share).surge_of(1),
-            // Nothing is known of the operations yet, so most of the room is kept for them.
-            None => (ceiling - usage) / 4 * 3,
-        };
-        let limits = Limits { ceiling, reserve };
-        Ok(workload.probe(Probe { phase, shrink, images: 1, limits })?.scaled(1.0 / share))
+/// Traces a small image, and then each time the largest that is known to be safe and quick.
+fn climb(workload: &mut dyn Workload, phase: Phase, ceiling: u64, most_images: usize) -> Result<Traced> {
+    let pixels = LADDER.map(|shrink| workload.pixels(phase, shrink) as f64);
+    let (last, full) = (LADDER.len() - 1, pixels[LADDER.len() - 1]);
+    let trace = |workload: &mut dyn Workload, rung: usize, images, reserve| -> Result<_> {
+        let (probe, started) = (Probe { phase, shrink: LADDER[rung], images }, Instant::now());
+        let profile = workload.profile(probe, Limits { ceiling, reserve })?.scaled(full / pixels[rung]);
+        allocator::trim();
+        Ok((profile, started.elapsed().as_secs_f64()))
     };
-    let (train, evaluate) = (profile(Phase::Train)?, profile(Phase::Evaluate)?);
-    allocator::trim();
-    let extrapolated = workload.pixel_share(Phase::Train, shrink) < 1.0;
-    Ok(Measurements { fixed: workload.usage()?, train, evaluate, costs, extrapolated })
-}
-
-/// Whether `bound` shows that an image with this `share` of the pixels can be probed within the budget.
-fn is_safe(request: &Request, bound: &Measurements, share: f64) -> bool {
-    let (train, evaluate) = (bound.train.clone().scaled(share), bound.evaluate.clone().scaled(share));
-    let alone = Request { batch: 1, group: 1, set_aside: 0, ..request.unforced() };
-    alone.smallest_budget(&Measurements { train, evaluate, ..*bound }) <= request.budget
-}
-
-/// Small operations cost nearly as much for one image as for several. A second probe tells the two parts apart.
-fn separate_launch_time(workload: &mut dyn Workload, request: &Request, measured: &mut Measurements) -> Result<()> {
-    let train = &mut measured.train;
-    let fits = |images: &usize| measured.fixed + 2 * train.working_of(*images) <= request.ceiling();
-    let images = [4, 2].into_iter().filter(|&images| images <= request.group).find(fits);
-    let Some(images) = images.filter(|_| train.seconds < LONG_PROBE_SECONDS) else { return Ok(()) };
-    let limits = Limits { ceiling: request.ceiling(), reserve: train.surge_of(images) };
-    let mut seconds = f64::INFINITY;
-    // The first run sets up kernels for the new shapes.
-    for _ in 0..2 {
-        seconds = seconds.min(workload.probe(Probe { phase: Phase::Train, shrink: 1.0, images, limits })?.seconds);
+    let smallest = (0..last).find(|&rung| pixels[rung] >= FEWEST_PIXELS as f64).unwrap_or(last);
+    let mut rung = (smallest..=last).rfind(|&rung| pixels[rung] <= pixels[smallest]).unwrap_or(last);
+    // Nothing is known of the operations yet, so most of the room is kept for them.
+    let reserve = ceiling.saturating_sub(workload.usage()?) / 4 * 3;
+    // The first run also pays for what libraries set up once, which is no part of a step's time or memory.
+    let (cold, _) = trace(workload, rung, 1, reserve)?;
+    let at = |profile: &Profile, rung: usize| profile.clone().scaled(pixels[rung] / full);
+    let (mut profile, seconds) = trace(workload, rung, 1, at(&cold, rung).surge_of(1))?;
+    profile.rebuild_obstacle = profile.rebuild_obstacle.or(cold.rebuild_obstacle);
+    let mut probes = vec![(LADDER[rung], seconds)];
+    if phase == Phase::Train {
+        workload.report(1);
     }
-    let share_of_launch = 1.0 / images as f64;
-    let launch_seconds = (train.seconds - seconds) / (1.0 - share_of_launch);
-    train.launch_seconds = launch_seconds.clamp(0.0, train.seconds * LARGEST_LAUNCH_SHARE);
-    allocator::trim();
-    measured.fixed = workload.usage()?;
-    Ok(())
+
+    let mut is_partial = false;
+    while rung < last {
+        let (room, seconds) = (ceiling.saturating_sub(workload.usage()?), probes[probes.len() - 1].1);
+        // One probe cannot show how sizes grow, so a second is always worth its time.
+        let is_quick = |&next: &usize| {
+            seconds * pixels[next] / pixels[rung] <= LONGEST_PROBE_SECONDS || (probes.len() == 1 && next == rung + 1)
+        };
+        let quick: Vec<_> = (rung + 1..=last).filter(is_quick).filter(|&next| pixels[next] > pixels[rung]).collect();
+        let Some(&next) = quick.iter().rfind(|&&next| at(&profile, next).working_of(1) / 4 * 5 <= room) else {
+            is_partial = !quick.is_empty();
+            break;
+        };
+        let (mut larger, seconds) = trace(workload, next, 1, at(&profile, next).surge_of(1))?;
+        larger.trace.learn_growth(&profile.trace, pixels[next] / pixels[rung]);
+        larger.rebuild_obstacle = larger.rebuild_obstacle.or(profile.rebuild_obstacle);
+        (profile, rung) = (larger, next);
+        probes.push((LADDER[rung], seconds));
+    }
+
+    let peak = SEVERAL_IMAGES_PEAK.min(ceiling.saturating_sub(workload.usage()?) / 2);
+    let several =
+        [32, 16, 8, 4].into_iter().find(|&images| images <= most_images && plain_peak(&profile, images) <= peak);
+    if let Some(images) = several.filter(|_| rung == last) {
+        let (several, _) = trace(workload, rung, images, profile.surge_of(images))?;
+        profile =
+            Profile { rebuild_obstacle: several.rebuild_obstacle.clone().or(profile.rebuild_obstacle), ..several };
+    }
+    Ok(Traced { profile, probes, is_partial })
+}
+
+pub fn measure(workload: &mut dyn Workload, request: &Request) -> Result<Measurements> {
+    workload.report(0);
+    let (cached_file, disk) = pager::file_costs(&request.backing.folder).unzip();
+    let speeds = Speeds { bus: workload.bus_seconds_per_byte()?, cached_file, disk, ..Speeds::default() };
+    let usage = workload.usage()?;
+    let ceiling = if usage > request.ceiling() { usage + ROOM_PAST_BUDGET } else { request.ceiling() };
+    let mut trace = |phase, most_images, stage| -> Result<_> {
+        let wanted = workload.phases().contains(&phase);
+        let traced = wanted.then(|| climb(workload, phase, ceiling, most_images)).transpose()?;
+        workload.report(stage);
+        Ok(traced)
+    };
+    let (train, evaluate) = (trace(Phase::Train, request.group, 2)?, trace(Phase::Evaluate, 1, 3)?);
+    let profile = |traced: Option<&Traced>| traced.map(|traced| traced.profile.clone()).unwrap_or_default();
+    let mut measured = Measurements {
+        fixed: workload.usage()?,
+        // Where nothing is trained, the step that is planned is a prediction.
+        train: profile(train.as_ref().or(evaluate.as_ref())),
+        evaluate: profile(evaluate.as_ref()),
+        speeds,
+        is_partial: train.iter().chain(&evaluate).any(|traced| traced.is_partial),
+    };
+    if let Some(train) = &train {
+        match timing::calibrate(workload, request, &measured, &train.probes)? {
+            Some(speeds) => measured.speeds = speeds,
+            None => measured.is_partial = true,
+        }
+        allocator::trim();
+        measured.fixed = workload.usage()?;
+    }
+    workload.report(STAGES);
+    Ok(measured)
 }

@@ -28,7 +28,7 @@ pub fn out_of_memory_cause(message: &str) -> Option<&str> {
 }
 
 /// Whether an unsupported convolution or a broken cuDNN gives the same `cause`, so that no smaller plan may help.
-pub fn may_have_other_causes(cause: &str) -> bool {
+pub(crate) fn may_have_other_causes(cause: &str) -> bool {
     AMBIGUOUS.iter().any(|words| cause.contains(words)) && !cause.lines().any(is_certain)
 }
 

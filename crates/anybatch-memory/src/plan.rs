@@ -9,20 +9,26 @@ use crate::Bytes;
 use crate::pager::Limits;
 
 /// A plan may combine these, and is named for the last one that it uses.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Strategy {
     /// The reference step, untouched.
+    #[default]
     Whole,
     /// Micro-batches run one after another.
     Split,
-    /// Blocks drop their activations, and run again in backward.
+    /// Cheap activations are not kept, and are made again in backward from those that are.
+    Rebuild,
+    /// Activation checkpointing: blocks drop their activations, and run again in backward.
     Recompute,
-    /// What does not fit waits in host memory or a file.
+    /// Saved tensors wait in host memory or a file.
+    Offload,
+    /// Any tensor may wait there, between two operations.
     Page,
 }
 
 impl Strategy {
-    const NAMES: [&str; 4] = ["whole", "split", "recompute", "page"];
+    pub const NAMES: [&str; 6] = ["whole", "split", "rebuild", "recompute", "offload", "page"];
+    const ALL: [Self; 6] = [Self::Whole, Self::Split, Self::Rebuild, Self::Recompute, Self::Offload, Self::Page];
 }
 
 impl fmt::Display for Strategy {
@@ -35,31 +41,58 @@ impl FromStr for Strategy {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let named = [Self::Whole, Self::Split, Self::Recompute, Self::Page].into_iter().find(|s| s.to_string() == text);
+        let named = Self::ALL.into_iter().find(|strategy| strategy.to_string() == text);
         named.ok_or_else(|| format!("`{text}` is not a strategy; choose from auto, {}", Self::NAMES.join(", ")))
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+/// What happens to the tensors that are saved from one module's entry until the next segment's.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Segment {
+    /// Empty for the first segment, which starts with the forward pass.
+    pub module: String,
+    pub rebuilds: bool,
+    pub offloads: bool,
+    /// Bytes of offloaded tensors that may be on the device meanwhile: still leaving, or back early.
+    pub forward_window: u64,
+    pub backward_window: u64,
+}
+
+/// Room for the equivalence check, which runs a few images uncut under the pager.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Check {
+    /// Of full size. `None` if two would not fit.
+    pub images: Option<usize>,
+    pub limits: Limits,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Plan {
     pub strategy: Strategy,
     pub group: usize,
     pub micro_batch: usize,
-    /// Whether micro-batches take turns and meet, or run one after another.
-    pub meets: bool,
-    /// The names of the modules that run again in backward.
+    /// Whether micro-batches take turns on threads and synchronise BatchNorm, or run one after another.
+    pub sync_batch_norm: bool,
+    /// The names of the segments that rebuild, the modules that are checkpointed, and the segments that offload.
+    pub rebuilt: Vec<String>,
     pub recomputed: Vec<String>,
+    pub offloaded: Vec<String>,
+    /// Empty when the step runs without saved-tensor hooks.
+    pub segments: Vec<Segment>,
     /// `None` when the step runs without a pager.
     pub limits: Option<Limits>,
+    pub check: Check,
     /// Images predicted at once in evaluation.
     pub eval_batch: usize,
     pub peak_bytes: u64,
     /// What the reference step would need.
     pub whole_peak_bytes: u64,
-    /// Bytes that leave the device in a step, and those of them that go on to the file.
+    /// Bytes that leave the device per step, by each strategy, and those of them that go on to the file.
+    pub offloaded_bytes: u64,
     pub paged_bytes: u64,
     pub filed_bytes: u64,
-    /// The most that the file holds at once.
+    /// The most that host memory holds at once, and the file.
+    pub host_bytes: u64,
     pub file_bytes: u64,
     pub step_seconds: f64,
     /// What the reference step would take, given the memory.
@@ -68,19 +101,23 @@ pub struct Plan {
     pub notes: Vec<String>,
 }
 
-/// The choices in a plan, which with the thread count decide how a step rounds.
+/// The choices in a plan, which with the thread count decide how a step rounds. Checkpoints store it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Method {
     pub group: usize,
     pub micro_batch: usize,
     pub recomputed: Vec<String>,
     pub paged: bool,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub rebuilt: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub offloaded: Vec<String>,
 }
 
 impl Plan {
     pub fn method(&self) -> Method {
-        let Self { group, micro_batch, .. } = *self;
-        Method { group, micro_batch, recomputed: self.recomputed.clone(), paged: self.limits.is_some() }
+        let Self { group, micro_batch, rebuilt, recomputed, offloaded, limits, .. } = self.clone();
+        Method { group, micro_batch, recomputed, paged: limits.is_some(), rebuilt, offloaded }
     }
 
     pub fn slowdown(&self) -> f64 {
@@ -89,18 +126,18 @@ impl Plan {
 
     /// The strategy, and what it is made of.
     pub fn summary(&self) -> String {
-        let mut parts = vec![self.strategy.to_string()];
-        if self.micro_batch < self.group {
-            let order = if self.meets { "that meet" } else { "in sequence" };
-            parts.push(format!("micro-batches of {} {order}", self.micro_batch));
-        }
-        if !self.recomputed.is_empty() {
-            parts.push(format!("{} blocks recomputed", self.recomputed.len()));
-        }
-        if self.paged_bytes > 0 {
-            parts.push(format!("{} paged a step", Bytes(self.paged_bytes)));
-        }
-        parts.join(", ")
+        let blocks =
+            |names: &[String]| if names.len() == 1 { "1 block".into() } else { format!("{} blocks", names.len()) };
+        let order = if self.sync_batch_norm { "with synchronised BatchNorm" } else { "in sequence" };
+        let parts = [
+            (self.micro_batch < self.group).then(|| format!("micro-batches of {} {order}", self.micro_batch)),
+            (!self.rebuilt.is_empty()).then(|| format!("activations rebuilt in {}", blocks(&self.rebuilt))),
+            (!self.recomputed.is_empty()).then(|| format!("{} checkpointed", blocks(&self.recomputed))),
+            (self.offloaded_bytes > 0).then(|| format!("{} offloaded per step", Bytes(self.offloaded_bytes))),
+            (self.paged_bytes > 0).then(|| format!("{} paged per step", Bytes(self.paged_bytes))),
+        ];
+        let parts: Vec<_> = parts.into_iter().flatten().collect();
+        if parts.is_empty() { self.strategy.to_string() } else { format!("{}: {}", self.strategy, parts.join(", ")) }
     }
 }
 

@@ -1,12 +1,18 @@
-//! What a probe finds out about a model.
+//! What a probe finds out about a model, and what that comes to for any number of full-size images.
+
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-/// A module may be recomputed whole if it holds no more than this share of the peak. A larger one would need too much
-/// of it back at once, so its parts are considered instead.
-const LARGEST_BLOCK_SHARE: u64 = 4;
-/// Below this share of the peak, a module saves less than its bookkeeping is worth.
+use crate::pager::SMALLEST_PAGE;
+use crate::trace::{Event, Operation, Storage, Trace};
+
+/// A module is worth checkpointing if it saves at least one part in this many of all that is saved.
 const SMALLEST_BLOCK_SHARE: u64 = 500;
+/// Checkpointing a module that saves more than one part in this many would need too much back at once.
+const LARGEST_BLOCK_SHARE: u64 = 4;
+/// A segment ends at the next module once it has saved one part in this many.
+const SEGMENT_SHARE: u64 = 48;
 
 /// How the images of a group affect one another.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -14,142 +20,216 @@ pub enum Coupling {
     /// Only through the loss's counts, so micro-batches may run one after another.
     #[default]
     Counts,
-    /// Through BatchNorm too, so micro-batches must meet.
+    /// Through BatchNorm too, so micro-batches must synchronise it.
     BatchNorm,
     /// In some other way, given here, so the group cannot be cut.
     Unknown(String),
 }
 
-/// One call of a module during a probe's forward pass.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Call {
-    pub module: String,
-    /// How many calls enclose it.
-    pub depth: u32,
-    /// Whether running it a second time would give the same result and change nothing.
-    pub repeatable: bool,
-    /// Bytes that it left alive for backward, apart from its output.
-    pub held: u64,
-    /// Bytes alive when it returned.
-    pub live_after: u64,
-    pub seconds: f64,
-}
-
-/// The outermost calls that are worth recomputing, from all calls in the order that they began.
-pub fn blocks_among(calls: Vec<Call>, peak: u64) -> Vec<Call> {
-    let mut blocks: Vec<Call> = Vec::new();
-    let mut inside = None;
-    for call in calls {
-        inside = inside.filter(|&depth| call.depth > depth);
-        let sized = (peak / SMALLEST_BLOCK_SHARE + 1..=peak / LARGEST_BLOCK_SHARE).contains(&call.held);
-        if inside.is_none() && call.repeatable && sized {
-            inside = Some(call.depth);
-            blocks.push(call);
-        }
-    }
-    blocks
-}
-
-/// What one image needs. Sizes are bytes beyond what the process held before.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Profile {
-    /// The most alive at once when nothing is paged or recomputed.
-    pub peak: u64,
-    /// The most that one operation needs at once: inputs, outputs and workspace. Paging cannot go below it.
-    pub working: u64,
-    /// The most that one operation adds: outputs and workspace.
-    pub surge: u64,
-    /// The most alive at once in storages too small to page.
-    pub unpageable: u64,
-    /// Tensors shaped by the weights, such as their casts and gradients, which do not grow with the images and are
-    /// left out of the sizes above: the most that forward leaves alive, and the most that one operation adds.
-    pub weights_held: u64,
-    pub weights_surge: u64,
-    pub operations: u64,
-    /// Time inside operations.
-    pub seconds: f64,
-    /// The part of that which a micro-batch pays once, whatever its size.
-    pub launch_seconds: f64,
-    /// Time between them, in Python and the pager. Every micro-batch pays it, whatever its size.
-    pub overhead_seconds: f64,
+    pub trace: Trace,
+    /// How many images the probe ran.
+    pub images: usize,
+    /// The fewest that the model takes. BatchNorm on one value per image needs two.
+    pub fewest_images: usize,
+    /// A full-size image has this many times the pixels of one of those.
+    pub enlargement: f64,
     pub coupling: Coupling,
     /// Whether the model draws from PyTorch's global generator, as dropout does.
     pub random: bool,
-    /// What can be recomputed, in the order of the forward pass.
-    pub blocks: Vec<Call>,
+    /// Why activations cannot be rebuilt.
+    pub rebuild_obstacle: Option<String>,
+}
+
+impl Default for Profile {
+    fn default() -> Self {
+        let (trace, coupling) = (Trace::default(), Coupling::default());
+        Self { trace, images: 1, fewest_images: 1, enlargement: 1.0, coupling, random: false, rebuild_obstacle: None }
+    }
+}
+
+/// A trace's tables for some number of full-size images. Sizes are bytes.
+pub(crate) struct Sizes {
+    pub(crate) storages: Vec<u64>,
+    pub(crate) workspaces: Vec<u64>,
+    pub(crate) costs: Vec<f64>,
+    /// What a node's bytes and cost are multiplied by.
+    pub(crate) node_growth: f64,
+    /// The most that one operation needs at once: inputs, outputs and workspace. Paging cannot go below it.
+    pub(crate) working: u64,
+    /// The most that one operation adds: outputs and workspace.
+    pub(crate) surge: u64,
 }
 
 impl Profile {
-    /// For `factor` times the pixels. Upwards it is a bound, since no operation's memory grows faster than they do.
-    pub fn scaled(mut self, factor: f64) -> Self {
-        let blocks = self.blocks.iter_mut().flat_map(|block| [&mut block.held, &mut block.live_after]);
-        for bytes in [&mut self.peak, &mut self.working, &mut self.surge].into_iter().chain(blocks) {
-            *bytes = (*bytes as f64 * factor) as u64;
+    /// For `factor` times the pixels.
+    pub fn scaled(self, factor: f64) -> Self {
+        Self { enlargement: self.enlargement * factor, ..self }
+    }
+
+    /// What the work on a storage is multiplied by, and what its size is.
+    fn growth(&self, storage: &Storage, images: usize) -> (f64, f64) {
+        if storage.fixed {
+            return (1.0, 1.0);
         }
-        let seconds = self.launch_seconds + (self.seconds - self.launch_seconds) * factor;
-        let stretch = seconds / self.seconds.max(f64::MIN_POSITIVE);
-        self.blocks.iter_mut().for_each(|block| block.seconds *= stretch);
-        Self { seconds, ..self }
+        let by_pixels = self.enlargement.powi(storage.power);
+        let work = by_pixels * images as f64 / self.images as f64;
+        let at_once = |room: f64| (room / self.enlargement).floor().clamp(1.0, images as f64);
+        (work, storage.chunk.map_or(work, |chunk| by_pixels * at_once(chunk.room) / chunk.images))
+    }
+
+    pub(crate) fn sizes(&self, images: usize) -> Sizes {
+        let trace = &self.trace;
+        let growths: Vec<_> = trace.storages.iter().map(|storage| self.growth(storage, images)).collect();
+        let storages: Vec<_> = trace
+            .storages
+            .iter()
+            .zip(&growths)
+            .map(|(storage, (_, size))| (storage.bytes as f64 * size) as u64)
+            .collect();
+        // An operation grows as the largest of its activations does.
+        let growth_of = |operation: &Operation| {
+            let activations =
+                operation.inputs.iter().chain(&operation.outputs).filter(|&&at| !trace.storages[at].fixed);
+            activations.max_by_key(|&&at| trace.storages[at].bytes).map_or((1.0, 1.0), |&at| growths[at])
+        };
+        let (mut workspaces, mut costs, mut working, mut surge) = (Vec::new(), Vec::new(), 0, 0);
+        for operation in &trace.operations {
+            let (work, size) = growth_of(operation);
+            let workspace = (operation.workspace as f64 * size) as u64 + operation.fixed_workspace;
+            let bytes = |of: &[usize]| of.iter().map(|&at| storages[at]).sum::<u64>();
+            surge = surge.max(workspace + bytes(&operation.outputs));
+            working = working.max(workspace + bytes(&operation.outputs) + bytes(&operation.inputs));
+            workspaces.push(workspace);
+            costs.push(operation.cost * work + operation.fixed_cost);
+        }
+        let node_growth = self.enlargement * images as f64 / self.images as f64;
+        Sizes { storages, workspaces, costs, node_growth, working, surge }
     }
 
     /// The most that one operation on this many images adds.
     pub fn surge_of(&self, images: usize) -> u64 {
-        images as u64 * self.surge + self.weights_surge
+        self.sizes(images).surge
     }
 
     /// The most that one operation on this many images needs.
     pub fn working_of(&self, images: usize) -> u64 {
-        images as u64 * self.working + 2 * self.weights_surge
-    }
-
-    /// The peak for one image.
-    pub(crate) fn peak_alone(&self) -> u64 {
-        self.peak + self.weights_held + self.weights_surge
-    }
-
-    /// Indices of the blocks, those that free the most for their time first.
-    pub(crate) fn blocks_by_worth(&self) -> Vec<usize> {
-        let cost = |index: usize| self.blocks[index].seconds / self.blocks[index].held as f64;
-        let mut order: Vec<_> = (0..self.blocks.len()).collect();
-        order.sort_by(|&first, &second| cost(first).total_cmp(&cost(second)));
-        order
-    }
-
-    /// The peak when the blocks at these indices drop what they hold, and make it again in backward.
-    pub(crate) fn peak_recomputing(&self, chosen: &[usize]) -> u64 {
-        let (mut dropped, mut backward_peak) = (0, 0);
-        for (index, block) in self.blocks.iter().enumerate() {
-            // Backward reaches a block with everything after it freed, and needs room for a gradient's operation.
-            backward_peak = backward_peak.max(block.live_after.saturating_sub(dropped) + self.surge);
-            dropped += if chosen.contains(&index) { block.held } else { 0 };
-        }
-        self.peak.saturating_sub(dropped).max(backward_peak).max(self.working).min(self.peak)
+        self.sizes(images).working
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+impl Sizes {
+    /// A bound on the bytes in storages that are too small to page.
+    pub(crate) fn unpageable(&self, trace: &Trace) -> u64 {
+        let mut kept = vec![false; self.storages.len()];
+        trace.saved.iter().filter_map(|saved| saved.storage).for_each(|at| kept[at] = true);
+        self.storages
+            .iter()
+            .zip(kept)
+            .filter(|&(&bytes, kept)| kept && bytes < SMALLEST_PAGE)
+            .map(|(bytes, _)| bytes)
+            .sum()
+    }
+}
 
-    #[test]
-    fn blocks_are_the_outermost_repeatable_calls_of_a_useful_size() {
-        let call = |module: &str, depth, repeatable, held| Call {
-            module: module.into(),
-            depth,
-            repeatable,
-            held,
-            live_after: 0,
-            seconds: 0.0,
+/// A call that can be checkpointed.
+#[derive(Clone, Debug)]
+pub(crate) struct Block {
+    pub(crate) call: usize,
+    /// From its `Enter` to its `Exit`.
+    pub(crate) events: Range<usize>,
+}
+
+impl Block {
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        self.events.start < other.events.end && other.events.start < self.events.end
+    }
+}
+
+/// The parts of the forward pass that a plan decides about.
+///
+/// A segment runs from one module's entry to the next segment's. Segment 0 starts with the pass. Blocks may nest, and
+/// each begins a segment.
+pub(crate) struct Outline {
+    /// In the order that they begin.
+    pub(crate) blocks: Vec<Block>,
+    /// The name of the module that begins each segment. That of segment 0 is empty.
+    pub(crate) segments: Vec<String>,
+    /// By call: the segment that it begins, and the block that it is.
+    pub(crate) segment_of: Vec<Option<usize>>,
+    pub(crate) block_of: Vec<Option<usize>>,
+}
+
+impl Outline {
+    /// It does not depend on the number of images, so that a plan's names mean the same for any micro-batch.
+    pub(crate) fn of(profile: &Profile) -> Self {
+        let (trace, sizes) = (&profile.trace, profile.sizes(1).storages);
+        // By event, the bytes saved before it.
+        let (mut before, mut total, mut is_saved) = (Vec::new(), 0, vec![false; sizes.len()]);
+        let (mut spans, mut made_at) = (vec![0..0; trace.calls.len()], vec![0; sizes.len()]);
+        for (at, event) in trace.events.iter().enumerate() {
+            before.push(total);
+            match *event {
+                Event::Save(saved) => {
+                    let storage = trace.saved[saved].storage.filter(|&at| !is_saved[at] && !trace.storages[at].fixed);
+                    storage.inspect(|&at| (is_saved[at], total) = (true, total + sizes[at]));
+                }
+                Event::Run(operation) => {
+                    trace.operations[operation].outputs.iter().for_each(|&made| made_at[made] = at)
+                }
+                Event::Enter(call) => spans[call] = at..at,
+                Event::Exit(call) => spans[call].end = at,
+                _ => {}
+            }
+        }
+        // What it saves of its own making, less what others go on to use.
+        let freed_by = |span: &Range<usize>| {
+            let events = &trace.events[span.clone()];
+            let is_saved_here = |storage| {
+                events.iter().any(|event| matches!(*event, Event::Save(at) if trace.saved[at].storage == Some(storage)))
+            };
+            let dropped = events.iter().filter_map(|event| if let Event::Drop(at) = *event { Some(at) } else { None });
+            dropped
+                .filter(|&at| is_saved[at] && made_at[at] > span.start && is_saved_here(at))
+                .map(|at| sizes[at])
+                .sum::<u64>()
         };
-        let calls = vec![
-            call("net", 0, true, 900),
-            call("net.stage", 1, true, 200),
-            call("net.stage.unit", 2, true, 100),
-            call("net.stateful", 1, false, 200),
-            call("net.stateful.unit", 2, true, 100),
-            call("net.pool", 1, true, 0),
-        ];
-        let names: Vec<_> = blocks_among(calls, 1000).into_iter().map(|block| block.module).collect();
-        assert_eq!(names, ["net.stage", "net.stateful.unit"]);
+        let calls = trace.calls.len();
+        let mut outline = Self {
+            blocks: Vec::new(),
+            segments: vec![String::new()],
+            segment_of: vec![None; calls],
+            block_of: vec![None; calls],
+        };
+        let mut segment_start = 0;
+        for (index, (call, span)) in trace.calls.iter().zip(&spans).enumerate() {
+            let is_block = call.repeatable
+                && before[span.end] - before[span.start] <= total / LARGEST_BLOCK_SHARE
+                && freed_by(span) > total / SMALLEST_BLOCK_SHARE;
+            if is_block {
+                outline.block_of[index] = Some(outline.blocks.len());
+                outline.blocks.push(Block { call: index, events: span.clone() });
+            }
+            if !call.module.is_empty()
+                && (is_block || call.once && before[span.start] - segment_start > total / SEGMENT_SHARE)
+            {
+                outline.segment_of[index] = Some(outline.segments.len());
+                outline.segments.push(call.module.clone());
+                segment_start = before[span.start];
+            }
+        }
+        outline
+    }
+
+    /// By block: whether no other encloses it.
+    pub(crate) fn outermost(&self) -> Vec<bool> {
+        let mut reached = 0;
+        let is_outermost = |block: &Block| {
+            let is_outside = block.events.start >= reached;
+            reached = reached.max(block.events.end);
+            is_outside
+        };
+        self.blocks.iter().map(is_outermost).collect()
     }
 }

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 /// Neighbours are merged, so no two ranges touch.
-#[derive(Debug)]
-pub(crate) struct FreeRanges {
+#[derive(Debug, Default)]
+pub struct FreeRanges {
     /// Start to length.
     by_start: BTreeMap<u64, u64>,
     /// Length, then start.
@@ -22,7 +22,7 @@ impl FreeRanges {
         Some(length)
     }
 
-    pub(crate) fn insert(&mut self, mut start: u64, mut length: u64) {
+    pub fn insert(&mut self, mut start: u64, mut length: u64) {
         if length == 0 {
             return;
         }
@@ -38,7 +38,7 @@ impl FreeRanges {
     }
 
     /// Takes the front of the shortest range that is long enough.
-    pub(crate) fn take(&mut self, length: u64) -> Option<u64> {
+    pub fn take(&mut self, length: u64) -> Option<u64> {
         let &(found, start) = self.by_length.range((length, 0)..).next()?;
         self.remove(start);
         self.insert(start + length, found - length);

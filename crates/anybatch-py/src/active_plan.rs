@@ -2,15 +2,18 @@
 
 use std::path::PathBuf;
 
-use anybatch_memory::pager::{Backing, Limits, check_folder};
-use anybatch_memory::{ActivePlan, Bytes, Error, Gauge, Phase, Probe, Profile, Request, Result, Workload, measure};
+use anybatch_memory::pager::{Limits, check_folder};
+use anybatch_memory::{
+    ActivePlan, Bytes, Error, Executor, Lease, Phase, Plan, Probe, Profile, Request, Result, Workload, measure,
+};
 use anybatch_run::{Budget, Placement, Worker};
 use pyo3::prelude::*;
 
 use crate::backend::describe;
 use crate::errors::{in_python, out_of_memory, to_python};
-use crate::pager::{PagerSettings, gauge};
-use crate::plan::{Findings, PyPlan};
+use crate::executor::{PyExecutor, profile_from};
+use crate::pager::PagerSettings;
+use crate::plan::PyPlan;
 
 #[derive(FromPyObject)]
 enum Size {
@@ -59,31 +62,35 @@ impl PyPlacement {
 }
 
 struct UserModel<'a> {
-    probe: Py<PyAny>,
-    device: &'a Py<PyAny>,
-    gauge: &'a mut dyn Gauge,
-    backing: Backing,
+    executor: &'a mut PyExecutor,
+    /// `anybatch.step.step._Measuring`.
+    measuring: Py<PyAny>,
 }
 
 impl Workload for UserModel<'_> {
     fn usage(&mut self) -> Result<u64> {
-        self.gauge.usage()
+        self.executor.usage()
     }
 
-    fn pixel_share(&self, _: Phase, _: f64) -> f64 {
-        1.0
+    fn phases(&self) -> &'static [Phase] {
+        &[Phase::Train]
     }
 
-    fn probe(&mut self, Probe { phase, images, limits, .. }: Probe) -> Result<Profile> {
-        if phase == Phase::Evaluate {
-            return Ok(Profile::default());
-        }
-        let settings = PagerSettings { limits, backing: self.backing.clone(), metered: true };
-        in_python(|py| Ok(self.probe.bind(py).call1((images, settings))?.extract::<Findings<'_>>()?.into()))
+    fn pixels(&self, _: Phase, _: f64) -> u64 {
+        1
     }
 
-    fn bus_seconds_a_byte(&mut self) -> Result<f64> {
-        in_python(|py| self.device.call_method0(py, "bus_seconds_a_byte")?.extract(py))
+    fn profile(&mut self, probe: Probe, limits: Limits) -> Result<Profile> {
+        let arguments = (probe.images, PagerSettings::brief(limits, &self.executor.backing));
+        in_python(|py| profile_from(&self.measuring.bind(py).call_method1("profile", arguments)?))
+    }
+
+    fn time(&mut self, probe: Probe, plan: &Plan) -> Result<f64> {
+        in_python(|py| self.measuring.call_method1(py, "time", (probe.images, self.executor.wrap(plan)))?.extract(py))
+    }
+
+    fn bus_seconds_per_byte(&mut self) -> Result<f64> {
+        self.executor.bus_seconds_per_byte()
     }
 }
 
@@ -100,75 +107,70 @@ fn in_keywords(error: Error) -> PyErr {
     })
 }
 
+/// Holds a GPU's allocator to `budget` for the time of `work`, if there is a budget.
+fn capped<T>(device: &Bound<'_, PyAny>, budget: Option<u64>, work: impl FnOnce() -> Result<T>) -> PyResult<T> {
+    budget.map(|budget| device.call_method1("cap", (budget,))).transpose()?;
+    let outcome = work();
+    budget.map(|_| device.call_method0("uncap")).transpose()?;
+    outcome.map_err(in_keywords)
+}
+
 #[pyclass(name = "ActivePlan", module = "anybatch._engine")]
 pub(crate) struct PyActivePlan {
     active: ActivePlan,
-    gauge: Box<dyn Gauge>,
-    /// A GPU that the user gave a budget for.
-    capped: Option<Py<PyAny>>,
+    executor: PyExecutor,
+    /// A budget that the user gave for a GPU.
+    cap: Option<u64>,
+    /// What the user has yet to be told.
+    warnings: Vec<String>,
 }
 
 #[pymethods]
 impl PyActivePlan {
-    /// `probe` takes a number of images and a `PagerSettings`, and returns `Findings`.
     #[new]
     fn new(
         placement: &PyPlacement,
-        device: &Bound<'_, PyAny>,
-        probe: Py<PyAny>,
+        executor: &Bound<'_, PyAny>,
+        measuring: Py<PyAny>,
         batch: usize,
         group: usize,
         shared: bool,
         set_aside: u64,
     ) -> PyResult<Self> {
-        let (PyPlacement(placement), info) = (placement, describe(device)?);
+        let device = executor.getattr("device")?;
+        let (PyPlacement(placement), info) = (placement, describe(&device)?);
         let (budget, _) = placement.budget(&info).map_err(to_python)?;
-        let gpu = info.capacity.map(|_| device.clone().unbind());
-        let capped = gpu.as_ref().filter(|_| placement.memory != Budget::Free).map(|gpu| gpu.clone_ref(device.py()));
-        let fit = || {
-            let request = Request { shared, set_aside, ..placement.request(&info, budget, batch, group) };
+        let cap = (info.capacity.is_some() && placement.memory != Budget::Free).then_some(budget);
+        let request = Request { shared, set_aside, ..placement.request(&info, budget, batch, group) };
+        let mut executor = PyExecutor::new(executor, request.backing.clone())?;
+        let mut warnings = Vec::new();
+        let active = capped(&device, cap, || {
             request.check()?;
-            let (mut gauge, lease, backing) = (gauge(gpu)?, request.lease(), request.backing.clone());
-            let mut model = UserModel { probe, device: device.as_unbound(), gauge: gauge.as_mut(), backing };
-            let measured = measure(&mut model, &request)?;
+            let lease = request.lease();
+            warnings.extend(lease.as_ref().and_then(Lease::warning));
+            let measured = measure(&mut UserModel { executor: &mut executor, measuring }, &request)?;
             let active = ActivePlan::new(request, measured, lease)?;
             if active.plan().filed_bytes > 0 {
                 check_folder(&active.request().backing.folder, active.plan().file_bytes)?;
             }
-            Ok(Self { active, gauge, capped })
-        };
-        fit().map_err(in_keywords)
+            Ok(active)
+        })?;
+        Ok(Self { active, executor, cap, warnings })
     }
 
     #[getter]
     fn plan(&self) -> PyPlan {
-        PyPlan { plan: self.active.plan().clone(), backing: self.active.request().backing.clone() }
+        self.executor.wrap(self.active.plan())
     }
 
-    /// A pager that runs this many images at once within the budget, if one can.
-    fn pager_for(&self, images: usize) -> Option<PagerSettings> {
-        let (request, measured) = (self.active.request(), self.active.measured());
-        let limits = Limits { ceiling: request.ceiling(), reserve: measured.train.surge_of(images) };
-        let fits = measured.fixed + request.set_aside + measured.train.working_of(images) <= limits.ceiling;
-        fits.then(|| PagerSettings { limits, backing: request.backing.clone(), metered: false })
-    }
-
-    fn enforce(&self, py: Python<'_>, enforced: bool) -> PyResult<()> {
-        self.active.enforce(enforced);
-        let budget = enforced.then(|| self.active.budget());
-        self.capped.iter().try_for_each(|gpu| gpu.call_method1(py, "cap", (budget,)).map(drop))
-    }
-
-    fn succeeded(&mut self) {
-        self.active.succeeded();
-    }
-
-    fn forbid_cutting(&mut self, why: String) -> PyResult<()> {
-        self.active.forbid_cutting(why).map_err(in_keywords)
-    }
-
-    fn replan(&mut self, cause: &str) -> PyResult<()> {
-        self.gauge.usage().and_then(|usage| self.active.replan(usage, cause)).map_err(in_keywords)
+    /// Calls `attempt` until it succeeds, replanning between calls. Returns its result, and any warnings.
+    fn run(&mut self, attempt: &Bound<'_, PyAny>) -> PyResult<(Py<PyAny>, Vec<String>)> {
+        let Self { active, executor, cap, warnings } = self;
+        let result = capped(executor.device.clone_ref(attempt.py()).bind(attempt.py()), *cap, || {
+            let work = |_: &mut PyExecutor, _: &Plan| in_python(|_| attempt.call0().map(Bound::unbind));
+            active.run(executor, Phase::Train, work, |warning| warnings.push(warning))
+        })?;
+        Ok((result, std::mem::take(warnings)))
     }
 }
 

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use anybatch_memory::pager::{Backing, Limits};
-use anybatch_memory::{Gauge, Phase, Plan, Profile, host};
+use anybatch_memory::{Executor, Phase, Plan, Profile, host};
 use anybatch_metrics::Detection;
 use anybatch_run::recipe::Recipe;
 use anybatch_run::{
@@ -16,9 +16,9 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict};
 
 use crate::errors::in_python;
+use crate::executor::{PyExecutor, profile_from};
 use crate::images::PyImages;
-use crate::pager::{PagerSettings, gauge};
-use crate::plan::{Findings, PyPlan};
+use crate::pager::PagerSettings;
 
 #[pyclass(name = "Rates", module = "anybatch._engine", frozen, get_all)]
 pub(crate) struct PyRates {
@@ -68,7 +68,7 @@ impl Runtime for PyRuntime {
 
     fn open_device(&self, name: &str) -> Result<DeviceInfo> {
         in_python(|py| {
-            let device = py.import("anybatch.step.device")?.call_method1("choose", (name,))?;
+            let device = py.import("anybatch.step.devices")?.call_method1("choose", (name,))?;
             self.device.get_or_init(|| device.clone().unbind());
             describe(&device)
         })
@@ -77,17 +77,18 @@ impl Runtime for PyRuntime {
     fn load(&self, recipe: &Recipe, budget: u64, backing: Backing, worker: &Worker) -> Result<Box<dyn Backend>> {
         let device = self.device.get().expect("a device is opened before a model is loaded");
         let recipe = serde_json::to_string(recipe).expect("a recipe has string keys");
-        let (trainer, device, gpu) = in_python(|py| {
-            let gpu = backing.host.map(|_| device.clone_ref(py));
-            gpu.as_ref().map(|gpu| gpu.call_method1(py, "cap", (budget,))).transpose()?;
+        in_python(|py| {
+            if backing.host.is_some() {
+                device.call_method1(py, "cap", (budget,))?;
+            }
             let store = worker.meeting_place.as_ref().map(|folder| folder.join("store").into_os_string());
             let join = || py.import("anybatch.ranks.communicator")?.call_method1("Communicator", (device, store));
             let communicator = (worker.ranks > 1).then(join).transpose()?;
             let trainer =
                 py.import("anybatch.training.trainer")?.call_method1("Trainer", (recipe, device, communicator))?;
-            Ok((trainer.unbind(), device.clone_ref(py), gpu))
-        })?;
-        Ok(Box::new(PyBackend { trainer, device, gauge: gauge(gpu)?, backing }))
+            let executor = PyExecutor::new(&trainer.getattr("executor")?, backing)?;
+            Ok(Box::new(PyBackend { trainer: trainer.unbind(), executor }) as _)
+        })
     }
 
     fn export(&self, recipe: &Recipe, Export { format, path, size, opset }: &Export) -> Result<Exported> {
@@ -120,9 +121,21 @@ impl Runtime for PyRuntime {
 
 struct PyBackend {
     trainer: Py<PyAny>,
-    device: Py<PyAny>,
-    gauge: Box<dyn Gauge>,
-    backing: Backing,
+    executor: PyExecutor,
+}
+
+impl Executor for PyBackend {
+    fn usage(&mut self) -> Result<u64> {
+        self.executor.usage()
+    }
+
+    fn free_caches(&mut self) -> Result<()> {
+        self.executor.free_caches()
+    }
+
+    fn adopt(&mut self, plan: &Plan) -> Result<()> {
+        in_python(|py| self.trainer.call_method1(py, "adopt", (self.executor.wrap(plan),)).map(drop))
+    }
 }
 
 type Candidates<'py> = (PyReadonlyArray2<'py, f32>, PyReadonlyArray1<'py, f32>, PyReadonlyArray1<'py, i64>);
@@ -150,36 +163,24 @@ impl Backend for PyBackend {
         Ok(Loaded { fresh, notes })
     }
 
-    fn usage(&mut self) -> Result<u64> {
-        self.gauge.usage()
-    }
-
     fn peak(&mut self) -> Result<u64> {
-        match self.backing.host {
-            Some(_) => in_python(|py| self.device.call_method0(py, "peak")?.extract(py)),
+        match self.executor.backing.host {
+            Some(_) => in_python(|py| self.executor.device.call_method0(py, "peak")?.extract(py)),
             None => Ok(host::peak_resident()),
         }
     }
 
-    fn free_caches(&mut self) -> Result<()> {
-        in_python(|py| self.device.call_method0(py, "free_caches").map(drop))
+    fn bus_seconds_per_byte(&mut self) -> Result<f64> {
+        self.executor.bus_seconds_per_byte()
     }
 
-    fn bus_seconds_a_byte(&mut self) -> Result<f64> {
-        in_python(|py| self.device.call_method0(py, "bus_seconds_a_byte")?.extract(py))
+    fn profile(&mut self, images: Arc<Images>, phase: Phase, limits: Limits) -> Result<Profile> {
+        let arguments = (PyImages(images), phase == Phase::Train, PagerSettings::brief(limits, &self.executor.backing));
+        in_python(|py| profile_from(&self.trainer.bind(py).call_method1("profile", arguments)?))
     }
 
-    fn probe(&mut self, images: Arc<Images>, phase: Phase, limits: Limits) -> Result<Profile> {
-        let settings = PagerSettings { limits, backing: self.backing.clone(), metered: true };
-        in_python(|py| {
-            let arguments = (PyImages(images), phase == Phase::Train, settings);
-            Ok(self.trainer.bind(py).call_method1("probe", arguments)?.extract::<Findings<'_>>()?.into())
-        })
-    }
-
-    fn adopt(&mut self, plan: &Plan) -> Result<()> {
-        let plan = PyPlan { plan: plan.clone(), backing: self.backing.clone() };
-        in_python(|py| self.trainer.call_method1(py, "adopt", (plan,)).map(drop))
+    fn time(&mut self, images: Arc<Images>, plan: &Plan) -> Result<f64> {
+        in_python(|py| self.trainer.call_method1(py, "time", (PyImages(images), self.executor.wrap(plan)))?.extract(py))
     }
 
     fn differentiate(&mut self, images: Arc<Images>, loss_scale: f64) -> Result<Gradient> {
@@ -241,8 +242,8 @@ impl Backend for PyBackend {
     }
 
     fn measure_link(&mut self) -> Result<Link> {
-        let (meetings, gradient) = in_python(|py| self.trainer.call_method0(py, "link_seconds")?.extract(py))?;
-        Ok(Link { meetings, gradient })
+        let (syncing, gradient) = in_python(|py| self.trainer.call_method0(py, "link_seconds")?.extract(py))?;
+        Ok(Link { syncing, gradient })
     }
 
     fn divide(&mut self, shares: &[usize]) -> Result<()> {

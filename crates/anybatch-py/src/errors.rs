@@ -10,6 +10,8 @@ create_exception!(anybatch, AnybatchError, PyException, "The base of anybatch's 
 create_exception!(anybatch, RefusedError, AnybatchError, "The request cannot be met as given; nothing was begun.");
 create_exception!(anybatch, RunError, AnybatchError, "A run failed after it began.");
 
+create_exception!(anybatch, InexactError, AnybatchError, "Cutting the batch would change the result.");
+
 /// The line of an error that says that an allocation failed.
 pub(crate) fn out_of_memory(error: &Bound<'_, PyAny>) -> Option<String> {
     let text = error.to_string();
@@ -24,6 +26,7 @@ pub(crate) fn to_python(error: Error) -> PyErr {
         Error::Refused(message) => RefusedError::new_err(message),
         Error::Failed(message) => RunError::new_err(message),
         Error::OutOfMemory(cause) => PyMemoryError::new_err(cause),
+        Error::Inexact(why) => InexactError::new_err(why),
         Error::Interrupted => PyKeyboardInterrupt::new_err(()),
         Error::Foreign(cause) => {
             cause.downcast().map_or_else(|other| RunError::new_err(other.to_string()), |error| *error)
@@ -37,6 +40,7 @@ pub(crate) fn in_python<T>(work: impl FnOnce(Python<'_>) -> PyResult<T>) -> Resu
         work(py).map_err(|error| match error {
             _ if error.is_instance_of::<RefusedError>(py) => Error::Refused(error.value(py).to_string()),
             _ if error.is_instance_of::<RunError>(py) => Error::Failed(error.value(py).to_string()),
+            _ if error.is_instance_of::<InexactError>(py) => Error::Inexact(error.value(py).to_string()),
             _ if error.is_instance_of::<PyKeyboardInterrupt>(py) => Error::Interrupted,
             _ => out_of_memory(error.value(py)).map_or_else(|| Error::Foreign(Box::new(error)), Error::OutOfMemory),
         })

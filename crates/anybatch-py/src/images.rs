@@ -41,6 +41,12 @@ impl PyImages {
         PyMasks::by_image(&masks[first as usize..], &counts[start..stop], *canvas)
     }
 
+    /// Small images of noise for the same model, one for each seed.
+    #[expect(clippy::needless_pass_by_value, reason = "PyO3 extracts lists as vectors")]
+    fn samples(&self, seeds: Vec<u64>) -> Self {
+        Self(Arc::new(self.0.samples(&seeds)))
+    }
+
     /// Each image's width and height.
     #[getter]
     fn sizes(&self) -> Vec<(u32, u32)> {

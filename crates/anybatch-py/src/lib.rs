@@ -4,7 +4,9 @@ mod active_plan;
 mod audience;
 mod backend;
 mod errors;
+mod executor;
 mod feed;
+mod host_store;
 mod images;
 mod masks;
 mod pager;
@@ -25,15 +27,17 @@ mod _engine {
     use crate::backend::{PyRates, py_suppress};
     use crate::errors::to_python;
     #[pymodule_export]
-    use crate::errors::{AnybatchError, RefusedError, RunError};
+    use crate::errors::{AnybatchError, InexactError, RefusedError, RunError};
     #[pymodule_export]
     use crate::feed::{PyFeed, PyReport, PyStream};
+    #[pymodule_export]
+    use crate::host_store::{PyPageFile, PyRanges};
     #[pymodule_export]
     use crate::images::PyImages;
     #[pymodule_export]
     use crate::masks::PyMasks;
     #[pymodule_export]
-    use crate::pager::{PagerSettings, PyPager};
+    use crate::pager::{PagerSettings, PyHostGauge, PyPager};
     #[pymodule_export]
     use crate::pairing::{pair_classes, some_of};
     #[pymodule_export]
@@ -41,6 +45,10 @@ mod _engine {
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+    #[pymodule_export]
+    const SMALLEST_PAGE: u64 = anybatch_memory::pager::SMALLEST_PAGE;
+    #[pymodule_export]
+    const LONGEST_REBUILD: u32 = anybatch_memory::LONGEST_REBUILD;
 
     #[pyfunction]
     #[expect(clippy::needless_pass_by_value, reason = "PyO3 extracts arguments by value")]

@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use anybatch_memory::pager::{self, Backing, Limits, PageId, Pager, SMALLEST_PAGE, Storages};
-use anybatch_memory::{Gauge, HostGauge, Result};
+use anybatch_memory::pager::{self, Backing, Limits, PageId, Pager, Storages};
+use anybatch_memory::{Gauge, HostGauge, MIB, Result};
 use pyo3::intern;
 use pyo3::prelude::*;
 
@@ -18,31 +18,25 @@ macro_rules! call {
 /// `anybatch.step.paging._Storages`.
 struct PyStorages(Py<PyAny>);
 
-#[expect(unsafe_code)]
-// SAFETY: the Python class keeps a reference to each held storage, and resizes one only when the pager says so.
-unsafe impl Storages for PyStorages {
-    fn hold(&mut self, page: PageId) -> Result<Option<usize>> {
-        call!(self.0, "hold", (page,))
-    }
-
-    fn allocate(&mut self, page: PageId, bytes: u64) -> Result<Option<usize>> {
-        call!(self.0, "allocate", (page, bytes))
-    }
-
-    fn let_go(&mut self, page: PageId) -> Result<()> {
-        call!(self.0, "let_go", (page,)).map(drop::<Py<PyAny>>)
+impl Storages for PyStorages {
+    fn write(&mut self, page: PageId) -> Result<bool> {
+        call!(self.0, "write", (page,))
     }
 
     fn free(&mut self, page: PageId) -> Result<bool> {
         call!(self.0, "free", (page,))
     }
 
-    fn to_host(&mut self, page: PageId) -> Result<bool> {
-        call!(self.0, "to_host", (page,))
+    fn read(&mut self, page: PageId) -> Result<bool> {
+        call!(self.0, "read", (page,))
     }
 
-    fn to_device(&mut self, page: PageId) -> Result<()> {
-        call!(self.0, "to_device", (page,)).map(drop::<Py<PyAny>>)
+    fn await_read(&mut self, page: PageId) -> Result<()> {
+        call!(self.0, "await_read", (page,)).map(drop::<Py<PyAny>>)
+    }
+
+    fn drop_copy(&mut self, page: PageId) -> Result<()> {
+        call!(self.0, "drop_copy", (page,)).map(drop::<Py<PyAny>>)
     }
 }
 
@@ -53,75 +47,83 @@ impl Gauge for PyGauge {
     fn usage(&mut self) -> Result<u64> {
         call!(self.0, "usage", ())
     }
+}
 
-    fn mark(&mut self) -> Result<()> {
-        call!(self.0, "mark", ()).map(drop::<Py<PyAny>>)
-    }
-
-    fn rise(&mut self) -> Result<u64> {
-        call!(self.0, "rise", ())
+/// The gauge of `device`, or of this process if that is a CPU.
+pub(crate) fn gauge(device: &Bound<'_, PyAny>) -> PyResult<Box<dyn Gauge>> {
+    if device.getattr("unified")?.is_truthy()? {
+        Ok(Box::new(HostGauge::new().map_err(to_python)?))
+    } else {
+        Ok(Box::new(PyGauge(device.clone().unbind())))
     }
 }
 
-/// The gauge of `device`, or of this process if there is none.
-pub(crate) fn gauge(device: Option<Py<PyAny>>) -> Result<Box<dyn Gauge>> {
-    Ok(match device {
-        Some(device) => Box::new(PyGauge(device)),
-        None => Box::new(HostGauge::new()?),
-    })
+#[pyclass(name = "HostGauge", module = "anybatch._engine")]
+pub(crate) struct PyHostGauge(HostGauge);
+
+#[pymethods]
+impl PyHostGauge {
+    #[new]
+    fn new() -> PyResult<Self> {
+        HostGauge::new().map(Self).map_err(to_python)
+    }
+
+    fn mark(&mut self) -> PyResult<()> {
+        self.0.mark().map_err(to_python)
+    }
+
+    fn rise(&mut self) -> PyResult<u64> {
+        self.0.rise().map_err(to_python)
+    }
 }
 
-#[pyclass(module = "anybatch._engine", frozen)]
+/// Pinning memory is slow, so a pass that runs once pins no more than this.
+const MOST_HOST_FOR_ONE_PASS: u64 = 256 * MIB;
+
+#[pyclass(module = "anybatch._engine", frozen, from_py_object)]
+#[derive(Clone)]
 pub(crate) struct PagerSettings {
     pub(crate) limits: Limits,
-    pub(crate) backing: Backing,
-    pub(crate) metered: bool,
+    /// Bytes of host memory beside a GPU.
+    #[pyo3(get)]
+    pub(crate) host: u64,
+    #[pyo3(get)]
+    pub(crate) folder: PathBuf,
+}
+
+impl PagerSettings {
+    /// For a probe or a check.
+    pub(crate) fn brief(limits: Limits, Backing { host, folder }: &Backing) -> Self {
+        Self { limits, host: host.unwrap_or(0).min(MOST_HOST_FOR_ONE_PASS), folder: folder.clone() }
+    }
 }
 
 #[pymethods]
 impl PagerSettings {
     #[new]
-    #[pyo3(signature = (ceiling, reserve, *, host = None, folder = None, metered = false))]
-    fn new(ceiling: u64, reserve: u64, host: Option<u64>, folder: Option<PathBuf>, metered: bool) -> Self {
-        let backing = Backing { host, folder: folder.unwrap_or_else(pager::cache_folder) };
-        Self { limits: Limits { ceiling, reserve }, backing, metered }
+    #[pyo3(signature = (ceiling, reserve, *, host = 0, folder = None))]
+    fn new(ceiling: u64, reserve: u64, host: u64, folder: Option<PathBuf>) -> Self {
+        Self { limits: Limits { ceiling, reserve }, host, folder: folder.unwrap_or_else(pager::cache_folder) }
     }
 }
 
 #[pyclass(name = "Pager", module = "anybatch._engine")]
-pub(crate) struct PyPager(pub(crate) Pager);
+pub(crate) struct PyPager(Pager);
 
 #[pymethods]
 #[expect(clippy::needless_pass_by_value, reason = "PyO3 extracts lists as vectors")]
 impl PyPager {
     #[new]
-    fn new(settings: &PagerSettings, storages: Py<PyAny>, device: Option<Py<PyAny>>) -> PyResult<Self> {
-        let gauge = gauge(device).map_err(to_python)?;
-        let pager = Pager::new(settings.limits, settings.backing.clone(), gauge, Box::new(PyStorages(storages)));
-        Ok(Self(if settings.metered { pager.metered() } else { pager }))
-    }
-
-    /// The smallest storage to report, in bytes.
-    #[getter]
-    fn smallest(&self) -> u64 {
-        if self.0.reading().is_some() { 1 } else { SMALLEST_PAGE }
+    fn new(settings: &PagerSettings, storages: Py<PyAny>, device: &Bound<'_, PyAny>) -> PyResult<Self> {
+        Ok(Self(Pager::new(settings.limits, gauge(device)?, Box::new(PyStorages(storages)))))
     }
 
     fn before(&mut self, inputs: Vec<PageId>, written: Vec<PageId>) -> PyResult<()> {
         self.0.before(&inputs, &written).map_err(to_python)
     }
 
-    /// A metering pager's seconds inside operations, and its bytes alive.
-    fn reading(&self) -> (f64, u64) {
-        self.0.reading().map_or((0.0, 0), |(profile, live)| (profile.seconds, live))
-    }
-
-    fn note_weights(&mut self, positions: Vec<usize>) {
-        self.0.note_weights(&positions);
-    }
-
-    fn after(&mut self, outputs: Vec<u64>) -> PyResult<PageId> {
-        self.0.after(&outputs).map_err(to_python)
+    fn after(&mut self, outputs: Vec<u64>) -> PageId {
+        self.0.after(&outputs)
     }
 
     fn pin(&mut self, page: PageId) -> PyResult<()> {
@@ -138,6 +140,6 @@ impl PyPager {
 
     /// Returns the bytes that left the device.
     fn finish(&mut self) -> PyResult<u64> {
-        self.0.finish().map(|traffic| traffic.to_host.max(traffic.written)).map_err(to_python)
+        self.0.finish().map(|traffic| traffic.written).map_err(to_python)
     }
 }

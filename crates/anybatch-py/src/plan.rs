@@ -1,10 +1,15 @@
-//! A plan as Python follows it, and a probe as Python reports it.
+//! A plan as Python follows it.
 
-use anybatch_memory::pager::Backing;
-use anybatch_memory::{Call, Coupling, Plan, Profile, blocks_among};
+use std::path::PathBuf;
+
+use anybatch_memory::pager::{Backing, cache_folder};
+use anybatch_memory::{Plan, Segment};
 use pyo3::prelude::*;
 
-use crate::pager::{PagerSettings, PyPager};
+use crate::pager::PagerSettings;
+
+/// A [`Segment`]'s fields, in order.
+type SegmentFields = (String, bool, bool, u64, u64);
 
 /// How a step runs. Printing it gives a sentence.
 #[pyclass(name = "Plan", module = "anybatch", frozen)]
@@ -15,7 +20,34 @@ pub(crate) struct PyPlan {
 
 #[pymethods]
 impl PyPlan {
-    /// `whole`, `split`, `recompute` or `page`.
+    /// A plan that no planner made, and that forecasts nothing.
+    #[staticmethod]
+    #[pyo3(name = "_of", signature = (group, micro_batch, sync_batch_norm = false, *, recomputed = vec![], segments = vec![], pager = None, host = 0))]
+    fn of(
+        group: usize,
+        micro_batch: usize,
+        sync_batch_norm: bool,
+        recomputed: Vec<String>,
+        segments: Vec<SegmentFields>,
+        pager: Option<PagerSettings>,
+        host: u64,
+    ) -> Self {
+        let segment = |(module, rebuilds, offloads, forward_window, backward_window)| Segment {
+            module,
+            rebuilds,
+            offloads,
+            forward_window,
+            backward_window,
+        };
+        let segments = segments.into_iter().map(segment).collect();
+        let (limits, host_bytes, folder) =
+            pager.map_or((None, host, cache_folder()), |pager| (Some(pager.limits), pager.host, pager.folder));
+        let plan =
+            Plan { group, micro_batch, sync_batch_norm, recomputed, segments, limits, host_bytes, ..Plan::default() };
+        Self { plan, backing: Backing { host: None, folder } }
+    }
+
+    /// `whole`, `rebuild`, `recompute`, `offload`, `split` or `page`.
     #[getter]
     fn strategy(&self) -> String {
         self.plan.strategy.to_string()
@@ -31,10 +63,33 @@ impl PyPlan {
         self.plan.micro_batch
     }
 
-    /// Whether micro-batches take turns and meet, or run one after another.
+    /// Whether micro-batches take turns and synchronise BatchNorm, or run one after another.
+    #[getter]
+    fn sync_batch_norm(&self) -> bool {
+        self.plan.sync_batch_norm
+    }
+
+    /// Another name for `sync_batch_norm`.
     #[getter]
     fn meets(&self) -> bool {
-        self.plan.meets
+        self.plan.sync_batch_norm
+    }
+
+    /// The modules from whose entry on activations are rebuilt. An empty name is the start of the forward pass.
+    #[getter]
+    fn rebuilt(&self) -> Vec<String> {
+        self.plan.rebuilt.clone()
+    }
+
+    /// The same for offloading.
+    #[getter]
+    fn offloaded(&self) -> Vec<String> {
+        self.plan.offloaded.clone()
+    }
+
+    #[getter]
+    fn offloaded_bytes(&self) -> u64 {
+        self.plan.offloaded_bytes
     }
 
     /// The names of the modules that run again in backward.
@@ -72,7 +127,28 @@ impl PyPlan {
 
     #[getter(_pager)]
     fn pager(&self) -> Option<PagerSettings> {
-        self.plan.limits.map(|limits| PagerSettings { limits, backing: self.backing.clone(), metered: false })
+        let (host, folder) = (self.plan.host_bytes, self.backing.folder.clone());
+        self.plan.limits.map(|limits| PagerSettings { limits, host, folder })
+    }
+
+    #[getter(_segments)]
+    fn segments(&self) -> Vec<SegmentFields> {
+        let fields = |Segment { module, rebuilds, offloads, forward_window, backward_window }| {
+            (module, rebuilds, offloads, forward_window, backward_window)
+        };
+        self.plan.segments.iter().cloned().map(fields).collect()
+    }
+
+    /// For offloading: the bytes for host memory, the first so many that go to the file, and the file's folder.
+    #[getter(_stores)]
+    fn stores(&self) -> (u64, u64, PathBuf) {
+        (self.plan.host_bytes, self.plan.file_bytes, self.backing.folder.clone())
+    }
+
+    /// How many images the equivalence check can run uncut, and its pager.
+    #[getter(_check)]
+    fn check(&self) -> (Option<usize>, PagerSettings) {
+        (self.plan.check.images, PagerSettings::brief(self.plan.check.limits, &self.backing))
     }
 
     fn __str__(&self) -> String {
@@ -81,45 +157,5 @@ impl PyPlan {
 
     fn __repr__(&self) -> String {
         format!("<Plan: {}>", self.plan)
-    }
-}
-
-/// `anybatch.step.profile.Call`.
-#[derive(FromPyObject)]
-struct SeenCall {
-    module: String,
-    depth: u32,
-    repeatable: bool,
-    held: u64,
-    live_after: u64,
-    seconds: f64,
-}
-
-/// `anybatch.step.profile.Findings`.
-#[derive(FromPyObject)]
-pub(crate) struct Findings<'py> {
-    pager: Bound<'py, PyPager>,
-    images: u32,
-    calls: Vec<SeenCall>,
-    has_norms: bool,
-    obstacle: Option<String>,
-    random: bool,
-}
-
-impl From<Findings<'_>> for Profile {
-    fn from(Findings { pager, images, calls, has_norms, obstacle, random }: Findings<'_>) -> Self {
-        let metered = pager.borrow().0.reading().map(|(profile, _)| profile.clone()).unwrap_or_default();
-        let calls = calls.into_iter().map(|SeenCall { module, depth, repeatable, held, live_after, seconds }| Call {
-            module,
-            depth,
-            repeatable,
-            held,
-            live_after,
-            seconds,
-        });
-        let coupling =
-            obstacle.map_or(if has_norms { Coupling::BatchNorm } else { Coupling::Counts }, Coupling::Unknown);
-        let blocks = blocks_among(calls.collect(), metered.peak);
-        Self { coupling, random, blocks, ..metered }.scaled(1.0 / f64::from(images))
     }
 }

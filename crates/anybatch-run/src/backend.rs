@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anybatch_dataset::Size;
 use anybatch_loader::{Batch, Frame, Mask};
 use anybatch_memory::pager::{Backing, Limits};
-use anybatch_memory::{Phase, Plan, Profile};
+use anybatch_memory::{Executor, Phase, Plan, Profile};
 use anybatch_metrics::{Detection, SoftMask};
 
 use crate::framing::padded;
@@ -123,19 +123,14 @@ pub struct Loaded {
 }
 
 /// One model on one device, with its optimizer. A method that fails with [`crate::Error::OutOfMemory`] changes nothing.
-pub trait Backend {
+pub trait Backend: Executor {
     fn loaded(&self) -> Result<Loaded>;
-    /// Bytes that count against the budget now.
-    fn usage(&mut self) -> Result<u64>;
-    /// The most that has counted against it.
+    /// The most that has counted against the budget.
     fn peak(&mut self) -> Result<u64>;
-    fn free_caches(&mut self) -> Result<()>;
-    /// See [`anybatch_memory::Workload::bus_seconds_a_byte`].
-    fn bus_seconds_a_byte(&mut self) -> Result<f64>;
-    /// Measures an image, as the mean of these, and changes nothing.
-    fn probe(&mut self, images: Arc<Images>, phase: Phase, limits: Limits) -> Result<Profile>;
-    /// From now on, steps follow this plan.
-    fn adopt(&mut self, plan: &Plan) -> Result<()>;
+    /// These three are as in [`anybatch_memory::Workload`].
+    fn bus_seconds_per_byte(&mut self) -> Result<f64>;
+    fn profile(&mut self, images: Arc<Images>, phase: Phase, limits: Limits) -> Result<Profile>;
+    fn time(&mut self, images: Arc<Images>, plan: &Plan) -> Result<f64>;
     /// Computes the batch's gradient. The loss is multiplied by `loss_scale` so that fp16 gradients do not vanish.
     fn differentiate(&mut self, images: Arc<Images>, loss_scale: f64) -> Result<Gradient>;
     /// Applies the last gradient.
@@ -162,8 +157,8 @@ pub trait Backend {
 /// Seconds that a step spends between workers.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Link {
-    /// Those of this worker's team, if it has one.
-    pub meetings: f64,
+    /// Those of this worker's sync group, if it has one.
+    pub syncing: f64,
     pub gradient: f64,
 }
 

@@ -29,10 +29,18 @@ pub(crate) struct DeviceSetup<'a> {
     observer: &'a dyn Observer,
 }
 
+/// Probes run up to a group of images, and larger groups than this are measured alike.
+const MOST_PROBED: usize = 64;
+
 /// All that measurements depend on.
 fn subject(recipe: &Recipe, worst_case: WorstCase, device: &DeviceInfo) -> String {
     let Recipe { model, backbone, precision, freeze, optimizer, loss, rcnn, eval, .. } = recipe;
-    let kept = (recipe.classes.len(), recipe.ema_decay > 0.0, recipe.group < recipe.batch);
+    let kept = (
+        recipe.classes.len(),
+        recipe.ema_decay > 0.0,
+        recipe.group < recipe.batch,
+        recipe.group.min(MOST_PROBED).ilog2(),
+    );
     let model = (model, backbone, precision, freeze, optimizer, loss, rcnn, eval, kept);
     format!("{} {} {model:?} {worst_case:?}", device.kind, device.software)
 }
@@ -73,8 +81,10 @@ impl<'a> DeviceSetup<'a> {
 
         let lease = request.lease();
         lease.as_ref().and_then(anybatch_memory::Lease::warning).inspect(|text| observer.on(Event::Warning(text)));
-        let (mut probed, cache) =
-            (Probed { backend: backend.as_mut(), worst_case }, cache_folder().join("measurements"));
+        let (mut probed, cache) = (
+            Probed { backend: backend.as_mut(), worst_case, observer: *observer },
+            cache_folder().join("measurements"),
+        );
         let mut measured = measure_once(&mut probed, &request, &cache, &subject(recipe, worst_case, device))?;
         if placement.memory == Budget::Squeezed {
             let whole = anybatch_memory::plan(&request, &measured)?.whole_peak_bytes;
@@ -90,7 +100,7 @@ impl<'a> DeviceSetup<'a> {
         };
         let before = backend.usage()?;
         let share = self.agree_on_shares(division, backend.as_mut(), &measured, request_for)?;
-        // A team's line has buffers of its own.
+        // A sync group has buffers of its own.
         measured.fixed += backend.usage()?.saturating_sub(before);
         let (mut request, feeding) = placement
             .share_out(&request_for(share), &measured, |feeding| set_aside(feeding, share, Reuse::default()))?;
@@ -143,12 +153,12 @@ impl<'a> DeviceSetup<'a> {
         if division.ranks == 1 {
             return Ok(Share::ALL);
         }
-        let plan_for = |end| anybatch_memory::plan(&request_for(Share { start: 0, end }), measured).ok();
+        let plan_for = |end| anybatch_memory::rough_plan(&request_for(Share { start: 0, end }), measured).ok();
         let seconds = division.amounts().map(|images| plan_for(images).map(|plan| plan.step_seconds)).collect();
         // As the plain step takes it at an even share, which includes what launching its operations costs.
         let even = division.batch.div_ceil(division.ranks);
         let seconds_an_image =
-            plan_for(even).map_or(measured.train.seconds, |plan| plan.whole_step_seconds / even as f64);
+            plan_for(even).map_or(measured.speeds.pace, |plan| plan.whole_step_seconds / even as f64);
         let kind = self.device.kind.clone();
         let shares = division.shares(&exchange(backend, &Offer { kind, seconds_an_image, seconds })?);
         backend.divide(&shares)?;

@@ -44,10 +44,10 @@ impl Alternative {
     fn line(&self) -> (&'static str, String) {
         let (flags, summary) = (&self.flags, self.plan.summary());
         let outcome = match self.step_seconds {
-            Some(seconds) => format!("take about {} a step", duration(seconds)),
+            Some(seconds) => format!("take about {}", duration(seconds)),
             None => format!("take about {:.2}x its own plain step", self.plan.slowdown()),
         };
-        let text = format!("{flags} changes the result, and would {outcome}: {summary}");
+        let text = format!("{flags} gives a different result, and a step would {outcome} ({summary})");
         if self.may_be_slower {
             ("smaller", format!("{text}. Most CPUs are several times slower in it"))
         } else {
@@ -57,6 +57,9 @@ impl Alternative {
 }
 
 fn smaller_group(recipe: &Recipe, active: &ActivePlan) -> Option<Alternative> {
+    if active.plan().slowdown() <= FULL_SPEED {
+        return None;
+    }
     let mut groups = (1..active.request().group).rev().filter(|group| recipe.batch.is_multiple_of(*group));
     let (group, plan) = groups.find_map(|group| {
         let plan = active.what_if(|request, _| (request.group, request.shared) = (group, false)).ok()?;
@@ -120,7 +123,7 @@ impl Forecast {
             lines = workers.lines().collect();
         }
         if plan.filed_bytes > 0 {
-            lines.push(("pages", format!("{} a step to {}", Bytes(plan.filed_bytes), self.page_folder.display())));
+            lines.push(("disk", format!("{} per step to {}", Bytes(plan.filed_bytes), self.page_folder.display())));
         }
         let (step, run) = (duration(self.step_seconds()), duration(self.step_seconds() * *steps as f64));
         let beside_plain = if plan.strategy == Strategy::Whole || self.workers.is_some() {
@@ -128,7 +131,7 @@ impl Forecast {
         } else {
             format!(" ({:.2}x the plain step)", plan.slowdown())
         };
-        lines.push(("time", format!("about {step} a step{beside_plain}, and {run} for the run's steps")));
+        lines.push(("time", format!("about {step} per step{beside_plain}, and {run} for the run's steps")));
         lines.extend(plan.notes.iter().map(|note| ("note", note.clone())));
         lines.extend(self.workers.iter().filter_map(WorkerPlans::advice).map(|advice| ("faster", advice)));
         let at = if plan.slowdown() > PAINFUL { 0 } else { lines.len() };
@@ -146,10 +149,13 @@ impl Forecast {
             "strategy": plan.strategy.to_string(),
             "micro_batch": plan.micro_batch,
             "group": plan.group,
+            "rebuilt": plan.rebuilt,
             "recomputed": plan.recomputed,
+            "offloaded": plan.offloaded,
             "budget_bytes": self.budget,
             "peak_bytes": plan.peak_bytes,
             "whole_peak_bytes": plan.whole_peak_bytes,
+            "offloaded_bytes": plan.offloaded_bytes,
             "paged_bytes": plan.paged_bytes,
             "step_seconds": self.step_seconds(),
             "slowdown": plan.slowdown(),
@@ -171,25 +177,19 @@ impl fmt::Display for Forecast {
 #[cfg(test)]
 mod tests {
     use anybatch_memory::pager::Backing;
-    use anybatch_memory::{Coupling, MIB, Measurements, PagingCosts, Profile, Request};
+    use anybatch_memory::{Coupling, MIB, Measurements, Profile, Request, Speeds, example};
 
     use super::*;
     use crate::recipe::{Choices, Facts, Holds};
 
-    /// The advice for a batch of eight that has to be paged, at a second an image.
-    fn advice(host: Option<u64>, launch_seconds: f64) -> Vec<(&'static str, String)> {
+    /// The advice for a batch of eight that does not fit, at a second per image.
+    fn advice(host: Option<u64>, launch: f64) -> Vec<(&'static str, String)> {
         let mut choices = Choices::default();
         choices.set("batch", 8);
         let facts = Facts { data: "data".as_ref(), classes: &[], train_images: 8, holds: Holds::Boxes, on_gpu: false };
-        let train = Profile {
-            peak: 500 * MIB,
-            seconds: 1.0,
-            launch_seconds,
-            coupling: Coupling::BatchNorm,
-            ..Profile::default()
-        };
-        let costs = PagingCosts { bus: 1e-10, cached_file: Some(2e-10), disk: Some(2e-10) };
-        let measured = Measurements { fixed: 0, train, evaluate: Profile::default(), costs, extrapolated: false };
+        let train = example::chain(10, 48 * MIB, Coupling::BatchNorm);
+        let speeds = Speeds { launch, pace: 1.0, bus: 1e-9, cached_file: Some(2e-9), disk: Some(2e-9) };
+        let measured = Measurements { fixed: 0, train, evaluate: Profile::default(), speeds, is_partial: false };
         let backing = Backing { host, folder: "pages".into() };
         let request = Request {
             batch: 8,
@@ -209,11 +209,11 @@ mod tests {
 
     #[test]
     fn only_what_saves_seconds_is_called_faster() {
-        let grouped = "--group 4 changes the result, and would take about 8.0s a step: whole";
+        let grouped = "--group 1 gives a different result, and a step would take about 8.0s (whole)";
         assert_eq!(advice(None, 0.0)[0], ("faster", grouped.into()));
-        // A second group's launches cost more than the paging that it avoids.
-        let [(heading, text)] = &advice(None, 0.9)[..] else { panic!("one line") };
+        // The other groups' launches cost more than the checkpointing that they avoid.
+        let [(heading, text)] = &advice(None, 0.02)[..] else { panic!("one line") };
         assert!(*heading == "smaller" && text.starts_with("--precision bf16") && text.contains("slower"), "{text}");
-        assert_eq!(advice(Some(0), 0.9)[0].0, "faster");
+        assert_eq!(advice(Some(0), 0.02)[0].0, "faster");
     }
 }

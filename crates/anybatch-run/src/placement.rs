@@ -138,7 +138,7 @@ impl Placement {
     pub(crate) fn room_for_images(request: &Request, measured: &Measurements) -> Result<u64> {
         let plan = anybatch_memory::plan(request, measured)?;
         if let Some(host) = request.backing.host {
-            return Ok(host.saturating_sub(plan.paged_bytes) / 2);
+            return Ok(host.saturating_sub(plan.host_bytes) / 2);
         }
         let room = request.budget.saturating_sub(plan.peak_bytes) / 2;
         let crowded =
@@ -156,7 +156,7 @@ impl Placement {
         }
         if written.saturating_mul(steps) > MOST_WRITTEN_UNASKED && self.page_dir.is_none() {
             return Err(Error::Refused(format!(
-                "this run would page {} to disk, {} a step, which wears a drive; raise --memory, choose a --group, \
+                "this run would write {} to disk, {} per step, which wears a drive; raise --memory, choose a --group, \
                  or accept it with --page-dir {}",
                 Bytes(written.saturating_mul(steps)),
                 Bytes(written),

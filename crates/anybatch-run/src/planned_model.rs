@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anybatch_loader::{Cache, Share};
-use anybatch_memory::ActivePlan;
+use anybatch_memory::{ActivePlan, Phase, Plan};
 
 use crate::evaluate::{Evaluation, Tally};
 use crate::placement::Feeding;
@@ -18,26 +18,22 @@ pub(crate) struct PlannedModel {
 }
 
 impl PlannedModel {
-    /// `replan` says what the next try will do.
-    fn persist<T>(
+    /// Decoded images give way to the model.
+    fn run<T>(
         &mut self,
+        phase: Phase,
         observer: &dyn Observer,
-        work: impl Fn(&mut Self) -> Result<T>,
-        replan: impl Fn(&mut Self, &str) -> Result<String>,
+        work: impl Fn(&mut dyn Backend, &Plan) -> Result<T>,
     ) -> Result<T> {
-        loop {
-            self.active.enforce(true);
-            let outcome = work(self);
-            self.active.enforce(false);
-            let Err(Error::OutOfMemory(cause)) = outcome else {
-                self.active.succeeded();
-                return outcome;
-            };
-            self.cache.close();
-            self.backend.free_caches()?;
-            let next = replan(self, &cause)?;
-            observer.on(Event::Trouble(&format!("memory ran out; {next}")));
-        }
+        let Self { backend, active, cache, .. } = self;
+        let attempt = |backend: &mut (dyn Backend + 'static), plan: &Plan| {
+            let outcome = work(backend, plan);
+            if matches!(outcome, Err(Error::OutOfMemory(_))) {
+                cache.close();
+            }
+            outcome
+        };
+        active.run(backend.as_mut(), phase, attempt, |warning| observer.on(Event::Trouble(&warning)))
     }
 
     pub(crate) fn differentiate(
@@ -46,15 +42,7 @@ impl PlannedModel {
         loss_scale: f64,
         observer: &dyn Observer,
     ) -> Result<Gradient> {
-        self.persist(
-            observer,
-            |planned| planned.backend.differentiate(Arc::clone(images), loss_scale),
-            |Self { backend, active, .. }, cause| {
-                active.replan(backend.usage()?, cause)?;
-                backend.adopt(active.plan())?;
-                Ok(format!("doing the same batch again: {}", active.plan().summary()))
-            },
-        )
+        self.run(Phase::Train, observer, |backend, _| backend.differentiate(Arc::clone(images), loss_scale))
     }
 
     /// `work` gets the most images to predict at once, and the loader's threads.
@@ -63,14 +51,8 @@ impl PlannedModel {
         observer: &dyn Observer,
         work: impl Fn(&mut dyn Backend, usize, usize) -> Result<T>,
     ) -> Result<T> {
-        self.persist(
-            observer,
-            |Self { backend, active, feeding, .. }| work(backend.as_mut(), active.plan().eval_batch, feeding.threads),
-            |Self { active, .. }, cause| {
-                active.replan_in_evaluation(cause)?;
-                Ok(format!("evaluating again, in batches of {}", active.plan().eval_batch))
-            },
-        )
+        let threads = self.feeding.threads;
+        self.run(Phase::Evaluate, observer, |backend, plan| work(backend, plan.eval_batch, threads))
     }
 
     /// This worker's part of an evaluation.

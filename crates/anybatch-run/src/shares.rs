@@ -1,6 +1,6 @@
 //! Which images of every batch each worker takes.
 //!
-//! With at least as many groups as workers, each takes whole groups and none meet. With fewer, the workers form a team
+//! With at least as many groups as workers, each takes whole groups and none synchronise. With fewer, the workers form a sync group
 //! for each group, and cut it between them.
 
 use std::ops::Range;
@@ -31,7 +31,7 @@ fn deal(units: usize, costs: &[Vec<f64>]) -> Vec<usize> {
     for _ in 0..units {
         let cost = |rank: usize| costs[rank][taken[rank]];
         let soonest = (0..costs.len()).min_by(|&a, &b| cost(a).total_cmp(&cost(b)).then(taken[a].cmp(&taken[b])));
-        taken[soonest.expect("a team has a worker")] += 1;
+        taken[soonest.expect("a sync group has a worker")] += 1;
     }
     taken
 }

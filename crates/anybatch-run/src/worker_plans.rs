@@ -8,8 +8,8 @@ use crate::recipe::Recipe;
 use crate::worker::exchange;
 use crate::{Link, Result, duration};
 
-/// Meetings that take this share of a step are worth a word.
-const NOTABLE_MEETINGS: f64 = 0.1;
+/// All-reduces for BatchNorm that take this share of a step are worth a word.
+const NOTABLE_SYNC: f64 = 0.1;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct WorkerPlan {
@@ -20,7 +20,8 @@ pub(crate) struct WorkerPlan {
     budget_bytes: u64,
     step_seconds: f64,
     /// 0 unless it has only part of a group.
-    meeting_seconds: f64,
+    #[serde(rename = "meeting_seconds")]
+    sync_seconds: f64,
     /// Its step with the whole batch, if that fits.
     alone_seconds: Option<f64>,
 }
@@ -38,7 +39,7 @@ impl WorkerPlans {
         let PlannedModel { backend, active, share, .. } = planned;
         let alone = active.what_if(|own, _| (own.batch, own.group, own.shared) = (recipe.batch, recipe.group, false));
         let (plan, images) = (active.plan(), share.of(recipe.batch, recipe.batch).len());
-        let Link { meetings, gradient } = backend.measure_link()?;
+        let Link { syncing, gradient } = backend.measure_link()?;
         let own = WorkerPlan {
             device: device.to_owned(),
             images,
@@ -46,19 +47,19 @@ impl WorkerPlans {
             peak_bytes: plan.peak_bytes,
             budget_bytes: active.budget(),
             step_seconds: if images > 0 { plan.step_seconds } else { 0.0 },
-            meeting_seconds: meetings,
+            sync_seconds: syncing,
             alone_seconds: alone.ok().map(|plan| plan.step_seconds),
         };
         Ok(Self { members: exchange(backend.as_mut(), &own)?, gradient_seconds: gradient, batch: recipe.batch })
     }
 
-    fn meeting_seconds(&self) -> f64 {
-        self.members.iter().map(|member| member.meeting_seconds).fold(0.0, f64::max)
+    fn sync_seconds(&self) -> f64 {
+        self.members.iter().map(|member| member.sync_seconds).fold(0.0, f64::max)
     }
 
     pub(crate) fn step_seconds(&self) -> f64 {
         let slowest = self.members.iter().map(|member| member.step_seconds).fold(0.0, f64::max);
-        slowest + self.meeting_seconds() + self.gradient_seconds
+        slowest + self.sync_seconds() + self.gradient_seconds
     }
 
     pub(crate) fn lines(&self) -> impl Iterator<Item = (&'static str, String)> {
@@ -73,14 +74,14 @@ impl WorkerPlans {
         })
     }
 
-    /// Says so if meetings cost much, or if one device would be faster.
+    /// Says so if synchronising costs much, or if one device would be faster.
     pub(crate) fn advice(&self) -> Option<String> {
-        let (step, meetings, ranks) = (self.step_seconds(), self.meeting_seconds(), self.members.len());
+        let (step, syncing, ranks) = (self.step_seconds(), self.sync_seconds(), self.members.len());
         let alone = self.members.iter().filter_map(|member| member.alone_seconds).fold(f64::INFINITY, f64::min);
-        let slower = (alone < step).then(|| format!("one device would take only {} a step", duration(alone)));
-        let costly = (meetings > 0.0 && (slower.is_some() || meetings >= NOTABLE_MEETINGS * step)).then(|| {
-            let (percent, group) = (100.0 * meetings / step, (self.batch / ranks).max(1));
-            format!("meetings between the workers take {percent:.0}% of the step; --group {group} avoids them, and changes the result")
+        let slower = (alone < step).then(|| format!("one device would take only {} per step", duration(alone)));
+        let costly = (syncing > 0.0 && (slower.is_some() || syncing >= NOTABLE_SYNC * step)).then(|| {
+            let (percent, group) = (100.0 * syncing / step, (self.batch / ranks).max(1));
+            format!("synchronising BatchNorm between the workers takes {percent:.0}% of the step; --group {group} avoids that, and changes the result")
         });
         Some(slower.into_iter().chain(costly).collect::<Vec<_>>().join(": ")).filter(|advice| !advice.is_empty())
     }
@@ -91,8 +92,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn advice_comes_only_when_meetings_cost_much() {
-        let advice = |meeting_seconds| {
+    fn advice_comes_only_when_synchronising_costs_much() {
+        let advice = |sync_seconds| {
             let member = WorkerPlan {
                 device: String::new(),
                 images: 8,
@@ -100,13 +101,17 @@ mod tests {
                 peak_bytes: 0,
                 budget_bytes: 0,
                 step_seconds: 1.0,
-                meeting_seconds,
+                sync_seconds,
                 alone_seconds: Some(2.0),
             };
             WorkerPlans { members: vec![member; 2], gradient_seconds: 0.0, batch: 16 }.advice()
         };
         assert_eq!((advice(0.05), advice(0.0)), (None, None));
-        assert!(advice(0.25).unwrap().starts_with("meetings between the workers take 20% of the step; --group 8"));
-        assert!(advice(3.0).unwrap().starts_with("one device would take only 2.0s a step: meetings"));
+        assert!(
+            advice(0.25)
+                .unwrap()
+                .starts_with("synchronising BatchNorm between the workers takes 20% of the step; --group 8")
+        );
+        assert!(advice(3.0).unwrap().starts_with("one device would take only 2.0s per step: synchronising"));
     }
 }

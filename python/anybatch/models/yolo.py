@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..step.chunks import in_chunks
 from ..step.terms import Mean, Terms
 from .detector import Candidates, ClassLayer, Target
 from .ultralytics_import import ultralytics
@@ -20,6 +21,8 @@ _TERMS = ("box_loss", "cls_loss", "dfl_loss")
 _MOST_CLASSES_WIDE = 100
 # Where the target scores are among what Ultralytics' assigner returns.
 _TARGET_SCORES_AT = 2
+# The assigner has tables of images × objects × anchors, and needs about 20 bytes for each entry.
+_ASSIGNER_ENTRIES = 1 << 24
 
 
 def _network(name: str, classes: int) -> Any:
@@ -35,6 +38,10 @@ class Yolo:
 
     def __init__(self, name: str, classes: int, *, box: float, cls: float, dfl: float) -> None:
         network = _network(name, classes)
+        # Under autograd, an activation that runs in place first copies its input.
+        for module in network.modules():
+            if isinstance(module, nn.SiLU):
+                module.inplace = False
         network.args = SimpleNamespace(box=box, cls=cls, dfl=dfl)
         self.network: nn.Module = network
         self.backbone = [f"model.{index}" for index in range(len(network.yaml["backbone"]))]
@@ -67,25 +74,44 @@ class Yolo:
     def _criterion(self) -> Any:
         """Made on first use, since it stays on the device where it finds the network."""
         criterion = ultralytics("utils.loss").v8DetectionLoss(self.network)
-        criterion.assigner.register_forward_hook(self._note_score_sum)
+        criterion.assigner = partial(self._assign, criterion.assigner)
         return criterion
 
-    def _note_score_sum(self, _assigner: nn.Module, _inputs: object, assignment: tuple[Tensor, ...]) -> None:
+    def _assign(
+        self, assigner: nn.Module, scores: Tensor, boxes: Tensor, anchors: Tensor, *objects: Tensor
+    ) -> tuple[Tensor, ...]:
+        """Ultralytics' assigner treats each image alone, so it can take a few at a time."""
+        (count, anchor_count, _), most_objects = scores.shape, objects[0].shape[1]
+        pieces = [
+            assigner(scores[chunk], boxes[chunk], anchors, *(each[chunk] for each in objects))
+            for chunk in in_chunks(count, _ASSIGNER_ENTRIES / (max(most_objects, 1) * anchor_count))
+        ]
+        assignment = tuple(pieces[0]) if len(pieces) == 1 else tuple(map(torch.cat, zip(*pieces, strict=True)))
         self._score_sum = assignment[_TARGET_SCORES_AT].sum()
+        return assignment
 
     def loss(self, images: Tensor, targets: Sequence[Target]) -> Terms:
         height, width = images.shape[2:]
-        outputs = self.network(images.div_(255))
+        images = images.div_(255)
+        # The first convolution would make this copy anyway, and the original is twice its size.
+        if torch.is_autocast_enabled(images.device.type) and images.dtype == torch.float32:
+            images = images.to(torch.get_autocast_dtype(images.device.type))
+        outputs = self.network(images)
+        del images
         start, end = torch.cat([target.boxes for target in targets]).split(2, dim=1)
         owners = [torch.full_like(target.labels, image) for image, target in enumerate(targets)]
+        boxes = torch.cat([(start + end) / 2, end - start], dim=1)
+        # Dividing by a tensor of the sides would upload it, and wait for the forward pass.
+        boxes[:, 0::2] /= width
+        boxes[:, 1::2] /= height
         batch = {
             "batch_idx": torch.cat(owners).to(start.dtype),
             "cls": torch.cat([target.labels for target in targets]).to(start.dtype),
-            "bboxes": torch.cat([(start + end) / 2, end - start], dim=1) / start.new_tensor([width, height] * 2),
+            "bboxes": boxes,
         }
         # Ultralytics divides by these images' summed target scores, at least 1, and multiplies by their number.
         # Undoing both leaves totals, for the group's sum to divide.
-        totals = self._criterion(outputs, batch)[0] * (self._score_sum.clamp(min=1) / len(images))
+        totals = self._criterion(outputs, batch)[0] * (self._score_sum.clamp(min=1) / len(targets))
         return {name: Mean(total, self._score_sum, min_count=1) for name, total in zip(_TERMS, totals, strict=True)}
 
     def predict(self, network: nn.Module, images: Tensor, sizes: Sequence[tuple[int, int]]) -> Candidates:

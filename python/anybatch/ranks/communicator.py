@@ -20,7 +20,7 @@ from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 from torch.distributed.rendezvous import rendezvous
 
 from .._engine import RefusedError, RunError
-from ..step.device import Device
+from ..step.devices import Device
 
 Message = TypeVar("Message", bytes, int, str)
 

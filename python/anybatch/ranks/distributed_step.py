@@ -15,11 +15,12 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
-from .._engine import RunError, out_of_memory
+from .._engine import Plan, RunError, out_of_memory
 from ..step import private
 from ..step.gradients import Gradients
+from ..step.group import Loss, Values
 from ..step.micro_batches import DivergedError
-from ..step.runner import Layout, Loss, Part, Runner, Values, release_graph
+from ..step.runner import Part, Runner, release_graph
 from ..step.statistics import Statistics
 from .buckets import Buckets, Flat
 from .communicator import Communicator, communicating
@@ -96,14 +97,14 @@ class DistributedStep:
                 self._joined += [sync_group] if sync_group else []
         return bool(self._joined)
 
-    def backward(self, loss: Loss, layout: Layout, gradients: Gradients, scale: float = 1.0) -> Values:
+    def backward(self, loss: Loss, plan: Plan, gradients: Gradients, scale: float = 1.0) -> Values:
         """As `Runner.backward`, for the whole batch. `loss` takes indices into this rank's share."""
         statistics, totals, failure = Statistics(self._runner.model), {}, None
         self._buckets.follow_strides()
         # NCCL can deadlock if ranks start two groups' collectives in different orders.
         last = nullcontext() if self._joined else self._buckets.overlapping()
         try:
-            totals = self._runner.run(loss, self._parts, layout, gradients, scale, statistics, last)
+            totals = self._runner.run(loss, self._parts, plan, gradients, scale, statistics, last)
         except Exception as error:
             if out_of_memory(error) is None and not isinstance(error, DivergedError):
                 raise
@@ -120,7 +121,6 @@ class DistributedStep:
                 if not (again or any(each.divergence for each in outcomes)):
                     return self._adopt(outcomes, statistics)
             gradients.take()
-            statistics.rewind()
             if failure is not None and not isinstance(failure, DivergedError):
                 raise failure
             # A rank that gives up leaves the others' reductions out of step, which is no fault of the model.

@@ -1,20 +1,21 @@
-"""Runs a few images cut and uncut, to catch a model that couples them in a way that meetings do not carry."""
+"""Runs a few images cut and uncut, to catch a model that couples them in a way that synchronising does not carry."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from .._engine import PagerSettings, out_of_memory
+from .._engine import AnybatchError, PagerSettings, Plan, out_of_memory
 from . import private
 from .gradients import Gradients
 from .micro_batches import DivergedError
 from .paging import Paging
 from .precision import tf32
-from .runner import Layout, Runner
+from .runner import Runner
 from .snapshot import Snapshot
 from .terms import Terms
 
@@ -41,6 +42,11 @@ _STATE_FLOOR = 1e-2
 _NOISE_FACTOR, _MOST_NOISE = 10, 5e-2
 # What a random number is replaced by. Between them they take both sides of a branch such as `rand() < p`.
 _HIGH_DRAW, _LOW_DRAW = 0.99, 0.01
+# A value within rounding of 0 may fall on either side of a ReLU, and move the gradient by more than is allowed. So in
+# both runs ReLU's derivative rises from 0 to 1 over this distance.
+_RELU_RAMP = 0.1
+# About this many of a large gradient's values are compared.
+_GRADIENT_SAMPLE = 1 << 14
 
 
 def _error(found: Mapping[_Key, Tensor], wanted: Mapping[_Key, Tensor], floor: float = 0.0) -> float:
@@ -77,11 +83,22 @@ class _Result(NamedTuple):
     gradients: dict[Tensor, Tensor]
 
 
+class Samples(NamedTuple):
+    terms_of: Callable[[Sequence[int]], Terms]
+    # A mismatch counts only if each of these sets of images shows it.
+    image_sets: Sequence[Sequence[int]]
+
+
+def _thinned(gradient: Tensor) -> Tensor:
+    """Evenly spaced values, since two whole gradients may not fit in the budget."""
+    values = gradient.to_dense().flatten()
+    return values[:: len(values) // _GRADIENT_SAMPLE | 1].clone()
+
+
 class EquivalenceCheck:
-    def __init__(
-        self, runner: Runner, terms_of: Callable[[Sequence[int]], Terms], settings: PagerSettings, meets: bool
-    ) -> None:
-        self._runner, self._terms_of, self._settings, self._meets = runner, terms_of, settings, meets
+    def __init__(self, runner: Runner, samples: Samples, settings: PagerSettings, sync_batch_norm: bool) -> None:
+        self._runner, self._settings, self._sync_batch_norm = runner, settings, sync_batch_norm
+        self._terms_of, self._image_sets = samples
         self._draw = _HIGH_DRAW
         self._has_drawn = False
         self._keeps_autocast = False
@@ -90,6 +107,9 @@ class EquivalenceCheck:
 
     def _without_chance(self, operation: private.Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Draws constants, so that dropout neither hides a mismatch nor passes for one."""
+        if private.name_of(operation) == "threshold_backward":
+            gradient, value, threshold = args
+            return gradient * (value - threshold).div_(_RELU_RAMP).clamp_(0, 1)
         args, kwargs = _without_dropout(operation, args, kwargs)
         result = operation(*args, **kwargs)
         name = private.name_of(operation).removesuffix("_").removesuffix("_like")
@@ -127,11 +147,13 @@ class EquivalenceCheck:
                 return self._terms_of(images[start:stop])
 
         paging = Paging(device, self._settings, call=self._without_chance)
-        layout = Layout(len(images), micro_batch, self._meets and micro_batch < len(images), paging=paging)
+        plan = Plan._of(len(images), micro_batch, self._sync_batch_norm and micro_batch < len(images))
         try:
             with tf32(False), torch.autocast(device.torch.type, enabled=self._keeps_autocast):
-                terms = self._runner.backward(loss, len(images), layout, gradients)
-            return _Result(terms, self._state(snapshot), gradients.take())
+                terms = self._runner.backward(loss, len(images), plan, gradients, paging=paging)
+            return _Result(
+                terms, self._state(snapshot), {leaf: _thinned(each) for leaf, each in gradients.take().items()}
+            )
         finally:
             gradients.undo()
             snapshot.restore()
@@ -147,7 +169,13 @@ class EquivalenceCheck:
         return self._run(images, len(images))
 
     def _compare(self, images: Sequence[int], uncut: _Result, micro_batch: int) -> None:
-        cut = self._run(images, micro_batch)
+        try:
+            cut = self._run(images, micro_batch)
+        except Exception as error:
+            if isinstance(error, (AnybatchError, DivergedError)) or out_of_memory(error) is not None:
+                raise
+            # Some models need two images, or run BatchNorm twice, as their own checkpointing does.
+            raise DivergedError(f"it fails on a micro-batch ({type(error).__name__}: {error!s:.200})") from None
         weight_type = next(self._runner.model.parameters()).dtype
         allowed = _HALF_TOLERANCES if self._has_halves else _TOLERANCES.get(weight_type, _HALF_TOLERANCES)
 
@@ -171,8 +199,14 @@ class EquivalenceCheck:
             noise = _error(self._run(images[::-1], len(images)).gradients, uncut.gradients)
             require("the gradient", error, min(_NOISE_FACTOR * noise, _MOST_NOISE))
 
-    def passes(self, images: Sequence[int]) -> bool:
+    def passes(self) -> bool:
         """Raises `DivergedError` on a mismatch. False if a loss that is not finite leaves nothing to compare."""
+        for images in self._image_sets[:-1]:
+            with suppress(DivergedError):
+                return self._passes_on(images)
+        return self._passes_on(self._image_sets[-1])
+
+    def _passes_on(self, images: Sequence[int]) -> bool:
         for draw in (_HIGH_DRAW, _LOW_DRAW):
             self._draw = draw
             uncut = self._uncut(images)

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.overrides import TorchFunctionMode
 
-from .._engine import Pager, PagerSettings, RunError
+from .._engine import SMALLEST_PAGE, Pager, PagerSettings, RunError
 from . import private
-from .device import Device, Wait
+from .devices import Device
+from .devices.host_store import Copy, HostStore
 
 # These reach a tensor's memory without a kernel call.
 _EXPOSING = {
@@ -33,88 +34,59 @@ _EXPOSING = {
 }
 
 
-class Page(weakref.ref[UntypedStorage]):
+class _Page(weakref.ref[UntypedStorage]):
     """PyTorch keeps a storage's Python object for as long as the storage lives, so `key`, its `id`, is stable."""
 
-    __slots__ = ("key", "number", "size", "writes")
+    __slots__ = ("key", "number", "size")
     key: int
     number: int  # the engine's name for it
     size: int  # bytes, when it was made
-    writes: int  # operations that have changed it in place
 
 
 class _Storages:
     """The engine's `Storages` trait: its documentation has the contract."""
 
-    def __init__(self, device: Device) -> None:
-        self._device = device
-        self.pages: dict[int, Page] = {}
-        self.on_host: dict[int, UntypedStorage] = {}
-        # Copies that may be under way, to the host and to the device.
-        self.leaving: dict[int, Wait] = {}
-        self.arriving: dict[int, Wait] = {}
-        self._held: dict[int, UntypedStorage] = {}
+    def __init__(self, store: HostStore) -> None:
+        self._store = store
+        self.pages: dict[int, _Page] = {}
+        self._copies: dict[int, Copy] = {}
 
     def _movable(self, number: int) -> UntypedStorage | None:
         storage = self.pages[number]()
         return storage if storage is not None and storage.resizable() else None
 
-    def _beside_file(self, number: int) -> UntypedStorage | None:
-        if self._device.unified:
-            return self._movable(number)
-        if wait := self.leaving.pop(number, None):
-            wait()
-        return self.on_host.get(number)
-
-    def hold(self, number: int) -> int | None:
-        if (storage := self._beside_file(number)) is None:
-            return None
-        self._held[number] = storage
-        return storage.data_ptr()
-
-    def allocate(self, number: int, size: int) -> int | None:
-        if (storage := self._beside_file(number)) is not None:
-            storage.resize_(size)
-        return self.hold(number)
-
-    def let_go(self, number: int) -> None:
-        del self._held[number]
+    def write(self, number: int) -> bool:
+        if (storage := self._movable(number)) is not None:
+            self._copies[number] = self._store.write(storage)
+        return storage is not None
 
     def free(self, number: int) -> bool:
-        if (storage := self._beside_file(number)) is not None:
-            storage.resize_(0)
-        return storage is not None
-
-    def to_host(self, number: int) -> bool:
+        self._copies[number].wait()
         if (storage := self._movable(number)) is not None:
-            self.on_host[number], self.leaving[number] = self._device.to_host(storage)
             storage.resize_(0)
         return storage is not None
 
-    def to_device(self, number: int) -> None:
+    def read(self, number: int) -> bool:
         if (storage := self.pages[number]()) is not None:
-            storage.resize_(self.on_host[number].nbytes())
-            self.arriving[number] = self._device.from_host(self.on_host[number], storage)
-        del self.on_host[number]
+            storage.resize_(self.pages[number].size)
+            self._copies[number].read(storage)
+        return storage is not None
 
-    def await_arrival(self, numbers: Iterable[int]) -> None:
-        for number in numbers:
-            if wait := self.arriving.pop(number, None):
-                wait()
+    def await_read(self, number: int) -> None:
+        self._copies[number].wait()
 
-    def forget(self, number: int) -> None:
-        for tracked in (self.pages, self.on_host, self.leaving, self.arriving):
-            tracked.pop(number, None)
+    def drop_copy(self, number: int) -> None:
+        self._copies.pop(number).close()
 
 
-def _strided_in(values: Iterable[Any]) -> list[Tensor]:
+def strided_in(values: Iterable[Any]) -> list[Tensor]:
     tensors = []
     for value in values:
         if isinstance(value, Tensor):
             if value.layout is torch.strided:
                 tensors.append(value)
         elif isinstance(value, (list, tuple)) and value and not isinstance(value[0], int):
-            tensors += _strided_in(value)
+            tensors += strided_in(value)
     return tensors
 
 
@@ -131,27 +103,15 @@ class _PinExposed(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-# Hears the `id` of each of an operation's input storages, and the pages that it made, each with a tensor on it.
-Watcher = Callable[[list[int], list[tuple[Page, Tensor]]], None]
-
-
 class Paging:
     """One pager, for any number of steps. It learns from each step the order of the next."""
 
-    def __init__(
-        self,
-        device: Device,
-        settings: PagerSettings,
-        watcher: Watcher | None = None,
-        call: private.Interceptor | None = None,
-    ) -> None:
+    def __init__(self, device: Device, settings: PagerSettings, call: private.Interceptor | None = None) -> None:
         """`call`, if given, runs each operation."""
-        self._device = device.torch
-        self._watcher, self._call = watcher, call
-        self._storages = _Storages(device)
-        self.pager = Pager(settings, self._storages, None if device.unified else device)
-        self._smallest = self.pager.smallest
-        self._by_key: dict[int, Page] = {}
+        self._device, self._call = device.torch, call
+        self._storages = _Storages(device.host_store(settings.host, settings.folder))
+        self.pager = Pager(settings, self._storages, device)
+        self._by_key: dict[int, _Page] = {}
         self._freed: list[int] = []
         # Bytes that left the device in the last step.
         self.paged_bytes = 0
@@ -167,7 +127,6 @@ class Paging:
         try:
             self._forget_freed()
             self.paged_bytes = self.pager.finish()
-            self._storages.await_arrival([*self._storages.arriving])
         except Exception as error:
             raise RunError(
                 f"paged tensors could not be restored, so the step cannot be tried again: {error}"
@@ -176,17 +135,7 @@ class Paging:
             # Dropping the weak references also cancels their callbacks.
             self._by_key.clear()
             self._freed.clear()
-            for number in [*self._storages.pages]:
-                self._storages.forget(number)
-
-    def reading(self) -> tuple[float, int]:
-        """A metering pager's seconds inside operations, and its bytes alive."""
-        self._forget_freed()
-        return self.pager.reading()
-
-    def page_of(self, tensor: Tensor) -> Page | None:
-        with private.unobserved():
-            return self._by_key.get(id(tensor.untyped_storage())) if tensor.layout is torch.strided else None
+            self._storages.pages.clear()
 
     def _on_freed(self, page: Any) -> None:
         # The collector may call this in the middle of anything, so the pager hears of it only between operations.
@@ -199,25 +148,23 @@ class Paging:
         while self._freed:
             number = self._freed.pop()
             self.pager.forget(number)
-            self._storages.forget(number)
+            del self._storages.pages[number]
 
     def _pin(self, tensor: Tensor) -> None:
-        if page := self.page_of(tensor):
-            with private.unobserved():
+        with private.unobserved():
+            if tensor.layout is torch.strided and (page := self._by_key.get(id(tensor.untyped_storage()))) is not None:
                 self._forget_freed()
                 self.pager.pin(page.number)
-                self._storages.await_arrival([page.number])
 
-    def _written(self, operation: private.Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Page]:
+    def _written(self, operation: private.Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[_Page]:
         if not (arguments := private.written_arguments(operation)):
             return []
-        tensors = _strided_in(args[at] if at < len(args) else kwargs.get(name) for at, name in arguments)
+        tensors = strided_in(args[at] if at < len(args) else kwargs.get(name) for at, name in arguments)
         return [page for tensor in tensors if (page := self._by_key.get(id(tensor.untyped_storage()))) is not None]
 
-    def _note_writes(self, written: list[Page], input_keys: list[int]) -> list[int]:
+    def _note_resizes(self, written: list[_Page], input_keys: list[int]) -> list[int]:
         """Returns the keys without those of resized storages, which start over as new pages."""
         for page in written:
-            page.writes += 1
             if (storage := page()) is not None and storage.nbytes() != page.size:
                 self._on_freed(page)
                 input_keys = [key for key in input_keys if key != page.key]
@@ -228,7 +175,7 @@ class Paging:
         with private.without_function_modes():
             by_key = self._by_key
             input_keys, numbers = [], []
-            for tensor in _strided_in((*args, *kwargs.values()) if kwargs else args):
+            for tensor in strided_in((*args, *kwargs.values()) if kwargs else args):
                 input_keys.append(key := id(tensor.untyped_storage()))
                 if key in by_key:
                     numbers.append(by_key[key].number)
@@ -236,27 +183,23 @@ class Paging:
             if self._freed:
                 self._forget_freed()
             self.pager.before(numbers, [page.number for page in written] if written else ())
-            if self._storages.arriving:
-                self._storages.await_arrival(numbers)
 
             result = self._call(operation, args, kwargs) if self._call else operation(*args, **kwargs)
 
             if written:
-                input_keys = self._note_writes(written, input_keys)
+                input_keys = self._note_resizes(written, input_keys)
             made, sizes = [], []
-            for tensor in _strided_in((result,)):
+            for tensor in strided_in((result,)):
                 key = id(storage := tensor.untyped_storage())
                 if key not in by_key and key not in input_keys:
                     size = storage.nbytes()
-                    if size >= self._smallest and tensor.device == self._device:
-                        page = by_key[key] = Page(storage, self._on_freed)
-                        page.key, page.size, page.writes = key, size, 0
-                        made.append((page, tensor))
+                    if size >= SMALLEST_PAGE and tensor.device == self._device:
+                        page = by_key[key] = _Page(storage, self._on_freed)
+                        page.key, page.size = key, size
+                        made.append(page)
                         sizes.append(size)
-            if self._watcher:
-                self._watcher(input_keys, made)
             number = self.pager.after(sizes)
-            for page, _ in made:
+            for page in made:
                 page.number = number
                 self._storages.pages[number] = page
                 number += 1

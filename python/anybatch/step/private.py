@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
 
 # The base of BatchNorm1d, 2d, 3d and SyncBatchNorm.
 BatchNorm = _BatchNorm
@@ -44,6 +45,19 @@ def unobserved() -> Iterator[None]:
     """Hides this thread's calls from every mode."""
     with without_function_modes(), torch._C._DisableTorchDispatch():
         yield
+
+
+class as_kernel:  # noqa: N801
+    """Computes as a kernel's own code does: with no autocast, no gradient and no function mode."""
+
+    def __enter__(self) -> None:
+        self._guards: Any = without_function_modes(), torch._C._DisableAutocast(), torch.no_grad()
+        for guard in self._guards:
+            guard.__enter__()
+
+    def __exit__(self, *failure: object) -> None:
+        for guard in reversed(self._guards):
+            guard.__exit__(*failure)
 
 
 class Argument(NamedTuple):
@@ -81,6 +95,41 @@ def position_of(operation: Any, argument: str) -> int | None:
     return next((at for at, each in enumerate(operation._schema.arguments) if each.name == argument), None)
 
 
+def is_view(operation: Any) -> bool:
+    return bool(operation.is_view)
+
+
+def syncs(operation: Any, args: tuple[Any, ...]) -> bool:
+    """Whether the host needs values from the device to go on."""
+    if name_of(operation) == "index":
+        return any(index is not None and index.dtype == torch.bool for index in args[1])
+    return torch.Tag.dynamic_output_shape in operation.tags or torch.Tag.data_dependent_output in operation.tags
+
+
+def flops(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: object) -> int:
+    """Of a convolution, a matrix product or attention, and otherwise 0."""
+    formula = flop_registry.get(operation.overloadpacket)
+    return int(formula(*args, **kwargs, out_val=result)) if formula else 0
+
+
+def tensors_on(storage: UntypedStorage) -> int:
+    # The Python object has one reference itself.
+    return int(torch._C._storage_Use_Count(storage._cdata)) - 1
+
+
+def is_weight(tensor: Tensor) -> bool:
+    """Whether it is a parameter, or a view of one."""
+    return isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
+
+
+def watch_version(tensor: Tensor) -> Callable[[], bool]:
+    """Tells whether the tensor is still unchanged, without keeping its memory alive."""
+    watched, first = tensor.detach(), tensor._version
+    if type(watched) is Tensor and watched.layout is torch.strided:
+        watched.data = watched.new_empty(0)
+    return lambda: watched._version == first
+
+
 def version(tensor: Tensor) -> int:
     """Rises with each change in place."""
     return tensor._version
@@ -89,6 +138,33 @@ def version(tensor: Tensor) -> int:
 def leaf_of(node: object) -> Tensor | None:
     """The tensor whose `.grad` a node of the graph adds to, if it is such a node."""
     return node.variable if isinstance(node, torch._C._functions.AccumulateGrad) else None
+
+
+def saved(node: object, name: str) -> Any:
+    """What a node keeps for its backward."""
+    value = getattr(node, f"_saved_{name}")
+    # PyTorch gives some negative numbers, such as a `dim` of -1, as unsigned.
+    if isinstance(value, tuple):
+        return tuple(map(_signed, value))
+    return _signed(value)
+
+
+def _signed(value: Any) -> Any:
+    return value - (1 << 64) if isinstance(value, int) and value >= 1 << 63 else value
+
+
+def output_of(node: Any, output: int) -> Any:
+    """The `shape` and `dtype` that one of a node's outputs had in forward."""
+    return node._input_metadata[output]
+
+
+def number_of(node: Any) -> int:
+    """A thread numbers the nodes that it makes."""
+    return int(node._sequence_nr())
+
+
+def latest_node_number() -> int:
+    return int(torch._C._autograd._get_sequence_nr()) - 1
 
 
 def backward_under_modes(roots: list[Tensor]) -> None:
@@ -134,6 +210,18 @@ def lerp_all(targets: list[Tensor], sources: list[Tensor], weight: float) -> Non
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     if targets:
         torch._foreach_copy_(targets, sources)
+
+
+def clone_all(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """In one operation for each type."""
+    clones: dict[int, Tensor] = {}
+    with torch.no_grad():
+        for dtype in {tensor.dtype for tensor in tensors}:
+            alike = [tensor for tensor in tensors if tensor.dtype == dtype]
+            can_multiply = dtype != torch.bool and not alike[0].is_quantized
+            made = torch._foreach_mul(alike, 1) if can_multiply else [tensor.clone() for tensor in alike]
+            clones.update(zip(map(id, alike), made, strict=True))
+    return [clones[id(tensor)] for tensor in tensors]
 
 
 def scale_all(tensors: list[Tensor], factor: float) -> None:

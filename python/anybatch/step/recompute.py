@@ -1,4 +1,4 @@
-"""Blocks that drop their activations, and run again in backward."""
+"""Activation checkpointing: blocks that drop their activations, and run again in backward."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ class _SecondRun:
     @contextmanager
     def _active(self) -> Iterator[None]:
         statistics = Statistics(self._block)
+        statistics.remember()
         try:
             with self._norms():
                 yield

@@ -1,4 +1,4 @@
-"""What a rehearsal or a failed step may change around a user's model, so that it can be put back."""
+"""What a probe, a check or a failed step may change around a user's model, so that it can be put back."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from . import private
 from .batch import tensors_in
-from .device import Device
+from .devices import Device
 
 
 def generator_positions() -> object:
@@ -28,12 +28,11 @@ class Snapshot:
 
     def __init__(self, model: nn.Module, device: Device) -> None:
         self._device = device
-        self._attributes = [(vars(module), vars(module).copy()) for module in model.modules()]
-        self._buffers = [
-            (module, name, buffer, buffer.detach().clone())
-            for module in model.modules()
-            for name, buffer in module.named_buffers(recurse=False)
-        ]
+        modules = list(model.modules())
+        self._attributes = [(vars(module), vars(module).copy()) for module in modules]
+        self._buffers = [(module, *named) for module in modules for named in module.named_buffers(recurse=False)]
+        self._values = private.clone_all([buffer for _, _, buffer in self._buffers])
+        self._buffer_ids = {id(buffer) for _, _, buffer in self._buffers}
         self._random = device.random_state(), random.getstate(), np.random.get_state()
         self._made: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         # Each older tensor that was changed while recording, and its first value, by where it lies.
@@ -41,15 +40,19 @@ class Snapshot:
 
     def recording(self) -> AbstractContextManager[object]:
         """Also keeps whatever else this thread changes in place, such as a teacher's weights or a critic's norms."""
-        return private.Intercept(self._record)
+        return private.Intercept(self.record)
 
-    def _record(self, operation: private.Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def record(self, operation: private.Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Runs one operation, as `recording` does."""
+
         def strided(value: object) -> list[Tensor]:
             return [tensor for tensor in tensors_in(value) if tensor.layout is torch.strided]
 
         with private.without_function_modes():
             written = (*private.written_arguments(operation), *private.running_statistics(operation))
             for tensor in strided([args[at] if at < len(args) else kwargs.get(name) for at, name in written]):
+                if id(tensor) in self._buffer_ids:
+                    continue
                 place = id(tensor.untyped_storage()), tensor.storage_offset(), tensor.shape
                 if tensor.untyped_storage() not in self._made and place not in self.overwritten:
                     self.overwritten[place] = tensor.detach(), tensor.detach().clone()
@@ -59,13 +62,13 @@ class Snapshot:
         return result
 
     def restore(self) -> None:
-        while self.overwritten:
-            _, (tensor, value) = self.overwritten.popitem()
+        """It can be called again."""
+        for tensor, value in reversed(self.overwritten.values()):
             tensor.data.copy_(value)
         for attributes, saved in self._attributes:
             attributes.clear()
             attributes.update(saved)
-        for module, name, buffer, value in self._buffers:
+        for (module, name, buffer), value in zip(self._buffers, self._values, strict=True):
             setattr(module, name, buffer)
             if buffer.shape != value.shape:
                 buffer.data = value.clone()

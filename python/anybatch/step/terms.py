@@ -42,8 +42,32 @@ Terms = Mapping[str, Mean]
 
 def counts_of(terms: Terms) -> Tensor:
     """The counts in the terms' order, as float64."""
-    counts = (torch.as_tensor(term.count, dtype=torch.float64, device=term.total.device) for term in terms.values())
-    return torch.stack([count.detach().reshape(()) for count in counts])
+    # Filling a tensor does not wait for a GPU, as uploading a number would.
+    counts = [
+        term.count.detach().to(term.total.device, torch.float64).reshape(())
+        if isinstance(term.count, Tensor)
+        else term.total.new_full((), term.count, dtype=torch.float64)
+        for term in terms.values()
+    ]
+    return torch.stack(counts)
+
+
+def values_of(terms: Terms) -> dict[str, Tensor]:
+    """The terms of a whole group, in at least float32, and in hardly more operations than dividing takes."""
+    factors: dict[object, Tensor] = {}
+    values = {}
+    for name, term in terms.items():
+        total, count = term.total if term.total.dim() == 0 else term.total.reshape(()), term.count
+        total = total.to(torch.promote_types(total.dtype, torch.float32))
+        if not isinstance(count, Tensor):
+            divisor = float(max(count, term.min_count))
+            values[name] = total if divisor == 1 else total * (1 / divisor if divisor else 0)
+            continue
+        if (key := (id(count), term.min_count, total.dtype)) not in factors:
+            clamped = count.detach().to(total).clamp(min=term.min_count)
+            factors[key] = clamped.reciprocal_().nan_to_num_(math.nan, 0).reshape(())
+        values[name] = total * factors[key]
+    return values
 
 
 def divisors_of(terms: Terms, group_counts: Tensor) -> Tensor:

@@ -5,29 +5,29 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from .._engine import Images
 from ..models.tdan import FRAMES, SCALE, Tdan
 from ..step.terms import Terms
+from .inputs import Uploader
 
 
 class Enlarging:
-    def __init__(self, model: Tdan, like: Tensor) -> None:
-        self._model, self._like = model, like
+    def __init__(self, model: Tdan, upload: Uploader) -> None:
+        self._model, self._upload = model, upload
 
     def _frames(self, images: Images, start: int, stop: int) -> tuple[Tensor, Tensor]:
         """The small frames and the large one, of clips of one size."""
         width, height = images.sizes[start]
         lengths = [frames * height * width * 3 for frames in (FRAMES, SCALE**2)]
-        shares = torch.from_numpy(images.pixels[start:stop]).flatten(1)[:, : sum(lengths)]
-        low, high = shares.to(self._like.device).split(lengths, dim=1)
+        shares = images.pixels[start:stop].reshape(stop - start, -1)[:, : sum(lengths)]
+        low, high = self._upload(shares).split(lengths, dim=1)
         low, high = low.view(-1, FRAMES, height, width, 3), high.view(-1, SCALE * height, SCALE * width, 3)
-        plain = torch.contiguous_format
-        low, high = (each.movedim(-1, -3).to(self._like.dtype, memory_format=plain) for each in (low, high))
-        return low, high
+        dtype, layout = self._upload.dtype, self._upload.memory_format
+        low, high = (each.flatten(0, -4).movedim(-1, -3).to(dtype, memory_format=layout) for each in (low, high))
+        return low.unflatten(0, (-1, FRAMES)), high
 
     def loss(self, images: Images, start: int, stop: int) -> Terms:
         return self._model.loss(*self._frames(images, start, stop))

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import nn
 
 from .._engine import Images, suppress
 from ..models.detector import Candidates, Detector
 from ..step.terms import Terms
-from .inputs import pixels_of, targets_of
+from .inputs import Uploader
 
 # The most boxes of one image that go on to suppression, as in Ultralytics.
 _CANDIDATES = 30_000
@@ -41,14 +41,15 @@ def detections_of(
 
 
 class Detecting:
-    def __init__(self, detector: Detector, like: Tensor, recipe: Mapping[str, Any]) -> None:
-        self._detector, self._like, self._group, self._settings = detector, like, recipe["group"], recipe["eval"]
+    def __init__(self, detector: Detector, upload: Uploader, recipe: Mapping[str, Any]) -> None:
+        self._detector, self._upload, self._group, self._settings = detector, upload, recipe["group"], recipe["eval"]
 
     def loss(self, images: Images, start: int, stop: int) -> Terms:
         # Padding belongs to the group: a micro-batch padded by itself would see other anchors and other borders.
         first = (images.first + start) // self._group * self._group
-        pixels = pixels_of(images, start, stop, images.extent(first, first + self._group), self._like)
-        return self._detector.loss(pixels, targets_of(images, start, stop, self._like))
+        extent, targets = images.extent(first, first + self._group), self._upload.targets(images, start, stop)
+        # With no name for the pixels here, a detector can free them.
+        return self._detector.loss(self._upload.pixels(images, start, stop, extent), targets)
 
     def predict(self, network: nn.Module, images: Images, fills_every_place: bool) -> Iterator[Detections]:
         hardest = {"conf": -1.0} if fills_every_place else {}
@@ -57,6 +58,6 @@ class Detecting:
         for extent, run in groupby(range(len(images.counts)), lambda image: images.extent(image, image + 1)):
             alike = list(run)
             start, stop = alike[0], alike[-1] + 1
-            pixels = pixels_of(images, start, stop, extent, self._like)
+            pixels = self._upload.pixels(images, start, stop, extent)
             yield from detections_of(self._detector.predict(network, pixels, images.sizes[start:stop]), **settings)
             del pixels

@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,18 +17,51 @@ from .._engine import Images, PagerSettings, Plan, Rates, RefusedError
 from ..models.detector import Model
 from ..models.tdan import Tdan
 from ..ranks.communicator import Communicator
-from ..ranks.distributed_step import DistributedStep, RetryError, past_retrying
-from ..step.device import Device
-from ..step.gradients import Gradients
-from ..step.paging import Paging
+from ..ranks.distributed_step import past_retrying
+from ..step.batch import Axis
+from ..step.devices import Device
+from ..step.equivalence import Samples
+from ..step.executor import Executor
+from ..step.measuring import Measuring
 from ..step.precision import computing_at, weight_type
-from ..step.profile import Findings, has_live_norms, survey
-from ..step.runner import Layout, Runner, Values, paged
-from ..step.statistics import Statistics
+from ..step.profile import has_live_norms
+from ..step.terms import Terms
 from ..weights import Loaded, load
 from . import update, weights
 from .clips import Enlarging
 from .detections import Detecting
+from .inputs import Uploader
+
+# Rounding can change which proposal or anchor a detector picks, so only a mismatch on all of these sets counts.
+_SAMPLE_SETS = [[0, 1, 2], [3, 4, 5], [6, 7, 8]]
+
+
+class _Input(NamedTuple):
+    """The executor's `Input`."""
+
+    task: Detecting | Enlarging
+    images: Images
+
+    @property
+    def size(self) -> int:
+        return len(self.images.counts)
+
+    def terms(self, images: Sequence[int], is_cut: bool = False) -> Terms:
+        """`images` are consecutive. A probe may ask for more than there are."""
+        if images[-1] >= self.size:
+            return self._sample_terms(images)
+        return self.task.loss(self.images, images[0], images[-1] + 1)
+
+    def _sample_terms(self, seeds: Sequence[int]) -> Terms:
+        return self.task.loss(self.images.samples(seeds), 0, len(seeds))
+
+    def spreads(self) -> dict[Axis, float]:
+        """Images are padded to their group's size, whatever the micro-batch."""
+        return {}
+
+    def samples(self, count: int | None, step: int) -> Samples:
+        """Small made-up images, so that the check takes a moment whatever the recipe's size."""
+        return Samples(self._sample_terms, _SAMPLE_SETS)
 
 
 def _freeze(model: Model, patterns: Sequence[str]) -> list[nn.Module]:
@@ -55,71 +88,74 @@ class Trainer:
         recipe: dict[str, Any] = json.loads(recipe_json)
         self._recipe, self._device, self._communicator = recipe, device, communicator
         self._precision = partial(computing_at, recipe["precision"], device.torch)
-        self._like = torch.empty(0, device=device.torch, dtype=weight_type(recipe["precision"]))
+        upload = Uploader(device, weight_type(recipe["precision"]), device.memory_format(recipe["precision"]))
         # Made on the CPU in float32, so that a seed gives the same weights on every device and at every precision.
         with torch.random.fork_rng(devices=[]), computing_at("fp32", torch.device("cpu")):
             torch.default_generator.manual_seed(recipe["seed"])
             self._model = model = models.build(recipe)
-            self._network = model.network.to(self._like)
+            self._network = model.network.to(device.torch, upload.dtype)
             is_file = recipe["weights"] not in ("none", "imagenet")
             self.loaded = load(model, recipe["weights"], recipe["classes"]) if is_file else Loaded([], [])
-        self._task = Enlarging(model, self._like) if isinstance(model, Tdan) else Detecting(model, self._like, recipe)
+        self._network.to(memory_format=upload.memory_format)  # type: ignore[call-overload]
+        self._task = Enlarging(model, upload) if isinstance(model, Tdan) else Detecting(model, upload, recipe)
         self._still = _freeze(self._model, recipe["freeze"])
         self._average = update.WeightAverage(self._network) if recipe["ema_decay"] else None
         self._optimizer = update.build_optimizer(self._model, recipe)
-        self._runner = Runner(self._network, device)
-        self._distributed = DistributedStep(communicator, self._runner) if communicator else None
-        self._layout = Layout(recipe["group"], recipe["group"])
+        self.executor = Executor(self._network, device, communicator, owns_loss=True)
+        self._measuring: Measuring | None = None
         self._stand_ins: list[Tensor] = []
 
-    def _start_step(self) -> tuple[Statistics, Gradients]:
-        self._optimizer.zero_grad()
+    def _set_training_mode(self) -> None:
         self._network.train()
         for module in self._still:
             module.eval()
-        return Statistics(self._network), Gradients(self._network.parameters(), complete=True)
 
-    def probe(self, images: Images, training: bool, settings: PagerSettings) -> Findings:
+    def _passes(self) -> Measuring:
+        """It lasts until a plan is adopted."""
+        self._set_training_mode()
+        if self._measuring is None:
+            self._optimizer.zero_grad()
+            self._measuring = Measuring(self.executor.runner)
+            # A group that is split keeps its own gradient beside the batch's.
+            if self._recipe["group"] < self._recipe["batch"] and not has_live_norms(self._network):
+                self._stand_ins = [torch.ones_like(each) for each in self._network.parameters() if each.requires_grad]
+        return self._measuring
+
+    def profile(self, images: Images, training: bool, settings: PagerSettings) -> str:
+        batch = _Input(self._task, images)
         if not training:
-            with paged(paging := Paging(self._device, settings)):
-                # An untrained model is sure of nothing, but a trained one may fill every place.
-                self.predict(images, fills_every_place=True)
-            return Findings(paging.pager)
-        statistics, gradients = self._start_step()
-        trained = [parameter for parameter in self._network.parameters() if parameter.requires_grad]
-        # Gradients count as memory that every step needs. A group that is split keeps its own beside the batch's.
-        for parameter in trained:
-            parameter.grad = torch.zeros_like(parameter)
-        if self._recipe["group"] < self._recipe["batch"] and not has_live_norms(self._network):
-            self._stand_ins = self._stand_ins or [torch.ones_like(parameter) for parameter in trained]
+            # An untrained model is sure of nothing, but a trained one may fill every place.
+            return self._passes().profile_inference(partial(self.predict, images, True), batch.size, settings)
         with self._precision(), torch.enable_grad():
-            findings = survey(self._runner, partial(self._task.loss, images), len(images.counts), settings, gradients)
-        statistics.rewind()
-        return findings
+            return self._passes().profile(batch.terms, batch.size, settings, lambda: None)
+
+    def time(self, images: Images, plan: Plan) -> float:
+        with self._precision(), torch.enable_grad():
+            return self._passes().time(_Input(self._task, images).terms, len(images.counts), plan)
 
     def adopt(self, plan: Plan) -> None:
-        self._stand_ins, self._layout = [], Layout.of(plan, self._device)
-
-    def _backward(self, images: Images, scale: float) -> tuple[Values, Statistics]:
-        loss = partial(self._task.loss, images)
-        while True:
-            statistics, gradients = self._start_step()
-            with suppress(RetryError), self._precision(), torch.enable_grad():
-                if self._distributed:
-                    return self._distributed.backward(loss, self._layout, gradients, scale), statistics
-                return self._runner.backward(loss, len(images.counts), self._layout, gradients, scale), statistics
+        if self._measuring:
+            self._measuring.close()
+        self._measuring, self._stand_ins = None, []
+        self.executor.adopt(plan)
 
     def differentiate(self, images: Images, loss_scale: float) -> tuple[dict[str, float], bool]:
         """The batch's terms, and whether its gradient is finite. One that is not changes nothing."""
         scale, finite = loss_scale * (self._recipe["batch"] if self._model.scales_with_batch else 1), False
-        terms, statistics = self._backward(images, scale)
+        self._optimizer.zero_grad()
+        self._set_training_mode()
+        with self._precision(), torch.enable_grad():
+            terms, snapshot = self.executor.attempt(_Input(self._task, images), scale)
         try:
-            with past_retrying() if self._distributed else nullcontext():
-                finite = update.condition_gradients(self._network, loss_scale, self._recipe["clip_norm"])
+            with past_retrying() if self._communicator else nullcontext():
+                gradients = [each.grad for each in self._network.parameters() if each.grad is not None]
+                # The step's one wait for the device.
+                norm, *values = torch.stack([nn.utils.get_total_norm(gradients), *terms.values()]).tolist()
+                finite = update.condition_gradients(gradients, norm, loss_scale, self._recipe["clip_norm"])
         finally:
             if not finite:
-                statistics.rewind()
-        return {name: float(value) for name, value in terms.items()}, finite
+                snapshot.restore()
+        return dict(zip(terms, values, strict=True)), finite
 
     def update(self, rates: Rates) -> None:
         update.apply_rates(self._optimizer, rates)
@@ -166,9 +202,9 @@ class Trainer:
             )
 
     def link_seconds(self) -> tuple[float, float]:
-        self._start_step()
-        return self._distributed.seconds() if self._distributed else (0.0, 0.0)
+        self._optimizer.zero_grad()
+        self._set_training_mode()
+        return self.executor.distributed.seconds() if self.executor.distributed else (0.0, 0.0)
 
     def divide(self, shares: Sequence[int]) -> None:
-        if self._distributed:
-            self._distributed.divide(shares, self._recipe["group"])
+        self.executor.divide(shares, self._recipe["group"])

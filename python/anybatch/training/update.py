@@ -75,10 +75,9 @@ def apply_rates(optimizer: torch.optim.Optimizer, rates: Rates) -> None:
             group["momentum"] = rates.momentum
 
 
-def condition_gradients(network: nn.Module, loss_scale: float, clip_norm: float) -> bool:
+def condition_gradients(gradients: list[Tensor], scaled_norm: float, loss_scale: float, clip_norm: float) -> bool:
     """Unscales and clips, once, after all micro-batches. `False` if the gradient is not finite."""
-    gradients = [parameter.grad for parameter in network.parameters() if parameter.grad is not None]
-    norm = float(nn.utils.get_total_norm(gradients)) / loss_scale
+    norm = scaled_norm / loss_scale
     if not norm < float("inf"):
         return False
     factor = (min(clip_norm / (norm + 1e-6), 1.0) if clip_norm else 1.0) / loss_scale

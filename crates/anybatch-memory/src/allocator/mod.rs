@@ -250,9 +250,9 @@ pub(crate) fn read(resident: impl FnOnce() -> std::io::Result<Resident>) -> std:
     })
 }
 
-pub(crate) fn is_pooling() -> bool {
+pub(crate) fn is_leased_without_pool() -> bool {
     let state = state();
-    state.leases > 0 && state.pool.live > 0
+    state.leases > 0 && state.pool.live == 0
 }
 
 pub(crate) fn mark() {

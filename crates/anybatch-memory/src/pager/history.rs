@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-/// A point in a step. A turn is one micro-batch's run between two meetings. Counting operations afresh in each turn
+/// A point in a step. A turn is one micro-batch's run between two synchronisations. Counting operations afresh in each turn
 /// keeps a branch that depends on the data from shifting the rest of the step.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct Moment {
@@ -13,14 +13,14 @@ pub(super) struct Moment {
 /// What names a page from one step to the next: the operation that made it, and which of its outputs it is.
 pub(super) type Origin = (Moment, u32);
 
-/// One page's story.
+/// When one page was used.
 #[derive(Default)]
 pub(super) struct Life {
     /// The step's operation count at each use.
     pub(super) uses: Vec<u64>,
     /// The operation count when it was freed, or when the step ended.
     pub(super) end: u64,
-    /// How many uses it had had, each time that it was written to the file.
+    /// How many uses it had had, each time that it was evicted.
     pub(super) written_after: Vec<usize>,
 }
 

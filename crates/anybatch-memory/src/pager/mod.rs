@@ -2,23 +2,21 @@
 //!
 //! The tensor side reports each operation's inputs and outputs; the pager decides what moves, and when.
 
+mod file;
 mod folder;
 mod history;
-mod meter;
-mod store;
+mod pages;
 #[cfg(test)]
 mod tests;
-mod tiers;
 
 use std::path::PathBuf;
-use std::time::Instant;
 
+pub use self::file::PageFile;
+pub(crate) use self::file::{bypasses_cache, file_costs};
 pub use self::folder::{cache_folder, check_folder};
 use self::history::History;
-use self::meter::Meter;
-pub(crate) use self::store::{bypasses_cache, file_costs};
-use self::tiers::{Pace, Page, Place, Tiers};
-use crate::{Gauge, Profile, Result, allocator};
+use self::pages::{Pace, Page, Pages, Place};
+use crate::{Gauge, Result, allocator};
 
 /// Smaller storages cost more to track and move than they free.
 pub const SMALLEST_PAGE: u64 = 64 << 10;
@@ -31,23 +29,17 @@ const PREFETCH_HORIZON: u64 = 48;
 pub type PageId = usize;
 
 /// The tensor side's storages. One may be freed at any moment before the pager hears of it, or become immovable;
-/// methods then return `None` or `false`.
-///
-/// # Safety
-///
-/// An address from [`Storages::hold`] or [`Storages::allocate`] must point to the page's whole size in host memory,
-/// and stay valid until [`Storages::let_go`].
-#[expect(unsafe_code)]
-pub unsafe trait Storages: Send + Sync {
-    fn hold(&mut self, page: PageId) -> Result<Option<usize>>;
-    /// Gives a page that is in the file host memory again, and holds it.
-    fn allocate(&mut self, page: PageId, bytes: u64) -> Result<Option<usize>>;
-    fn let_go(&mut self, page: PageId) -> Result<()>;
-    /// Frees the page's host memory.
+/// methods then return `false`.
+pub trait Storages: Send + Sync {
+    /// Starts copying the page off the device.
+    fn write(&mut self, page: PageId) -> Result<bool>;
+    /// Frees the page's memory on the device, once its copy is complete.
     fn free(&mut self, page: PageId) -> Result<bool>;
-    /// Copies the page from a device with memory of its own, and frees it there.
-    fn to_host(&mut self, page: PageId) -> Result<bool>;
-    fn to_device(&mut self, page: PageId) -> Result<()>;
+    /// Gives the page its memory again, and starts filling it from the copy.
+    fn read(&mut self, page: PageId) -> Result<bool>;
+    fn await_read(&mut self, page: PageId) -> Result<()>;
+    /// Afterwards, the page may be changed.
+    fn drop_copy(&mut self, page: PageId) -> Result<()>;
 }
 
 /// How much the pager lets a step use.
@@ -59,7 +51,7 @@ pub struct Limits {
     pub reserve: u64,
 }
 
-/// Where pages go.
+/// Where tensors go when they leave the device.
 #[derive(Clone, Debug)]
 pub struct Backing {
     /// Bytes of host memory to fill first. `None` where the device's memory is the host's.
@@ -70,7 +62,6 @@ pub struct Backing {
 /// Bytes moved in one step.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Traffic {
-    pub to_host: u64,
     pub written: u64,
     pub read: u64,
     /// The part of `written` and `read` that was not moved in the background.
@@ -80,9 +71,8 @@ pub struct Traffic {
 pub struct Pager {
     limits: Limits,
     gauge: Box<dyn Gauge>,
-    tiers: Tiers,
+    pages: Pages,
     history: History,
-    meter: Option<Meter>,
     /// The present operation's pages, which stay on the device until the next one.
     in_use: Vec<PageId>,
     /// The last reading plus what has been allocated since: never less than the truth, as far as pages go.
@@ -90,84 +80,52 @@ pub struct Pager {
 }
 
 impl Pager {
-    pub fn new(limits: Limits, backing: Backing, gauge: Box<dyn Gauge>, storages: Box<dyn Storages>) -> Self {
-        let tiers = Tiers::new(storages, backing.host, backing.folder);
-        Self { limits, gauge, tiers, history: History::default(), meter: None, in_use: Vec::new(), usage_bound: 0 }
-    }
-
-    /// Also measures what the step needs. The tensor side must then report storages of every size.
-    pub fn metered(self) -> Self {
-        Self { meter: Some(Meter::default()), ..self }
-    }
-
-    /// What has been measured so far, and the bytes alive now.
-    pub fn reading(&self) -> Option<(&Profile, u64)> {
-        self.meter.as_ref().map(|meter| (&meter.profile, meter.live))
+    pub fn new(limits: Limits, gauge: Box<dyn Gauge>, storages: Box<dyn Storages>) -> Self {
+        let pages = Pages::new(storages);
+        Self { limits, gauge, pages, history: History::default(), in_use: Vec::new(), usage_bound: 0 }
     }
 
     /// Makes room for an operation and restores its pages. `inputs` includes `written`.
     pub fn before(&mut self, inputs: &[PageId], written: &[PageId]) -> Result<()> {
-        self.tiers.reap()?;
         self.release_in_use(inputs)?;
         if self.history.operations().is_multiple_of(MEASURE_EVERY) {
             self.measure()?;
         }
         self.history.next_operation();
         let missing = self.take_into_use(inputs);
-        let started = self.meter.as_ref().map(|_| Instant::now());
         self.make_room(missing)?;
         for &id in inputs {
-            self.tiers.restore(id)?;
+            self.pages.restore(id)?;
         }
         for &id in written {
-            self.tiers.settle(id)?;
-            self.tiers.drop_copy(id);
+            self.pages.drop_copy(id)?;
         }
-        self.prefetch(Place::File)?;
-        self.prefetch(Place::Host)?;
-        if let (Some(meter), Some(started)) = (&mut self.meter, started) {
-            self.gauge.mark()?;
-            meter.start_operation(self.in_use.iter().map(|&id| (id, self.tiers.page(id).bytes)), started.elapsed());
-        }
-        Ok(())
-    }
-
-    /// Tells the meter which of the outputs that [`Pager::after`] is about to get are shaped by the weights.
-    pub fn note_weights(&mut self, positions: &[usize]) {
-        if let Some(meter) = &mut self.meter {
-            meter.note_weights(positions.iter().map(|position| self.tiers.pages.len() + position));
-        }
+        self.prefetch()
     }
 
     /// Takes the sizes of the storages that the operation made, and returns the first one's id.
-    pub fn after(&mut self, outputs: &[u64]) -> Result<PageId> {
-        let first = self.tiers.pages.len();
-        if let Some(meter) = &mut self.meter {
-            meter.end_operation(first, outputs, self.gauge.rise()?);
-        }
+    pub fn after(&mut self, outputs: &[u64]) -> PageId {
+        let first = self.pages.all.len();
         for (position, &bytes) in (0..).zip(outputs) {
-            self.in_use.push(self.tiers.pages.len());
-            self.tiers.pages.push(Some(Page::new(bytes, (self.history.moment(), position), bytes < SMALLEST_PAGE)));
+            self.in_use.push(self.pages.all.len());
+            self.pages.all.push(Some(Page::new(bytes, (self.history.moment(), position))));
             self.usage_bound += bytes;
         }
-        Ok(first)
+        first
     }
 
     /// Restores a page whose address is about to escape, and leaves it on the device for good.
     pub fn pin(&mut self, id: PageId) -> Result<()> {
         self.before(&[id], &[id])?;
-        self.tiers.page(id).pinned = true;
+        self.pages.page(id).pinned = true;
         Ok(())
     }
 
     /// The storage was freed.
     pub fn forget(&mut self, id: PageId) -> Result<()> {
-        if self.tiers.pages.get(id).is_some_and(Option::is_some) {
+        if self.pages.all.get(id).is_some_and(Option::is_some) {
             self.in_use.retain(|&other| other != id);
-            let page = self.tiers.remove(id)?;
-            if let Some(meter) = &mut self.meter {
-                meter.freed(id, page.bytes);
-            }
+            let page = self.pages.remove(id)?;
             self.history.record(page.origin, page.life);
         }
         Ok(())
@@ -183,25 +141,25 @@ impl Pager {
         // A tensor left without its memory would be worse than a moment above the budget.
         allocator::lift_limit();
         let mut outcome = Ok(());
-        for id in 0..self.tiers.pages.len() {
-            if self.tiers.pages[id].is_some() {
-                outcome = outcome.and(self.tiers.restore(id)).and(self.tiers.settle(id)).and(self.forget(id));
+        for id in 0..self.pages.all.len() {
+            if self.pages.all[id].is_some() {
+                outcome = outcome.and(self.pages.restore(id)).and(self.forget(id));
             }
         }
-        self.tiers.pages.clear();
+        self.pages.all.clear();
         self.history.next_step();
-        outcome.and(Ok(std::mem::take(&mut self.tiers.traffic)))
+        outcome.and(Ok(std::mem::take(&mut self.pages.traffic)))
     }
 
     /// Queues the last operation's pages, and starts writing those that the last step went on to evict.
     fn release_in_use(&mut self, next_inputs: &[PageId]) -> Result<()> {
         while let Some(id) = self.in_use.pop() {
-            let page = self.tiers.page(id);
+            let page = self.pages.page(id);
             if !page.pinned && !next_inputs.contains(&id) {
                 let (origin, uses) = (page.origin, page.life.uses.len());
-                self.tiers.queue(id, Some(self.history.next_use(origin, uses)));
+                self.pages.queue(id, Some(self.history.next_use(origin, uses)));
                 if self.history.will_be_written(origin, uses) {
-                    self.tiers.write(id, Pace::Background)?;
+                    self.pages.write(id, Pace::Background)?;
                 }
             }
         }
@@ -214,8 +172,8 @@ impl Pager {
         for &id in inputs {
             if !self.in_use.contains(&id) {
                 self.in_use.push(id);
-                self.tiers.queue(id, None);
-                let page = self.tiers.page(id);
+                self.pages.queue(id, None);
+                let page = self.pages.page(id);
                 page.life.uses.push(self.history.operations());
                 missing += if page.place == Place::Device { 0 } else { page.bytes };
             }
@@ -224,7 +182,9 @@ impl Pager {
     }
 
     fn measure(&mut self) -> Result<()> {
-        self.usage_bound = self.gauge.usage()? + self.tiers.arriving_on_device();
+        // Memory outside the tensor pool is resident only once it is filled.
+        let unseen = if allocator::is_leased_without_pool() { self.pages.arriving } else { 0 };
+        self.usage_bound = self.gauge.usage()? + unseen;
         Ok(())
     }
 
@@ -240,33 +200,28 @@ impl Pager {
     fn make_room(&mut self, bytes: u64) -> Result<()> {
         let mut excess = self.excess(bytes)?;
         while excess > 0
-            && let Some(id) = self.tiers.needed_last(Place::Device)
+            && let Some(id) = self.pages.needed_last()
         {
-            excess = excess.saturating_sub(self.tiers.evict(id)?);
+            excess = excess.saturating_sub(self.pages.evict(id)?);
         }
         self.usage_bound += bytes;
         Ok(())
     }
 
-    /// Starts moving, a tier nearer, the page of the file or the host that is needed soonest. It does not go onto the
-    /// device if that would evict another, now or for the next operation.
-    fn prefetch(&mut self, from: Place) -> Result<()> {
-        let lands_on_device = from == Place::Host || self.tiers.beside_file() == Place::Device;
-        // A page in the file needs longer to arrive when it must pass through the host.
-        let horizon = if lands_on_device { PREFETCH_HORIZON } else { 2 * PREFETCH_HORIZON };
+    /// Starts bringing back the page that is needed soonest, unless that would evict another, now or for the next
+    /// operation.
+    fn prefetch(&mut self) -> Result<()> {
         let now = self.history.now();
-        let soonest = self.tiers.needed(from, now..now + horizon).find(|&id| {
-            let page = self.tiers.pages[id].as_ref().expect("queued pages are live");
-            !page.is_in_transit() && self.history.will_be_used(page.origin, page.life.uses.len())
+        let soonest = self.pages.needed(now..now + PREFETCH_HORIZON).find(|&id| {
+            let page = self.pages.all[id].as_ref().expect("queued pages are live");
+            self.history.will_be_used(page.origin, page.life.uses.len())
         });
         let Some(id) = soonest else { return Ok(()) };
-        if lands_on_device {
-            let bytes = self.tiers.page(id).bytes;
-            if self.excess(bytes + self.limits.reserve / 2)? > 0 {
-                return Ok(());
-            }
-            self.usage_bound += bytes;
+        let bytes = self.pages.page(id).bytes;
+        if self.excess(bytes + self.limits.reserve / 2)? > 0 {
+            return Ok(());
         }
-        if from == Place::File { self.tiers.read(id, Pace::Background) } else { self.tiers.restore(id) }
+        self.usage_bound += bytes;
+        self.pages.read(id, Pace::Background)
     }
 }

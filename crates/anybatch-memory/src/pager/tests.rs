@@ -11,19 +11,14 @@ const PAGE: u64 = SMALLEST_PAGE;
 
 #[derive(Default)]
 struct Memory {
-    separate_host: bool,
     device: HashMap<PageId, Vec<u8>>,
-    host: HashMap<PageId, Vec<u8>>,
+    copies: HashMap<PageId, Vec<u8>>,
     highest: u64,
 }
 
 impl Memory {
     fn usage(&self) -> u64 {
         self.device.values().map(|bytes| bytes.len() as u64).sum()
-    }
-
-    fn beside_file(&mut self) -> &mut HashMap<PageId, Vec<u8>> {
-        if self.separate_host { &mut self.host } else { &mut self.device }
     }
 }
 
@@ -40,39 +35,29 @@ impl Gauge for Shared {
     fn usage(&mut self) -> Result<u64> {
         Ok(self.lock().usage())
     }
-    fn mark(&mut self) -> Result<()> {
-        Ok(())
-    }
-    fn rise(&mut self) -> Result<u64> {
-        Ok(0)
-    }
 }
 
-#[expect(unsafe_code)]
-// SAFETY: a vector is dropped only by `free`, or after the pager has forgotten its page.
-unsafe impl Storages for Shared {
-    fn hold(&mut self, page: PageId) -> Result<Option<usize>> {
-        Ok(self.lock().beside_file().get_mut(&page).map(|bytes| bytes.as_mut_ptr().expose_provenance()))
-    }
-    fn allocate(&mut self, page: PageId, bytes: u64) -> Result<Option<usize>> {
-        self.lock().beside_file().insert(page, vec![0; bytes as usize]);
-        self.hold(page)
-    }
-    fn let_go(&mut self, _: PageId) -> Result<()> {
-        Ok(())
+/// A page that is read back holds zeros until it is waited for.
+impl Storages for Shared {
+    fn write(&mut self, page: PageId) -> Result<bool> {
+        let mut memory = self.lock();
+        let bytes = memory.device[&page].clone();
+        Ok(memory.copies.insert(page, bytes).is_none())
     }
     fn free(&mut self, page: PageId) -> Result<bool> {
-        Ok(self.lock().beside_file().remove(&page).is_some())
+        Ok(self.lock().device.remove(&page).is_some())
     }
-    fn to_host(&mut self, page: PageId) -> Result<bool> {
-        let mut memory = self.lock();
-        let bytes = memory.device.remove(&page).unwrap();
-        Ok(memory.host.insert(page, bytes).is_none())
+    fn read(&mut self, page: PageId) -> Result<bool> {
+        Ok(self.lock().device.insert(page, vec![0; PAGE as usize]).is_none())
     }
-    fn to_device(&mut self, page: PageId) -> Result<()> {
+    fn await_read(&mut self, page: PageId) -> Result<()> {
         let mut memory = self.lock();
-        let bytes = memory.host.remove(&page).unwrap();
+        let bytes = memory.copies[&page].clone();
         memory.device.insert(page, bytes);
+        Ok(())
+    }
+    fn drop_copy(&mut self, page: PageId) -> Result<()> {
+        self.lock().copies.remove(&page).unwrap();
         Ok(())
     }
 }
@@ -85,11 +70,10 @@ struct Machine {
 }
 
 impl Machine {
-    fn new(pages: u64, host_pages: Option<u64>) -> Self {
-        let memory = Shared(Arc::new(Mutex::new(Memory { separate_host: host_pages.is_some(), ..Memory::default() })));
-        let backing = Backing { host: host_pages.map(|pages| pages * PAGE), folder: env!("CARGO_MANIFEST_DIR").into() };
+    fn new(pages: u64) -> Self {
+        let memory = Shared(Arc::default());
         let limits = Limits { ceiling: pages * PAGE, reserve: PAGE };
-        let pager = Pager::new(limits, backing, Box::new(memory.clone()), Box::new(memory.clone()));
+        let pager = Pager::new(limits, Box::new(memory.clone()), Box::new(memory.clone()));
         Self { pager, memory, expected: HashMap::new() }
     }
 
@@ -113,7 +97,7 @@ impl Machine {
 
     fn make(&mut self, inputs: &[PageId]) -> PageId {
         self.read(inputs, &[]);
-        let id = self.pager.after(&[PAGE]).unwrap();
+        let id = self.pager.after(&[PAGE]);
         self.fill(id, id as u8 + 1);
         id
     }
@@ -122,7 +106,6 @@ impl Machine {
         self.pager.forget(id).unwrap();
         self.expected.remove(&id);
         self.memory.lock().device.remove(&id);
-        self.memory.lock().host.remove(&id);
     }
 
     fn finish(&mut self) -> Traffic {
@@ -130,6 +113,7 @@ impl Machine {
         for &id in self.expected.keys() {
             self.check(id);
         }
+        assert!(self.memory.lock().copies.is_empty());
         self.expected.clear();
         self.memory.lock().device.clear();
         traffic
@@ -156,9 +140,8 @@ proptest! {
     fn any_program_keeps_its_bytes_and_its_ceiling(
         programs in prop::collection::vec(prop::collection::vec((0..6_u8, 0..99_usize, 0..99_usize), 1..60), 2),
         pages in 3..8_u64,
-        host_pages in prop::option::of(0..4_u64),
     ) {
-        let mut machine = Machine::new(pages, host_pages);
+        let mut machine = Machine::new(pages);
         for program in [&programs[0], &programs[1], &programs[1]] {
             let mut live = vec![machine.make(&[])];
             for &(action, first, second) in program {
@@ -181,7 +164,7 @@ proptest! {
 
 #[test]
 fn only_the_excess_is_written_and_later_steps_move_it_in_the_background() {
-    let mut machine = Machine::new(10, None);
+    let mut machine = Machine::new(10);
     let first = machine.forward_and_backward(30);
     assert_eq!((first.written, first.read, first.waited_for), (21 * PAGE, 21 * PAGE, 42 * PAGE));
     let second = machine.forward_and_backward(30);
@@ -190,18 +173,12 @@ fn only_the_excess_is_written_and_later_steps_move_it_in_the_background() {
 
 #[test]
 fn a_step_that_fits_moves_nothing() {
-    assert_eq!(Machine::new(31, None).forward_and_backward(30), Traffic::default());
-}
-
-#[test]
-fn host_memory_fills_before_the_file() {
-    let traffic = Machine::new(10, Some(15)).forward_and_backward(30);
-    assert_eq!((traffic.to_host, traffic.written), (21 * PAGE, 6 * PAGE));
+    assert_eq!(Machine::new(31).forward_and_backward(30), Traffic::default());
 }
 
 #[test]
 fn history_beats_recency_when_micro_batches_take_turns() {
-    let mut machine = Machine::new(10, None);
+    let mut machine = Machine::new(10);
     let mut step = || {
         let pages: Vec<_> = (0..12).map(|_| machine.make(&[])).collect();
         for &id in pages.iter().cycle().take(120) {
@@ -215,7 +192,7 @@ fn history_beats_recency_when_micro_batches_take_turns() {
 
 #[test]
 fn a_pinned_page_stays() {
-    let mut machine = Machine::new(4, None);
+    let mut machine = Machine::new(4);
     let pinned = machine.make(&[]);
     for round in 0..12 {
         if round == 6 {
@@ -225,13 +202,4 @@ fn a_pinned_page_stays() {
         machine.make(&[]);
     }
     machine.check(pinned);
-}
-
-#[test]
-fn the_meter_reports_what_an_unpaged_step_would_hold() {
-    let mut machine = Machine::new(4, None);
-    machine.pager = machine.pager.metered();
-    machine.forward_and_backward(30);
-    let (profile, _) = machine.pager.reading().unwrap();
-    assert_eq!((profile.peak, profile.working, profile.surge), (30 * PAGE, 2 * PAGE, PAGE));
 }

@@ -1,134 +1,188 @@
-//! The memory and time of one way to run a step, from one image's measurements.
+//! The memory and time of one way to run a step.
 
+use super::replay::{Mix, Replay, replay};
+use super::search::{Allowed, Score, search};
+use super::transfers::{Route, Schedule, schedule};
 use super::{Request, SAFETY};
 use crate::pager::Limits;
-use crate::{Coupling, MIB, Measurements, Profile};
+use crate::profile::{Outline, Sizes};
+use crate::speeds::Clock;
+use crate::{Coupling, MIB, Measurements, Profile, Speeds, Strategy};
 
 /// A waiting micro-batch's stack, its autograd graph and its thread's kernel caches.
 const MICRO_BATCH_OVERHEAD: u64 = 4 * MIB;
 /// On a GPU, its thread's library handles and their workspace. An allowance, not a measurement.
 const MICRO_BATCH_OVERHEAD_ON_GPU: u64 = 16 * MIB;
-/// If one operation takes more than this share of the room, tensors are evicted just before they are used.
+/// If one operation takes more than this share of the room, the pager evicts tensors just before they are used.
 const OPERATION_SHARE: f64 = 0.4;
-/// The share of the time between operations that is the model's own, and so remains without a pager.
-const UNPAGED_OVERHEAD_SHARE: f64 = 0.25;
-/// Seconds a byte where there can be no file. Any way without one is then better, and failing that the folder is
-/// refused.
-const PROHIBITIVE_FILE_COST: f64 = 1.0;
+/// The host's time per operation under the pager, beyond the usual.
+const PAGER_SECONDS: f64 = 25e-6;
+/// Synchronised BatchNorm multiplies the host's time by about this.
+const SYNC_LAUNCH_FACTOR: f64 = 1.5;
+/// A forced `offload` keeps at most one part in this many of the offloaded bytes on the device.
+const FORCED_WINDOW_SHARE: u64 = 8;
+const MARGIN_SHARE: u64 = 16;
 
-/// Workspace does not grow exactly in step with the batch.
+/// For workspace, which does not grow exactly in step with the batch, and for the allocator's gaps.
 pub(super) fn with_margin(bytes: u64) -> u64 {
-    bytes + bytes / 16
+    bytes + bytes / MARGIN_SHARE
 }
 
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Way<'a> {
-    pub(super) micro_batch: usize,
-    /// Indices into the profile's blocks.
-    pub(super) recomputed: &'a [usize],
-    pub(super) paged: bool,
+#[derive(Clone, Debug)]
+pub(crate) struct Way {
+    pub(crate) micro_batch: usize,
+    pub(crate) mix: Mix,
+    pub(crate) paged: bool,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Estimate {
+#[derive(Clone, Debug)]
+pub(crate) struct Estimate {
     /// The smallest budget that this way runs in.
-    pub(super) need: u64,
-    pub(super) peak: u64,
-    pub(super) limits: Option<Limits>,
-    pub(super) paged_bytes: u64,
-    pub(super) filed_bytes: u64,
-    pub(super) file_bytes: u64,
-    pub(super) seconds: f64,
+    pub(crate) need: u64,
+    pub(crate) peak: u64,
+    pub(crate) limits: Option<Limits>,
+    pub(crate) schedule: Schedule,
+    /// Bytes per step: those that leave the device, and those of them that go on to the file.
+    pub(crate) moved_bytes: u64,
+    pub(crate) filed_bytes: u64,
+    /// The most that host memory holds at once, and the file.
+    pub(crate) host_bytes: u64,
+    pub(crate) file_bytes: u64,
+    pub(crate) seconds: f64,
 }
 
-/// What a way has alive at its peak, if nothing is paged.
-#[derive(Clone, Copy)]
-struct Demand {
-    /// The images whose activations are alive together.
-    images: u64,
+/// The peak of a pass that keeps what PyTorch would.
+pub(crate) fn plain_peak(profile: &Profile, images: usize) -> u64 {
+    let (outline, clock) = (Outline::of(profile), Clock::new(Speeds::default(), false));
+    replay(&profile.trace, &outline, &profile.sizes(images), &Mix::plain(&outline), clock).peak()
+}
+
+pub(crate) struct Estimator<'a> {
+    pub(super) request: &'a Request,
+    pub(super) measured: &'a Measurements,
+    pub(super) outline: Outline,
+    /// Of evaluating one image.
+    pub(super) evaluation_peak: u64,
+}
+
+impl<'a> Estimator<'a> {
+    pub(crate) fn new(request: &'a Request, measured: &'a Measurements) -> Self {
+        let (outline, evaluation_peak) = (Outline::of(&measured.train), plain_peak(&measured.evaluate, 1));
+        Self { request, measured, outline, evaluation_peak }
+    }
+
+    pub(super) fn syncs(&self, micro_batch: usize) -> bool {
+        (micro_batch < self.request.group || self.request.shared) && self.measured.train.coupling == Coupling::BatchNorm
+    }
+
+    /// How many micro-batches have their activations alive together.
+    fn together(&self, micro_batch: usize) -> f64 {
+        if self.syncs(micro_batch) { self.request.group as f64 / micro_batch as f64 } else { 1.0 }
+    }
+
     /// Bytes beside the activations, with those of waiting micro-batches.
-    base: u64,
-    activations: u64,
-    /// Bytes in all, in training or in evaluation.
-    peak: u64,
-}
-
-impl Request {
-    /// Bytes that are in use whatever the step does.
-    pub(crate) fn base(&self, measured: &Measurements) -> u64 {
-        measured.fixed + self.set_aside
+    fn base(&self, micro_batch: usize) -> u64 {
+        let each = if self.request.is_on_gpu() { MICRO_BATCH_OVERHEAD_ON_GPU } else { MICRO_BATCH_OVERHEAD };
+        self.request.base(self.measured) + (self.together(micro_batch).ceil() as u64 - 1) * each
     }
 
-    pub(super) fn meets(&self, measured: &Measurements, micro_batch: usize) -> bool {
-        (micro_batch < self.group || self.shared) && measured.train.coupling == Coupling::BatchNorm
+    /// What one micro-batch's activations may take.
+    fn room(&self, micro_batch: usize) -> u64 {
+        let free = self.request.ceiling().saturating_sub(self.base(micro_batch));
+        ((free / (MARGIN_SHARE + 1) * MARGIN_SHARE) as f64 / self.together(micro_batch)) as u64
     }
 
-    pub(super) fn estimate(&self, measured: &Measurements, way: Way<'_>) -> Estimate {
-        let demand = self.demand(measured, way);
-        if way.paged {
-            return self.estimate_paged(measured, way, demand);
+    fn replay(&self, sizes: &Sizes, micro_batch: usize, mix: &Mix, paged: bool) -> Replay {
+        let speeds = self.measured.speeds;
+        let launch = speeds.launch * if self.syncs(micro_batch) { SYNC_LAUNCH_FACTOR } else { 1.0 };
+        let speeds = Speeds { launch: launch + if paged { PAGER_SECONDS } else { 0.0 }, ..speeds };
+        replay(&self.measured.train.trace, &self.outline, sizes, mix, Clock::new(speeds, self.request.is_on_gpu()))
+    }
+
+    fn schedule(&self, replay: &Replay, micro_batch: usize, room: u64) -> Schedule {
+        let (Request { backing, file_cache, strategy, .. }, speeds) = (self.request, self.measured.speeds);
+        let host = (backing.host.unwrap_or(0) as f64 / self.together(micro_batch)) as u64;
+        let bytes: u64 = replay.transfers.iter().sum();
+        let file = speeds.file(bytes.saturating_sub(host) <= *file_cache) / 2.0;
+        let route = Route { host, bus: speeds.bus, file, overlaps: self.request.is_on_gpu() };
+        let widest = if *strategy == Some(Strategy::Offload) { bytes / FORCED_WINDOW_SHARE } else { u64::MAX };
+        schedule(replay, self.outline.segments.len(), route, room, widest)
+    }
+
+    /// The fastest mix that lets micro-batches of this size run without the pager.
+    pub(super) fn search(&self, micro_batch: usize) -> Option<Mix> {
+        let (train, room) = (&self.measured.train, self.room(micro_batch));
+        let sizes = train.sizes(micro_batch);
+        if sizes.working > room {
+            return None;
         }
-        Estimate {
-            need: demand.base + with_margin(demand.peak - demand.base) + SAFETY,
-            peak: demand.peak,
+        let allowed = Allowed { rebuild: train.rebuild_obstacle.is_none(), recompute: true, offload: true };
+        search(&self.outline, allowed, |mix| {
+            let replay = self.replay(&sizes, micro_batch, mix, false);
+            let segments = replay.spans.chunk_by(|_, next| next.begins.is_none());
+            let peaks = segments.map(|spans| spans.iter().map(|span| span.peak).max().unwrap_or(0));
+            let excess = peaks.map(|peak| peak.saturating_sub(room) as f64).sum();
+            Score { excess, seconds: self.schedule(&replay, micro_batch, room.max(replay.peak())).seconds }
+        })
+    }
+
+    pub(crate) fn estimate(&self, Way { micro_batch, mix, paged }: &Way) -> Estimate {
+        let (batch, group, micro_batch) = (self.request.batch, self.request.group, *micro_batch);
+        let sizes = self.measured.train.sizes(micro_batch);
+        let replay = self.replay(&sizes, micro_batch, mix, *paged);
+        let schedule = self.schedule(&replay, micro_batch, self.room(micro_batch));
+        let (base, together) = (self.base(micro_batch), self.together(micro_batch));
+        let in_all = |bytes: u64| (bytes as f64 * together) as u64;
+        // A short last micro-batch computes less than a full one, and launches as much.
+        let (full, launched) =
+            (batch as f64 / micro_batch as f64, (batch.div_ceil(group) * group.div_ceil(micro_batch)) as f64);
+        let launches = self.measured.train.trace.operations.len() as f64 * self.measured.speeds.launch;
+        let offloaded: u64 = replay.transfers.iter().sum();
+        let unpaged = Estimate {
+            need: base + with_margin(in_all(replay.peak()).max(self.evaluation_peak)) + SAFETY,
+            peak: base + in_all(schedule.peak).max(self.evaluation_peak),
             limits: None,
-            paged_bytes: 0,
-            filed_bytes: 0,
-            file_bytes: 0,
-            seconds: self.computing_seconds(&measured.train, way),
-        }
+            moved_bytes: (offloaded as f64 * full) as u64,
+            filed_bytes: (schedule.filed_bytes as f64 * full) as u64,
+            host_bytes: in_all(offloaded - schedule.filed_bytes),
+            file_bytes: in_all(schedule.filed_bytes),
+            seconds: schedule.seconds * full + (launched - full) * launches,
+            schedule,
+        };
+        if *paged { self.under_pager(unpaged, &sizes, micro_batch, in_all(replay.peak())) } else { unpaged }
     }
 
-    fn demand(&self, measured: &Measurements, way: Way<'_>) -> Demand {
-        let Measurements { train, evaluate, .. } = measured;
-        let images = if self.meets(measured, way.micro_batch) { self.group } else { way.micro_batch } as u64;
-        let micro_batches = images.div_ceil(way.micro_batch as u64);
-        let each = if self.backing.host.is_some() { MICRO_BATCH_OVERHEAD_ON_GPU } else { MICRO_BATCH_OVERHEAD };
-        let base = self.base(measured) + (micro_batches - 1) * each;
-        let activations =
-            images * train.peak_recomputing(way.recomputed) + micro_batches * train.weights_held + train.weights_surge;
-        Demand { images, base, activations, peak: base + activations.max(evaluate.peak_alone()) }
-    }
-
-    /// A step's time, without that of moving pages.
-    fn computing_seconds(&self, train: &Profile, way: Way<'_>) -> f64 {
-        let again: f64 = way.recomputed.iter().map(|&block| train.blocks[block].seconds).sum();
-        let micro_batches = (self.batch.div_ceil(self.group) * self.group.div_ceil(way.micro_batch)) as f64;
-        let overhead = train.overhead_seconds * if way.paged { 1.0 } else { UNPAGED_OVERHEAD_SHARE };
-        let inside = self.batch as f64 * (train.seconds - train.launch_seconds) + micro_batches * train.launch_seconds;
-        inside * (1.0 + again / train.seconds.max(f64::MIN_POSITIVE)) + micro_batches * overhead
-    }
-
-    fn estimate_paged(&self, measured: &Measurements, way: Way<'_>, demand: Demand) -> Estimate {
-        let Measurements { train, evaluate, costs, .. } = measured;
-        let Demand { images, base, activations, peak } = demand;
-        let stays = base + images * train.unpageable;
-        let working = train.working_of(way.micro_batch);
-        let limits = Limits { ceiling: self.ceiling(), reserve: with_margin(train.surge_of(way.micro_batch)) };
+    fn under_pager(&self, unpaged: Estimate, sizes: &Sizes, micro_batch: usize, activations: u64) -> Estimate {
+        let (request, Measurements { train, speeds, .. }) = (self.request, self.measured);
+        let (base, together) = (self.base(micro_batch), self.together(micro_batch));
+        let stays = base + together.ceil() as u64 * sizes.unpageable(&train.trace);
+        let limits = Limits { ceiling: request.ceiling(), reserve: with_margin(sizes.surge) };
         let room = limits.ceiling.saturating_sub(stays);
 
         let excess = activations.saturating_sub(room.saturating_sub(limits.reserve));
         // At worst, all that the operations make goes out and comes back, in forward and in backward.
         let crowding =
-            ((working as f64 / room.max(1) as f64 - OPERATION_SHARE) / (1.0 - OPERATION_SHARE)).clamp(0.0, 1.0);
-        let churn = if excess > 0 { (crowding * 2.0 * (images * train.peak) as f64) as u64 } else { 0 };
-        let beyond_host = excess.saturating_sub(self.backing.host.unwrap_or(0));
+            ((sizes.working as f64 / room.max(1) as f64 - OPERATION_SHARE) / (1.0 - OPERATION_SHARE)).clamp(0.0, 1.0);
+        let all_made = if excess > 0 { together * plain_peak(train, micro_batch) as f64 } else { 0.0 };
+        let churn = (crowding * 2.0 * all_made) as u64;
+        let beyond_host = excess.saturating_sub(request.backing.host.unwrap_or(0));
         let churn_beyond_host = (churn as f64 * beyond_host as f64 / excess.max(1) as f64) as u64;
-        let a_step = |bytes: u64| bytes * self.batch as u64 / images;
-        let paged_bytes = a_step(excess + churn);
-        let filed_bytes = a_step(beyond_host + churn_beyond_host);
-
-        let file_cost = if beyond_host <= self.file_cache { costs.cached_file } else { costs.disk };
-        let moving = paged_bytes as f64 * costs.bus + filed_bytes as f64 * file_cost.unwrap_or(PROHIBITIVE_FILE_COST);
+        let per_step = |bytes: u64| (bytes as f64 * request.batch as f64 / (together * micro_batch as f64)) as u64;
+        let (moved_bytes, filed_bytes) = (per_step(excess + churn), per_step(beyond_host + churn_beyond_host));
+        let moving =
+            moved_bytes as f64 * 2.0 * speeds.bus + filed_bytes as f64 * speeds.file(beyond_host <= request.file_cache);
+        // Pages that come back keep their copies, and holes are not all reused.
+        let with_slack = |bytes: u64| bytes + bytes / 4;
         Estimate {
-            need: (stays + with_margin(working)).max(base + with_margin(evaluate.peak_alone())) + SAFETY,
-            peak: peak.min(limits.ceiling),
+            need: (stays + with_margin(sizes.working)).max(base + with_margin(self.evaluation_peak)) + SAFETY,
+            peak: unpaged.peak.min(limits.ceiling),
             limits: Some(limits),
-            paged_bytes,
+            moved_bytes,
             filed_bytes,
-            // Holes in the file are not all reused.
-            file_bytes: beyond_host + beyond_host / 4,
-            seconds: self.computing_seconds(train, way) + moving,
+            host_bytes: with_slack(excess + limits.reserve).min(request.backing.host.unwrap_or(0)),
+            file_bytes: with_slack(beyond_host),
+            seconds: unpaged.seconds + moving,
+            ..unpaged
         }
     }
 }

@@ -1,19 +1,29 @@
 //! Chooses the fastest exact way to run a step in a budget.
 
 mod estimate;
+mod refusal;
+mod replay;
+mod search;
 #[cfg(test)]
 mod tests;
+mod transfers;
 
 use std::cmp::Reverse;
 
-use self::estimate::{Estimate, Way, with_margin};
-use crate::pager::Backing;
-use crate::{Bytes, Coupling, Error, MIB, Measurements, Method, Plan, Result, Strategy};
+use self::estimate::{Estimate, with_margin};
+pub(crate) use self::estimate::{Estimator, Way, plain_peak};
+pub use self::replay::LONGEST_REBUILD;
+use self::replay::Mix;
+use crate::pager::{Backing, Limits};
+use crate::plan::{Check, Segment};
+use crate::{Coupling, MIB, Measurements, Method, Plan, Result, Strategy};
 
 /// Kept free for what probes cannot see, such as kernels compiled for other batch sizes.
 pub(crate) const SAFETY: u64 = 48 * MIB;
-/// A suggested budget is this much above the need, since measurements vary a little from run to run.
-const REPEATABILITY: u64 = 24 * MIB;
+/// The pager and micro-batch threads are harder to forecast and have more to trust, so they must win by this factor.
+const PAGER_HANDICAP: f64 = 1.25;
+/// The equivalence check runs the first of these numbers of images that fits uncut.
+const CHECK_SIZES: [usize; 3] = [4, 3, 2];
 
 #[derive(Clone, Debug)]
 pub struct Request {
@@ -38,171 +48,224 @@ impl Request {
         self.budget.saturating_sub(SAFETY)
     }
 
+    pub(crate) fn is_on_gpu(&self) -> bool {
+        self.backing.host.is_some()
+    }
+
     pub(crate) fn unforced(&self) -> Self {
         Self { strategy: None, micro_batch: None, ..self.clone() }
     }
 
-    fn strategy_of(&self, measured: &Measurements, way: Way<'_>) -> Strategy {
-        match way {
-            Way { paged: true, .. } => Strategy::Page,
-            Way { recomputed: [_, ..], .. } => Strategy::Recompute,
-            // Micro-batches that meet save nothing unless they are paged, so they go by that name.
-            Way { micro_batch, .. } if micro_batch < self.group && self.meets(measured, micro_batch) => Strategy::Page,
-            Way { micro_batch, .. } if micro_batch < self.group => Strategy::Split,
-            Way { .. } => self.strategy.filter(|&forced| forced == Strategy::Split).unwrap_or(Strategy::Whole),
+    /// Bytes that are in use whatever the step does.
+    pub(crate) fn base(&self, measured: &Measurements) -> u64 {
+        measured.fixed + self.set_aside
+    }
+
+    /// `u64::MAX` if what was forced cannot run exactly.
+    pub fn smallest_budget(&self, measured: &Measurements) -> u64 {
+        let estimator = Estimator::new(self, measured);
+        estimator.standard_ways().iter().map(|way| estimator.estimate(way).need).min().unwrap_or(u64::MAX)
+    }
+}
+
+impl Estimator<'_> {
+    fn strategy_of(&self, Way { micro_batch, mix, paged }: &Way) -> Strategy {
+        let is_cut = *micro_batch < self.request.group;
+        match () {
+            () if *paged => Strategy::Page,
+            () if mix.offloaded.contains(&true) => Strategy::Offload,
+            () if mix.recomputed.contains(&true) => Strategy::Recompute,
+            () if mix.rebuilt.contains(&true) => Strategy::Rebuild,
+            // Synchronised micro-batches save nothing unless they are paged, so they go by that name.
+            () if is_cut && self.syncs(*micro_batch) => Strategy::Page,
+            () if is_cut || self.request.strategy == Some(Strategy::Split) => Strategy::Split,
+            () => Strategy::Whole,
         }
     }
 
-    /// Left to choose, the planner cuts a group evenly.
-    fn micro_batches(&self, measured: &Measurements) -> Vec<usize> {
-        let group = self.group;
-        let largest = if self.strategy == Some(Strategy::Split) { (group - 1).max(1) } else { group };
-        match (&measured.train.coupling, self.micro_batch) {
+    /// Left to choose, the planner cuts a group evenly. The largest comes last.
+    fn micro_batches(&self) -> Vec<usize> {
+        let Request { group, strategy, micro_batch, .. } = *self.request;
+        let largest = if strategy == Some(Strategy::Split) { (group - 1).max(1) } else { group };
+        match (&self.measured.train.coupling, micro_batch) {
             (Coupling::Unknown(_), _) => vec![group],
             (_, Some(images)) => vec![images.min(group)],
             (_, None) => (1..=largest).filter(|&size| group.div_ceil(group.div_ceil(size)) == size).collect(),
         }
     }
 
-    /// Every exact way that agrees with what was forced.
-    fn ways<'a>(&self, measured: &Measurements, by_worth: &'a [usize]) -> Vec<(Way<'a>, Estimate)> {
-        let mut ways = Vec::new();
-        for micro_batch in self.micro_batches(measured) {
-            let meets = self.meets(measured, micro_batch);
-            // Other micro-batches draw between a block's start and its dropout, so a second run could not repeat it.
-            let most = if meets && measured.train.random { 0 } else { by_worth.len() };
-            let fewest = if self.strategy == Some(Strategy::Recompute) { by_worth.len() } else { 0 };
-            for (blocks, paged) in (fewest..=most).flat_map(|blocks| [(blocks, false), (blocks, true)]) {
-                let way = Way { micro_batch, recomputed: &by_worth[..blocks], paged };
-                let strategy = self.strategy_of(measured, way);
-                if self.strategy.is_none_or(|forced| forced == strategy && paged == (forced == Strategy::Page)) {
-                    ways.push((way, self.estimate(measured, way)));
-                }
-            }
-        }
-        ways
+    /// Whether a way is exact, and agrees with what was forced.
+    fn admits(&self, way: &Way) -> bool {
+        let (train, is_cut) = (&self.measured.train, way.micro_batch < self.request.group);
+        // Other micro-batches draw between a block's start and its dropout, so a second run could not repeat it.
+        let cannot_rerun = is_cut && self.syncs(way.micro_batch) && train.random;
+        let is_forced = |forced| forced == self.strategy_of(way) && way.paged == (forced == Strategy::Page);
+        !(cannot_rerun && way.mix.recomputed.contains(&true))
+            && !(train.rebuild_obstacle.is_some() && way.mix.rebuilt.contains(&true))
+            && self.request.strategy.is_none_or(is_forced)
     }
 
-    /// `u64::MAX` if what was forced cannot run exactly.
-    pub fn smallest_budget(&self, measured: &Measurements) -> u64 {
-        let by_worth = measured.train.blocks_by_worth();
-        self.ways(measured, &by_worth).iter().map(|(_, estimate)| estimate.need).min().unwrap_or(u64::MAX)
+    /// The ways that treat the whole model alike, for every size of micro-batch. They need no search.
+    fn standard_ways(&self) -> Vec<Way> {
+        let (plain, all) = (Mix::plain(&self.outline), vec![true; self.outline.segments.len()]);
+        let rebuilt = Mix { rebuilt: all.clone(), ..plain.clone() };
+        let recomputed = Mix { recomputed: self.outline.outermost(), ..plain.clone() };
+        let offloaded = Mix { offloaded: all, ..plain.clone() };
+        let mixes = [(&plain, false), (&rebuilt, false), (&recomputed, false), (&offloaded, false)];
+        let paged = [(&plain, true), (&rebuilt, true), (&recomputed, true)];
+        let ways = self.micro_batches().into_iter().flat_map(|micro_batch| {
+            mixes.into_iter().chain(paged).map(move |(mix, paged)| Way { micro_batch, mix: mix.clone(), paged })
+        });
+        ways.filter(|way| self.admits(way)).collect()
     }
 
-    /// Refuses choices that contradict one another.
-    pub fn check(&self) -> Result<()> {
-        match (self.strategy, self.micro_batch) {
-            (Some(Strategy::Whole), Some(images)) if images < self.group => Err(Error::Refused(format!(
-                "--strategy whole runs a group of {} at once, but --micro-batch is {images}; drop one of them",
-                self.group
-            ))),
-            _ => Ok(()),
-        }
-    }
-
-    fn check_exact(&self, measured: &Measurements) -> Result<()> {
-        if let (Coupling::Unknown(why), true) = (&measured.train.coupling, self.shared) {
-            return Err(Error::Refused(format!(
-                "a group cannot be cut between ranks, because {why}; choose a --group that leaves whole groups on each"
-            )));
-        }
-        let splits = self.strategy == Some(Strategy::Split) && self.micro_batch.unwrap_or(1) < self.group;
-        let why = match (&measured.train.coupling, self.smallest_budget(measured)) {
-            (Coupling::BatchNorm, _) if splits => "BatchNorm would see only a micro-batch",
-            (Coupling::Unknown(why), _) if splits => why,
-            (_, u64::MAX) if measured.train.blocks.is_empty() => "no module of the model can be run twice to any gain",
-            (_, u64::MAX) => "random layers cannot be run twice in micro-batches that meet",
-            _ => return Ok(()),
+    /// Mixes that are searched for, at the sizes of micro-batch where one could win.
+    fn searched_ways(&self, standard: &[(Way, Estimate)]) -> Vec<Way> {
+        let sizes = self.micro_batches();
+        let fits_plainly = |size: usize| {
+            standard
+                .iter()
+                .any(|(way, _)| way.micro_batch == size && !way.paged && way.mix == Mix::plain(&self.outline))
         };
-        let strategy = self.strategy.unwrap_or(Strategy::Whole);
-        Err(Error::Refused(format!("--strategy {strategy} would not give this step's gradient: {why}; use auto")))
+        let mut wanted = vec![sizes[sizes.len() - 1]];
+        if sizes.len() > 1 && !self.syncs(sizes[0]) && !fits_plainly(sizes[0]) {
+            wanted.push(sizes[0]);
+        }
+        wanted.retain(|&size| self.request.strategy.is_none() && !fits_plainly(size));
+        let way = |micro_batch| Some(Way { micro_batch, mix: self.search(micro_batch)?, paged: false });
+        wanted.into_iter().filter_map(way).filter(|way| self.admits(way)).collect()
     }
 
-    fn refusal(&self, measured: &Measurements) -> Error {
-        let suggest = |request: &Self| Bytes(request.smallest_budget(measured) + REPEATABILITY).as_flag();
-        let otherwise = match &measured.train.coupling {
-            _ if self.unforced().smallest_budget(measured) < self.smallest_budget(measured) => {
-                format!(", or {} without --strategy and --micro-batch", suggest(&self.unforced()))
-            }
-            Coupling::Unknown(why) if self.group > 1 => format!(". The group cannot be cut, because {why}"),
-            _ => String::new(),
+    fn those_that_fit(&self, ways: Vec<Way>) -> Vec<(Way, Estimate)> {
+        let estimated = ways.into_iter().map(|way| (self.estimate(&way), way));
+        estimated
+            .filter(|(estimate, _)| estimate.need <= self.request.budget)
+            .map(|(estimate, way)| (way, estimate))
+            .collect()
+    }
+
+    /// Without `searches`, it is quick, and its way may be slower.
+    pub(crate) fn choose(&self, searches: bool) -> Result<(Way, Plan)> {
+        self.request.check()?;
+        self.check_exact()?;
+        let mut ways = self.those_that_fit(self.standard_ways());
+        if searches {
+            ways.extend(self.those_that_fit(self.searched_ways(&ways)));
+        }
+        let rank = |(way, estimate): &(Way, Estimate)| {
+            let has_threads = way.micro_batch < self.request.group && self.syncs(way.micro_batch);
+            let handicap = if way.paged || has_threads { PAGER_HANDICAP } else { 1.0 };
+            // Of equally fast ways, the plainest.
+            (estimate.seconds * handicap, self.strategy_of(way), Reverse(way.micro_batch))
         };
-        let working = measured.train.working_of(1);
-        let rest = (self.smallest_budget(measured) + REPEATABILITY).saturating_sub(self.base(measured) + working);
-        Error::Refused(format!(
-            "no plan fits in {}: PyTorch and the model take {} between steps, {} more is set aside, the largest \
-             operation on one image takes {}, and the rest of the step and a margin {}. The smallest budget that fits \
-             is --memory {}{otherwise}",
-            Bytes(self.budget),
-            Bytes(measured.fixed),
-            Bytes(self.set_aside),
-            Bytes(working),
-            Bytes(rest),
-            suggest(self),
-        ))
+        let fastest = ways.into_iter().min_by(|first, second| {
+            let ((seconds, strategy, size), (other_seconds, other_strategy, other_size)) = (rank(first), rank(second));
+            seconds.total_cmp(&other_seconds).then((strategy, size).cmp(&(other_strategy, other_size)))
+        });
+        let (way, estimate) = fastest.ok_or_else(|| self.refusal())?;
+        let plan = self.describe(&way, &estimate);
+        Ok((way, plan))
     }
 
-    fn notes(&self, measured: &Measurements, micro_batch: usize, whole_fits: bool) -> Vec<String> {
-        let wanted_cut = !whole_fits || self.micro_batch.is_some_and(|images| images < self.group);
-        match &measured.train.coupling {
-            Coupling::Unknown(why) if wanted_cut => vec![format!("Groups are left uncut, because {why}")],
-            _ if measured.train.random && micro_batch < self.group => {
-                vec!["Dropout and other random layers draw other numbers in micro-batches than in a whole group".into()]
+    fn notes(&self, micro_batch: usize, whole_fits: bool) -> Vec<String> {
+        let (request, train) = (self.request, &self.measured.train);
+        let wanted_cut = !whole_fits || request.micro_batch.is_some_and(|images| images < request.group);
+        let cutting = match &train.coupling {
+            Coupling::Unknown(why) if wanted_cut => Some(format!("Groups are left uncut, because {why}")),
+            _ if train.random && micro_batch < request.group => {
+                Some("Dropout and other random layers draw other numbers in micro-batches than in a whole group".into())
             }
-            _ => Vec::new(),
+            _ => None,
+        };
+        let obstacle = train.rebuild_obstacle.as_ref().filter(|_| !whole_fits);
+        cutting.into_iter().chain(obstacle.map(|why| format!("Activations are not rebuilt, because {why}"))).collect()
+    }
+
+    fn check_for_cutting(&self) -> Check {
+        let (request, train) = (self.request, &self.measured.train);
+        let fits = |&images: &usize| request.base(self.measured) + train.working_of(images) <= request.ceiling();
+        let images = CHECK_SIZES.into_iter().find(fits);
+        Check { images, limits: Limits { ceiling: request.ceiling(), reserve: train.surge_of(images.unwrap_or(1)) } }
+    }
+
+    fn describe(&self, way: &Way, estimate: &Estimate) -> Plan {
+        let (request, Way { micro_batch, mix, paged }) = (self.request, way);
+        let whole = self.estimate(&Way { micro_batch: request.group, mix: Mix::plain(&self.outline), paged: false });
+        // Evaluation keeps to half of what the step takes, so that it does not set the peak.
+        let eval_room = estimate.peak.saturating_sub(request.base(self.measured)) / 2;
+        let segment = |(at, module): (usize, &String)| Segment {
+            module: module.clone(),
+            rebuilds: mix.rebuilt[at],
+            offloads: mix.offloaded[at],
+            forward_window: estimate.schedule.forward_windows[at],
+            backward_window: estimate.schedule.backward_windows[at],
+        };
+        let mut segments: Vec<_> = self.outline.segments.iter().enumerate().map(segment).collect();
+        if !mix.offloaded.contains(&true) {
+            // Each costs a hook per step, and without windows only a change of strategy needs one.
+            segments.dedup_by_key(|segment| segment.rebuilds);
+            segments.retain(|_| mix.rebuilt.contains(&true));
+        }
+        let chosen = |names: &mut dyn Iterator<Item = &String>, choices: &[bool]| {
+            names.zip(choices).filter(|(_, is_chosen)| **is_chosen).map(|(name, _)| name.clone()).collect()
+        };
+        let calls = &self.measured.train.trace.calls;
+        Plan {
+            strategy: self.strategy_of(way),
+            group: request.group,
+            micro_batch: *micro_batch,
+            sync_batch_norm: self.syncs(*micro_batch),
+            rebuilt: chosen(&mut self.outline.segments.iter(), &mix.rebuilt),
+            recomputed: chosen(&mut self.outline.blocks.iter().map(|block| &calls[block.call].module), &mix.recomputed),
+            offloaded: chosen(&mut self.outline.segments.iter(), &mix.offloaded),
+            segments,
+            limits: estimate.limits,
+            check: self.check_for_cutting(),
+            eval_batch: (eval_room / with_margin(self.evaluation_peak).max(1)).clamp(1, request.batch as u64) as usize,
+            peak_bytes: estimate.peak,
+            whole_peak_bytes: whole.peak,
+            offloaded_bytes: if *paged { 0 } else { estimate.moved_bytes },
+            paged_bytes: if *paged { estimate.moved_bytes } else { 0 },
+            filed_bytes: estimate.filed_bytes,
+            host_bytes: estimate.host_bytes,
+            file_bytes: estimate.file_bytes,
+            step_seconds: estimate.seconds,
+            whole_step_seconds: whole.seconds,
+            notes: self.notes(*micro_batch, whole.need <= request.budget),
         }
     }
 }
 
 pub fn plan(request: &Request, measured: &Measurements) -> Result<Plan> {
-    request.check()?;
-    request.check_exact(measured)?;
-    let by_worth = measured.train.blocks_by_worth();
-    let mut fitting = request.ways(measured, &by_worth);
-    fitting.retain(|(_, estimate)| estimate.need <= request.budget);
-    // Of equally fast ways, the plainest.
-    let intricacy = |way: &Way<'_>| (request.strategy_of(measured, *way), Reverse(way.micro_batch));
-    let fastest = fitting.into_iter().min_by(|(way, estimate), (other_way, other)| {
-        estimate.seconds.total_cmp(&other.seconds).then(intricacy(way).cmp(&intricacy(other_way)))
-    });
-    let (way, estimate) = fastest.ok_or_else(|| request.refusal(measured))?;
-    Ok(describe(request, measured, way, &estimate))
+    Estimator::new(request, measured).choose(true).map(|(_, plan)| plan)
+}
+
+/// A plan that treats the whole model alike. It takes a hundredth of the time to find, for weighing many requests.
+pub fn rough_plan(request: &Request, measured: &Measurements) -> Result<Plan> {
+    Estimator::new(request, measured).choose(false).map(|(_, plan)| plan)
 }
 
 /// The plan that follows an earlier one's method, if that is for the same group, is exact, and fits.
 pub(crate) fn plan_by(request: &Request, measured: &Measurements, method: &Method) -> Option<Plan> {
-    let index = |name: &String| measured.train.blocks.iter().position(|block| block.module == *name);
-    let recomputed = method.recomputed.iter().map(index).collect::<Option<Vec<_>>>()?;
     let forced = Request { micro_batch: Some(method.micro_batch.max(1)), ..request.unforced() };
-    if method.group != request.group || forced.micro_batches(measured) != [method.micro_batch] {
+    let estimator = Estimator::new(&forced, measured);
+    if method.group != request.group || estimator.micro_batches() != [method.micro_batch] {
         return None;
     }
-    let way = Way { micro_batch: method.micro_batch, recomputed: &recomputed, paged: method.paged };
-    let estimate = request.estimate(measured, way);
-    (estimate.need <= request.budget).then(|| describe(request, measured, way, &estimate))
-}
-
-fn describe(request: &Request, measured: &Measurements, way: Way<'_>, estimate: &Estimate) -> Plan {
-    let whole = request.estimate(measured, Way { micro_batch: request.group, recomputed: &[], paged: false });
-    // Evaluation keeps to half of what the step takes, so that it does not set the peak.
-    let eval_room = estimate.peak.saturating_sub(request.base(measured)) / 2;
-    let mut recomputed = way.recomputed.to_vec();
-    recomputed.sort_unstable();
-    Plan {
-        strategy: request.strategy_of(measured, way),
-        group: request.group,
-        micro_batch: way.micro_batch,
-        meets: request.meets(measured, way.micro_batch),
-        recomputed: recomputed.into_iter().map(|block| measured.train.blocks[block].module.clone()).collect(),
-        limits: estimate.limits,
-        eval_batch: (eval_room / with_margin(measured.evaluate.peak).max(1)).clamp(1, request.batch as u64) as usize,
-        peak_bytes: estimate.peak,
-        whole_peak_bytes: whole.peak,
-        paged_bytes: estimate.paged_bytes,
-        filed_bytes: estimate.filed_bytes,
-        file_bytes: estimate.file_bytes,
-        step_seconds: estimate.seconds,
-        whole_step_seconds: whole.seconds,
-        notes: request.notes(measured, way.micro_batch, whole.need <= request.budget),
-    }
+    let choices = |names: Vec<&String>, chosen: &[String]| {
+        let choices: Vec<_> = names.iter().map(|name| chosen.contains(name)).collect();
+        chosen.iter().all(|name| names.contains(&name)).then_some(choices)
+    };
+    let (outline, calls) = (&estimator.outline, &measured.train.trace.calls);
+    let mix = Mix {
+        rebuilt: choices(outline.segments.iter().collect(), &method.rebuilt)?,
+        offloaded: choices(outline.segments.iter().collect(), &method.offloaded)?,
+        recomputed: choices(
+            outline.blocks.iter().map(|block| &calls[block.call].module).collect(),
+            &method.recomputed,
+        )?,
+    };
+    let way = Way { micro_batch: method.micro_batch, mix, paged: method.paged };
+    let estimate = estimator.estimate(&way);
+    (estimator.admits(&way) && estimate.need <= request.budget).then(|| estimator.describe(&way, &estimate))
 }

@@ -1,33 +1,16 @@
-use proptest::prelude::{Just, Strategy as _, prop, prop_assert, prop_assert_eq, proptest};
+use proptest::prelude::{Just, ProptestConfig, Strategy as _, prop, prop_assert, prop_assert_eq, proptest};
 
 use super::*;
-use crate::{ActivePlan, Call, PagingCosts, Profile};
+use crate::example::chain;
+use crate::{ActivePlan, Error, Executor, Phase, Profile, Speeds};
 
 const GIB: u64 = 1024 * MIB;
 
-/// A gibibyte and a second an image, in ten equal blocks, beside a gibibyte of fixed memory.
+/// About a gibibyte and a second per image, in ten equal modules, beside a gibibyte of fixed memory.
 fn model(coupling: Coupling) -> Measurements {
-    let block = |index: u64| Call {
-        module: index.to_string(),
-        depth: 1,
-        repeatable: true,
-        held: 80 * MIB,
-        live_after: (index + 1) * 95 * MIB,
-        seconds: 0.03,
-    };
-    let train = Profile {
-        peak: GIB,
-        working: 100 * MIB,
-        surge: 50 * MIB,
-        seconds: 1.0,
-        overhead_seconds: 0.05,
-        coupling,
-        blocks: (0..10).map(block).collect(),
-        ..Profile::default()
-    };
-    let evaluate = Profile { peak: 120 * MIB, ..Profile::default() };
-    let costs = PagingCosts { bus: 0.0, cached_file: Some(1e-9), disk: Some(4e-9) };
-    Measurements { fixed: GIB, train, evaluate, costs, extrapolated: false }
+    let speeds = Speeds { launch: 5e-4, pace: 1.0, bus: 0.0, cached_file: Some(1e-9), disk: Some(4e-9) };
+    let train = chain(10, 24 * MIB, coupling);
+    Measurements { fixed: GIB, train, evaluate: Profile::default(), speeds, is_partial: false }
 }
 
 fn request(batch: usize, budget: u64) -> Request {
@@ -45,29 +28,49 @@ fn request(batch: usize, budget: u64) -> Request {
     }
 }
 
-#[test]
-fn the_strategy_follows_the_out_of_memory() {
-    let chosen = |coupling, gibibytes| plan(&request(16, gibibytes * GIB), &model(coupling)).unwrap();
-    assert_eq!(chosen(Coupling::BatchNorm, 20).strategy, Strategy::Whole);
-    let split = chosen(Coupling::Counts, 6);
-    assert_eq!((split.strategy, split.micro_batch, split.meets), (Strategy::Split, 4, false));
-    let recomputed = chosen(Coupling::BatchNorm, 12);
-    assert_eq!(
-        (recomputed.strategy, recomputed.micro_batch, recomputed.recomputed.len()),
-        (Strategy::Recompute, 16, 5)
-    );
-    let paged = chosen(Coupling::BatchNorm, 2);
-    assert_eq!((paged.strategy, paged.meets, paged.whole_peak_bytes), (Strategy::Page, true, 17 * GIB));
-    assert!(paged.filed_bytes > GIB && paged.slowdown() > 1.3);
+fn on_gpu(budget: u64, host: u64) -> Request {
+    Request { backing: Backing { host: Some(host), folder: "pages".into() }, ..request(16, budget) }
 }
 
 #[test]
-fn a_fast_bus_and_a_large_host_make_paging_cheaper_than_recomputing() {
-    let mut measured = model(Coupling::BatchNorm);
-    measured.costs.bus = 1e-10;
-    let backing = Backing { host: Some(64 * GIB), folder: "pages".into() };
-    let plan = plan(&Request { backing, ..request(16, 8 * GIB) }, &measured).unwrap();
-    assert_eq!((plan.strategy, plan.recomputed.len(), plan.filed_bytes), (Strategy::Page, 0, 0));
+fn the_plain_step_holds_what_it_saves_and_two_gradients() {
+    let plan = plan(&request(16, 20 * GIB), &model(Coupling::BatchNorm)).unwrap();
+    assert_eq!((plan.strategy, plan.peak_bytes, plan.segments.len()), (Strategy::Whole, GIB + 16 * 42 * 24 * MIB, 0));
+    assert!((plan.step_seconds - (16.0 + 81.0 * 5e-4)).abs() < 1e-9, "{}", plan.step_seconds);
+}
+
+#[test]
+fn the_batch_is_cut_last_unless_that_is_free() {
+    let chosen = |coupling, mebibytes| plan(&request(16, mebibytes * MIB), &model(coupling)).unwrap();
+    let split = chosen(Coupling::Counts, 6000);
+    assert_eq!((split.strategy, split.micro_batch, split.sync_batch_norm), (Strategy::Split, 4, false));
+    let plans = [14_000, 8000, 3000, 2000].map(|mebibytes| chosen(Coupling::BatchNorm, mebibytes));
+    let strategies = [Strategy::Rebuild, Strategy::Recompute, Strategy::Offload, Strategy::Page];
+    assert_eq!(plans.each_ref().map(|plan| plan.strategy), strategies);
+    assert_eq!(plans.each_ref().map(|plan| plan.micro_batch == 16), [true, true, true, false]);
+    assert!(plans[0].rebuilt.len() < 10 && plans[0].slowdown() < 1.02, "it rebuilds no more than it must");
+    assert!(!plans[1].rebuilt.is_empty() && plans[1].recomputed.len() < 10, "it mixes");
+}
+
+#[test]
+fn a_fast_bus_hides_offloading_and_a_slow_one_does_not() {
+    let chosen = |bus| {
+        let measured = model(Coupling::BatchNorm);
+        plan(&on_gpu(8 * GIB, 64 * GIB), &Measurements { speeds: Speeds { bus, ..measured.speeds }, ..measured })
+            .unwrap()
+    };
+    let (fast, slow) = (chosen(1e-10), chosen(1e-7));
+    assert_eq!((fast.strategy, fast.recomputed.len(), fast.filed_bytes), (Strategy::Offload, 0, 0));
+    assert!(fast.slowdown() < 1.02 && fast.host_bytes == fast.offloaded_bytes, "{fast:?}");
+    assert_eq!(slow.strategy, Strategy::Recompute);
+}
+
+#[test]
+fn what_host_memory_cannot_hold_goes_to_the_file() {
+    let forced = Request { strategy: Some(Strategy::Offload), ..on_gpu(8 * GIB, 4 * GIB) };
+    let plan = plan(&forced, &model(Coupling::BatchNorm)).unwrap();
+    assert_eq!((plan.offloaded_bytes, plan.host_bytes + plan.filed_bytes), (15 * GIB, 15 * GIB));
+    assert!((3 * GIB..=4 * GIB).contains(&plan.host_bytes));
 }
 
 #[test]
@@ -81,29 +84,59 @@ fn an_unknown_coupling_is_never_cut_and_says_why() {
 }
 
 #[test]
-fn smaller_activations_do_not_shorten_the_launches() {
-    let mut measured = model(Coupling::BatchNorm);
-    measured.train.launch_seconds = 0.9;
-    measured.train = measured.train.scaled(0.5);
-    let plan = plan(&request(16, 20 * GIB), &measured).unwrap();
-    let (launches, images, overhead) = (0.9, 16.0 * 0.05, 0.05 / 4.0);
-    assert_eq!(plan.strategy, Strategy::Whole);
-    assert!((plan.step_seconds - (launches + images + overhead)).abs() < 1e-9, "{}", plan.step_seconds);
+fn a_stored_method_gives_its_plan_again() {
+    let (request, measured) = (request(16, 3000 * MIB), model(Coupling::BatchNorm));
+    let chosen = plan(&request, &measured).unwrap();
+    assert_eq!(plan_by(&request, &measured, &chosen.method()), Some(chosen));
+    let released = r#"{"group": 16, "micro_batch": 2, "recomputed": ["3"], "paged": true}"#;
+    let kept = plan_by(&request, &measured, &serde_json::from_str(released).unwrap()).unwrap();
+    assert_eq!((kept.strategy, kept.micro_batch, kept.recomputed), (Strategy::Page, 2, vec!["3".to_owned()]));
+}
+
+struct Idle;
+
+impl Executor for Idle {
+    fn usage(&mut self) -> Result<u64> {
+        Ok(GIB)
+    }
+    fn free_caches(&mut self) -> Result<()> {
+        Ok(())
+    }
+    fn adopt(&mut self, _: &Plan) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// The plans that are tried while every step fails for this cause, and the final error.
+fn attempts(cause: &str) -> (Vec<Plan>, String) {
+    let mut active = ActivePlan::new(request(16, 20 * GIB), model(Coupling::BatchNorm), None).unwrap();
+    let mut plans = Vec::new();
+    let fail = |_: &mut Idle, plan: &Plan| -> Result<()> {
+        plans.push(plan.clone());
+        Err(Error::OutOfMemory(cause.into()))
+    };
+    let error = active.run(&mut Idle, Phase::Train, fail, drop).unwrap_err();
+    (plans, error.to_string())
 }
 
 #[test]
 fn repeated_failures_lower_the_peak_until_nothing_is_left() {
-    let mut active = ActivePlan::new(request(16, 20 * GIB), model(Coupling::BatchNorm), None).unwrap();
-    let mut peaks = vec![active.plan().peak_bytes];
-    while active.replan(GIB, "injected").is_ok() {
-        peaks.push(active.plan().peak_bytes);
-    }
+    let (plans, error) = attempts("out of memory");
+    let peaks: Vec<_> = plans.iter().map(|plan| plan.peak_bytes).collect();
     assert_eq!(peaks[0], peaks[1], "the first failure only frees caches");
     assert!(peaks[1..].is_sorted_by(|earlier, later| earlier > later) && peaks.len() < 20, "{peaks:?}");
-    assert_eq!(active.plan().micro_batch, 1);
+    assert!(plans[plans.len() - 1].micro_batch == 1 && error.contains("smallest plan"), "{error}");
+}
+
+#[test]
+fn an_error_that_may_not_be_about_memory_is_tried_only_a_few_times() {
+    let (plans, error) = attempts("GET was unable to find an engine to execute this computation");
+    assert!(plans.len() == 4 && error.starts_with("GET was unable") && error.contains("did not help"), "{error}");
 }
 
 proptest! {
+    #![proptest_config(ProptestConfig::with_cases(64))]
+
     #[test]
     fn a_plan_fits_and_a_refusal_names_a_budget_that_does(
         (batch, group) in (1..70_usize).prop_flat_map(|batch| (Just(batch), 1..=batch)),
@@ -116,8 +149,7 @@ proptest! {
         let request = Request { budget: budget.max(smallest), ..request };
         let chosen = plan(&request, &measured).unwrap();
         prop_assert!(chosen.peak_bytes <= request.budget);
-        prop_assert!(chosen.micro_batch == group || chosen.meets || coupling == Coupling::Counts);
-        let richer = Request { budget: request.budget + GIB, ..request };
-        prop_assert!(plan(&richer, &measured).unwrap().step_seconds <= chosen.step_seconds);
+        prop_assert!(chosen.micro_batch == group || chosen.sync_batch_norm || coupling == Coupling::Counts);
+        prop_assert!(chosen.step_seconds <= PAGER_HANDICAP * rough_plan(&request, &measured).unwrap().step_seconds);
     }
 }

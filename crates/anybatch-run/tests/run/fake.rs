@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::{fs, io};
 
 use anybatch_memory::pager::{Backing, Limits};
-use anybatch_memory::{MIB, Phase, Plan, Profile};
+use anybatch_memory::{Coupling, Executor, MIB, Phase, Plan, Profile, example};
 use anybatch_metrics::Detection;
 use anybatch_run::recipe::{Choices, Recipe};
 use anybatch_run::{
@@ -90,29 +90,34 @@ impl Runtime for Fake {
     }
 }
 
-impl Backend for Fake {
-    fn loaded(&self) -> Result<Loaded> {
-        Ok(Loaded::default())
-    }
+impl Executor for Fake {
     fn usage(&mut self) -> Result<u64> {
         Ok(100 * MIB)
-    }
-    fn peak(&mut self) -> Result<u64> {
-        Ok(0)
     }
     fn free_caches(&mut self) -> Result<()> {
         Ok(())
     }
-    fn bus_seconds_a_byte(&mut self) -> Result<f64> {
-        Ok(1e-9)
-    }
-    fn probe(&mut self, _: Arc<Images>, phase: Phase, _: Limits) -> Result<Profile> {
-        let peak = if phase == Phase::Train { 500 * MIB } else { 10 * MIB };
-        Ok(Profile { peak, working: 20 * MIB, surge: 10 * MIB, seconds: 1.0, ..Profile::default() })
-    }
     fn adopt(&mut self, plan: &Plan) -> Result<()> {
         self.0.lock().unwrap().micro_batch = plan.micro_batch;
         Ok(())
+    }
+}
+
+impl Backend for Fake {
+    fn loaded(&self) -> Result<Loaded> {
+        Ok(Loaded::default())
+    }
+    fn peak(&mut self) -> Result<u64> {
+        Ok(0)
+    }
+    fn bus_seconds_per_byte(&mut self) -> Result<f64> {
+        Ok(1e-9)
+    }
+    fn profile(&mut self, _: Arc<Images>, phase: Phase, _: Limits) -> Result<Profile> {
+        Ok(example::chain(10, if phase == Phase::Train { 12 * MIB } else { MIB / 4 }, Coupling::Counts))
+    }
+    fn time(&mut self, images: Arc<Images>, _: &Plan) -> Result<f64> {
+        Ok(images.counts.len() as f64)
     }
     fn differentiate(&mut self, images: Arc<Images>, loss_scale: f64) -> Result<Gradient> {
         let log = &mut *self.0.lock().unwrap();

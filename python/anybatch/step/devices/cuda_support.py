@@ -6,7 +6,7 @@ import re
 
 import torch
 
-from .._engine import RefusedError
+from ..._engine import RefusedError
 
 # Machine code or PTX, a compute capability, and `a` for that architecture alone or `f` for its family.
 _ARCHITECTURE = re.compile(r"(sm|compute)_(\d+)(\d)([af]?)")

@@ -1,0 +1,70 @@
+//! Why there is no plan, and what would give one.
+
+use super::estimate::Estimator;
+use crate::{Bytes, Coupling, Error, MIB, Request, Result, Strategy};
+
+/// A suggested budget is this much above the need, since measurements vary a little from run to run.
+const REPEATABILITY: u64 = 24 * MIB;
+
+impl Request {
+    /// Refuses choices that contradict one another.
+    pub fn check(&self) -> Result<()> {
+        match (self.strategy, self.micro_batch) {
+            (Some(Strategy::Whole), Some(images)) if images < self.group => Err(Error::Refused(format!(
+                "--strategy whole runs a group of {} at once, but --micro-batch is {images}; drop one of them",
+                self.group
+            ))),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Estimator<'_> {
+    pub(super) fn check_exact(&self) -> Result<()> {
+        let (request, train) = (self.request, &self.measured.train);
+        if let (Coupling::Unknown(why), true) = (&train.coupling, request.shared) {
+            return Err(Error::Refused(format!(
+                "a group cannot be cut between ranks, because {why}; choose a --group that leaves whole groups on each"
+            )));
+        }
+        let Some(strategy) = request.strategy else { return Ok(()) };
+        let splits = strategy == Strategy::Split && request.micro_batch.unwrap_or(1) < request.group;
+        let why = match (strategy, &train.coupling, &train.rebuild_obstacle) {
+            (_, Coupling::BatchNorm, _) if splits => "BatchNorm would see only a micro-batch",
+            (_, Coupling::Unknown(why), _) if splits => why,
+            (Strategy::Rebuild, _, Some(why)) => why,
+            (Strategy::Recompute, ..) if self.outline.blocks.is_empty() => {
+                "no module of the model can be run twice to any gain"
+            }
+            _ if self.standard_ways().is_empty() => {
+                "random layers cannot be run twice in micro-batches with synchronised BatchNorm"
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::Refused(format!("--strategy {strategy} would not give this step's gradient: {why}; use auto")))
+    }
+
+    pub(super) fn refusal(&self) -> Error {
+        let (request, measured) = (self.request, self.measured);
+        let (smallest, unforced) = (request.smallest_budget(measured), request.unforced().smallest_budget(measured));
+        let suggest = |bytes: u64| Bytes(bytes + REPEATABILITY).as_flag();
+        let otherwise = match &measured.train.coupling {
+            _ if unforced < smallest => format!(", or {} without --strategy and --micro-batch", suggest(unforced)),
+            Coupling::Unknown(why) if request.group > 1 => format!(". The group cannot be cut, because {why}"),
+            _ => String::new(),
+        };
+        let working = measured.train.working_of(1);
+        let rest = (smallest + REPEATABILITY).saturating_sub(request.base(measured) + working);
+        Error::Refused(format!(
+            "no plan fits in {}: PyTorch and the model take {} between steps, {} more is set aside, the largest \
+             operation on one image takes {}, and the rest of the step and a margin {}. The smallest budget that fits \
+             is --memory {}{otherwise}",
+            Bytes(request.budget),
+            Bytes(measured.fixed),
+            Bytes(request.set_aside),
+            Bytes(working),
+            Bytes(rest),
+            suggest(smallest),
+        ))
+    }
+}
