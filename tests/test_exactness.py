@@ -170,12 +170,17 @@ def test_random_sizes(seed):
     assert_same_step(found, reference(family, objects, **shared))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_float32(family, monkeypatch):
-    # One activation that rounds to the other side of a ReLU's zero moves SSD's gradient by 6e-3, in the plain step too,
-    # and whether one does depends on the processor. A smooth function leaves only the arithmetic to be judged.
+@pytest.fixture
+def _smooth(monkeypatch):
+    """One activation that rounds to the other side of a ReLU's zero moves SSD's float32 gradient by 6e-3, in the plain
+    step too. A smooth function leaves only the arithmetic to be judged."""
     monkeypatch.setattr(F, "relu", F.silu)
     monkeypatch.setattr(torch.Tensor, "relu_", functools.partialmethod(F.silu, inplace=True))
+
+
+@pytest.mark.usefixtures("_smooth")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_float32(family):
     wanted = reference(family, SOME_EMPTY, precision="fp32")
     reversed_order = reference(family, SOME_EMPTY, precision="fp32", order=slice(None, None, -1))
     noise = relative_error(gradients_of(reversed_order), gradients_of(wanted))
@@ -183,13 +188,25 @@ def test_float32(family, monkeypatch):
     assert_same_step(found, wanted, max(1e-3, 10 * noise))
 
 
+@pytest.mark.usefixtures("_smooth")
 @pytest.mark.parametrize("family", ["yolo", "ssd", "rcnn"])
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_half_precision(family, precision):
-    exact = gradients_of(reference(family, (2, 1, 3)))
-    plain = relative_error(gradients_of(reference(family, (2, 1, 3), precision=precision)), exact)
-    found = run(family, (2, 1, 3), 2, recompute=True, page=True, precision=precision)
-    assert relative_error(gradients_of(found), exact) <= 2 * plain
+    objects, mix = (2, 1, 3), {"rebuild": True, "recompute": True, "precision": precision}
+    exact, plain = reference(family, objects), reference(family, objects, precision=precision)
+    assert_same_step(run(family, objects, 3, offload=True, **mix), plain, 1e-6)
+
+    def errors(network):
+        return [relative_error(of(network), of(exact)) for of in (gradients_of, lambda each: statistics_of(each)[0])]
+
+    cut = run(family, objects, 2, page=True, **mix)
+    if family == "rcnn":
+        # Without live BatchNorm, cutting hardly changes the rounding.
+        assert_same_step(cut, plain, 8e-3 if precision == "bf16" else 1e-3)
+        return
+    accumulated = reference(family, objects, group=2, precision=precision)
+    for found, rounding, wrong in zip(errors(cut), errors(plain), errors(accumulated), strict=True):
+        assert found <= 1.5 * rounding < wrong / 2
 
 
 def test_the_same_plan_gives_the_same_bits():

@@ -171,11 +171,11 @@ class EquivalenceCheck:
     def _compare(self, images: Sequence[int], uncut: _Result, micro_batch: int) -> None:
         try:
             cut = self._run(images, micro_batch)
-        except Exception as error:
-            if isinstance(error, (AnybatchError, DivergedError)) or out_of_memory(error) is not None:
+        except Exception as failure:
+            if isinstance(failure, (AnybatchError, DivergedError)) or out_of_memory(failure) is not None:
                 raise
             # Some models need two images, or run BatchNorm twice, as their own checkpointing does.
-            raise DivergedError(f"it fails on a micro-batch ({type(error).__name__}: {error!s:.200})") from None
+            raise DivergedError(f"it fails on a micro-batch ({type(failure).__name__}: {failure!s:.200})") from None
         weight_type = next(self._runner.model.parameters()).dtype
         allowed = _HALF_TOLERANCES if self._has_halves else _TOLERANCES.get(weight_type, _HALF_TOLERANCES)
 

@@ -75,9 +75,9 @@ def _batch_norm(epsilon: str, node: Node, _: int) -> Function | None:
     return normalise
 
 
-def _sync_batch_norm(node: Node, output: int) -> Function | None:
+def _sync_batch_norm(node: Node, _: int) -> Function | None:
     # PyTorch's own SyncBatchNorm has a node of the same name.
-    return getattr(node, "normalise", None) if output == 0 else None
+    return getattr(node, "normalise", None)
 
 
 def _standardised(x: Tensor, mean: Tensor, inverse_std: Tensor) -> Tensor:

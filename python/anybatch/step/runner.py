@@ -91,7 +91,7 @@ class Runner:
         together = plan.group / plan.micro_batch if plan.sync_batch_norm else 1
 
         def hooked(start: int, stop: int) -> Terms:
-            offloader = store and Offloader(store, int(file_bytes / together))
+            offloader = Offloader(store, int(file_bytes / together)) if store else None
             offloaders.extend([offloader] if offloader else [])
             with SavedTensors(self.device.torch, segments, offloader).active():
                 return loss(start, stop)

@@ -142,6 +142,9 @@ class SavedTensors:
             self._offloader.shrink_to(self._segments[segment].forward_window)
 
     def function_of(self, rule: Rule, node: Node, output: int) -> Function | None:
+        # A norm's further outputs are its statistics.
+        if output and not rule.is_view:
+            return None
         if rule.reads_saved and private.number_of(node) not in self._own_nodes:
             return None
         try:
@@ -155,7 +158,7 @@ class SavedTensors:
         if node is None:
             return None
         if (known := node.metadata.get((self._key, output))) and (value := known()) is not None:
-            return value if value.is_intact() else None  # type: ignore[no-any-return]
+            return value if value.is_intact() else None
         if not hops or (rule := RULES.get(node.name())) is None:
             return None
         inputs = []

@@ -185,7 +185,7 @@ class Step:
             if self._communicator is None and _has_other_ranks():
                 self._join_ranks(self._device)
             executor = Executor(self._model, self._device, self._communicator, owns_loss=False)
-            executor.obstacle = self._cache and self._cache.executor.obstacle
+            executor.obstacle = self._cache.executor.obstacle if self._cache else None
             self._cache, self._active = _PlanCache(key, executor), None
         return self._cache
 

@@ -96,7 +96,7 @@ class Trainer:
             self._network = model.network.to(device.torch, upload.dtype)
             is_file = recipe["weights"] not in ("none", "imagenet")
             self.loaded = load(model, recipe["weights"], recipe["classes"]) if is_file else Loaded([], [])
-        self._network.to(memory_format=upload.memory_format)  # type: ignore[call-overload]
+        self._network.to(memory_format=upload.memory_format)
         self._task = Enlarging(model, upload) if isinstance(model, Tdan) else Detecting(model, upload, recipe)
         self._still = _freeze(self._model, recipe["freeze"])
         self._average = update.WeightAverage(self._network) if recipe["ema_decay"] else None
