@@ -85,7 +85,8 @@ fn climb(workload: &mut dyn Workload, phase: Phase, ceiling: u64, most_images: u
         Ok((profile, started.elapsed().as_secs_f64()))
     };
     let smallest = (0..last).find(|&rung| pixels[rung] >= FEWEST_PIXELS as f64).unwrap_or(last);
-    let mut rung = (smallest..=last).rfind(|&rung| pixels[rung] <= pixels[smallest]).unwrap_or(last);
+    let is_small_anyway = full <= 2.0 * pixels[smallest];
+    let mut rung = (smallest..=last).rfind(|&rung| is_small_anyway || pixels[rung] <= pixels[smallest]).unwrap_or(last);
     // Nothing is known of the operations yet, so most of the room is kept for them.
     let reserve = ceiling.saturating_sub(workload.usage()?) / 4 * 3;
     // The first run also pays for what libraries set up once, which is no part of a step's time or memory.

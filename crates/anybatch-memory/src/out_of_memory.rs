@@ -1,6 +1,6 @@
 //! Tells from an error's text that an allocation failed. PyTorch has a type for only one such error.
 
-/// From PyTorch's allocators, C++, oneDNN, NVIDIA's libraries and MIOpen, and from Python when there is no room for a
+/// From PyTorch's allocators, C++, oneDNN, NVIDIA's libraries and AMD's, and from Python when there is no room for a
 /// thread's stack.
 const CERTAIN: [&str; 9] = [
     "out of memory",

@@ -176,7 +176,7 @@ impl Outline {
                     storage.inspect(|&at| (is_saved[at], total) = (true, total + sizes[at]));
                 }
                 Event::Run(operation) => {
-                    trace.operations[operation].outputs.iter().for_each(|&made| made_at[made] = at)
+                    trace.operations[operation].outputs.iter().for_each(|&made| made_at[made] = at);
                 }
                 Event::Enter(call) => spans[call] = at..at,
                 Event::Exit(call) => spans[call].end = at,

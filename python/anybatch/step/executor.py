@@ -5,12 +5,13 @@ The engine's `ActivePlan` calls `attempt`, and replans when that runs out of mem
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from typing import Protocol
 
 from torch import nn
 
-from .._engine import InexactError, Plan
+from .._engine import InexactError, Plan, out_of_memory
 from ..ranks.communicator import Communicator
 from ..ranks.distributed_step import DistributedStep, RetryError
 from .batch import Axis
@@ -48,7 +49,7 @@ class Input(Protocol):
 
 class Executor:
     def __init__(self, model: nn.Module, device: Device, communicator: Communicator | None, owns_loss: bool) -> None:
-        """Unless it `owns_loss`, the loss may have parameters outside `model`."""
+        """Unless it `owns_loss`, the loss may have parameters outside `model`, and may change from step to step."""
         self.model, self.device, self.runner = model, device, Runner(model, device)
         self.distributed = DistributedStep(communicator, self.runner) if communicator else None
         self._trained, self._owns_loss = [each for each in model.parameters() if each.requires_grad], owns_loss
@@ -69,18 +70,28 @@ class Executor:
         """From now on, each rank has the next `shares[rank]` images of a batch."""
         self.shared = self.distributed is not None and self.distributed.divide(shares, group)
 
+    def _has_checked(self, batch: Input, count: int | None) -> bool:
+        """False if the check should be tried again on the next batch."""
+        if isinstance(samples := batch.samples(count, self._steps), str):
+            self.notes.add(f"Cutting could not be checked, since {samples}; Mean is taken on trust")
+            return True
+        try:
+            return EquivalenceCheck(self.runner, samples, self.plan._check[1], self.plan.sync_batch_norm).passes()
+        except Exception as error:
+            # No smaller plan would make room for the check.
+            if count is None or out_of_memory(error) is None:
+                raise
+        return self._has_checked(batch, count - 1 if count > 2 else None)
+
     def _check_cutting(self, batch: Input) -> None:
         """Raises `DivergedError` if cutting would be inexact."""
         spreads = batch.spreads()
         is_more_ragged = any(spread > self._spreads.get(axis, 0) * _LEEWAY for axis, spread in spreads.items())
         if self._steps < self._next_check and not is_more_ragged:
             return
-        count, settings = self.plan._check
-        if isinstance(samples := batch.samples(count, self._steps), str):
-            self.notes.add(f"Cutting could not be checked, since {samples}; Mean is taken on trust")
-        elif not EquivalenceCheck(self.runner, samples, settings, self.plan.sync_batch_norm).passes():
+        if not self._has_checked(batch, self.plan._check[0]):
             return
-        self._next_check = (self._steps + 1) * _CHECK_SPACING - 1
+        self._next_check = sys.maxsize if self._owns_loss else (self._steps + 1) * _CHECK_SPACING - 1
         self._spreads |= {axis: max(spread, self._spreads.get(axis, 0)) for axis, spread in spreads.items()}
 
     def _run(self, batch: Input, gradients: Gradients, scale: float) -> Values:

@@ -211,9 +211,12 @@ impl Drop for Lease {
     }
 }
 
-/// Lets tensors pass the limit, until it is next set.
-pub(crate) fn lift_limit() {
-    state().limit = None;
+/// Lets tensors pass the limit during `work`.
+pub(crate) fn without_limit<T>(work: impl FnOnce() -> T) -> T {
+    let limit = state().limit.take();
+    let outcome = work();
+    state().limit = limit;
+    outcome
 }
 
 /// Returns all free memory to the kernel.

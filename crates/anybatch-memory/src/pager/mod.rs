@@ -139,13 +139,15 @@ impl Pager {
     /// Ends a step: every surviving page returns to the device, even if an earlier one could not.
     pub fn finish(&mut self) -> Result<Traffic> {
         // A tensor left without its memory would be worse than a moment above the budget.
-        allocator::lift_limit();
-        let mut outcome = Ok(());
-        for id in 0..self.pages.all.len() {
-            if self.pages.all[id].is_some() {
-                outcome = outcome.and(self.pages.restore(id)).and(self.forget(id));
+        let outcome = allocator::without_limit(|| {
+            let mut outcome = Ok(());
+            for id in 0..self.pages.all.len() {
+                if self.pages.all[id].is_some() {
+                    outcome = outcome.and(self.pages.restore(id)).and(self.forget(id));
+                }
             }
-        }
+            outcome
+        });
         self.pages.all.clear();
         self.history.next_step();
         outcome.and(Ok(std::mem::take(&mut self.pages.traffic)))

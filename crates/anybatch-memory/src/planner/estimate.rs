@@ -109,21 +109,28 @@ impl<'a> Estimator<'a> {
         schedule(replay, self.outline.segments.len(), route, room, widest)
     }
 
-    /// The fastest mix that lets micro-batches of this size run without the pager.
+    /// The fastest mix that lets micro-batches of this size run without the pager, and if it can, without the file.
     pub(super) fn search(&self, micro_batch: usize) -> Option<Mix> {
         let (train, room) = (&self.measured.train, self.room(micro_batch));
         let sizes = train.sizes(micro_batch);
         if sizes.working > room {
             return None;
         }
-        let allowed = Allowed { rebuild: train.rebuild_obstacle.is_none(), recompute: true, offload: true };
-        search(&self.outline, allowed, |mix| {
-            let replay = self.replay(&sizes, micro_batch, mix, false);
-            let segments = replay.spans.chunk_by(|_, next| next.begins.is_none());
-            let peaks = segments.map(|spans| spans.iter().map(|span| span.peak).max().unwrap_or(0));
-            let excess = peaks.map(|peak| peak.saturating_sub(room) as f64).sum();
-            Score { excess, seconds: self.schedule(&replay, micro_batch, room.max(replay.peak())).seconds }
-        })
+        let search_with = |may_file: bool| {
+            let offload = may_file || self.request.backing.host.is_some_and(|host| host > 0);
+            let allowed = Allowed { rebuild: train.rebuild_obstacle.is_none(), recompute: true, offload };
+            search(&self.outline, allowed, |mix| {
+                let replay = self.replay(&sizes, micro_batch, mix, false);
+                let schedule = self.schedule(&replay, micro_batch, room.max(replay.peak()));
+                let segments = replay.spans.chunk_by(|_, next| next.begins.is_none());
+                let peaks = segments.map(|spans| spans.iter().map(|span| span.peak).max().unwrap_or(0));
+                let unwanted =
+                    if may_file { 0.0 } else { schedule.filed_bytes as f64 * self.outline.segments.len() as f64 };
+                let excess = peaks.map(|peak| peak.saturating_sub(room) as f64).sum::<f64>() + unwanted;
+                Score { excess, seconds: schedule.seconds }
+            })
+        };
+        search_with(false).or_else(|| search_with(true))
     }
 
     pub(crate) fn estimate(&self, Way { micro_batch, mix, paged }: &Way) -> Estimate {

@@ -20,8 +20,9 @@ use crate::{Coupling, MIB, Measurements, Method, Plan, Result, Strategy};
 
 /// Kept free for what probes cannot see, such as kernels compiled for other batch sizes.
 pub(crate) const SAFETY: u64 = 48 * MIB;
-/// The pager and micro-batch threads are harder to forecast and have more to trust, so they must win by this factor.
-const PAGER_HANDICAP: f64 = 1.25;
+/// The pager and micro-batch threads are harder to forecast and have more to trust, and the file wears a disk. So a way
+/// with either must win by this factor, and one with both by its square.
+const HANDICAP: f64 = 1.25;
 /// The equivalence check runs the first of these numbers of images that fits uncut.
 const CHECK_SIZES: [usize; 3] = [4, 3, 2];
 
@@ -100,9 +101,9 @@ impl Estimator<'_> {
         // Other micro-batches draw between a block's start and its dropout, so a second run could not repeat it.
         let cannot_rerun = is_cut && self.syncs(way.micro_batch) && train.random;
         let is_forced = |forced| forced == self.strategy_of(way) && way.paged == (forced == Strategy::Page);
-        !(cannot_rerun && way.mix.recomputed.contains(&true))
-            && !(train.rebuild_obstacle.is_some() && way.mix.rebuilt.contains(&true))
-            && self.request.strategy.is_none_or(is_forced)
+        let is_inexact = cannot_rerun && way.mix.recomputed.contains(&true)
+            || train.rebuild_obstacle.is_some() && way.mix.rebuilt.contains(&true);
+        !is_inexact && self.request.strategy.is_none_or(is_forced)
     }
 
     /// The ways that treat the whole model alike, for every size of micro-batch. They need no search.
@@ -154,7 +155,7 @@ impl Estimator<'_> {
         }
         let rank = |(way, estimate): &(Way, Estimate)| {
             let has_threads = way.micro_batch < self.request.group && self.syncs(way.micro_batch);
-            let handicap = if way.paged || has_threads { PAGER_HANDICAP } else { 1.0 };
+            let handicap = HANDICAP.powi(i32::from(way.paged || has_threads) + i32::from(estimate.filed_bytes > 0));
             // Of equally fast ways, the plainest.
             (estimate.seconds * handicap, self.strategy_of(way), Reverse(way.micro_batch))
         };

@@ -287,7 +287,7 @@ impl Replayer<'_> {
         let inputs: Vec<_> = wanted.iter().map_while(|&input| self.resolve(input, hops - 1)).collect();
         let depth = inputs.iter().map(|&input| self.values[input].depth).max().unwrap_or(0) + u32::from(node.bytes > 0);
         if inputs.len() < wanted.len() || depth > LONGEST_REBUILD {
-            inputs.into_iter().for_each(|input| self.release(input));
+            self.release_all(&inputs);
             return None;
         }
         self.clock.run(HOOK_LAUNCHES, 0.0);
@@ -345,8 +345,14 @@ impl Replayer<'_> {
                 self.live -= self.node_bytes(node);
             }
             Value { source: Source::Rebuilt(_, operands), .. } => {
-                operands.for_each(|at| self.release(self.operands[at]))
+                operands.for_each(|at| self.release(self.operands[at]));
             }
+        }
+    }
+
+    fn release_all(&mut self, values: &[usize]) {
+        for &value in values {
+            self.release(value);
         }
     }
 
@@ -357,9 +363,8 @@ impl Replayer<'_> {
                 twin.inspect(|&storage| self.change(storage, |held| held.twins -= 1));
                 self.checkpoints[block].saves -= 1;
                 if self.checkpoints[block].saves == 0 && self.inside != Some(block) {
-                    std::mem::take(&mut self.checkpoints[block].inputs)
-                        .into_iter()
-                        .for_each(|input| self.release(input));
+                    let inputs = std::mem::take(&mut self.checkpoints[block].inputs);
+                    self.release_all(&inputs);
                 }
             }
             Fate::Unsaved => {}
@@ -370,7 +375,9 @@ impl Replayer<'_> {
     fn rerun(&mut self, block: usize) {
         self.checkpoints[block].has_rerun = true;
         let Checkpoint { inputs, segment, stop, .. } = self.checkpoints[block].clone();
-        inputs.into_iter().for_each(|input| self.unpack(input, segment));
+        for input in inputs {
+            self.unpack(input, segment);
+        }
         self.clock.run(4.0 * COPY_LAUNCHES, 0.0);
         let mut locals = Vec::new();
         for &event in &self.trace.events[self.outline.blocks[block].events.start..stop] {
@@ -392,6 +399,8 @@ impl Replayer<'_> {
                 _ => {}
             }
         }
-        locals.into_iter().for_each(|storage| self.change(storage, |held| held.twins -= 1));
+        for storage in locals {
+            self.change(storage, |held| held.twins -= 1);
+        }
     }
 }

@@ -25,7 +25,7 @@ enum Move {
 }
 
 /// The strategies that a search may use.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Allowed {
     pub(super) rebuild: bool,
     pub(super) recompute: bool,
@@ -120,12 +120,13 @@ pub(super) fn search(outline: &Outline, allowed: Allowed, score: impl Fn(&Mix) -
     let (search, plain) = (Search { outline, score }, Mix::plain(outline));
     let all = search.moves(allowed);
     // A greedy choice between strategies can shut out a better one, so each also gets a start of its own.
-    let starts = [
+    let mut starts = vec![
         Allowed { recompute: false, ..allowed },
         Allowed { rebuild: false, ..allowed },
         Allowed { offload: false, ..allowed },
         allowed,
     ];
+    starts.dedup();
     let mut found: Vec<_> = starts.iter().filter_map(|&some| search.fit(plain.clone(), &search.moves(some))).collect();
     if found.is_empty() && allowed.offload {
         found.extend(search.fit(Mix { offloaded: vec![true; outline.segments.len()], ..plain }, &all));
