@@ -151,7 +151,7 @@ def test_a_card_that_cuda_13_dropped_is_refused_before_anything_loads(two_cards,
     monkeypatch.setenv("CARD1_CUDA", "13000")
     monkeypatch.setenv("CARD1_CAPABILITY", "7.0")
     monkeypatch.setenv("CARD2_CAPABILITY", "7.5")
-    assert all(words in error("13.0", 0) for words in ("no kernels for the Card 1", "capability 7.0", "whl/cu126"))
+    assert all(words in error("13.0", 0) for words in ("no kernels for the Card 1", "capability 7.0", "cu126"))
     assert ("missing-path" in error("13.0", 1), "missing-path" in error("12.6", 0)) == (True, True)
     # CUDA's own order may make this the newer card.
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
@@ -193,8 +193,8 @@ def test_a_card_with_compatible_kernels_is_accepted(monkeypatch, capability, arc
 @pytest.mark.parametrize(
     ("capability", "architectures", "launch_error", "words"),
     [
-        ((7, 0), "sm_75 sm_80 compute_120", None, r"the Card, which is sm_70 \(it has sm_75, .*whl/cu126"),
-        ((6, 1), "sm_70 sm_75", None, "whl/cu126"),
+        ((7, 0), "sm_75 sm_80 compute_120", None, r"the Card, which is sm_70 \(it has sm_75, .*cu126"),
+        ((6, 1), "sm_70 sm_75", None, "cu126"),
         ((3, 7), "sm_50", None, "newer GPU"),
         ((12, 0), "sm_80 sm_90 compute_90a compute_100f", None, "sm_120.*get-started"),
         ((10, 3), "sm_100a", None, "sm_103"),

@@ -154,7 +154,7 @@ fn lacks_kernels(torch: &TorchBuild, gpu: &Gpu) -> Option<String> {
         let remedy = if capability < OLDEST_IN_ANY_BUILD {
             "use a newer GPU"
         } else {
-            "reinstall torch and torchvision with --index-url https://download.pytorch.org/whl/cu126"
+            "reinstall torch and torchvision from PyTorch's builds for CUDA 12.6 (cu126)"
         };
         format!(
             "PyTorch {} for CUDA {cuda} has no kernels for the {}, of compute capability {major}.{minor}; {remedy}",

@@ -73,8 +73,8 @@ impl Division {
         if !self.cuts_groups() {
             return deal(groups, &costs).into_iter().map(|count| take(count * self.group)).collect();
         }
-        let teams = (0..groups).map(|team| Share::even(team, groups, self.ranks));
-        teams.flat_map(|team| deal(take(self.group), &costs[team.start..team.end])).collect()
+        let sync_groups = (0..groups).map(|group| Share::even(group, groups, self.ranks));
+        sync_groups.flat_map(|members| deal(take(self.group), &costs[members.start..members.end])).collect()
     }
 }
 

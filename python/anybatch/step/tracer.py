@@ -156,7 +156,11 @@ class Tracer:
         arithmetic = private.flops(operation, args, kwargs, result) / self._device.flops_per_byte(touched[0].dtype)
         workspace = max(rise - sum(self.storages[index]["bytes"] for index in record["outputs"]), 0)
         # A kernel may copy its weights, and their gradient, into a layout of its own.
-        fixed = workspace if self._device.adapts_workspace and "convolution" in name else min(workspace, weights)
+        fixed, growing = min(workspace, weights), max(workspace - weights, 0)
+        if name in ("convolution", "convolution_backward"):
+            x, y = (args[0], result) if name == "convolution" else (args[1], args[0])
+            grown = self._device.convolution_workspace(growing, x, y, name != "convolution")
+            fixed, growing = (workspace, 0) if grown is None else (fixed, grown)
         record |= {"cost": max(traffic, arithmetic), "fixed_cost": weights}
-        record |= {"workspace": workspace - fixed, "fixed_workspace": fixed}
+        record |= {"workspace": growing, "fixed_workspace": fixed}
         return result

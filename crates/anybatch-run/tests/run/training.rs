@@ -152,7 +152,7 @@ fn a_run_can_be_made_longer_but_not_shorter() {
 }
 
 #[test]
-fn a_resumed_run_keeps_the_plan_that_it_had_retreated_to() {
+fn a_resumed_run_keeps_the_plan_that_it_had_replanned_to() {
     let script = [Outcome::NoMemory, Outcome::NoMemory, Outcome::Interrupt];
     let (_, _, folder) = train(&script, "fp32");
     let (outcome, log) = train_in(&folder, &[], "fp32", true);

@@ -22,8 +22,6 @@ class Device:
     """The CPU. The engine watches its memory itself, and what leaves it goes straight to the file."""
 
     unified = True
-    # Whether a convolution makes do with less workspace when memory is short.
-    adapts_workspace = False
 
     def __init__(self, where: torch.device) -> None:
         self.torch = where
@@ -47,6 +45,15 @@ class Device:
     def flops_per_byte(self, dtype: torch.dtype) -> float:
         """Roughly the arithmetic that takes as long as a byte of memory traffic. It only weighs operations."""
         return 8.0
+
+    def convolution_workspace(self, measured: int, x: Tensor, y: Tensor, is_backward: bool) -> int | None:
+        """The part of a probe's workspace that grows with the input, or `None` if it need not grow.
+
+        `y` is the convolution's output, or its gradient.
+        """
+        # oneDNN copies its tensors into a layout of its own. PyTorch passes it over for some small batches.
+        copies = x.nbytes + max(x.nbytes, y.nbytes) if is_backward else max(x.nbytes, y.nbytes)
+        return copies if measured < copies // 2 and x.dtype != torch.float64 else measured
 
     def as_current(self) -> AbstractContextManager[object]:
         """Carries this thread's device and stream over to the thread that enters the result."""

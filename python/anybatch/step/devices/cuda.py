@@ -29,7 +29,6 @@ class Cuda(Device):
     """A GPU with memory of its own. Its `usage` is the engine's gauge. It resets none of PyTorch's statistics."""
 
     unified = False
-    adapts_workspace = True
 
     def __init__(self, where: torch.device) -> None:
         super().__init__(where)
@@ -55,6 +54,10 @@ class Cuda(Device):
 
     def flops_per_byte(self, dtype: torch.dtype) -> float:
         return {2: 80.0, 4: 40.0}.get(dtype.itemsize, 1.0)
+
+    def convolution_workspace(self, measured: int, x: Tensor, y: Tensor, is_backward: bool) -> int | None:
+        # PyTorch passes over each of cuDNN's engines whose workspace cannot be allocated.
+        return None
 
     def as_current(self) -> AbstractContextManager[object]:
         return self._staying_on(cuda.current_stream(self.torch))

@@ -43,9 +43,9 @@ def _launches(index: int) -> bool:
 
 def _remedy(capability: tuple[int, int]) -> str:
     if torch.version.hip or capability >= _TURING:
-        return "install a build that has it, from https://pytorch.org/get-started/locally"
+        return "install a build that has it"
     if capability >= _MAXWELL:
-        return "reinstall torch and torchvision with --index-url https://download.pytorch.org/whl/cu126"
+        return "reinstall torch and torchvision from PyTorch's builds for CUDA 12.6 (cu126)"
     return "use a newer GPU"
 
 
