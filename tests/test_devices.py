@@ -196,7 +196,7 @@ def test_a_card_with_compatible_kernels_is_accepted(monkeypatch, capability, arc
         ((7, 0), "sm_75 sm_80 compute_120", None, r"the Card, which is sm_70 \(it has sm_75, .*cu126"),
         ((6, 1), "sm_70 sm_75", None, "cu126"),
         ((3, 7), "sm_50", None, "newer GPU"),
-        ((12, 0), "sm_80 sm_90 compute_90a compute_100f", None, "sm_120.*get-started"),
+        ((12, 0), "sm_80 sm_90 compute_90a compute_100f", None, "sm_120.*install a build"),
         ((10, 3), "sm_100a", None, "sm_103"),
         ((8, 7), "sm_80", "CUDA error: no kernel image is available for execution on the device", "sm_87"),
         ((10, 3), "gfx1030", "HIP error: invalid device function", "gfx1031"),

@@ -33,7 +33,12 @@ def test_whole_adds_few_operations_and_no_host_sync(plain):
 @pytest.mark.parametrize(("budget", "slowdown"), [(6, 1.2), (2.5, 1.9)])
 def test_a_mix_has_the_peak_and_the_modelled_time_that_were_forecast(plain, budget, slowdown):
     seconds, peak, counts, plan = modelled("yolov8n", CARDS[2], memory=int(budget * GIB))
-    assert (plan.micro_batch, plan.paged_bytes, counts["failures"], counts["syncs"]) == (16, 0, 0, plain.counts["syncs"])
+    assert (plan.micro_batch, plan.paged_bytes, counts["failures"], counts["syncs"]) == (
+        16,
+        0,
+        0,
+        plain.counts["syncs"],
+    )
     assert plan.rebuilt
     assert 0.95 * plan.peak_bytes <= peak <= min(1.01 * plan.peak_bytes, budget * GIB)
     assert counts["outward"] == pytest.approx(plan.offloaded_bytes, rel=0.01)
@@ -51,7 +56,9 @@ def test_a_whole_training_step_adds_few_operations_and_one_host_sync(scenes, tmp
             terms = trainer._task.loss(images, 0, len(images.counts))
             sum(term.total / term.count for term in terms.values()).backward()
             torch.nn.utils.clip_grad_norm_(trainer._network.parameters(), 10, foreach=True)
-        monkeypatch.setattr(torch.Tensor, "tolist", lambda x, tolist=torch.Tensor.tolist: (ours.append("tolist"), tolist(x))[1])
+        monkeypatch.setattr(
+            torch.Tensor, "tolist", lambda x, tolist=torch.Tensor.tolist: (ours.append("tolist"), tolist(x))[1]
+        )
         with recording(ours):
             return differentiate(trainer, images, scale)
 

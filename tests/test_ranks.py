@@ -86,6 +86,12 @@ def test_a_broken_link_between_gpus_names_the_remedy(monkeypatch, hangs, fault):
     released.set()
 
 
+def test_every_family_and_strategy_on_two_workers(tmp_path):
+    done = python(*TORCHRUN, "--nproc-per-node=2", ROOT / "tests" / "strategy_scenarios.py", tmp_path)
+    assert done.status == 0, done.err
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["0", "1"]
+
+
 DDP = """
 import sys, torch, references
 from anybatch.models.ssd import Ssd

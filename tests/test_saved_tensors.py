@@ -97,7 +97,9 @@ def test_cudnns_batch_norm_is_rebuilt():
 
     class Cudnn(nn.BatchNorm2d):
         def forward(self, x):
-            y = torch.cudnn_batch_norm(x, self.weight, self.bias, self.running_mean, self.running_var, True, 0.1, 0.01)[0]
+            y = torch.cudnn_batch_norm(x, self.weight, self.bias, self.running_mean, self.running_var, True, 0.1, 0.01)[
+                0
+            ]
             assert y.grad_fn.name() == "CudnnBatchNormBackward0"
             return y
 

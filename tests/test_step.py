@@ -8,6 +8,7 @@ import timm
 import torch
 import torchvision
 from anybatch import Mean, RefusedError, Step
+from anybatch.models.tdan import Tdan
 from support import ROOT, assert_same_step, gradients_of, python, randn, relative_error
 from torch import nn
 from torch.nn import functional as F
@@ -69,6 +70,23 @@ def vision_transformer(**options):
 def test_vision_transformer(options):
     plan = assert_exact(vision_transformer(), classify, IMAGES, LABELS, **options)
     assert plan.strategy == options.get("strategy", "split")
+
+
+def tdan(clips):
+    """Its network, a loss function, and the arguments."""
+
+    def loss_fn(network, low, high):
+        model = copy.copy(built)
+        model.network = network
+        return model.loss(low, high)
+
+    built = Tdan(output=1, alignment=0.25)
+    return built.network, loss_fn, randn(clips, 5, 3, 6, 6).sigmoid() * 255, randn(clips, 3, 24, 24).sigmoid() * 255
+
+
+@pytest.mark.parametrize("strategy", ["rebuild", "recompute", "offload", "page"])
+def test_tdan(strategy):
+    assert assert_exact(*tdan(2), strategy=strategy).strategy == strategy
 
 
 @pytest.mark.parametrize("strategy", ["rebuild", "recompute", "offload", "page"])
