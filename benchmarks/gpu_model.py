@@ -68,7 +68,7 @@ class MetaGpu(SimulatedCuda):
 
 @contextmanager
 def autocast_on_meta() -> Iterator[None]:
-    """The meta device has no autocast. This follows CUDA's for the operations of YOLO, and keeps its state as the CPU's."""
+    """The meta device has no autocast. This follows CUDA's for YOLO, with the CPU's state."""
 
     def casting(function: Callable[..., Any], dtype: torch.dtype) -> Callable[..., Any]:
         def cast(tensor: Tensor) -> Tensor:

@@ -152,12 +152,19 @@ def test_an_offloaded_storage_is_freed_and_its_views_come_back():
 
 
 def clamped_unseen(x):
-    x.data.clamp_(-0.5, 0.5)
+    """It changes no value of a probe."""
+    x.data.clamp_(-50, 50)
     return x
 
 
-def test_a_change_that_autograd_cannot_see_turns_rebuilding_off():
-    model = small(nn.BatchNorm2d(8), Function(clamped_unseen), nn.Tanh())
+def replaced_unseen(x):
+    x.data = x.data.clamp(-0.5, 0.5)
+    return x
+
+
+@pytest.mark.parametrize("change", [clamped_unseen, replaced_unseen, lambda x: torch.no_grad()(x.clamp_)(-50, 50)])
+def test_a_change_that_autograd_cannot_see_turns_rebuilding_off(change):
+    model = small(nn.BatchNorm2d(8), Function(change), nn.Tanh())
     with pytest.raises(RefusedError, match="changes a tensor in place where autograd cannot see it"):
         Step(model, classify, strategy="rebuild")(IMAGES, LABELS)
     assert not assert_exact(model, classify, IMAGES, LABELS, strategy="page").rebuilt
@@ -196,7 +203,55 @@ def test_a_loss_that_forbids_hooks_still_runs():
     def loss_fn(model, images, labels):
         return classify(lambda x: torch.func.grad(lambda y: y.sin().sum())(model(x)), images, labels)
 
-    assert assert_exact(small(nn.Tanh()), loss_fn, IMAGES, LABELS, micro_batch=2).micro_batch == 2
+    blocks = [nn.Sequential(nn.Conv2d(8, 8, 1), nn.Tanh(), nn.Conv2d(8, 8, 1)) for _ in range(6)]
+    assert assert_exact(small(*blocks), loss_fn, IMAGES, LABELS, strategy="recompute", micro_batch=2).recomputed
+    with pytest.raises(RefusedError, match="does not allow saved-tensor hooks"):
+        Step(small(), loss_fn, strategy="offload")(IMAGES, LABELS)
+
+
+class Overwriting(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return ctx.saved_tensors[0].mul_(2 * grad)
+
+
+class Recurrent(nn.Module):
+    def __init__(self, cell):
+        super().__init__()
+        self.cell = cell(32, 32)
+
+    def forward(self, x):
+        state = self.cell(x.view(-1, 32))
+        return state[0] if isinstance(state, tuple) else state
+
+
+TRAPS = {
+    "gates that count their changes apart": Recurrent(nn.LSTMCell),
+    "a GRU's gates": Recurrent(nn.GRUCell),
+    "noise that is saved before it is drawn": nn.RReLU(),
+    "amax": nn.Sequential(nn.GroupNorm(2, 8), Function(lambda x: x.amax((2, 3)))),
+    "max": nn.Sequential(nn.LayerNorm(32), Function(lambda x: x.max() + torch.linalg.vector_norm(x, torch.inf, 1))),
+    "a clone that backward overwrites": nn.Sequential(
+        nn.Tanh(), Function(lambda x: x.sin() + Overwriting.apply(x.clone()))
+    ),
+}
+
+
+@pytest.mark.parametrize("trap", TRAPS)
+@pytest.mark.parametrize(("rebuilds", "offloads"), [(True, False), (False, True), (True, True)])
+def test_operations_that_save_in_unusual_ways(trap, rebuilds, offloads):
+    def gradient(surrounding):
+        torch.manual_seed(0)
+        return gradient_through(varied(TRAPS[trap]), surrounding)[0]
+
+    torch.testing.assert_close(
+        gradient(hooks(rebuilds, offloads)), gradient(torch.enable_grad()), rtol=1e-11, atol=1e-11
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

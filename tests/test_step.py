@@ -275,6 +275,29 @@ def test_probes_leave_no_trace_inside_the_model_or_out():
     assert teacher[0] == 2
 
 
+def test_timing_more_images_than_were_traced_leaves_no_trace_either():
+    bank, model = torch.zeros(64), small()
+    model.register_buffer("table", torch.zeros(2, dtype=torch.float8_e4m3fn), persistent=False)
+
+    def loss_fn(model, images, labels):
+        bank[: len(images)] += 1
+        return classify(model, images, labels)
+
+    Step(model, loss_fn)(randn(64, 3, 4, 4), torch.zeros(64, dtype=torch.int64))
+    assert bank.tolist() == [1] * 64
+
+
+def test_a_compiled_model_is_compiled_for_the_real_batch_only():
+    shapes = []
+
+    def backend(graph, inputs):
+        shapes.extend(tuple(each.shape) for each in inputs if each.shape[1:] == IMAGES.shape[1:])
+        return graph
+
+    Step(torch.compile(small(), backend=backend), classify)(IMAGES, LABELS)
+    assert shapes == [IMAGES.shape]
+
+
 def test_half_precision_and_bad_batches_raise_no_false_alarm():
     torch.set_float32_matmul_precision("medium")
     try:

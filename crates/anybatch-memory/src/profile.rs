@@ -40,12 +40,23 @@ pub struct Profile {
     pub random: bool,
     /// Why activations cannot be rebuilt.
     pub rebuild_obstacle: Option<String>,
+    /// Whether saved-tensor hooks may be active throughout, as rebuilding and offloading need.
+    pub allows_hooks: bool,
 }
 
 impl Default for Profile {
     fn default() -> Self {
         let (trace, coupling) = (Trace::default(), Coupling::default());
-        Self { trace, images: 1, fewest_images: 1, enlargement: 1.0, coupling, random: false, rebuild_obstacle: None }
+        Self {
+            trace,
+            images: 1,
+            fewest_images: 1,
+            enlargement: 1.0,
+            coupling,
+            random: false,
+            rebuild_obstacle: None,
+            allows_hooks: true,
+        }
     }
 }
 

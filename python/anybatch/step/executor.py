@@ -70,18 +70,20 @@ class Executor:
         """From now on, each rank has the next `shares[rank]` images of a batch."""
         self.shared = self.distributed is not None and self.distributed.divide(shares, group)
 
-    def _has_checked(self, batch: Input, count: int | None) -> bool:
+    def _has_checked(self, batch: Input) -> bool:
         """False if the check should be tried again on the next batch."""
-        if isinstance(samples := batch.samples(count, self._steps), str):
-            self.notes.add(f"Cutting could not be checked, since {samples}; Mean is taken on trust")
-            return True
+        count, settings = self.plan._check
+        samples = batch.samples(count, self._steps)
         try:
-            return EquivalenceCheck(self.runner, samples, self.plan._check[1], self.plan.sync_batch_norm).passes()
+            if not isinstance(samples, str):
+                return EquivalenceCheck(self.runner, samples, settings, self.plan.sync_batch_norm).passes()
         except Exception as error:
-            # No smaller plan would make room for the check.
-            if count is None or out_of_memory(error) is None:
+            if out_of_memory(error) is None:
                 raise
-        return self._has_checked(batch, count - 1 if count > 2 else None)
+            # No smaller plan would make room for the check.
+            samples = "the check ran out of memory"
+        self.notes.add(f"Cutting could not be checked, since {samples}; Mean is taken on trust")
+        return True
 
     def _check_cutting(self, batch: Input) -> None:
         """Raises `DivergedError` if cutting would be inexact."""
@@ -89,7 +91,7 @@ class Executor:
         is_more_ragged = any(spread > self._spreads.get(axis, 0) * _LEEWAY for axis, spread in spreads.items())
         if self._steps < self._next_check and not is_more_ragged:
             return
-        if not self._has_checked(batch, self.plan._check[0]):
+        if not self._has_checked(batch):
             return
         self._next_check = sys.maxsize if self._owns_loss else (self._steps + 1) * _CHECK_SPACING - 1
         self._spreads |= {axis: max(spread, self._spreads.get(axis, 0)) for axis, spread in spreads.items()}

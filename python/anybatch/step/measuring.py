@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
 
 import torch
 from torch.utils.checkpoint import checkpoint
 
 from .._engine import AnybatchError, PagerSettings, Plan, out_of_memory
 from .gradients import Gradients
-from .profile import Profiler
+from .profile import Hooks, Profiler
 from .runner import Runner, paged
 from .snapshot import Snapshot
 from .terms import Terms
@@ -23,14 +25,16 @@ class Measuring:
     def __init__(self, runner: Runner) -> None:
         self._runner, self._device = runner, runner.device
         trained = [parameter for parameter in runner.model.parameters() if parameter.requires_grad]
-        self._gradients = Gradients(trained, complete=False)
-        for parameter in trained:
-            parameter.grad = torch.zeros_like(parameter)
-        # It learns from the traced passes what a loss overwrites, and puts that back after the unobserved ones too.
+        zeros = [torch.zeros_like(parameter) for parameter in trained]
         self._snapshot = Snapshot(runner.model, runner.device)
-        self._fewest_images, self._sees_saves, self._has_verified = 1, True, False
+        self._fewest_images, self._has_verified = 1, False
+        self._hooks: Hooks = "everywhere"
         # Its first call imports a good deal, which should be in memory when that is measured.
         checkpoint(torch.neg, torch.zeros(1, device="cpu"), use_reentrant=False)
+        # Nothing after this can fail, and so lose the gradients that it sets aside.
+        self._gradients = Gradients(trained, complete=False)
+        for parameter, zero in zip(trained, zeros, strict=True):
+            parameter.grad = zero
 
     def close(self) -> None:
         self._gradients.undo()
@@ -46,7 +50,7 @@ class Measuring:
         profiler, count = self._profiler(settings), max(count, self._fewest_images)
 
         def loss(*_: int) -> Terms:
-            with profiler.forward(self._sees_saves):
+            with profiler.forward(self._hooks):
                 return terms_of(range(count))
 
         try:
@@ -69,9 +73,8 @@ class Measuring:
             except Exception as error:
                 if isinstance(error, AnybatchError) or out_of_memory(error) is not None:
                     raise
-                if self._sees_saves and "saved tensor hooks" in str(error):
-                    # As under `torch.func.grad`.
-                    self._sees_saves = False
+                if self._hooks != "nowhere" and "saved tensor hooks" in str(error):
+                    self._hooks = "in the model" if self._hooks == "everywhere" else "nowhere"
                 elif max(count, self._fewest_images) == 1:
                     # BatchNorm needs two values per channel. If this fails too, the number was not at fault.
                     self._fewest_images = 2
@@ -88,10 +91,14 @@ class Measuring:
             self._end_pass()
 
     def time(self, terms_of: TermsOf, count: int, plan: Plan) -> float:
-        def work() -> None:
-            self._runner.backward(lambda start, stop: terms_of(range(start, stop)), count, plan, self._gradients)
+        def loss(start: int, stop: int) -> Terms:
+            # A loss that overwrites older tensors has to be observed after all, since more images may write more.
+            with self._snapshot.recording() if self._snapshot.overwritten else nullcontext():
+                return terms_of(range(start, stop))
 
         try:
-            return self._device.seconds_of(work)
+            # A compiled model would otherwise compile for the probe's shape.
+            with torch.compiler.set_stance("force_eager"):
+                return self._device.seconds_of(partial(self._runner.backward, loss, count, plan, self._gradients))
         finally:
             self._end_pass()

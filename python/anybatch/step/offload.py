@@ -17,7 +17,7 @@ from .devices.host_store import Copy, HostStore
 class Offloaded:
     """One storage, for all the saved tensors that view it."""
 
-    def __init__(self, storage: UntypedStorage, copy: Copy, version: int) -> None:
+    def __init__(self, storage: UntypedStorage, copy: Copy, version: object) -> None:
         self.size, self.version, self.original = storage.nbytes(), version, weakref.ref(storage)
         self.resident: UntypedStorage | None = storage
         self._copy, self._device = copy, storage.device
@@ -56,7 +56,7 @@ class Offloader:
         self._waiting: weakref.WeakKeyDictionary[Offloaded, None] = weakref.WeakKeyDictionary()
         self.moved_bytes = 0
 
-    def add(self, storage: UntypedStorage, version: int) -> Offloaded:
+    def add(self, storage: UntypedStorage, version: object) -> Offloaded:
         copy = self._store.write(storage, to_file=self.moved_bytes < self._first_to_file)
         self._waiting[offloaded := Offloaded(storage, copy, version)] = None
         self.moved_bytes += offloaded.size

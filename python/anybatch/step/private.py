@@ -15,6 +15,7 @@ from torch.utils.flop_counter import flop_registry
 
 # The base of BatchNorm1d, 2d, 3d and SyncBatchNorm.
 BatchNorm = _BatchNorm
+_MULTIPLIABLE = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32)
 Operation = Callable[..., Any]
 Interceptor = Callable[[Operation, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -122,6 +123,11 @@ def is_weight(tensor: Tensor) -> bool:
     return isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
 
 
+def counter_of(tensor: Tensor) -> int:
+    """The same for tensors that are known to share a version counter."""
+    return int((tensor if tensor._base is None else tensor._base)._cdata)
+
+
 def watch_version(tensor: Tensor) -> Callable[[], bool]:
     """Tells whether the tensor is still unchanged, without keeping its memory alive."""
     watched, first = tensor.detach(), tensor._version
@@ -218,8 +224,7 @@ def clone_all(tensors: Sequence[Tensor]) -> list[Tensor]:
     with torch.no_grad():
         for dtype in {tensor.dtype for tensor in tensors}:
             alike = [tensor for tensor in tensors if tensor.dtype == dtype]
-            can_multiply = dtype != torch.bool and not alike[0].is_quantized
-            made = torch._foreach_mul(alike, 1) if can_multiply else [tensor.clone() for tensor in alike]
+            made = torch._foreach_mul(alike, 1) if dtype in _MULTIPLIABLE else [tensor.clone() for tensor in alike]
             clones.update(zip(map(id, alike), made, strict=True))
     return [clones[id(tensor)] for tensor in tensors]
 

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,8 +20,10 @@ from .devices import Device
 from .paging import Paging
 from .snapshot import Snapshot, generator_positions
 from .trace_saves import SaveTracer
-from .tracer import Record, Tracer
+from .tracer import HIDDEN_WRITE, Record, Tracer
 
+# Where saved-tensor hooks can be active. `torch.func.grad` allows none.
+Hooks = Literal["everywhere", "in the model", "nowhere"]
 _CONSTANTS = (bool, int, float, str, type(None))
 _BATCH_NORMS = (nn.functional.batch_norm, torch.batch_norm, torch.native_batch_norm)
 # Where `training` is among the arguments of each of those.
@@ -63,6 +65,8 @@ class Profiler(TorchFunctionMode):
         self._names = {module: name for name, module in model.named_modules()}
         self._hooked = {module for module in self._names if private.has_hooks(module)}
         self._calls: list[Record] = []
+        self._hooks: Hooks = "everywhere"
+        self._in_model = ExitStack()
         self._open: list[_Open] = []
         # For each call's input, what tells whether it is still as it was. None keeps an activation alive.
         self._inputs_intact: list[tuple[Record, Callable[[], bool]]] = []
@@ -106,27 +110,35 @@ class Profiler(TorchFunctionMode):
             self._forbid_repeating_open_calls()
         with self._tracer.paused():
             self._inputs_intact += [(call, private.watch_version(tensor)) for tensor in tensors]
+        if not self._open and self._hooks == "in the model":
+            self._in_model.enter_context(self._saves.active())
         self._tracer.note({"enter": len(self._calls)})
         self._open.append(_Open(len(self._calls), module, _state_of(module)))
         self._calls.append(call)
 
     def _on_return(self, module: nn.Module, args: tuple[Any, ...], output: object) -> None:
+        # This also runs when a hook before `_on_call` has raised.
+        if not self._open or self._open[-1].module is not module:
+            return
         if _state_of(module) != self._open[-1].state:
             self._forbid_repeating_open_calls()
         position = self._open.pop().position
         self._calls[position]["repeatable"] &= bool(tensors_in(output))
         self._tracer.note({"exit": position})
+        if not self._open:
+            self._in_model.close()
 
     @contextmanager
-    def forward(self, sees_saves: bool) -> Iterator[None]:
+    def forward(self, hooks: Hooks) -> Iterator[None]:
         """Around the forward pass of training."""
-        with ExitStack() as stack:
+        self._hooks = hooks
+        with ExitStack() as stack, self._in_model:
             for module in self._names:
                 if not isinstance(module, torch.jit.ScriptModule):
                     stack.enter_context(module.register_forward_pre_hook(self._on_call, with_kwargs=True))
                     stack.enter_context(module.register_forward_hook(self._on_return, always_call=True))
             stack.enter_context(chunks.listening(self._tracer.on_chunk))
-            if sees_saves:
+            if hooks == "everywhere":
                 stack.enter_context(self._saves.active())
             else:
                 self._saves.rebuild_obstacle = "the model or the loss does not allow saved-tensor hooks"
@@ -156,6 +168,7 @@ class Profiler(TorchFunctionMode):
                 "enlargement": 1,
                 "coupling": {"Unknown": self.obstacle} if self.obstacle else known,
                 "random": torch_drew or positions != generator_positions(),
-                "rebuild_obstacle": saves.rebuild_obstacle,
+                "rebuild_obstacle": saves.rebuild_obstacle or (HIDDEN_WRITE if tracer.saw_hidden_write else None),
+                "allows_hooks": self._hooks == "everywhere",
             }
         )

@@ -169,8 +169,7 @@ RULES = {
     ),
     "PixelShuffleBackward0": Rule(_with_settings(F.pixel_shuffle, "upscale_factor")),
     "ToCopyBackward0": Rule(_with_settings(_same)),
-    # An activation that runs in place saves a clone of its input.
-    "CloneBackward0": _view(_same),
+    "CloneBackward0": Rule(_with_settings(torch.clone)),
     "SplitBackward0": Rule(partial(_split, "split_size"), is_view=True),
     "SplitWithSizesBackward0": Rule(partial(_split, "split_sizes"), is_view=True),
     "SliceBackward0": _view(_aten.slice, "dim", "start", "end", "step"),
@@ -180,3 +179,32 @@ RULES = {
     "UnsafeViewBackward0": Rule(_reshape, is_view=True),
     "ReshapeAliasBackward0": Rule(_reshape, is_view=True),
 }
+# Their backward finds the winning input by comparing it with the result, so a rounding in the input would lose it.
+_COMPARING: tuple[str, ...] = (
+    "Amax",
+    "Amin",
+    "MaxBackward1",
+    "MinBackward1",
+    "Median",
+    "Nanmedian",
+    "LinalgVectorNorm",
+    "NormBackward",
+)
+_COMPARING += ("Dist", "Cdist", "Pdist", "ScatterReduce", "IndexReduce", "SegmentReduce")
+
+
+def rule_of(node: Node) -> Rule | None:
+    # An activation that runs in place saves a clone of its input, made after its own node. Nothing else can reach that.
+    if (name := node.name()) == "CloneBackward0" and private.number_of(node) == private.latest_node_number():
+        return _view(_same)
+    return RULES.get(name)
+
+
+def needs_exact_inputs(saved: Tensor) -> bool:
+    """Whether this is the result of the present operation, and that operation's inputs must not be rebuilt."""
+    node = saved.grad_fn
+    return (
+        node is not None
+        and node.name().startswith(_COMPARING)
+        and private.number_of(node) == private.latest_node_number()
+    )

@@ -9,17 +9,20 @@ import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
 from .._engine import LONGEST_REBUILD, SMALLEST_PAGE
 from . import private
 from .offload import Offloaded, Offloader
-from .rebuild import RULES, Function, Node, Rule
+from .rebuild import Function, Node, Rule, needs_exact_inputs, rule_of
 
+# A tensor's offset in its storage, its shape and its strides.
+_View = tuple[int, torch.Size, tuple[int, ...]]
 _this_thread = threading.local()
 
 
@@ -69,10 +72,14 @@ class _Kept(Value):
         return self._tensor
 
 
+def _view_of(tensor: Tensor) -> _View:
+    return int(tensor.storage_offset()), tensor.shape, tensor.stride()
+
+
 class _Away(_Kept):
     def __init__(self, tensor: Tensor, offloaded: Offloaded, offloader: Offloader) -> None:
         super().__init__(tensor)
-        self._view = tensor.storage_offset(), tensor.shape, tensor.stride()
+        self._view = _view_of(tensor)
         self.sources, self._offloader = (offloaded,), offloader
         # This lets go of the storage, and goes on counting the original's changes.
         self._tensor.data = tensor.new_empty(0)
@@ -98,11 +105,25 @@ class _Rebuilt(Value):
         return self._result
 
 
-class Packed(NamedTuple):
+@dataclass(slots=True)
+class Packed:
     value: Value
     segment: int
     # Those of a rebuilt tensor, which some backward kernels count on.
     strides: tuple[int, ...] | None = None
+
+
+class _Original(NamedTuple):
+    """The tensor behind a `Packed`, for as long as others keep its storage alive."""
+
+    storage: weakref.ref[UntypedStorage]
+    view: _View
+    dtype: torch.dtype
+
+    def tensor(self) -> Tensor:
+        storage = self.storage()
+        assert storage is not None, "an operation's inputs are alive until it returns"
+        return torch.empty(0, dtype=self.dtype, device=storage.device).set_(storage, *self.view)
 
 
 def is_ordinary(tensor: Tensor) -> bool:
@@ -123,6 +144,9 @@ class SavedTensors:
         self._stored: weakref.WeakValueDictionary[int, _Kept | Offloaded] = weakref.WeakValueDictionary()
         # The nodes whose saved tensors came here, and not to a checkpoint inside.
         self._own_nodes: set[int] = set()
+        # What the present operation has saved: rebuilt inputs, and tensors that may be offloaded once it has run.
+        self._rebuilt_inputs: list[tuple[Packed, _Original]] = []
+        self._unfilled: list[tuple[Packed, int]] = []
         # Names this pass's values in the nodes' metadata.
         self._key = object()
 
@@ -133,7 +157,11 @@ class SavedTensors:
         try:
             with torch.autograd.graph.saved_tensors_hooks(self.pack, self.unpack):
                 yield
+            with private.without_function_modes():
+                self._end_operation()
         finally:
+            # These would keep their tensors, and through `Packed` this object, alive.
+            self._rebuilt_inputs, self._unfilled = [], []
             _this_thread.saved, self._is_forward = None, False
 
     def enter(self, segment: int) -> None:
@@ -159,7 +187,7 @@ class SavedTensors:
             return None
         if (known := node.metadata.get((self._key, output))) and (value := known()) is not None:
             return value if value.is_intact() else None
-        if not hops or (rule := RULES.get(node.name())) is None:
+        if not hops or (rule := rule_of(node)) is None:
             return None
         inputs = []
         for edge in node.next_functions[: rule.inputs]:
@@ -178,37 +206,68 @@ class SavedTensors:
 
     def pack(self, tensor: Tensor) -> Packed:
         with private.without_function_modes():
-            self._own_nodes.add(private.latest_node_number())
+            if (number := private.latest_node_number()) not in self._own_nodes:
+                self._own_nodes.add(number)
+                self._end_operation()
             if tensor.device != self._device or not is_ordinary(tensor) or private.is_weight(tensor):
                 return Packed(_Kept(tensor), self._segment)
-            packed = self._pack(tensor, self._segments[self._segment])
-            if self._offloader and packed.value.sources:
-                for source in packed.value.sources:
-                    self._offloader.note_reader(source)
-                self._offloader.shrink_to(self._segments[self._segment].forward_window)
-            return packed
+            if self._rebuilt_inputs and needs_exact_inputs(tensor):
+                for packed, original in self._rebuilt_inputs:
+                    packed.value, packed.strides = _Kept(original.tensor()), None
+            segment, storage = self._segments[self._segment], tensor.untyped_storage()
+            if segment.rebuilds and self._stored_as(storage) is None and (rebuilt := self._rebuilt(tensor, storage)):
+                return rebuilt
+            if tensor.grad_fn is None and self._offloader:
+                # The operation may have yet to fill it, as RReLU does its noise.
+                self._unfilled.append((kept := Packed(_Kept(tensor), self._segment), private.counter_of(tensor)))
+                return kept
+            value = self._store(tensor, segment, private.counter_of(tensor))
+            return Packed(self._remember(tensor.grad_fn, tensor.output_nr, value), self._segment)
 
-    def _pack(self, tensor: Tensor, segment: Segment) -> Packed:
-        storage, version, node = tensor.untyped_storage(), private.version(tensor), tensor.grad_fn
+    def _end_operation(self) -> None:
+        self._rebuilt_inputs.clear()
+        while self._unfilled:
+            packed, counter = self._unfilled.pop()
+            if packed.value.is_intact():
+                packed.value = self._store(packed.value.get(), self._segments[packed.segment], counter)
+
+    def _stored_as(self, storage: UntypedStorage) -> _Kept | Offloaded | None:
         stored = self._stored.get(id(storage))
-        if isinstance(stored, Offloaded) and not (stored.original() is storage and stored.version == version):
-            stored = None
-        if stored is None and segment.rebuilds:
-            rebuilt = self.resolve(node, tensor.output_nr)
-            # A higher version shows a write under `no_grad`, of which the graph knows nothing.
-            if rebuilt is not None and version <= rebuilt.version:
-                return Packed(rebuilt, self._segment, tensor.stride())
+        # An offloaded storage's `id` may have passed to another.
+        return None if isinstance(stored, Offloaded) and stored.original() is not storage else stored
+
+    def _note_readers(self, value: Value) -> None:
+        if self._offloader and value.sources:
+            for source in value.sources:
+                self._offloader.note_reader(source)
+            self._offloader.shrink_to(self._segments[self._segment].forward_window)
+
+    def _rebuilt(self, tensor: Tensor, storage: UntypedStorage) -> Packed | None:
+        value = self.resolve(tensor.grad_fn, tensor.output_nr)
+        # A higher version shows a write under `no_grad`, of which the graph knows nothing.
+        if value is None or private.version(tensor) > value.version:
+            return None
+        packed, view = Packed(value, self._segment, tensor.stride()), _view_of(tensor)
+        self._rebuilt_inputs.append((packed, _Original(weakref.ref(storage), view, tensor.dtype)))
+        self._note_readers(value)
+        return packed
+
+    def _store(self, tensor: Tensor, segment: Segment, counter: int) -> _Kept:
+        # Tensors on one storage can count their changes apart, as an LSTM's gates do, so a version needs its counter.
+        storage, version = tensor.untyped_storage(), (counter, private.version(tensor))
+        stored = self._stored_as(storage)
         if stored is None and self._offloader and segment.offloads and storage.nbytes() >= SMALLEST_PAGE:
             stored = self._stored[id(storage)] = self._offloader.add(storage, version)
-        if self._offloader and isinstance(stored, Offloaded):
-            value: _Kept = _Away(tensor, stored, self._offloader)
-        else:
-            value = _Kept(tensor)
-            self._stored.setdefault(id(storage), value)
-        return Packed(self._remember(node, tensor.output_nr, value), self._segment)
+        if self._offloader and isinstance(stored, Offloaded) and stored.version == version:
+            self._note_readers(away := _Away(tensor, stored, self._offloader))
+            return away
+        kept = _Kept(tensor)
+        if stored is None:
+            self._stored[id(storage)] = kept
+        return kept
 
     def unpack(self, packed: Packed) -> Tensor:
-        value, segment, strides = packed
+        value, segment, strides = packed.value, packed.segment, packed.strides
         if segment < self._backward_segment and self._offloader and not self._is_forward:
             self._backward_segment = segment
             with private.as_kernel():

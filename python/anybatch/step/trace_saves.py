@@ -11,9 +11,9 @@ from torch import Tensor
 
 from .._engine import out_of_memory
 from . import private
-from .rebuild import RULES, Node
+from .rebuild import Node, needs_exact_inputs, rule_of
 from .saved_tensors import Packed, SavedTensors, Segment, is_ordinary
-from .tracer import Record, Tracer
+from .tracer import HIDDEN_WRITE, Record, Tracer
 
 # Further back than any chain that is rebuilt.
 _MOST_HOPS = 64
@@ -35,6 +35,8 @@ class SaveTracer:
         self.saved: list[Record] = []
         self.nodes: list[Record] = []
         self.rebuild_obstacle: str | None = None
+        # The present operation's node, and its first save.
+        self._operation = -1, 0
         self._key = object()
 
     def active(self) -> AbstractContextManager[object]:
@@ -45,7 +47,7 @@ class SaveTracer:
             return None
         if (self._key, output) not in node.metadata:
             record: Record = {"inputs": None, "bytes": 0, "cost": 0, "operations": 0}
-            if hops and (rule := RULES.get(node.name())) and self._hooks.function_of(rule, node, output):
+            if hops and (rule := rule_of(node)) and self._hooks.function_of(rule, node, output):
                 edges = node.next_functions[: rule.inputs]
                 if None not in (inputs := [self._index_of(edge, at, hops - 1) for edge, at in edges]):
                     made, *read = (private.output_of(*each) for each in ((node, output), *edges))
@@ -65,7 +67,7 @@ class SaveTracer:
             return {"storage": self._tracer.index_of(tensor), "node": self._index_of(tensor.grad_fn, tensor.output_nr)}
 
     def _verify(self, tensor: Tensor) -> None:
-        """The graph does not show a change that was made under `no_grad`, or through `.data`."""
+        """Neither the graph nor the tracer sees an assignment to `.data`, or a write by an extension."""
         if (value := self._hooks.resolve(tensor.grad_fn, tensor.output_nr)) is None or not tensor.numel():
             return
         try:
@@ -77,16 +79,18 @@ class SaveTracer:
             if out_of_memory(failure) is not None:
                 raise
             differs = True
-        if differs and tensor.grad_fn is not None:
-            name = tensor.grad_fn.name().partition("Backward")[0]
-            self.rebuild_obstacle = (
-                f"the model changes a tensor in place where autograd cannot see it, at or before {name}"
-            )
+        if differs:
+            self.rebuild_obstacle = HIDDEN_WRITE
 
     def _pack(self, tensor: Tensor) -> _Save:
         with self._tracer.paused():
             if self._verifies and self.rebuild_obstacle is None and is_ordinary(tensor) and tensor.is_floating_point():
                 self._verify(tensor)
+            if private.latest_node_number() != self._operation[0]:
+                self._operation = private.latest_node_number(), len(self.saved)
+            if needs_exact_inputs(tensor):
+                for record in self.saved[self._operation[1] :]:
+                    record["node"] = None
             save = _Save(len(self.saved), self._hooks.pack(tensor))
             self.saved.append(self.describe(tensor))
             key = id(tensor.untyped_storage()) if is_ordinary(tensor) else 0

@@ -17,6 +17,7 @@ from .devices import Device
 from .paging import strided_in
 
 Record = dict[str, Any]
+HIDDEN_WRITE = "the model changes a tensor in place where autograd cannot see it, as through .data or under no_grad"
 # These read their first argument more than once: so many times more.
 _EXTRA_PASSES = {"native_batch_norm": 1, "cudnn_batch_norm": 1, "convolution_backward": 1}
 _EXTRA_PASSES |= {"native_batch_norm_backward": 2, "cudnn_batch_norm_backward": 2}
@@ -44,6 +45,9 @@ class Tracer:
         self._saves: dict[int, int] = {}
         self._dropped: set[int] = set()
         self._chunk: Chunk | None = None
+        # The storages that tensors of autograd's graph lie on.
+        self._in_graph: set[int] = set()
+        self.saw_hidden_write = False
         weights = [each for each in (*model.parameters(), *model.buffers()) if each.layout is torch.strided]
         self._from_weights = {id(each.untyped_storage()) for each in weights}
         # A leading 1 marks a table that is added to every image, whose shape one image's activations share.
@@ -119,6 +123,17 @@ class Tracer:
         index = self.index_of(tensor)
         return id(tensor.untyped_storage()) in self._from_weights if index is None else self.storages[index]["fixed"]
 
+    def _follow_graph(self, given: list[Tensor], returned: list[Tensor], input_keys: list[int]) -> None:
+        is_recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given)
+        for tensor in returned:
+            if (index := self.index_of(tensor)) is None:
+                continue
+            is_written = id(tensor.untyped_storage()) in input_keys
+            if is_written and index in self._in_graph and not (is_recorded and tensor.requires_grad):
+                self.saw_hidden_write = True
+            if is_recorded and tensor.is_floating_point():
+                self._in_graph.add(index)
+
     def run(
         self, call: private.Interceptor, operation: private.Operation, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
@@ -148,6 +163,8 @@ class Tracer:
                 self.storages[index]["bytes"] = max(self.storages[index]["bytes"], tensor.untyped_storage().nbytes())
             elif id(tensor.untyped_storage()) not in input_keys:
                 record["outputs"].append(self._register(tensor, input_keys))
+        if not self.is_backward:
+            self._follow_graph(given, returned, input_keys)
         if "empty" in name or not (touched := given + returned):
             return result
 

@@ -117,7 +117,7 @@ impl<'a> Estimator<'a> {
             return None;
         }
         let search_with = |may_file: bool| {
-            let offload = may_file || self.request.backing.host.is_some_and(|host| host > 0);
+            let offload = train.allows_hooks && (may_file || self.request.backing.host.is_some_and(|host| host > 0));
             let allowed = Allowed { rebuild: train.rebuild_obstacle.is_none(), recompute: true, offload };
             search(&self.outline, allowed, |mix| {
                 let replay = self.replay(&sizes, micro_batch, mix, false);

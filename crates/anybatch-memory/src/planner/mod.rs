@@ -103,7 +103,9 @@ impl Estimator<'_> {
         let is_forced = |forced| forced == self.strategy_of(way) && way.paged == (forced == Strategy::Page);
         let is_inexact = cannot_rerun && way.mix.recomputed.contains(&true)
             || train.rebuild_obstacle.is_some() && way.mix.rebuilt.contains(&true);
-        !is_inexact && self.request.strategy.is_none_or(is_forced)
+        !is_inexact
+            && (train.allows_hooks || !way.mix.offloaded.contains(&true))
+            && self.request.strategy.is_none_or(is_forced)
     }
 
     /// The ways that treat the whole model alike, for every size of micro-batch. They need no search.

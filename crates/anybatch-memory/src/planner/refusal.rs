@@ -33,6 +33,7 @@ impl Estimator<'_> {
             (_, Coupling::BatchNorm, _) if splits => "BatchNorm would see only a micro-batch",
             (_, Coupling::Unknown(why), _) if splits => why,
             (Strategy::Rebuild, _, Some(why)) => why,
+            (Strategy::Offload, _, Some(why)) if !train.allows_hooks => why,
             (Strategy::Recompute, ..) if self.outline.blocks.is_empty() => {
                 "no module of the model can be run twice to any gain"
             }

@@ -1,6 +1,7 @@
 //! Replays a trace under a mix of strategies, for its memory and its time.
 //!
-//! It follows `anybatch.step.saved_tensors` rule for rule, and `tests/test_planning.py` holds the two together.
+//! It follows the rules of `anybatch.step.saved_tensors`, and `tests/test_planning.py` holds the two together. Tensors
+//! that are older than the step cost nothing here, although a large one that is no parameter is copied when offloading.
 
 use std::ops::Range;
 
