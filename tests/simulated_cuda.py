@@ -2,14 +2,15 @@
 
 It has an allocator with a cap, streams and events on a modelled clock, and kernels that are slow at their first call.
 A copy on a side stream happens as late as CUDA allows: its target is garbage until someone waits for it, and it copies
-garbage if its source was freed by then. The times are a model, and no GPU's.
+garbage if its source was freed by then. On CPU tensors, all that is not pinned counts as the device's. The times are a
+model, and no GPU's.
 """
 
 import contextlib
 import threading
 import weakref
 from collections import Counter, deque
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
@@ -80,10 +81,19 @@ class Stream:
 
     def wait_event(self, event):
         self.time, self.kernels_seen = max(self.time, event.time), max(self.kernels_seen, event.kernels)
-        event.stream.finish(event.copies)
+        if self is self._gpu.compute:
+            event.stream.finish(event.copies)
+        elif event.stream not in (self, self._gpu.compute):
+            self.enqueue(lambda: event.stream.finish(event.copies))
 
     def synchronize(self):
         self.record_event().synchronize()
+
+    def is_idle(self):
+        return not self._queue
+
+    def abandon(self):
+        self._queue.clear()
 
     def enqueue(self, copy):
         with self._gpu.lock:
@@ -110,15 +120,17 @@ class SimulatedCuda:
 
     def __init__(self, card, device="cpu", *, others=0, first_call_seconds=0.0, library_bytes=0):
         """`others` are other processes' bytes. cuDNN takes `library_bytes` at the first convolution."""
-        self.card, self.device, self.others = card, torch.device(device), others
+        self.card, self.where, self.others = card, torch.device(device), others
         self._first_call_seconds, self._library_bytes = first_call_seconds, library_bytes
         self.context, self.fraction, self.host, self.compute = CONTEXT, 1.0, 0.0, Stream(self)
         self.counts, self.lock, self._local = Counter(), threading.RLock(), threading.local()
-        # By the `id` of a storage on the device: its bytes, and the last kernel that used it.
+        # By the `id` of a storage on the device: its bytes, and the last kernel that may have used its block.
         self._sizes, self._last_use = {}, {}
         self.allocated = self.peak = self._requested = 0
         self.pinned, self.can_pin, self._called = {}, True, set()
         self._staged = weakref.WeakSet()
+        # The side streams that have carried copies, by direction.
+        self.carriers = {"outward": set(), "inward": set()}
 
     def answer(self, operation, args, kwargs):
         """Runs an operation. A subclass can make up what meta tensors do not have."""
@@ -129,7 +141,7 @@ class SimulatedCuda:
         self.host = max(self.host, time)
 
     def _is_on_host(self, tensor):
-        if tensor.device != self.device or tensor.untyped_storage() in self._staged:
+        if tensor.device != self.where or tensor.untyped_storage() in self._staged:
             return True
         return tensor.untyped_storage().data_ptr() in self.pinned
 
@@ -140,6 +152,8 @@ class SimulatedCuda:
             if growth > 0 and self.allocated + growth > room:
                 self.counts["failures"] += 1
                 raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {growth} bytes")
+            if growth > 0:
+                self._last_use[key] = self.counts["kernels"]
             self._sizes[key], self.allocated = size, self.allocated + growth
             self._requested, self.peak = self._requested + max(growth, 0), max(self.peak, self.allocated)
 
@@ -159,10 +173,11 @@ class SimulatedCuda:
         self.counts[direction] += source.nbytes
         stream.time = max(stream.time, self.host) + source.nbytes / self.card.bus
         if stream is self.compute:
-            return target if self.device.type == "meta" else target.copy_(source)
+            return target if self.where.type == "meta" else target.copy_(source)
+        self.carriers[direction].add(stream)
         last_use = self._last_use.get(id(on_device.untyped_storage()), 0)
-        assert stream.kernels_seen >= last_use, "a copy may overtake the kernel that makes its source"
-        if self.device.type == "meta":
+        assert stream.kernels_seen >= last_use, "a copy may overtake a kernel that uses its block"
+        if self.where.type == "meta":
             return target
         views = [(weakref.ref(each.untyped_storage()), each.storage_offset(), each.nbytes) for each in (target, source)]
         target.fill_(0xFF)
@@ -185,11 +200,14 @@ class SimulatedCuda:
         name = operation.overloadpacket.__name__
         self.host += LAUNCH_SECONDS
         self.counts["operations"] += 1
-        if name == "is_pinned":
-            return False
-        if name == "_pin_memory":
-            self._staged.add((staged := args[0].clone()).untyped_storage())
+        if kwargs.get("pin_memory"):
+            if not self.can_pin:
+                raise RuntimeError("CUDA error: out of memory")
+            self._staged.add((staged := operation(*args, **kwargs | {"pin_memory": False})).untyped_storage())
             return staged
+        # A pinned buffer is filled by the host. Its source is pageable, which a CPU tensor cannot show.
+        if name == "copy_" and args[0].untyped_storage() in self._staged and not any(args[2:]):
+            return operation(*args, **kwargs)
         if name == "copy_" and self._is_on_host(args[0]) != self._is_on_host(args[1]):
             return self._copy(self.current_stream(), *args[:2])
         result = self.answer(operation, args, kwargs)
@@ -209,6 +227,8 @@ class SimulatedCuda:
         return result
 
     def _run_kernel(self, name, args, given, made):
+        if vars(self._local).pop("has_error", False):
+            raise RuntimeError("CUDA error: out of memory")
         self.counts["kernels"] += 1
         self._last_use.update((id(each.untyped_storage()), self.counts["kernels"]) for each in made)
         if (call := (name, *(each.shape for each in given))) not in self._called:
@@ -221,7 +241,7 @@ class SimulatedCuda:
 
     @contextlib.contextmanager
     def installed(self, *, nvml=True):
-        """Within this, `Step` takes a model on `self.device` for one on this GPU."""
+        """Within this, `Step` takes a model on `self.where` for one on this GPU."""
         resize = torch.UntypedStorage.resize_
 
         def resize_on_device(storage, size):
@@ -232,7 +252,10 @@ class SimulatedCuda:
         def own_bytes(_):
             return self.context + self.allocated if nvml else None
 
+        # Pinned memory may be collected later, and must still go back to this device.
+        unpin = FunctionType(devices.pinned_store._unpin.__code__, vars(devices.pinned_store) | {"cuda": self})
         with (
+            mock.patch.object(devices.pinned_store, "_unpin", unpin),
             mock.patch.object(devices.cuda, "cuda", self),
             mock.patch.object(devices.cuda, "process_gpu_bytes", own_bytes),
             mock.patch.object(devices.pinned_store, "cuda", self),
@@ -277,6 +300,9 @@ class SimulatedCuda:
         if not any(isinstance(mode, _Kernels) for mode in _get_current_dispatch_mode_stack()):
             torch._C._push_on_torch_dispatch_stack(_Kernels(self))
 
+    def device(self, _):
+        return contextlib.nullcontext()
+
     def current_stream(self, _=None):
         return getattr(self._local, "stream", self.compute)
 
@@ -301,11 +327,19 @@ class SimulatedCuda:
         self.compute.synchronize()
 
     def cudart(self):
-        return SimpleNamespace(cudaHostRegister=self._register, cudaHostUnregister=lambda at: self.pinned.pop(at, 0))
+        return SimpleNamespace(cudaHostRegister=self._register, cudaHostUnregister=self._unregister)
 
     def _register(self, address, size, _):
         if not self.can_pin:
+            # As in CUDA, the thread's next kernel launch reports it again.
+            self._local.has_error = True
             return 2
         self.pinned[address] = size
-        self.counts["pinnings"] += 1
+        self.counts.update(pinnings=1, pinned=size)
+        return 0
+
+    def _unregister(self, address):
+        # A finalizer calls this, and would swallow an exception.
+        self.counts["unpinned early"] += not all(each.is_idle() for each in set.union(*self.carriers.values()))
+        del self.pinned[address]
         return 0

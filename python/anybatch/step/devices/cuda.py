@@ -13,7 +13,7 @@ from ..._engine import RefusedError, process_gpu_bytes
 from .cpu import Device
 from .cuda_support import check_kernels
 from .host_store import HostStore
-from .pinned_store import PinnedStore
+from .pinned_store import PinnedStore, pinned_like
 
 # Where NVML has no figure for this process, the driver's is for all processes, and ours is taken to be at most this.
 _LARGEST_CONTEXT = 1 << 30
@@ -81,15 +81,13 @@ class Cuda(Device):
         cuda.empty_cache()
 
     def upload(self, tensor: Tensor) -> Tensor:
-        # PyTorch's pinned allocator reuses a buffer only once its copy is done.
+        # `pin_memory` would pin a strided tensor's gaps too, and would not copy a tensor that is pinned already.
+        uploaded = torch.empty(tensor.shape, dtype=tensor.dtype, device=self.torch)
         if tensor.nbytes <= _UPLOAD_PIECE:
-            return tensor.pin_memory().to(self.torch, non_blocking=True)
-        uploaded, length = (
-            torch.empty(tensor.shape, dtype=tensor.dtype, device=self.torch),
-            _UPLOAD_PIECE // tensor.itemsize,
-        )
+            return uploaded.copy_(pinned_like(tensor).copy_(tensor), non_blocking=True)
+        length = _UPLOAD_PIECE // tensor.itemsize
         for target, piece in zip(uploaded.view(-1).split(length), tensor.flatten().split(length), strict=True):
-            target.copy_(piece.pin_memory(), non_blocking=True)
+            target.copy_(pinned_like(piece).copy_(piece), non_blocking=True)
         return uploaded
 
     def host_store(self, host_bytes: int, folder: str | PathLike[str]) -> HostStore:
@@ -99,8 +97,8 @@ class Cuda(Device):
         return self._store
 
     def bus_seconds_per_byte(self) -> float:
-        host = torch.empty(_BUS_SAMPLE, dtype=torch.uint8, device="cpu").pin_memory()
-        sample = torch.empty_like(host, device=self.torch)
+        sample = torch.empty(_BUS_SAMPLE, dtype=torch.uint8, device=self.torch)
+        host = pinned_like(sample)
 
         def round_trip() -> None:
             sample.copy_(host.copy_(sample, non_blocking=True), non_blocking=True)

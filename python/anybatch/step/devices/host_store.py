@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cached_property
@@ -14,6 +15,7 @@ from ..._engine import PageFile
 
 # Moves a storage's bytes to or from an offset in the file. It runs on a thread of its own.
 Transfer = Callable[[int, UntypedStorage], None]
+_this_thread = threading.local()
 
 
 class Copy(Protocol):
@@ -35,6 +37,10 @@ def _start(thread: ThreadPoolExecutor, transfer: Transfer, offset: int, storage:
     return thread.submit(lambda: transfer(offset, held.pop()))
 
 
+def _note_file_thread() -> None:
+    _this_thread.transfers = True
+
+
 class _FileCopy:
     def __init__(self, store: HostStore, storage: UntypedStorage) -> None:
         self._store, self._size = store, storage.nbytes()
@@ -48,9 +54,11 @@ class _FileCopy:
         self._transfer = _start(self._store.reader, self._store.reading(), self._offset, storage)
 
     def close(self) -> None:
-        if not self._transfer.cancel():
+        # The collector may close a copy on a file thread, in the middle of this very transfer.
+        if not self._transfer.cancel() and not hasattr(_this_thread, "transfers"):
             wait([self._transfer])
-        self._store.file.give_back(self._offset, self._size)
+        file, offset, size = self._store.file, self._offset, self._size
+        self._transfer.add_done_callback(lambda _: file.give_back(offset, size))
 
 
 class HostStore:
@@ -58,7 +66,9 @@ class HostStore:
 
     def __init__(self, folder: str | PathLike[str]) -> None:
         self.folder = folder
-        self.writer, self.reader = (ThreadPoolExecutor(1, f"anybatch-{name}") for name in ("write", "read"))
+        self.writer, self.reader = (
+            ThreadPoolExecutor(1, f"anybatch-{name}", _note_file_thread) for name in ("write", "read")
+        )
 
     @cached_property
     def file(self) -> PageFile:

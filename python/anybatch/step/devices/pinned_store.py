@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import mmap
 import weakref
 from collections.abc import Iterator
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from os import PathLike
 
 import torch
 from torch import Tensor, UntypedStorage, cuda
 
-from ..._engine import Ranges, RunError
+from ..._engine import Ranges, RunError, out_of_memory
 from .host_store import Copy, HostStore, Transfer
 
-_ALIGNMENT = 4096
+# As the device's blocks are aligned.
+_ALIGNMENT = 512
+# More than any arena.
+_ADDRESSES = 1 << 62
 # Bytes pass between the GPU and the file through a buffer of this size, one for each direction.
 _STAGING = 16 << 20
 
@@ -22,9 +27,35 @@ def bytes_of(storage: UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
-def _unpin(memory: Tensor, streams: list[cuda.Stream]) -> None:
+def _cannot_pin(size: int, cause: str) -> RunError:
+    # This must not read as the GPU's running out, which would shrink the plan and pin still more.
+    return RunError(f"cannot pin {max(size >> 20, 1)} MiB of host memory ({cause}); free some, or lower --host-memory")
+
+
+def pinned_like(tensor: Tensor) -> Tensor:
+    """Contiguous and empty. PyTorch's pinned allocator reuses it only once its copies are done."""
+    try:
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+    except RuntimeError as error:
+        if out_of_memory(error) is None:
+            raise
+        raise _cannot_pin(tensor.nbytes, "the driver refuses") from error
+
+
+def _register(memory: Tensor, device: torch.device) -> int:
+    """CUDA's status. A failure stays with the thread, whose next kernel would raise it as "out of memory"."""
+
+    def register() -> int:
+        cuda.set_device(device)
+        return int(cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, 0))
+
+    with ThreadPoolExecutor(1, "anybatch-pin") as thread:
+        return thread.submit(register).result()
+
+
+def _unpin(memory: Tensor, device: torch.device, streams: list[cuda.Stream]) -> None:
     # After a CUDA error nothing can be released, and nothing need be.
-    with suppress(RuntimeError):
+    with suppress(RuntimeError), cuda.device(device):
         for stream in streams:
             stream.synchronize()
         cuda.cudart().cudaHostUnregister(memory.data_ptr())
@@ -33,12 +64,15 @@ def _unpin(memory: Tensor, streams: list[cuda.Stream]) -> None:
 class _Pinned:
     """Exactly this much memory. PyTorch's pinned allocator would round it up to a power of two, and keep it."""
 
-    def __init__(self, size: int, streams: list[cuda.Stream]) -> None:
-        self.memory = torch.empty(size, dtype=torch.uint8, device="cpu")
-        # This must not read as the GPU's running out, which would shrink the plan and pin still more.
-        if status := int(cuda.cudart().cudaHostRegister(self.memory.data_ptr(), size, 0)):
-            raise RunError(f"cannot pin {size >> 20} MiB of host memory (CUDA status {status}); lower --host-memory")
-        weakref.finalize(self, _unpin, self.memory, streams).atexit = False
+    def __init__(self, size: int, device: torch.device, streams: list[cuda.Stream]) -> None:
+        try:
+            # A shared mapping has its pages to itself, and is not copied when a data loader forks.
+            self.memory = torch.frombuffer(mmap.mmap(-1, size), dtype=torch.uint8)
+        except OSError as error:
+            raise _cannot_pin(size, f"errno {error.errno}") from error
+        if status := _register(self.memory, device):
+            raise _cannot_pin(size, f"CUDA status {status}")
+        weakref.finalize(self, _unpin, self.memory, device, streams).atexit = False
 
 
 class _ArenaCopy:
@@ -48,24 +82,39 @@ class _ArenaCopy:
     in turn waits for the computation's stream, which orders it after every earlier use of its block and its range.
     """
 
-    def __init__(self, store: PinnedStore, ranges: Ranges, start: int, arena: Tensor, storage: UntypedStorage) -> None:
-        self._store, self._ranges, self._start = store, ranges, start
-        self._host = arena[start : start + storage.nbytes()]
+    def __init__(self, store: PinnedStore, start: int, storage: UntypedStorage) -> None:
+        self._store, self._start, self._size = store, start, storage.nbytes()
+        self._host = store.slices(start, self._size)
         self._target: UntypedStorage | None = None
-        self._done: cuda.Event | None = store.copy(store.outward, bytes_of(storage), self._host, store.now())
+        # The transfer under way: the stream whose block it uses, and its end.
+        self._pending: tuple[cuda.Stream, cuda.Event] | None = None
+        self._transfer(store.outward, self._cut(storage), self._host)
+
+    def _cut(self, storage: UntypedStorage) -> list[Tensor]:
+        whole = bytes_of(storage)
+        return [whole] if len(self._host) == 1 else list(whole.split([len(each) for each in self._host]))
+
+    def _transfer(self, stream: cuda.Stream, sources: list[Tensor], targets: list[Tensor]) -> None:
+        owner = cuda.current_stream(self._store.device)
+        ready = owner.record_event()
+        for source, target in zip(sources, targets, strict=True):
+            self._pending = owner, self._store.copy(stream, source, target, ready)
 
     def wait(self) -> None:
-        if self._done is not None:
-            cuda.current_stream(self._store.device).wait_event(self._done)
-        self._done = self._target = None
+        if self._pending is not None:
+            owner, done = self._pending
+            # A saved tensor can be dropped on any thread, under another stream than the one that will reuse its block.
+            for stream in {owner, cuda.current_stream(self._store.device)}:
+                stream.wait_event(done)
+        self._pending = self._target = None
 
     def read(self, storage: UntypedStorage) -> None:
-        store, self._target = self._store, storage
-        self._done = store.copy(store.inward, self._host, bytes_of(storage), store.now())
+        self._target = storage
+        self._transfer(self._store.inward, self._host, self._cut(storage))
 
     def close(self) -> None:
         self.wait()
-        self._ranges.give_back(self._start, _aligned(len(self._host)))
+        self._store.ranges.give_back(self._start, _aligned(self._size))
 
 
 def _aligned(size: int) -> int:
@@ -78,16 +127,39 @@ class PinnedStore(HostStore):
         self.device = device
         self.outward, self.inward = cuda.Stream(device), cuda.Stream(device)
         self._wanted = 0
-        self._arena: tuple[_Pinned, Ranges] | None = None
+        # The arena's parts, which `ranges` addresses as if they lay end to end.
+        self._arena: list[_Pinned] = []
+        self.ranges = Ranges(_ADDRESSES)
         self._staging: dict[cuda.Stream, _Pinned] = {}
 
     def reserve(self, size: int) -> None:
-        """The arena is pinned at its first use, and again only if a later plan needs more."""
-        if size > self._wanted:
-            self._wanted, self._arena = size, None
+        """The arena grows to the most that a probe or a plan asks for, once that is used. No byte is pinned twice."""
+        self._wanted = max(self._wanted, size)
 
     def _pin(self, size: int) -> _Pinned:
-        return _Pinned(size, [self.outward, self.inward])
+        return _Pinned(size, self.device, [self.outward, self.inward])
+
+    def _take(self, size: int) -> int | None:
+        """Where in the arena so many bytes go, if they fit."""
+        if (start := self.ranges.take(_aligned(size))) is None:
+            return None
+        with ExitStack() as undo:
+            undo.callback(self.ranges.give_back, start, _aligned(size))
+            if start + size > self._wanted:
+                return None
+            if start + size > (pinned := sum(part.memory.nbytes for part in self._arena)):
+                self._arena.append(self._pin(self._wanted - pinned))
+            undo.pop_all()
+        return start
+
+    def slices(self, start: int, size: int) -> list[Tensor]:
+        """A range of the arena. CUDA cannot copy across two parts at once."""
+        slices = []
+        for part in self._arena:
+            if -size < start < len(part.memory):
+                slices.append(part.memory[max(start, 0) : start + size])
+            start -= len(part.memory)
+        return slices
 
     def now(self) -> cuda.Event:
         """Passes once all that has been computed so far is done."""
@@ -96,20 +168,15 @@ class PinnedStore(HostStore):
 
     def copy(self, stream: cuda.Stream, source: Tensor, target: Tensor, after: cuda.Event) -> cuda.Event:
         stream.wait_event(after)
-        with cuda.stream(stream):
+        # Leaving the stream alone would set the thread's own device again, and make a context there.
+        with cuda.device(self.device), cuda.stream(stream):
             target.copy_(source, non_blocking=True)
         event: cuda.Event = stream.record_event()
         return event
 
     def write(self, storage: UntypedStorage, to_file: bool = False) -> Copy:
-        if self._wanted and not to_file:
-            if self._arena is None:
-                # Each copy starts on a boundary, which a plan's bytes leave out.
-                size = _aligned(self._wanted + self._wanted // 32)
-                self._arena = self._pin(size), Ranges(size)
-            pinned, ranges = self._arena
-            if (start := ranges.take(_aligned(storage.nbytes()))) is not None:
-                return _ArenaCopy(self, ranges, start, pinned.memory, storage)
+        if not to_file and (start := self._take(storage.nbytes())) is not None:
+            return _ArenaCopy(self, start, storage)
         return super().write(storage)
 
     def _pieces(self, stream: cuda.Stream, storage: UntypedStorage) -> Iterator[tuple[int, Tensor, Tensor]]:
