@@ -53,6 +53,8 @@ pub(crate) enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Test and time every strategy against plain PyTorch on this machine; nothing is downloaded
+    Doctor(crate::doctor::DoctorArgs),
     /// Say how a training step would run, and what it would take, without training
     Plan(Box<PlanArgs>),
     /// Train a model, and print its run folder

@@ -6,10 +6,12 @@ mod check;
 mod compat;
 mod console;
 mod devices;
+mod doctor;
 mod export;
 mod machine;
 mod nvml;
 mod predict;
+mod selftest;
 mod usage;
 mod workers;
 
@@ -106,6 +108,7 @@ fn execute(command: Command, worker: Option<&Worker>, caller: Caller<'_>) -> Res
         Command::Compat(compat) => return run_translated(compat, &console, caller),
         Command::Devices { json: true } => return Ok(serde_json::to_string(&inspect()).expect("it has string keys")),
         Command::Devices { json: false } => return Ok(inspect().table()),
+        Command::Doctor(doctor) => return doctor.run(&inspect(), runtime, &console),
         Command::Eval(eval) if eval.run.is_none() => {
             return score_results(eval).map(|scores| shown(&scores, eval.json));
         }
@@ -149,7 +152,12 @@ fn run_here(command: Command, placement: Placement, runtime: &dyn Runtime, conso
             return anybatch_run::predict(&predict.job(placement), runtime, console)
                 .map(|out| out.display().to_string());
         }
-        Command::Check(_) | Command::Convert(_) | Command::Compat(_) | Command::Export(_) | Command::Devices { .. } => {
+        Command::Check(_)
+        | Command::Convert(_)
+        | Command::Compat(_)
+        | Command::Export(_)
+        | Command::Devices { .. }
+        | Command::Doctor(_) => {
             unreachable!("it needs no placement")
         }
     };

@@ -12,6 +12,7 @@ mod masks;
 mod pager;
 mod pairing;
 mod plan;
+mod tensor_pool;
 
 #[pyo3::pymodule]
 mod _engine {
@@ -42,6 +43,8 @@ mod _engine {
     use crate::pairing::{pair_classes, some_of};
     #[pymodule_export]
     use crate::plan::PyPlan;
+    #[pymodule_export]
+    use crate::tensor_pool::TensorPool;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
