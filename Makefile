@@ -15,9 +15,10 @@ test: .venv/installed .venv/installed-dev
 	cargo test --workspace --exclude anybatch-py --exclude anybatch-fuzz --locked
 	OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses 2 --dist loadfile
 
-test-gpu: .venv/installed .venv/installed-dev
-	ANYBATCH_TEST_GPU=1 .venv/bin/pytest tests/test_gpu.py
-	.venv/bin/python benchmarks/step_time.py gpu
+# With TEST_PYTHON, an interpreter that already has anybatch, nothing is built or installed.
+test-gpu: $(if $(TEST_PYTHON),,.venv/installed .venv/installed-dev)
+	ANYBATCH_TEST_GPU=1 $(or $(TEST_PYTHON),.venv/bin/python) -m pytest tests/test_gpu.py
+	$(or $(TEST_PYTHON),.venv/bin/python) benchmarks/step_time.py gpu
 
 lint: .venv/installed-dev
 	cargo fmt --all --check

@@ -4,22 +4,30 @@
 
 Each contender is a process of its own with one compute thread. They take turns, a forward and backward pass each, and
 the medians after the first round are compared. CPU time includes the pager's threads and the kernel's copying.
+In the `gpu` case each contender ends before the next starts, so that 8 GB are enough.
 """
 
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import multiprocessing
 import os
-import re
 import statistics
+import sys
 import time
 from collections.abc import Mapping
+from contextlib import nullcontext
+from itertools import product
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import tomllib
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 RECIPES = Path(__file__).parents[1] / "crates" / "anybatch-run" / "src" / "recipe"
 OBJECTS = 24
@@ -42,6 +50,9 @@ class Case(NamedTuple):
     # Plain PyTorch comes first.
     contenders: list[Contender]
     device: str = "cpu"
+    # Whether to compute as training on a GPU does: in fp16, and channels-last.
+    is_half: bool = False
+    is_interleaved: bool = True
 
 
 def paged(name: str, batch: int, memory: float) -> list[Contender]:
@@ -53,23 +64,25 @@ CASES = {
     "whole": Case("yolov8n", (640, 384), 15, [Contender("plain", 8), Contender("whole", 8, {"strategy": "whole"})]),
     "split": Case("faster-rcnn", (512, 384), 6, [Contender("plain", 4), Contender("split", 4, {"micro_batch": 1})]),
     "quarter": Case("yolov8n", FULL_HD, 3, [Contender("plain", 8), *paged("a quarter of the peak", 8, 0.25)]),
-    "gpu": Case("yolov8n", FULL_HD, 9, [Contender("plain", 16), Contender("half", 16, {"memory": 0.5})], "cuda"),
+    "gpu": Case(
+        "yolov8n",
+        FULL_HD,
+        9,
+        [
+            Contender("plain", 8),
+            *(Contender(name, 8, {"strategy": name}) for name in ("whole", "rebuild", "recompute", "offload")),
+            Contender("half of the peak", 8, {"memory": 0.5}),
+        ],
+        "cuda",
+        is_half=True,
+        is_interleaved=False,
+    ),
     # Apart, since each takes 38 GiB of disk.
     **{
         name: Case("yolov8n", FULL_HD, 2, [Contender("plain", 8), contender])
         for name, contender in zip(["batch32", "batch32-bypassed"], paged("1.5 GiB", 32, 1536 * MIB), strict=True)
     },
 }
-
-
-def peak_bytes(device: str) -> int:
-    import torch
-
-    if device == "cuda":
-        free, total = torch.cuda.mem_get_info()
-        # The context is what the driver counts beyond PyTorch's own; with a rival's memory in that, 1 GiB at most.
-        return torch.cuda.max_memory_reserved() + min(total - free - torch.cuda.memory_reserved(), 1024 * MIB)
-    return int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
 
 
 def workload(model: str, size: tuple[int, int], batch: int, device: str) -> tuple[Any, Any, Any, tuple[Any, Any]]:
@@ -100,43 +113,60 @@ def work(case: Case, contender: Contender, turns: Connection) -> None:
     os.environ.update(OMP_NUM_THREADS="1", ANYBATCH_PAGE_CACHE="off" if contender.bypasses_cache else "on")
     import anybatch
     import torch
+    from anybatch.selftest.peak import meter_of
 
     detector, loss_fn, plain, batch = workload(case.model, case.size, contender.batch, case.device)
+    if case.is_half:
+        detector.network.to(memory_format=torch.channels_last)
+        batch = batch[0].contiguous(memory_format=torch.channels_last), batch[1]
     step = plain if contender.options is None else anybatch.Step(detector.network, loss_fn, **contender.options)
-    while turns.recv():
+    meter, peak = meter_of(batch[0].device), 0
+    while number := turns.recv():
         detector.network.zero_grad()
-        cpu, wall = time.process_time(), time.perf_counter()
-        step(*batch)
-        getattr(torch, case.device).synchronize()
-        seconds = [(time.process_time() - cpu) / contender.batch, (time.perf_counter() - wall) / contender.batch]
-        turns.send((*seconds, peak_bytes(case.device), str(getattr(step, "plan", ""))))
+        # Watching a GPU slows its step, so there only the first round is watched, which is not timed.
+        with meter.watching() if number == 1 or case.device == "cpu" else nullcontext():
+            cpu, wall = time.process_time(), time.perf_counter()
+            with torch.autocast(case.device, torch.float16, enabled=case.is_half):
+                step(*batch)
+            getattr(torch, case.device).synchronize()
+            seconds = [(time.process_time() - cpu) / contender.batch, (time.perf_counter() - wall) / contender.batch]
+        peak = max(peak, meter.peak, meter.used())
+        turns.send((*seconds, peak, str(getattr(step, "plan", ""))))
 
 
-def has_gpu() -> bool:
+def obstacle(case: Case) -> str | None:
     import torch
 
-    return torch.cuda.is_available()
+    if case.device == "cuda" and not torch.cuda.is_available():
+        return "PyTorch finds no GPU"
+    return (
+        "Ultralytics is not installed" if "yolo" in case.model and not importlib.util.find_spec("ultralytics") else None
+    )
 
 
 def run(case: Case) -> None:
     context = multiprocessing.get_context("spawn")
-    pipes: list[Connection] = []
+    workers: list[tuple[BaseProcess, Connection]] = []
     results: list[list[Any]] = [[] for _ in case.contenders]
-    for number in range(case.rounds + 1):
-        for index, contender in enumerate(case.contenders):
-            if number == 0:
-                if contender.options and (share := contender.options.get("memory", 1)) < 1:
-                    contender = contender._replace(options={"memory": int(share * results[0][0][2])})
-                ours, theirs = context.Pipe()
-                context.Process(target=work, args=(case, contender, theirs), daemon=True).start()
-                theirs.close()
-                pipes.append(ours)
-            pipes[index].send(True)
-            results[index].append(pipes[index].recv())
+    order = list(product(range(1, case.rounds + 2), range(len(case.contenders))))
+    for number, index in order if case.is_interleaved else sorted(order, key=lambda turn: turn[1]):
+        if number == 1:
+            contender = case.contenders[index]
+            if contender.options and (share := contender.options.get("memory", 1)) < 1:
+                contender = contender._replace(options={"memory": int(share * results[0][0][2])})
+            ours, theirs = context.Pipe()
+            workers.append((context.Process(target=work, args=(case, contender, theirs), daemon=True), ours))
+            workers[index][0].start()
+            theirs.close()
+        process, pipe = workers[index]
+        pipe.send(number)
+        results[index].append(pipe.recv())
+        if number > case.rounds:
+            pipe.send(0)
+            process.join()
     medians = [[statistics.median(row[column] for row in rows[1:]) for column in (0, 1)] for rows in results]
     print(f"{case.model} at {case.size[0]}x{case.size[1]}")
-    for contender, pipe, rows, (cpu, wall) in zip(case.contenders, pipes, results, medians, strict=True):
-        pipe.send(False)
+    for contender, rows, (cpu, wall) in zip(case.contenders, results, medians, strict=True):
         times = f"CPU {cpu:.3f} s ({cpu / medians[0][0]:.2f}x), wall {wall:.3f} s ({wall / medians[0][1]:.2f}x)"
         print(
             f"  {contender.name}, batch {contender.batch}: {times}, {rows[-1][2] // MIB} MiB. {rows[-1][3]}", flush=True
@@ -187,16 +217,16 @@ def main() -> None:
     parser.add_argument("cases", nargs="+", choices=[*CASES, "operation", "deformable"])
     parser.add_argument("--rounds", type=int, help="timed turns of each contender")
     parser.add_argument("--size", type=int, nargs=2, metavar=("WIDTH", "HEIGHT"), help="instead of the case's own")
+    parser.add_argument("--device", choices=["cpu", "cuda"], help="instead of the case's own")
     options = parser.parse_args()
     for name in options.cases:
         if name == "operation":
             operation()
         elif name == "deformable":
             deformable()
-        elif CASES[name].device == "cuda" and not has_gpu():
-            print(f"{name}: skipped, since PyTorch finds no GPU")
+        elif why := obstacle(case := CASES[name]._replace(device=options.device or CASES[name].device)):
+            print(f"{name}: skipped, since {why}")
         else:
-            case = CASES[name]
             run(case._replace(size=tuple(options.size or case.size), rounds=options.rounds or case.rounds))
 
 

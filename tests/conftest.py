@@ -10,7 +10,7 @@ CACHE = ROOT / "target" / f"test-cache-{os.getpid()}"
 os.environ.update(XDG_CACHE_HOME=str(CACHE), YOLO_CONFIG_DIR=str(CACHE), YOLO_OFFLINE="true")
 # With a folder for a mirror, no test reaches a publisher, whatever weights it asks for.
 os.environ["ANYBATCH_MIRROR"] = str(CACHE / "empty-mirror")
-if "ANYBATCH_TEST_GPU" not in os.environ:
+if os.environ.get("ANYBATCH_TEST_GPU", "cpu") == "cpu":
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 # A shell starts a background job with Ctrl-C ignored, and some tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -33,7 +33,7 @@ pub(crate) struct Cli {
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
-    /// Train on generated scenes, in less memory than the plain step needs; nothing is downloaded
+    /// Run a step in a budget that the plain step fails in, then train on generated scenes; nothing is downloaded
     #[command(after_help = "Example:\n  anybatch demo --out runs/first --devices cpu")]
     Demo {
         /// The run folder [default: runs/demo]

@@ -5,6 +5,7 @@ mod audience;
 mod check;
 mod compat;
 mod console;
+mod demo;
 mod devices;
 mod doctor;
 mod export;
@@ -126,6 +127,15 @@ fn execute(command: Command, worker: Option<&Worker>, caller: Caller<'_>) -> Res
     if matches!(command, Command::Predict(_)) && devices.len().max(placement.worker.ranks) > 1 {
         let remedy = "name one, or give each a command with inputs of its own";
         return Err(Error::Refused(format!("predict runs on one device; {remedy}")));
+    } else if let (Command::Demo { out, .. }, None) = (&command, worker) {
+        let mut job = scenes::demo(out.clone(), placement)?;
+        demo::compare(&mut job, runtime, &console)?;
+        let run = match devices.len() {
+            1 => anybatch_run::train(&job, runtime, &console)?,
+            count => workers::supervise(arguments, count, runtime, audience)?.into(),
+        };
+        demo::point_to_report(&run, &console);
+        return Ok(run.display().to_string());
     } else if worker.is_none() && devices.len() > 1 {
         return workers::supervise(arguments, devices.len(), runtime, audience);
     } else if matches!(command, Command::Train(_)) {

@@ -11,7 +11,7 @@ use crate::probe::{Probed, WorstCase};
 use crate::recipe::Recipe;
 use crate::shares::{Division, Offer};
 use crate::worker::exchange;
-use crate::{Backend, Budget, DeviceInfo, Error, Event, Loaded, Observer, Placement, Result, Runtime};
+use crate::{Backend, DeviceInfo, Error, Event, Loaded, Observer, Placement, Result, Runtime};
 
 /// What the workers must have in common, beside the recipe.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -86,10 +86,6 @@ impl<'a> DeviceSetup<'a> {
             cache_folder().join("measurements"),
         );
         let mut measured = measure_once(&mut probed, &request, &cache, &subject(recipe, worst_case, device))?;
-        if placement.memory == Budget::Squeezed {
-            let whole = anybatch_memory::plan(&request, &measured)?.whole_peak_bytes;
-            request.budget = budget.min(whole.midpoint(request.smallest_budget(&measured)));
-        }
         let division = Division { batch: recipe.batch, group: recipe.group, ranks: placement.worker.ranks };
         let request_for = |share: Share| {
             let own = share.of(recipe.batch, recipe.batch);

@@ -23,8 +23,6 @@ pub enum Budget {
     #[default]
     Free,
     Bytes(u64),
-    /// Halfway between the least that would do and what the plain step needs: a demonstration on any machine.
-    Squeezed,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -80,7 +78,7 @@ impl Placement {
                 (free, Some(format!("--memory is {}, but only {} is free; keeping to that", Bytes(asked), Bytes(free))))
             }
             Budget::Bytes(asked) => (asked, None),
-            Budget::Free | Budget::Squeezed => (free, None),
+            Budget::Free => (free, None),
         })
     }
 

@@ -8,8 +8,8 @@ use image::{Rgb, RgbImage};
 use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 
-use crate::recipe::{AugmentPreset, Choices, Span};
-use crate::{Budget, Error, Interval, Job, Placement, Result, destination};
+use crate::recipe::{AugmentPreset, Choices, Facts, Holds, Recipe, Span};
+use crate::{Error, Interval, Job, Placement, Result, destination, folder};
 
 const SIDE: u32 = 128;
 const SPLITS: [(&str, usize); 2] = [("train", 640), ("val", 96)];
@@ -81,7 +81,7 @@ fn cached() -> io::Result<PathBuf> {
     Ok(folder)
 }
 
-/// A run that learns the scenes in a few minutes on two cores, in less memory than its plain step needs.
+/// A run that learns the scenes in about two minutes on two cores.
 pub fn demo(out: Option<PathBuf>, placement: Placement) -> Result<Job> {
     let data = cached().map_err(|error| {
         Error::Refused(format!(
@@ -90,11 +90,21 @@ pub fn demo(out: Option<PathBuf>, placement: Placement) -> Result<Job> {
     })?;
     let mut choices = Choices::default();
     choices.set_augment(AugmentPreset::Flip);
-    for setting in ["model=ssd-mobilenet", "weights=none", "imgsz=128", "batch=32", "epochs=6"] {
+    for setting in ["model=ssd-mobilenet", "weights=none", "imgsz=96", "batch=24", "epochs=6", "lr=0.003"] {
         choices.assign(setting)?;
     }
-    let placement = Placement { memory: Budget::Squeezed, ..placement };
     let out = out.or_else(|| Some(destination::next_vacant(destination::RUNS.as_ref(), "demo")));
     let (eval_every, checkpoint_every) = (Interval::Every(Span::Epochs(1.0)), Interval::Never);
     Ok(Job { data, choices, placement, out, eval_every, checkpoint_every, resume: false })
+}
+
+/// The recipe of the job that [`demo`] made, without reading its data.
+pub fn recipe(job: &Job) -> Result<Recipe> {
+    let (classes, [(_, train_images), _]) = (&CLASSES.map(String::from), SPLITS);
+    let on_gpu = job.placement.is_on_gpu();
+    job.choices.resolve(&Facts { data: &job.data, classes, train_images, holds: Holds::Boxes, on_gpu })
+}
+
+pub fn report(run: &Path) -> PathBuf {
+    run.join(folder::REPORT)
 }

@@ -31,6 +31,10 @@ def _on_host(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", copy=True)
 
 
+def gradients_of(network: nn.Module) -> list[Tensor]:
+    return [_on_host(torch.zeros_like(each) if each.grad is None else each.grad) for each in network.parameters()]
+
+
 def distance(found: Sequence[Tensor], wanted: Sequence[Tensor]) -> float:
     """The root mean square of the tensors' relative L2 errors, so a large tensor cannot hide a small one's error.
 
@@ -69,8 +73,7 @@ def record(network: nn.Module, steps: Sequence[Callable[[], object]], meter: Met
             getattr(torch, where.type).synchronize(where)
             times.append(time.perf_counter() - started)
         result.written_bytes = None if written is None else (written_bytes() or written) - written
-        gradients = (torch.zeros_like(each) if each.grad is None else each.grad for each in network.parameters())
-        result.gradients += map(_on_host, gradients)
+        result.gradients += gradients_of(network)
     result.statistics = [_on_host(now) - then for now, then in zip(network.buffers(), before, strict=True)]
     result.seconds, result.peak_bytes = min(times[1:]), meter.peak
     return result
@@ -78,7 +81,8 @@ def record(network: nn.Module, steps: Sequence[Callable[[], object]], meter: Met
 
 def describe(step: Step) -> dict[str, object]:
     """What `Step` says that it did."""
-    assert (plan := step.plan) is not None
+    plan = step.plan
+    assert plan is not None
     return {
         "strategy": plan.strategy,
         "micro_batch": plan.micro_batch,

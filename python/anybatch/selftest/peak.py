@@ -89,7 +89,7 @@ class GpuMeter(Meter):
     def __init__(self, where: torch.device) -> None:
         super().__init__()
         self._where, self._uuid = where, f"GPU-{torch.cuda.get_device_properties(where).uuid}"
-        # NVML lists only a process that has a context. It has no such list under WSL, on a Jetson or in some containers.
+        # NVML lists a process only once it has a context, and never under WSL, on a Jetson or in some containers.
         torch.cuda.synchronize(where)
         self.is_own = _engine.process_gpu_bytes(self._uuid) is not None
         self.source = "the driver's count for " + ("this process" if self.is_own else "the whole GPU")

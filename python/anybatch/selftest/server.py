@@ -10,15 +10,23 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ..step.device import choose
+from ..step.devices import choose
 from .checks import Checks
+from .demo import Comparison
 from .peak import meter_of
 
 
 def _methods(device: str) -> dict[str, Callable[..., dict[str, object]]]:
     where = choose(device).torch
-    checks = Checks(where, meter_of(where))
-    return {"environment": checks.environment, "check": checks.measure}
+    meter = meter_of(where)
+    checks, comparison = Checks(where, meter), Comparison(where, meter)
+    return {
+        "environment": checks.environment,
+        "check": checks.measure,
+        "plain": comparison.plain,
+        "plain_within": comparison.plain_within,
+        "step_within": comparison.step_within,
+    }
 
 
 def _finite(answer: dict[str, object]) -> dict[str, object]:
