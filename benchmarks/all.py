@@ -20,7 +20,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 BCCD = "anybatch train {data}/bccd-voc --imgsz 320"
 RCNN = "--backbone resnet18.a1_in1k --batch 2 --lr 0.005"
-FULL_HD_YOLO = "--model yolov8n --weights none --imgsz 1920x1080 --batch 16 --memory 2GiB"
+FULL_HD_YOLO = "--model yolov8n --weights none --imgsz 1920x1080 --batch 16"
 # Commands. After a bar come the flags that --quick adds. The peers take anybatch's warm-up and milestones as steps.
 BENCHMARKS = {
     "strategies": ["step_time.py whole split quarter operation deformable gpu | --rounds 1"],
@@ -48,12 +48,17 @@ BENCHMARKS = {
     "two-hosts": ["two_hosts.py {data}/bccd-voc"],
     "endurance": ["endurance.py {data}/bccd-voc memory kills placements | --kills 2 --steps 40"],
     "budget": [
-        f"anybatch train {{data}}/football-yolo {FULL_HD_YOLO} --steps 2",
+        f"anybatch train {{data}}/football-yolo {FULL_HD_YOLO} --memory 4GiB --steps 2 --out in-4",
+        f"anybatch train {{data}}/football-yolo {FULL_HD_YOLO} --memory 2GiB --steps 2 --out in-2",
         "anybatch train {data}/coco-tiny --model faster-rcnn --weights none --set rcnn.freeze_at=2 "
         "--batch 28 --memory 3GiB --steps 1",
-        "budget_grid.py {data}/football-yolo | --only ssd",
     ],
-    "demo": ["anybatch demo"],
+    "forecasts": [
+        "budget_grid.py {data}/football-yolo | --only ssd",
+        "budget_grid.py {data}/football-yolo --extremes | --only 512",
+    ],
+    "gpu-model": ["gpu_model.py | --only yolov8n"],
+    "demo": ["anybatch demo", "anybatch doctor"],
 }
 
 

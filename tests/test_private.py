@@ -53,6 +53,13 @@ def test_graph_and_module_state():
     assert private.has_hooks(layer)
 
 
+def test_backward_is_told_from_forward():
+    seen, x = [private.is_in_backward()], torch.ones((), requires_grad=True)
+    x.register_hook(lambda _: seen.append(private.is_in_backward()))
+    torch.autograd.grad(x.neg(), x)
+    assert seen == [False, True]
+
+
 def test_batch_norm_kernels():
     x, grad = randn(2, 2, 3, 4, 5)
     mean, variance = private.channel_moments(x, x.dtype)

@@ -173,6 +173,11 @@ def latest_node_number() -> int:
     return int(torch._C._autograd._get_sequence_nr()) - 1
 
 
+def is_in_backward() -> bool:
+    """Whether autograd's engine is running this code, as it also does for `torch.autograd.grad` inside a loss."""
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
 def backward_under_modes(roots: list[Tensor]) -> None:
     """`torch.autograd.backward` leaves the function modes first, so they would miss a custom function's backward."""
     seeds = tuple(torch.ones_like(root) for root in roots)

@@ -123,15 +123,16 @@ class Tracer:
         index = self.index_of(tensor)
         return id(tensor.untyped_storage()) in self._from_weights if index is None else self.storages[index]["fixed"]
 
-    def _follow_graph(self, given: list[Tensor], returned: list[Tensor], input_keys: list[int]) -> None:
+    def _follow_graph(self, operation: private.Operation, given: list[Tensor], returned: list[Tensor]) -> None:
         is_recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given)
+        writes, name = bool(private.written_arguments(operation)), private.name_of(operation)
+        takes_only_the_shape = name.endswith("_like") or name.startswith("new_")
         for tensor in returned:
             if (index := self.index_of(tensor)) is None:
                 continue
-            is_written = id(tensor.untyped_storage()) in input_keys
-            if is_written and index in self._in_graph and not (is_recorded and tensor.requires_grad):
+            if writes and index in self._in_graph and not (is_recorded and tensor.requires_grad):
                 self.saw_hidden_write = True
-            if is_recorded and tensor.is_floating_point():
+            if is_recorded and tensor.is_floating_point() and not takes_only_the_shape:
                 self._in_graph.add(index)
 
     def run(
@@ -163,8 +164,8 @@ class Tracer:
                 self.storages[index]["bytes"] = max(self.storages[index]["bytes"], tensor.untyped_storage().nbytes())
             elif id(tensor.untyped_storage()) not in input_keys:
                 record["outputs"].append(self._register(tensor, input_keys))
-        if not self.is_backward:
-            self._follow_graph(given, returned, input_keys)
+        if not private.is_in_backward():
+            self._follow_graph(operation, given, returned)
         if "empty" in name or not (touched := given + returned):
             return result
 
