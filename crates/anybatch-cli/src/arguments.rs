@@ -22,8 +22,9 @@ use crate::predict::PredictArgs;
     after_help = "\
 Examples:
   anybatch demo
+  anybatch run --memory 6GiB train.py
   anybatch check VOC2007
-  anybatch train data.yaml --model yolov8n --imgsz 1920x1080 --batch 16 --memory 2GiB
+  anybatch train data.yaml --model yolov8n --imgsz 1920x1080 --batch 16 --memory 4GiB
   anybatch predict runs/football-yolov8n match.mp4"
 )]
 pub(crate) struct Cli {
@@ -43,6 +44,8 @@ pub(crate) enum Command {
         #[arg(long, value_name = "DEVICE")]
         devices: Option<String>,
     },
+    /// Run your own training script, unchanged, in a memory budget
+    Run(crate::launch::RunArgs),
     /// Say what a dataset holds, and what is wrong with it
     Check(crate::check::CheckArgs),
     /// Write a dataset as it was read, with its repairs, in COCO's format
@@ -75,7 +78,7 @@ pub(crate) enum Command {
     allow_negative_numbers = true,
     after_help = "\
 Examples:
-  anybatch train data.yaml --model yolov8n --imgsz 1920x1080 --batch 16 --memory 2GiB
+  anybatch train data.yaml --model yolov8n --imgsz 1920x1080 --batch 16 --memory 4GiB
   anybatch train coco --model faster-rcnn --batch 28 --memory 3GiB
   anybatch train train.record@10 --model mask-rcnn --backbone resnet18.a1_in1k
   anybatch train VOC2007 --model ssd-mobilenet --weights none --batch 64 --group 8 --set augment.crop=0.5

@@ -9,6 +9,7 @@ mod demo;
 mod devices;
 mod doctor;
 mod export;
+mod launch;
 mod machine;
 mod nvml;
 mod predict;
@@ -50,6 +51,11 @@ pub fn main(arguments: &[OsString], runtime: &dyn Runtime) -> Result<u8> {
             return Ok(if usage.use_stderr() { REFUSED } else { 0 });
         }
     };
+    // Before the ranks are looked at, since under torchrun they are the script's.
+    if let Command::Run(run) = &cli.command {
+        let Err(error) = run.exec(runtime);
+        return complain(error);
+    }
     let worker = Worker::from_environment();
     let caller = Caller { arguments, runtime, audience: None };
     if let Ok(Some(worker @ Worker { meeting_place: Some(folder), .. })) = &worker {
@@ -60,15 +66,20 @@ pub fn main(arguments: &[OsString], runtime: &dyn Runtime) -> Result<u8> {
         return Ok(if workers::report(outcome, worker, folder, runtime) { 0 } else { FAILED });
     }
     let leads = worker.iter().flatten().all(Worker::leads);
-    let (status, message) = match worker.and_then(|worker| execute(cli.command, worker.as_ref(), caller)) {
-        Ok(_) if !leads => return Ok(0),
-        Ok(result) => return Ok(if writeln!(io::stdout(), "{result}").is_ok() { 0 } else { FAILED }),
-        Err(Error::Refused(message)) => (REFUSED, format!("error: {}", message.trim_start_matches("error: "))),
-        Err(error @ (Error::Failed(_) | Error::OutOfMemory(_) | Error::Inexact(_))) => {
-            (FAILED, format!("error: {error}"))
-        }
-        Err(Error::Interrupted) => (INTERRUPTED, "interrupted".to_owned()),
-        Err(foreign @ Error::Foreign(_)) => return Err(foreign),
+    match worker.and_then(|worker| execute(cli.command, worker.as_ref(), caller)) {
+        Ok(_) if !leads => Ok(0),
+        Ok(result) => Ok(if writeln!(io::stdout(), "{result}").is_ok() { 0 } else { FAILED }),
+        Err(error) => complain(error),
+    }
+}
+
+/// Prints the error, and returns its exit status.
+fn complain(error: Error) -> Result<u8> {
+    let (status, message) = match error {
+        Error::Refused(message) => (REFUSED, format!("error: {}", message.trim_start_matches("error: "))),
+        Error::Failed(_) | Error::OutOfMemory(_) | Error::Inexact(_) => (FAILED, format!("error: {error}")),
+        Error::Interrupted => (INTERRUPTED, "interrupted".to_owned()),
+        Error::Foreign(_) => return Err(error),
     };
     writeln!(io::stderr(), "{message}").ok();
     Ok(status)
@@ -114,6 +125,9 @@ fn execute(command: Command, worker: Option<&Worker>, caller: Caller<'_>) -> Res
             return score_results(eval).map(|scores| shown(&scores, eval.json));
         }
         Command::Export(export) => return export.run(runtime, &console),
+        Command::Run(_) => {
+            return Err(Error::Refused("run replaces its process; in a program, call anybatch.wrap".into()));
+        }
         Command::Demo { devices, .. } => &MachineArgs::on(devices.as_ref()),
         Command::Train(train) => &train.machine,
         Command::Plan(plan) => &plan.train.machine,
@@ -166,6 +180,7 @@ fn run_here(command: Command, placement: Placement, runtime: &dyn Runtime, conso
         | Command::Convert(_)
         | Command::Compat(_)
         | Command::Export(_)
+        | Command::Run(_)
         | Command::Devices { .. }
         | Command::Doctor(_) => {
             unreachable!("it needs no placement")
