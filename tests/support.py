@@ -44,24 +44,24 @@ class Finished(NamedTuple):
 # A child's peak starts from its parent's, so a small process in between does the measuring.
 _MEASURE = """
 import os, signal, subprocess, sys
-child = subprocess.Popen([sys.executable, *sys.argv[2:]])
+child = subprocess.Popen([sys.executable, *sys.argv[3:]])
 signal.signal(signal.SIGALRM, lambda *_: child.kill())
-signal.alarm(300)
+signal.alarm(int(sys.argv[2]))
 _, status, usage = os.wait4(child.pid, 0)
 print(usage.ru_maxrss * 1024, file=open(sys.argv[1], "w"))
 sys.exit(os.waitstatus_to_exitcode(status))
 """
 
 
-def python(*arguments):
+def python(*arguments, seconds=300):
     with tempfile.NamedTemporaryFile("r") as peak:
-        command = [sys.executable, "-c", _MEASURE, peak.name, *map(str, arguments)]
+        command = [sys.executable, "-c", _MEASURE, peak.name, str(seconds), *map(str, arguments)]
         done = subprocess.run(command, capture_output=True, text=True)
         return Finished(done.returncode, done.stdout, done.stderr, int(peak.read()))
 
 
-def command(*arguments):
-    return python("-m", "anybatch", *arguments)
+def command(*arguments, seconds=300):
+    return python("-m", "anybatch", *arguments, seconds=seconds)
 
 
 def write_scenes(folder, *, objects=3, polygons=False):
