@@ -9,9 +9,8 @@ from torch.nn import functional as F
 from torchvision.models import resnet18
 
 
-def loss_fn(model: nn.Module, images: Tensor, labels: Tensor) -> anybatch.Mean:
-    # A sum and a count, not a mean: that is what lets the batch be cut.
-    return anybatch.Mean(F.cross_entropy(model(images), labels, reduction="sum"), len(labels))
+def loss_fn(model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
+    return F.cross_entropy(model(images), labels)
 
 
 def next_batch(size: int) -> tuple[Tensor, Tensor]:

@@ -12,8 +12,8 @@ import anybatch
 import cuda_kernels
 import torch
 from anybatch.step import private, saved_tensors
+from anybatch.step.cutting import Cutting
 from anybatch.step.devices import Device
-from anybatch.step.executor import Executor
 from anybatch.training.inputs import Uploader
 from anybatch.training.trainer import Trainer
 from families import FAMILIES, data_for, narrow_rcnn
@@ -119,7 +119,7 @@ def main(families):
         # Hiding from dispatch modes would hide from the wrapper too.
         mock.patch.object(private, "unobserved", private.without_function_modes),
         # The equivalence check runs under the pager.
-        mock.patch.object(Executor, "_check_cutting"),
+        mock.patch.object(Cutting, "check"),
     ):
         results = {}
         for family in families:

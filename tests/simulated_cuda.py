@@ -16,6 +16,7 @@ from unittest import mock
 
 import torch
 from anybatch.step import devices, step
+from anybatch.wrapping import budget
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves
 
@@ -260,6 +261,7 @@ class SimulatedCuda:
             mock.patch.object(devices.cuda, "process_gpu_bytes", own_bytes),
             mock.patch.object(devices.pinned_store, "cuda", self),
             mock.patch.object(step, "device_of", devices.Cuda),
+            mock.patch.object(budget, "device_of", devices.Cuda),
             mock.patch.object(torch.UntypedStorage, "resize_", resize_on_device),
             _Kernels(self),
         ):
@@ -278,7 +280,9 @@ class SimulatedCuda:
         return self.peak
 
     def memory_stats_as_nested_dict(self, _):
-        return {"allocated_bytes": {"all": {"current": self.allocated, "allocated": self._requested}}}
+        return {
+            "allocated_bytes": {"all": {"current": self.allocated, "allocated": self._requested, "peak": self.peak}}
+        }
 
     def get_per_process_memory_fraction(self, _):
         return self.fraction

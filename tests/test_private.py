@@ -1,5 +1,6 @@
 """Fails when a PyTorch release changes the private API that `anybatch.step.private` wraps."""
 
+import copy
 import re
 
 import torch
@@ -94,3 +95,38 @@ def test_operations_on_many_tensors():
 def test_no_other_module_reaches_into_pytorch():
     sources = [path for path in (ROOT / "python").rglob("*.py") if path.name != "private.py"]
     assert [path.name for path in sources if re.search(r"\btorch(\.\w+)*\._[A-Za-z]", path.read_text())] == []
+
+
+def test_a_mode_that_a_pre_hook_sets_lasts_for_its_node_only():
+    seen, ended, x = [], [], torch.ones((), requires_grad=True)
+    y = x.sigmoid().tanh()
+
+    def hook(_):
+        private.intercept_this_node(recording(seen))
+        private.after_backward(lambda: ended.append(x.grad is not None))
+
+    y.grad_fn.register_prehook(hook)
+    y.backward()
+    x.neg()
+    assert (list(map(private.name_of, seen))[-1], ended) == ("tanh_backward", [True])
+
+
+def test_a_modules_call_goes_through_an_attribute_that_copies_leave_out():
+    module = nn.Identity()
+    vars(module)[private.CALL_ATTRIBUTE] = lambda x: private.plain_call(module)(x) + 1
+    assert (module(1), copy.deepcopy(module)(1)) == (2, 1)
+    assert private.inside_compiled(torch.compile(module)) is private.inside_compiled(module) is module
+    assert [private.is_replica(each) for each in (module, module._replicate_for_data_parallel())] == [False, True]
+
+
+def test_other_saved_tensor_hooks_are_noticed():
+    seen = [private.can_hook_saved_tensors()]
+    with torch.autograd.graph.save_on_cpu():
+        seen.append(private.can_hook_saved_tensors())
+    torch.func.vmap(lambda x: seen.append(private.can_hook_saved_tensors()) or x)(torch.ones(1))
+    assert seen == [True, False, False]
+
+
+def test_a_models_parts():
+    model = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Sequential(nn.BatchNorm1d(1)))
+    assert list(map(set, private.parts_of(model))) == [set(model.modules()), set(model.parameters())]

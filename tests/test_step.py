@@ -1,7 +1,9 @@
 """`anybatch.Step` around models that this project did not write, against plain PyTorch."""
 
 import copy
+import itertools
 import pickle
+from contextlib import nullcontext
 
 import pytest
 import timm
@@ -175,6 +177,17 @@ class Function(nn.Module):
         return self.function(x)
 
 
+class OwnLoss(nn.Module):
+    """Its loss can be cut only with it."""
+
+    def __init__(self, network, loss):
+        super().__init__()
+        self.network, self.loss = network, loss
+
+    def forward(self, *batch, **named):
+        return self.loss(self.network, *batch, **named)
+
+
 def info_nce(model, images, _):
     first, second = F.normalize(model(images)), F.normalize(model(images.flip(3)))
     return Mean(F.cross_entropy(first @ second.T * 10, torch.arange(len(images)), reduction="sum"), len(images))
@@ -218,9 +231,23 @@ COUPLED = {
 def test_other_couplings_are_caught_and_left_uncut(kind):
     make, loss_fn, images, why = COUPLED[kind]
     with pytest.warns(UserWarning, match=f"left uncut, because .*{why}"):
-        assert assert_exact(make(), loss_fn, images, LABELS, micro_batch=1).micro_batch == 5
+        assert assert_exact(OwnLoss(make(), loss_fn), OwnLoss.__call__, images, LABELS, micro_batch=1).micro_batch == 5
     with pytest.raises(RefusedError, match="split would not give this step's gradient"):
-        Step(make(), loss_fn, strategy="split")(images, LABELS)
+        Step(OwnLoss(make(), loss_fn), OwnLoss.__call__, strategy="split")(images, LABELS)
+
+
+@pytest.mark.parametrize("kind", COUPLED)
+def test_only_a_coupling_inside_the_network_stops_cutting_it(kind):
+    make, loss_fn, images, _ = COUPLED[kind]
+    with nullcontext() if make is small else pytest.warns(UserWarning, match="left uncut"):
+        assert assert_exact(make(), loss_fn, images, LABELS, micro_batch=1).micro_batch == (1 if make is small else 5)
+
+
+@pytest.mark.parametrize("options", CUT[:2])
+@pytest.mark.parametrize("make", [vision_transformer, lambda: small(nn.BatchNorm2d(8))])
+def test_a_loss_that_is_cut_with_the_network(make, options):
+    plan = assert_exact(OwnLoss(make(), classify), OwnLoss.__call__, IMAGES, LABELS, **options)
+    assert (plan.network, plan.micro_batch) == ([], options["micro_batch"])
 
 
 class TwoDomains(nn.Module):
@@ -271,7 +298,8 @@ def test_probes_leave_no_trace_inside_the_model_or_out():
     Step(model, loss_fn)(IMAGES, LABELS)
     assert (model.calls, teacher[0], critic[1].num_batches_tracked) == (1, 1, 1)
     with pytest.warns(UserWarning, match="changed a tensor that the loss overwrites"):
-        Step(model, lambda *batch: (teacher.add_(1), classify(*batch))[1], micro_batch=2)(IMAGES, LABELS)
+        own = OwnLoss(model, lambda *batch: (teacher.add_(1), classify(*batch))[1])
+        Step(own, OwnLoss.__call__, micro_batch=2)(IMAGES, LABELS)
     assert teacher[0] == 2
 
 
@@ -313,17 +341,17 @@ def test_half_precision_and_bad_batches_raise_no_false_alarm():
 
 
 def test_each_size_is_measured_once():
-    calls = []
-    step = Step(small(), lambda *batch: calls.append(1) or classify(*batch))
+    calls = itertools.count()
+    step = Step(small(), lambda *batch: (next(calls), classify(*batch))[1])
     for _ in range(2):
-        calls.clear()
+        before = next(calls)
         step(IMAGES[:2], LABELS[:2])
         step(IMAGES[:, :, :8], LABELS)
-    assert len(calls) == 2
+    assert next(calls) - before - 1 == 2
 
 
 def test_padding_is_caught_when_it_first_matters():
-    step = Step(small(), padding, micro_batch=1)
+    step = Step(OwnLoss(small(), padding), OwnLoss.__call__, micro_batch=1)
     step(list(IMAGES), LABELS)
     assert step.plan.micro_batch == 1
     with pytest.warns(UserWarning, match="left uncut"):
@@ -331,11 +359,9 @@ def test_padding_is_caught_when_it_first_matters():
     assert step.plan.micro_batch == 5
 
 
-def test_dropout_is_cut_with_a_warning_and_recomputed_exactly():
-    with pytest.warns(UserWarning, match="Dropout and other random layers"):
-        Step(vision_transformer(drop_path_rate=0.3, attn_drop_rate=0.2).double(), classify, micro_batch=2)(
-            IMAGES, LABELS
-        )
+def test_dropout_is_cut_and_recomputed_exactly():
+    model = vision_transformer(drop_path_rate=0.3, attn_drop_rate=0.2)
+    assert assert_exact(model, classify, IMAGES, LABELS, micro_batch=2).micro_batch == 2
     assert assert_exact(
         vision_transformer(proj_drop_rate=0.3), classify, IMAGES, LABELS, strategy="recompute"
     ).recomputed
@@ -370,7 +396,7 @@ def two_counts(model, images, labels):
 
 def test_counts_that_differ_between_terms_over_several_steps():
     model = small()
-    reference, step = copy.deepcopy(model), Step(model, two_counts, micro_batch=2)
+    reference, step = copy.deepcopy(model), Step(OwnLoss(model, two_counts), OwnLoss.__call__, micro_batch=2)
     for size in (5, 5, 3):
         wanted = two_counts(reference, IMAGES[-size:], LABELS[-size:])
         value_of(wanted).backward()

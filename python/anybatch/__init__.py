@@ -20,6 +20,8 @@ _NEEDING_TORCH = {
     "Masks": ".masks",
     "Mean": ".step.terms",
     "Step": ".step.step",
+    "plan_of": ".wrapping.wrap",
+    "wrap": ".wrapping.wrap",
 }
 
 if TYPE_CHECKING:
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
     from .masks import Masks
     from .step.step import Step
     from .step.terms import Mean
+    from .wrapping.wrap import plan_of, wrap
 else:
 
     def __getattr__(name: str) -> object:
@@ -51,5 +54,7 @@ __all__ = [
     "StopTraining",
     "__version__",
     "load",
+    "plan_of",
     "train",
+    "wrap",
 ]

@@ -99,6 +99,7 @@ class Pager:
     def finish(self) -> int: ...
 
 class HostGauge:
+    def usage(self) -> int: ...
     def mark(self) -> None: ...
     def rise(self) -> int: ...
 
@@ -120,6 +121,7 @@ class Plan:
     micro_batch: int
     sync_batch_norm: bool
     meets: bool
+    network: list[str]
     rebuilt: list[str]
     recomputed: list[str]
     offloaded: list[str]
@@ -129,6 +131,7 @@ class Plan:
     paged_bytes: int
     step_seconds: float
     notes: list[str]
+    _keys_draws: bool
     _pager: PagerSettings | None
     _segments: list[tuple[str, bool, bool, int, int]]
     _stores: tuple[int, int, Path]
@@ -139,6 +142,7 @@ class Plan:
         micro_batch: int,
         sync_batch_norm: bool = False,
         *,
+        network: Sequence[str] = (),
         recomputed: Sequence[str] = (),
         segments: Sequence[tuple[str, bool, bool, int, int]] = (),
         pager: PagerSettings | None = None,
@@ -169,6 +173,22 @@ class ActivePlan:
     @property
     def plan(self) -> Plan: ...
     def run(self, attempt: Callable[[], _Result]) -> tuple[_Result, list[str]]: ...
+
+class Traces:
+    def add(self, volume: int, profile: str, micro_batch: int) -> None: ...
+    def plain_peak(self, volume: int) -> int: ...
+
+class LiveBudget:
+    cap: int | None
+    warnings: list[str]
+    stores: PagerSettings
+    def __init__(self, placement: Placement, device: object, has_flags: bool) -> None: ...
+    def usage(self) -> int: ...
+    def room(self) -> int: ...
+    def enforce(self, enforced: bool) -> None: ...
+    def note_peak(self) -> str | None: ...
+    def plan(self, traces: Traces, volume: int, unallocated: int, later: int) -> Plan | None: ...
+    def refusal(self, subject: str, at_start: int, largest: int, unallocated: int) -> RefusedError: ...
 
 def pair_classes(
     file: str, kind: str, count: int, names: Sequence[str] | None, wanted: Sequence[str]

@@ -3,7 +3,7 @@
 use crate::allocator::{self, Lease};
 use crate::out_of_memory::may_have_other_causes;
 use crate::planner::{SAFETY, plan_by};
-use crate::{Bytes, Coupling, Error, Measurements, Method, Phase, Plan, Request, Result, plan, rough_plan};
+use crate::{Bytes, Error, Measurements, Method, Phase, Plan, Request, Result, plan, rough_plan};
 
 /// A plan that is kept for a resumed run is worth a word if it takes this many times as long as the fastest.
 const NOTABLY_SLOWER: f64 = 1.1;
@@ -12,7 +12,7 @@ const REPLAN_TO: f64 = 0.7;
 /// An error that may not be about memory is tried again at most this often.
 const MOST_DOUBTFUL_TRIES: u32 = 3;
 /// Tensors are refused this far below the budget. The rest of [`SAFETY`] is theirs, if a plan was too hopeful.
-const REFUSAL_MARGIN: u64 = SAFETY / 3;
+pub(crate) const REFUSAL_MARGIN: u64 = SAFETY / 3;
 
 /// What runs steps by a plan. A step that fails changes nothing.
 pub trait Executor {
@@ -108,7 +108,14 @@ impl ActivePlan {
                     warn(format!("memory ran out; {}", self.recover(executor.usage()?, phase, &cause)?));
                 }
                 Err(Error::Inexact(why)) => {
-                    self.measured.train.coupling = Coupling::Unknown(why);
+                    let train = &mut self.measured.train;
+                    // If only the network was cut, cutting the loss with it has yet to be tried.
+                    if self.plan.network.is_empty() || train.loss_obstacle.is_some() {
+                        train.loss_obstacle = Some(why);
+                    }
+                    if !self.plan.network.is_empty() {
+                        train.network.clear();
+                    }
                     self.plan = plan(&self.request, &self.measured)?;
                     self.plan.notes.iter().cloned().for_each(&mut warn);
                 }

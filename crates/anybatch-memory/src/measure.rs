@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::pager::{self, Limits};
 use crate::planner::plain_peak;
-use crate::{MIB, Plan, Profile, Request, Result, Speeds, allocator, timing};
+use crate::{Error, MIB, Plan, Profile, Request, Result, Speeds, allocator, timing};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
@@ -107,11 +107,20 @@ fn climb(workload: &mut dyn Workload, phase: Phase, ceiling: u64, most_images: u
             seconds * pixels[next] / pixels[rung] <= LONGEST_PROBE_SECONDS || (probes.len() == 1 && next == rung + 1)
         };
         let quick: Vec<_> = (rung + 1..=last).filter(is_quick).filter(|&next| pixels[next] > pixels[rung]).collect();
-        let Some(&next) = quick.iter().rfind(|&&next| at(&profile, next).working_of(1) / 4 * 5 <= room) else {
-            is_partial = !quick.is_empty();
-            break;
+        let safe = quick.iter().rfind(|&&next| at(&profile, next).working_of(1) / 4 * 5 <= room);
+        let Some(&next) = safe.or(quick.first()) else { break };
+        let reserve = at(&profile, next).surge_of(1).min(room / 4 * 3);
+        let mut attempt = || trace(workload, next, 1, reserve);
+        // An extrapolation is far too large for what stops growing, such as a number of regions. So the next size is
+        // tried anyway, if a tensor past the ceiling would be refused.
+        let outcome = if safe.is_some() { Some(attempt()) } else { allocator::with_limit(ceiling, attempt) };
+        let (mut larger, seconds) = match outcome {
+            Some(outcome) if safe.is_some() || !matches!(outcome, Err(Error::OutOfMemory(_))) => outcome?,
+            _ => {
+                is_partial = true;
+                break;
+            }
         };
-        let (mut larger, seconds) = trace(workload, next, 1, at(&profile, next).surge_of(1))?;
         larger.trace.learn_growth(&profile.trace, pixels[next] / pixels[rung]);
         larger.rebuild_obstacle = larger.rebuild_obstacle.or(profile.rebuild_obstacle);
         (profile, rung) = (larger, next);

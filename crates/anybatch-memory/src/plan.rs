@@ -73,6 +73,10 @@ pub struct Plan {
     pub micro_batch: usize,
     /// Whether micro-batches take turns on threads and synchronise BatchNorm, or run one after another.
     pub sync_batch_norm: bool,
+    /// The modules whose calls are cut, while the loss runs once. Empty if the loss is cut too, or nothing is.
+    pub network: Vec<String>,
+    /// Whether a micro-batch has room to draw the whole group's random numbers, and to take its own images' of them.
+    pub keys_draws: bool,
     /// The names of the segments that rebuild, the modules that are checkpointed, and the segments that offload.
     pub rebuilt: Vec<String>,
     pub recomputed: Vec<String>,
@@ -129,8 +133,13 @@ impl Plan {
         let blocks =
             |names: &[String]| if names.len() == 1 { "1 block".into() } else { format!("{} blocks", names.len()) };
         let order = if self.sync_batch_norm { "with synchronised BatchNorm" } else { "in sequence" };
+        let what = match &*self.network {
+            [] => String::new(),
+            names if names.contains(&String::new()) => "the network in ".into(),
+            names => format!("`{}` in ", names.join("`, `")),
+        };
         let parts = [
-            (self.micro_batch < self.group).then(|| format!("micro-batches of {} {order}", self.micro_batch)),
+            (self.micro_batch < self.group).then(|| format!("{what}micro-batches of {} {order}", self.micro_batch)),
             (!self.rebuilt.is_empty()).then(|| format!("activations rebuilt in {}", blocks(&self.rebuilt))),
             (!self.recomputed.is_empty()).then(|| format!("{} checkpointed", blocks(&self.recomputed))),
             (self.offloaded_bytes > 0).then(|| format!("{} offloaded per step", Bytes(self.offloaded_bytes))),

@@ -36,8 +36,14 @@ pub struct Profile {
     /// A full-size image has this many times the pixels of one of those.
     pub enlargement: f64,
     pub coupling: Coupling,
-    /// Whether the model draws from PyTorch's global generator, as dropout does.
+    /// The modules whose calls can be cut by themselves, so that the loss runs once on their gathered outputs.
+    pub network: Vec<String>,
+    /// Why the loss cannot run in micro-batches.
+    pub loss_obstacle: Option<String>,
+    /// Whether the model draws random numbers, as dropout does.
     pub random: bool,
+    /// Of the probe's largest draw.
+    pub drawn_bytes: u64,
     /// Why activations cannot be rebuilt.
     pub rebuild_obstacle: Option<String>,
     /// Whether saved-tensor hooks may be active throughout, as rebuilding and offloading need.
@@ -53,7 +59,10 @@ impl Default for Profile {
             fewest_images: 1,
             enlargement: 1.0,
             coupling,
+            network: Vec::new(),
+            loss_obstacle: None,
             random: false,
+            drawn_bytes: 0,
             rebuild_obstacle: None,
             allows_hooks: true,
         }
@@ -117,6 +126,36 @@ impl Profile {
         }
         let node_growth = self.enlargement * images as f64 / self.images as f64;
         Sizes { storages, workspaces, costs, node_growth, working, surge }
+    }
+
+    /// A bound on what the loss holds when it runs once, on the gathered outputs of this many images.
+    pub(crate) fn gathered_of(&self, images: usize) -> u64 {
+        let (trace, sizes) = (&self.trace, self.sizes(images));
+        let mut is_saved = vec![false; trace.storages.len()];
+        trace.saved.iter().filter_map(|saved| saved.storage).for_each(|at| is_saved[at] = true);
+        let (mut held, mut live, mut peak) = (vec![0; trace.storages.len()], 0, 0);
+        // After the network, each tensor may have a gradient beside it.
+        let (mut inside, mut copies) = (None, 1);
+        for &event in trace.events.iter().take_while(|&&event| event != Event::Backward) {
+            match event {
+                Event::Enter(call) if inside.is_none() && self.network.contains(&trace.calls[call].module) => {
+                    (inside, copies) = (Some(call), 2);
+                }
+                Event::Exit(call) if inside == Some(call) => inside = None,
+                Event::Run(at) if inside.is_none() => {
+                    for &storage in trace.operations[at].inputs.iter().chain(&trace.operations[at].outputs) {
+                        if held[storage] == 0 {
+                            held[storage] = copies * sizes.storages[storage];
+                            live += held[storage];
+                        }
+                    }
+                    peak = peak.max(live + sizes.workspaces[at]);
+                }
+                Event::Drop(storage) if !is_saved[storage] => live -= std::mem::take(&mut held[storage]),
+                _ => {}
+            }
+        }
+        peak
     }
 
     /// The most that one operation on this many images adds.

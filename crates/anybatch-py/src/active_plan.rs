@@ -34,7 +34,7 @@ impl Size {
 }
 
 #[pyclass(name = "Placement", module = "anybatch._engine", frozen)]
-pub(crate) struct PyPlacement(Placement);
+pub(crate) struct PyPlacement(pub(crate) Placement);
 
 #[pymethods]
 impl PyPlacement {
@@ -94,8 +94,8 @@ impl Workload for UserModel<'_> {
     }
 }
 
-/// Messages name the command's flags, which are `Step`'s keywords.
-fn in_keywords(error: Error) -> PyErr {
+/// Messages name the command's flags, which are the keywords of `Step` and `wrap`.
+pub(crate) fn in_keywords(error: Error) -> PyErr {
     let reword = |message: String| {
         let flags = ["memory", "strategy", "micro-batch", "page-dir", "group"];
         flags.into_iter().fold(message, |message, flag| message.replace(&format!("--{flag}"), &flag.replace('-', "_")))

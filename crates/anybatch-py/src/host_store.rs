@@ -60,8 +60,8 @@ impl PyPageFile {
 
     #[expect(unsafe_code)]
     fn read(&self, py: Python<'_>, offset: u64, address: usize, length: usize) -> PyResult<()> {
-        // SAFETY: as above, and nothing uses the storage until then.
         let read = || {
+            // SAFETY: as above, and nothing uses the storage until then.
             self.0.read(offset, unsafe { slice::from_raw_parts_mut(ptr::with_exposed_provenance_mut(address), length) })
         };
         py.detach(read).map_err(to_python)

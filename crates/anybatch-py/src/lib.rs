@@ -8,6 +8,7 @@ mod executor;
 mod feed;
 mod host_store;
 mod images;
+mod live;
 mod masks;
 mod pager;
 mod pairing;
@@ -35,6 +36,8 @@ mod _engine {
     use crate::host_store::{PyPageFile, PyRanges};
     #[pymodule_export]
     use crate::images::PyImages;
+    #[pymodule_export]
+    use crate::live::{PyLiveBudget, PyTraces};
     #[pymodule_export]
     use crate::masks::PyMasks;
     #[pymodule_export]

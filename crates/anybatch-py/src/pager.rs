@@ -68,6 +68,10 @@ impl PyHostGauge {
         HostGauge::new().map(Self).map_err(to_python)
     }
 
+    fn usage(&mut self) -> PyResult<u64> {
+        self.0.usage().map_err(to_python)
+    }
+
     fn mark(&mut self) -> PyResult<()> {
         self.0.mark().map_err(to_python)
     }

@@ -22,11 +22,13 @@ pub(crate) struct PyPlan {
 impl PyPlan {
     /// A plan that no planner made, and that forecasts nothing.
     #[staticmethod]
-    #[pyo3(name = "_of", signature = (group, micro_batch, sync_batch_norm = false, *, recomputed = vec![], segments = vec![], pager = None, host = 0))]
+    #[pyo3(name = "_of", signature = (group, micro_batch, sync_batch_norm = false, *, network = vec![], recomputed = vec![], segments = vec![], pager = None, host = 0))]
+    #[expect(clippy::too_many_arguments, reason = "they are keywords in Python")]
     fn of(
         group: usize,
         micro_batch: usize,
         sync_batch_norm: bool,
+        network: Vec<String>,
         recomputed: Vec<String>,
         segments: Vec<SegmentFields>,
         pager: Option<PagerSettings>,
@@ -42,8 +44,17 @@ impl PyPlan {
         let segments = segments.into_iter().map(segment).collect();
         let (limits, host_bytes, folder) =
             pager.map_or((None, host, cache_folder()), |pager| (Some(pager.limits), pager.host, pager.folder));
-        let plan =
-            Plan { group, micro_batch, sync_batch_norm, recomputed, segments, limits, host_bytes, ..Plan::default() };
+        let plan = Plan {
+            group,
+            micro_batch,
+            sync_batch_norm,
+            network,
+            recomputed,
+            segments,
+            limits,
+            host_bytes,
+            ..Plan::default()
+        };
         Self { plan, backing: Backing { host: None, folder } }
     }
 
@@ -73,6 +84,18 @@ impl PyPlan {
     #[getter]
     fn meets(&self) -> bool {
         self.plan.sync_batch_norm
+    }
+
+    /// The modules that run in micro-batches while the loss runs once. An empty name is the model itself. The list is
+    /// empty if the loss is cut too, or nothing is.
+    #[getter]
+    fn network(&self) -> Vec<String> {
+        self.plan.network.clone()
+    }
+
+    #[getter(_keys_draws)]
+    fn keys_draws(&self) -> bool {
+        self.plan.keys_draws
     }
 
     /// The modules from whose entry on activations are rebuilt. An empty name is the start of the forward pass.

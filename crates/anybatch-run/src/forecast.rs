@@ -192,6 +192,7 @@ mod tests {
         let measured = Measurements { fixed: 0, train, evaluate: Profile::default(), speeds, is_partial: false };
         let backing = Backing { host, folder: "pages".into() };
         let request = Request {
+            may_page: true,
             batch: 8,
             group: 8,
             shared: false,

@@ -92,7 +92,18 @@ impl Placement {
         let backing = self.backing(device);
         // The kernel's cache has what the process leaves of the machine.
         let file_cache = self.free_on_host().saturating_sub(backing.host.unwrap_or(budget));
-        Request { batch, group, shared: false, budget, set_aside: 0, backing, file_cache, strategy, micro_batch }
+        Request {
+            batch,
+            group,
+            shared: false,
+            budget,
+            set_aside: 0,
+            backing,
+            file_cache,
+            strategy,
+            micro_batch,
+            may_page: true,
+        }
     }
 
     fn backing(&self, device: &DeviceInfo) -> Backing {

@@ -103,7 +103,7 @@ def _check_connection(group: Any, size: int, device: Device) -> None:
         except BaseException as error:
             total.set_exception(error)
 
-    threading.Thread(target=add_ones, args=[device.as_current()], name="anybatch-connect", daemon=True).start()
+    threading.Thread(target=add_ones, args=[device.as_current()()], name="anybatch-connect", daemon=True).start()
     if not wait([total], _CONNECT_SECONDS).done:
         fault = f"did not finish in {_CONNECT_SECONDS:g} seconds"
     elif total.result() != size:

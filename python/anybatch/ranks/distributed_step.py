@@ -19,7 +19,7 @@ from .._engine import Plan, RunError, out_of_memory
 from ..step import private
 from ..step.gradients import Gradients
 from ..step.group import Loss, Values
-from ..step.micro_batches import DivergedError
+from ..step.micro_batches import DivergedError, RetryError
 from ..step.runner import Part, Runner, release_graph
 from ..step.statistics import Statistics
 from .buckets import Buckets, Flat
@@ -29,10 +29,6 @@ from .sync_group import SyncGroup
 # A BatchNorm sends two values per channel, and a count. The loss's counts fit in the least size.
 _VALUES_PER_CHANNEL, _LEAST_BYTES = 2, 512
 _TIMED_REDUCTIONS = 15
-
-
-class RetryError(Exception):
-    """Another rank ran out of memory, or the gradient was summed wrongly. Nothing has changed: take the step again."""
 
 
 class _Outcome(NamedTuple):
@@ -106,7 +102,7 @@ class DistributedStep:
         try:
             totals = self._runner.run(loss, self._parts, plan, gradients, scale, statistics, last)
         except Exception as error:
-            if out_of_memory(error) is None and not isinstance(error, DivergedError):
+            if out_of_memory(error) is None and not isinstance(error, (DivergedError, RetryError)):
                 raise
             # Concluding needs a little memory.
             release_graph(error)

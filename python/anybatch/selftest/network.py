@@ -55,7 +55,7 @@ def images_of(seed: int, batch: int, side: int) -> Tensor:
     """Noise. Each image has its own brightness and contrast, so a micro-batch's statistics are not the batch's."""
     generator = torch.Generator().manual_seed(seed)
     brightness, contrast = torch.rand(2, batch, 3, 1, 1, generator=generator)
-    return torch.randn(batch, 3, side, side, generator=generator) * (contrast + 0.5) + (2 * brightness - 1)
+    return torch.randn(batch, 3, side, side, generator=generator).mul_(contrast + 0.5).add_(2 * brightness - 1)
 
 
 def total_loss(network: nn.Module, images: Tensor) -> Tensor:

@@ -2,78 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from .._engine import AnybatchError, PagerSettings, Plan, out_of_memory
+from .._engine import AnybatchError, Plan, out_of_memory
 from . import private
+from .calls import replacing_call
+from .comparison import HIGH_DRAW, LOW_DRAW, SteadyKernels, Tolerances, error, projection, thinned
+from .draws import Draws, Rules, UnkeyedError, rules_from
 from .gradients import Gradients
 from .micro_batches import DivergedError
 from .paging import Paging
 from .precision import tf32
+from .reachable import Reachable
 from .runner import Runner
 from .snapshot import Snapshot
-from .terms import Terms
+from .terms import Mean, Terms, values_of
 
-_Key = TypeVar("_Key", bound=Hashable)
-
-
-class _Tolerances(NamedTuple):
-    """Relative errors that rounding explains."""
-
-    term: float
-    gradient: float
-
-    @property
-    def state(self) -> float:
-        return 10 * self.term
-
-
-# By the weights' type.
-_TOLERANCES = {torch.float64: _Tolerances(1e-9, 1e-8), torch.float32: _Tolerances(1e-4, 1e-3)}
-_HALF_TOLERANCES = _Tolerances(3e-2, 1e-1)
 # A running mean can be all rounding, as it is after another norm, so its error is relative to at least this.
 _STATE_FLOOR = 1e-2
-# An ill-conditioned gradient may be off by this many times what reversing the images does, up to a limit.
+# An ill-conditioned result may be off by this many times what other roundings do to it, up to a limit.
 _NOISE_FACTOR, _MOST_NOISE = 10, 5e-2
-# What a random number is replaced by. Between them they take both sides of a branch such as `rand() < p`.
-_HIGH_DRAW, _LOW_DRAW = 0.99, 0.01
-# A value within rounding of 0 may fall on either side of a ReLU, and move the gradient by more than is allowed. So in
-# both runs ReLU's derivative rises from 0 to 1 over this distance.
-_RELU_RAMP = 0.1
-# About this many of a large gradient's values are compared.
-_GRADIENT_SAMPLE = 1 << 14
-
-
-def _error(found: Mapping[_Key, Tensor], wanted: Mapping[_Key, Tensor], floor: float = 0.0) -> float:
-    """Relative L2 error over all tensors. One that is missing counts as zeros."""
-    difference, size = 0.0, floor**2
-    for key in found.keys() | wanted.keys():
-        one, other = (each.get(key, torch.zeros(())).to_dense() for each in (found, wanted))
-        if key in found and key in wanted and one.shape != other.shape:
-            return 1.0
-        dtype = torch.promote_types(torch.result_type(one, other), torch.float32)
-        # Equal infinities, as in a mask, are no difference.
-        same = one.to(dtype) == other.to(dtype)
-        difference += float(torch.linalg.vector_norm((one.to(dtype) - other.to(dtype)).masked_fill(same, 0))) ** 2
-        size += float(torch.linalg.vector_norm(other.to(dtype))) ** 2
-    return 0.0 if difference == 0 else float((difference / (size or difference)) ** 0.5)
-
-
-def _without_dropout(
-    operation: private.Operation, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The arguments, with a rate of 0 if the kernel drops values by itself."""
-    rate = "p" if private.name_of(operation) == "native_dropout" else "dropout_p"
-    if (at := private.position_of(operation, rate)) is None:
-        return args, kwargs
-    if at < len(args):
-        return (*args[:at], 0.0, *args[at + 1 :]), kwargs
-    return args, kwargs | {rate: 0.0}
+_OUTPUTS = "outputs"
 
 
 class _Result(NamedTuple):
@@ -82,6 +36,17 @@ class _Result(NamedTuple):
     state: dict[Hashable, tuple[str, Tensor]]
     gradients: dict[Tensor, Tensor]
 
+    def errors(self, wanted: _Result, allowed: Tolerances) -> Iterator[tuple[str, float, float]]:
+        """For each part: how a message calls it, its error, and its tolerance."""
+        for name, term in wanted.terms.items():
+            what = "the model's outputs" if name == _OUTPUTS else f"the term `{name}`"
+            yield what, error({name: self.terms.get(name, torch.zeros(()))}, {name: term}), allowed.term
+        for key in wanted.state | self.state:
+            what, _ = wanted.state.get(key) or self.state[key]
+            found, expected = ({key: each.state[key][1]} if key in each.state else {} for each in (self, wanted))
+            yield what, error(found, expected, _STATE_FLOOR), allowed.state
+        yield "the gradient", error(self.gradients, wanted.gradients), allowed.gradient
+
 
 class Samples(NamedTuple):
     terms_of: Callable[[Sequence[int]], Terms]
@@ -89,115 +54,142 @@ class Samples(NamedTuple):
     image_sets: Sequence[Sequence[int]]
 
 
-def _thinned(gradient: Tensor) -> Tensor:
-    """Evenly spaced values, since two whole gradients may not fit in the budget."""
-    values = gradient.to_dense().flatten()
-    return values[:: len(values) // _GRADIENT_SAMPLE | 1].clone()
+def _is_users_error(failure: Exception) -> bool:
+    return not isinstance(failure, (AnybatchError, DivergedError, UnkeyedError)) and out_of_memory(failure) is None
 
 
 class EquivalenceCheck:
-    def __init__(self, runner: Runner, samples: Samples, settings: PagerSettings, sync_batch_norm: bool) -> None:
-        self._runner, self._settings, self._sync_batch_norm = runner, settings, sync_batch_norm
-        self._terms_of, self._image_sets = samples
-        self._draw = _HIGH_DRAW
-        self._has_drawn = False
+    def __init__(self, runner: Runner, samples: Samples, plan: Plan) -> None:
+        """It cuts as `plan` does."""
+        self._runner, self._plan, (self._terms_of, self._image_sets) = runner, plan, samples
+        self._kernels = SteadyKernels()
         self._keeps_autocast = False
-        # Whether any operation gave a half-precision result.
-        self._has_halves = False
-
-    def _without_chance(self, operation: private.Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Draws constants, so that dropout neither hides a mismatch nor passes for one."""
-        if private.name_of(operation) == "threshold_backward":
-            gradient, value, threshold = args
-            return gradient * (value - threshold).div_(_RELU_RAMP).clamp_(0, 1)
-        args, kwargs = _without_dropout(operation, args, kwargs)
-        result = operation(*args, **kwargs)
-        name = private.name_of(operation).removesuffix("_").removesuffix("_like")
-        if name == "bernoulli":
-            result.fill_(1)
-        elif name in ("rand", "randn", "uniform", "normal"):
-            self._has_drawn = True
-            result.fill_(self._draw)
-        elif name == "randperm":
-            # Not the identity, which would hide a loss that mixes images.
-            result.copy_(result.sort(descending=True).values)
-        self._has_halves |= isinstance(result, Tensor) and result.dtype in (torch.float16, torch.bfloat16)
-        return result
 
     def _state(self, snapshot: Snapshot) -> dict[Hashable, tuple[str, Tensor]]:
         model = self._runner.model
         state: dict[Hashable, tuple[str, Tensor]] = {
             name: (f"the buffer `{name}`", buffer.clone()) for name, buffer in model.named_buffers()
         }
-        for prefix, module in model.named_modules():
-            for name, value in vars(module).items():
-                if isinstance(value, (int, float)):
-                    state[prefix, name] = f"the attribute `{name}`", torch.tensor(float(value))
+        if snapshot.reachable:
+            older = {id(leaf.value) for leaf in snapshot.reachable.tensors()}
+            for leaf in Reachable(model, self._runner.user_loss).leaves:
+                value, kind = leaf.value, "attribute" if leaf.is_in_model else "variable"
+                # Outside the model, a number is a tally or a log.
+                if id(value) not in older and (leaf.is_in_model or (isinstance(value, Tensor) and value.dim())):
+                    kept = value.detach() if isinstance(value, Tensor) else torch.tensor(float(value))
+                    state[leaf.path] = f"the {kind} `{leaf.name}`", kept
         for place, (tensor, _) in snapshot.overwritten.items():
             state[place] = "a tensor that the loss overwrites", tensor.clone()
         return state
 
-    def _run(self, images: Sequence[int], micro_batch: int) -> _Result:
-        model, device = self._runner.model, self._runner.device
-        snapshot = Snapshot(model, device)
-        gradients = Gradients(model.parameters(), complete=False)
+    def _terms_of_outputs(self, images: Sequence[int]) -> Terms:
+        """Where only the network is cut, its outputs are differentiated, since the loss may ignore some for now."""
+        outputs: list[Tensor] = []
+        terms: dict[str, Mean] = {}
+        depth = 0
+
+        def collect(_: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            nonlocal depth
+            depth += 1
+            try:
+                result = call(*args, **kwargs)
+            finally:
+                depth -= 1
+            # The loss may change them in place.
+            outputs.extend(
+                each.clone() for each in private.flatten(result)[0] if isinstance(each, Tensor) and not depth
+            )
+            return result
+
+        with replacing_call(map(self._runner.model.get_submodule, self._plan.network), collect):
+            try:
+                values = values_of(self._terms_of(images))
+                terms = {name: Mean(value.detach().nan_to_num(), 1) for name, value in values.items()}
+            except Exception as failure:
+                # A loss may need more images than these, as a top-k does.
+                if not (outputs and _is_users_error(failure)):
+                    raise
+        return {_OUTPUTS: Mean(projection(outputs), 1), **terms} if outputs else terms
+
+    def _run(self, images: Sequence[int], micro_batch: int | None, draws: Draws | None = None) -> _Result:
+        """Without `micro_batch`, it is the plain step."""
+        runner, plan = self._runner, self._plan
+        snapshot = runner.snapshot()
+        gradients = Gradients(runner.model.parameters(), complete=False)
+        terms_of = self._terms_of_outputs if plan.network else self._terms_of
+        is_cut = micro_batch is not None and micro_batch < len(images)
+        network = plan.network if micro_batch else ()
+        way = Plan._of(len(images), micro_batch or len(images), plan.sync_batch_norm and is_cut, network=network)
+
+        # How many calls of the loss are under way. The network's micro-batches run within one, on threads of their own.
+        calls = 0
+
+        def kernels(operation: private.Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            if calls:
+                return snapshot.record(operation, args, kwargs, self._kernels)
+            return self._kernels(operation, args, kwargs)
 
         def loss(start: int, stop: int) -> Terms:
-            with snapshot.recording():
-                return self._terms_of(images[start:stop])
+            nonlocal calls
+            calls += 1
+            try:
+                return terms_of(images[start:stop])
+            finally:
+                calls -= 1
 
-        paging = Paging(device, self._settings, call=self._without_chance)
-        plan = Plan._of(len(images), micro_batch, self._sync_batch_norm and micro_batch < len(images))
-        try:
-            with tf32(False), torch.autocast(device.torch.type, enabled=self._keeps_autocast):
-                terms = self._runner.backward(loss, len(images), plan, gradients, paging=paging)
-            return _Result(
-                terms, self._state(snapshot), {leaf: _thinned(each) for leaf, each in gradients.take().items()}
-            )
-        finally:
-            gradients.undo()
-            snapshot.restore()
+        paging = Paging(runner.device, plan._check[1], call=kernels)
+        with ExitStack() as stack:
+            stack.callback(snapshot.restore)
+            stack.callback(gradients.undo)
+            autocast = torch.autocast(runner.device.torch.type, enabled=self._keeps_autocast)
+            with tf32(False), autocast, runner.drawing(lambda: draws):
+                terms = runner.backward(loss, len(images), way, gradients, paging=paging)
+            kept = {leaf: thinned(each) for leaf, each in gradients.take().items() if each.numel()}
+            return _Result(terms, self._state(snapshot), kept)
 
     def _uncut(self, images: Sequence[int]) -> _Result:
         """Without autocast, which would blur a mismatch, unless the inputs need it."""
-        try:
-            return self._run(images, len(images))
-        except RuntimeError as error:
-            if out_of_memory(error) is not None or not torch.is_autocast_enabled(self._runner.device.torch.type):
-                raise
-        self._keeps_autocast = True
-        return self._run(images, len(images))
+        while True:
+            try:
+                return self._run(images, None)
+            except Exception as failure:
+                if not _is_users_error(failure):
+                    raise
+                if self._keeps_autocast or not torch.is_autocast_enabled(self._runner.device.torch.type):
+                    raise DivergedError(f"it fails on {len(images)} images ({_in_brief(failure)})") from None
+                self._keeps_autocast = True
 
-    def _compare(self, images: Sequence[int], uncut: _Result, micro_batch: int) -> None:
+    def _cut(self, images: Sequence[int], micro_batch: int, draws: Draws | None = None) -> _Result:
         try:
-            cut = self._run(images, micro_batch)
+            return self._run(images, micro_batch, draws)
         except Exception as failure:
-            if isinstance(failure, (AnybatchError, DivergedError)) or out_of_memory(failure) is not None:
+            if not _is_users_error(failure):
                 raise
             # Some models need two images, or run BatchNorm twice, as their own checkpointing does.
-            raise DivergedError(f"it fails on a micro-batch ({type(failure).__name__}: {failure!s:.200})") from None
-        weight_type = next(self._runner.model.parameters()).dtype
-        allowed = _HALF_TOLERANCES if self._has_halves else _TOLERANCES.get(weight_type, _HALF_TOLERANCES)
+            raise DivergedError(f"it fails on a micro-batch ({_in_brief(failure)})") from None
 
-        def require(what: str, error: float, tolerance: float) -> None:
-            if not error <= tolerance:
+    def _noisy(self, images: Sequence[int]) -> _Result:
+        self._kernels.noise = torch.Generator(self._runner.device.torch).manual_seed(0)
+        try:
+            return self._run(images, None)
+        finally:
+            self._kernels.noise = None
+
+    def _compare(self, images: Sequence[int], uncut: _Result, micro_batch: int, draws: Draws | None = None) -> None:
+        cut = self._cut(images, micro_batch, draws)
+        allowed = self._kernels.tolerances(next(self._runner.model.parameters()).dtype)
+        # Unlike `>`, `not <=` holds for a NaN.
+        if not (wrong := [each for each in cut.errors(uncut, allowed) if not each[1] <= each[2]]):
+            return
+        del cut
+        noise = {what: size for what, size, _ in sorted(self._noisy(images).errors(uncut, allowed))}
+        for what, size, _ in wrong:
+            if not size <= min(_NOISE_FACTOR * noise.get(what, 0), _MOST_NOISE):
+                cause = "" if self._plan.network else ", or a Mean's total is not a sum"
                 raise DivergedError(
-                    f"cutting {len(images)} images into {micro_batch}s changed {what} by {error:.1e}, so they "
-                    "interact in some other way, or a Mean's total is not a sum"
+                    f"cutting {len(images)} images into {micro_batch}s changed {what} by {size:.1e}, so they "
+                    f"interact in some other way{cause}"
                 )
-
-        for name, term in uncut.terms.items():
-            error = _error({name: cut.terms.get(name, torch.zeros(()))}, {name: term})
-            require(f"the term `{name}`", error, allowed.term)
-        for key, (what, value) in uncut.state.items():
-            error = _error({key: cut.state.get(key, (what, value))[1]}, {key: value}, _STATE_FLOOR)
-            require(what, error, allowed.state)
-        error = _error(cut.gradients, uncut.gradients)
-        # Unlike `>`, this holds for a NaN.
-        if not error <= allowed.gradient:
-            del cut
-            noise = _error(self._run(images[::-1], len(images)).gradients, uncut.gradients)
-            require("the gradient", error, min(_NOISE_FACTOR * noise, _MOST_NOISE))
 
     def passes(self) -> bool:
         """Raises `DivergedError` on a mismatch. False if a loss that is not finite leaves nothing to compare."""
@@ -207,14 +199,38 @@ class EquivalenceCheck:
         return self._passes_on(self._image_sets[-1])
 
     def _passes_on(self, images: Sequence[int]) -> bool:
-        for draw in (_HIGH_DRAW, _LOW_DRAW):
-            self._draw = draw
+        for draw in (HIGH_DRAW, LOW_DRAW):
+            self._kernels.draw = draw
             uncut = self._uncut(images)
             if not all(each.to_dense().isfinite().all() for each in (*uncut.terms.values(), *uncut.gradients.values())):
                 return False
             # Single images show any padding. Only an uneven cut shows a total that is really a mean.
             for micro_batch in sorted({1, len(images) - 1}):
                 self._compare(images, uncut, micro_batch)
-            if not self._has_drawn:
+            if not self._kernels.may_branch:
                 break
         return True
+
+    def draw_rules(self) -> Rules | str | None:
+        """Call once the check has passed. `None` if what is cut draws nothing, or else why draws cannot be keyed."""
+        if not self._kernels.has_drawn:
+            return None
+        images, device = self._image_sets[-1], self._runner.device
+        uncut, single = Draws(device, None), Draws(device, None)
+        try:
+            # With constants, both take the same branches.
+            self._cut(images, len(images), uncut)
+            if not any(uncut.recorded):
+                return None
+            self._cut(images, 1, single)
+            if isinstance(rules := rules_from(uncut.recorded, single.recorded, uncut.rows), str):
+                return rules
+            self._kernels.draw = None
+            self._compare(images, self._uncut(images), len(images) - 1, Draws(device, rules))
+        except (DivergedError, UnkeyedError):
+            return "the model does not use them image by image, or checkpoints them itself"
+        return rules
+
+
+def _in_brief(failure: Exception) -> str:
+    return f"{type(failure).__name__}: {failure!s:.200}"

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from torch import Tensor
 
 from . import private
 
 
-def _leaves_behind(roots: Iterable[Tensor]) -> Iterator[Tensor]:
-    waiting = [root.grad_fn for root in roots]
-    seen = set(waiting)
+def nodes_behind(roots: Iterable[Tensor]) -> Iterator[Any]:
+    waiting = list(seen := {root.grad_fn for root in roots})
     while waiting:
         if (node := waiting.pop()) is None:
             continue
-        if (leaf := private.leaf_of(node)) is not None:
-            yield leaf
+        yield node
         earlier = {each for each, _ in node.next_functions} - seen
         seen |= earlier
         waiting += earlier
@@ -44,7 +43,12 @@ class Gradients:
     def expect(self, roots: Iterable[Tensor]) -> None:
         """Call before each backward."""
         if not self._complete:
-            self._include(_leaves_behind(roots))
+            self._include(leaf for node in nodes_behind(roots) if (leaf := private.leaf_of(node)) is not None)
+
+    def forget(self, leaves: Iterable[Tensor]) -> None:
+        """For leaves that were made during the step, and do not outlast it."""
+        for leaf in leaves:
+            self._earlier.pop(leaf, None)
 
     def take(self) -> dict[Tensor, Tensor]:
         """Removes the new gradients, and returns them by leaf."""

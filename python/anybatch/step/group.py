@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from typing import NamedTuple
 
 import torch
@@ -14,16 +14,31 @@ from torch import Tensor
 from . import private
 from .batch_norm import SyncBatchNormMode
 from .devices import Device
+from .draws import Draws
 from .gradients import Gradients
 from .micro_batches import AllReduce, DivergedError, MicroBatchThreads, Participant
 from .paging import Paging
 from .statistics import Statistics
 from .terms import Terms, common_ratio, counts_of, divisors_of, shares_of, values_of
+from .watch import Watch
 
 # Images `start` to `stop` of the batch.
 Span = tuple[int, int]
 Loss = Callable[[int, int], Terms]
 Values = dict[str, Tensor]
+Surrounding = Callable[[], AbstractContextManager[object]]
+
+
+def spans_of(start: int, stop: int, size: int) -> list[Span]:
+    return [(first, min(first + size, stop)) for first in range(start, stop, size)]
+
+
+@contextmanager
+def entered(surroundings: Sequence[Surrounding]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for surrounding in surroundings:
+            stack.enter_context(surrounding())
+        yield
 
 
 def add_values(totals: Values, values: Values, weight: float = 1.0) -> None:
@@ -54,6 +69,10 @@ class Group:
     paging: Paging | None
     device: Device
     all_reduce: AllReduce | None
+    # Gives the saved-tensor hooks for one forward pass.
+    hooks: Surrounding
+    draws: Draws | None
+    watch: Watch
     # What other ranks add to the counts. They are asked once, however often this one runs the group.
     _remote_counts: Tensor | None = None
 
@@ -62,36 +81,56 @@ class Group:
             self._remote_counts = self.all_reduce.sum(_counts_subject(terms), own) - own
         return own if self._remote_counts is None else own + self._remote_counts
 
-    def _next_turn(self) -> None:
+    def next_turn(self) -> None:
         if self.paging:
             self.paging.pager.next_turn()
 
-    def _differentiate(self, shares: Values, gradients: Gradients, link: Tensor | None = None) -> Values:
-        total = reduce(torch.add, shares.values())
-        total = total if self.weight == 1 else total * self.weight
-        roots = [root for root in ([total] if link is None else [total, link.sum()]) if root.requires_grad]
+    @cached_property
+    def _drawing(self) -> Callable[[int, int], AbstractContextManager[object]]:
+        return self.draws.next_call(self.spans[-1][1] - self.spans[0][0]) if self.draws else lambda *_: nullcontext()
+
+    def _terms(self, span: Span) -> Terms:
+        def run() -> Terms:
+            with self.hooks(), self._drawing(span[0] - self.spans[0][0], span[1] - self.spans[0][0]):
+                return self.loss(*span)
+
+        return self.watch.loss(run) if span == self.spans[0] else run()
+
+    def backward(
+        self, seeded: Sequence[tuple[Tensor, Tensor | None]], gradients: Gradients, link: Tensor | None = None
+    ) -> None:
+        """From tensors, each with its gradient unless it is one number."""
+        pairs = [pair for pair in (*seeded, *([] if link is None else [(link.sum(), None)])) if pair[0].requires_grad]
+        roots, seeds = [root for root, _ in pairs], [seed for _, seed in pairs]
         gradients.expect(roots)
-        self._next_turn()
+        self.next_turn()
         # The pager serves one thread at a time, and a waiting micro-batch would block autograd's device thread.
-        threaded = torch.autograd.set_multithreading_enabled(self.paging is None and link is None)
-        with threaded, torch.autocast(self.device.torch.type, enabled=False):
+        is_threaded = torch.autograd.is_multithreading_enabled() and self.paging is None and link is None
+        with (
+            torch.autograd.set_multithreading_enabled(is_threaded),
+            torch.autocast(self.device.torch.type, enabled=False),
+        ):
             if roots:
-                (private.backward_under_modes if self.paging else torch.autograd.backward)(roots)
+                (private.backward_under_modes if self.paging else torch.autograd.backward)(roots, seeds)
+
+    def differentiate(self, shares: Values, gradients: Gradients, link: Tensor | None = None) -> Values:
+        total = reduce(torch.add, shares.values())
+        self.backward([(total if self.weight == 1 else total * self.weight, None)], gradients, link)
         return {name: share.detach() for name, share in shares.items()}
 
     def uncut(self) -> Values:
-        self._next_turn()
-        terms = self.loss(*self.spans[0])
+        self.next_turn()
+        terms = self._terms(self.spans[0])
         if self.all_reduce is None:
-            return self._differentiate(values_of(terms), self.gradients)
+            return self.differentiate(values_of(terms), self.gradients)
         counts = self._whole_counts(terms, counts_of(terms))
-        return self._differentiate(shares_of(terms, divisors_of(terms, counts)), self.gradients)
+        return self.differentiate(shares_of(terms, divisors_of(terms, counts)), self.gradients)
 
     def _each_terms(self) -> Iterator[Terms]:
         names = None
         for span in self.spans:
-            self._next_turn()
-            terms = self.loss(*span)
+            self.next_turn()
+            terms = self._terms(span)
             names = names or list(terms)
             if list(terms) != names:
                 raise DivergedError(f"one micro-batch's terms were {names} and another's {list(terms)}")
@@ -126,7 +165,7 @@ class Group:
                 known = None if counts is None else divisors_of(terms, counts)
                 # A guess that works is used even if the counts are known, so that earlier steps change no rounding.
                 used = guess if known is None or common_ratio(guess, known) is not None else known
-            add_values(totals, self._differentiate(shares_of(terms, used), gradients))
+            add_values(totals, self.differentiate(shares_of(terms, used), gradients))
         counts = self._whole_counts(terms, torch.stack(seen).sum(dim=0))
         divisors = divisors_of(terms, counts)
         guessable = common_ratio(guess, divisors) is not None
@@ -148,34 +187,31 @@ class Group:
         return values, guessable
 
     def in_turns(self, threads: MicroBatchThreads, statistics: Statistics) -> Values:
-        def work(
-            span: Span, surroundings: list[Callable[[], AbstractContextManager[object]]], participant: Participant
-        ) -> Values:
-            with ExitStack() as stack:
-                for surrounding in surroundings:
-                    stack.enter_context(surrounding())
+        def work(span: Span, surroundings: list[Surrounding], participant: Participant) -> Values:
+            with entered(surroundings):
                 with SyncBatchNormMode(participant, statistics, self.device.torch).active() as norms:
-                    terms = self.loss(*span)
+                    terms = self._terms(span)
                 counts = participant.sum(_counts_subject(terms), counts_of(terms))
-                return self._differentiate(shares_of(terms, divisors_of(terms, counts)), self.gradients, norms.link)
+                return self.differentiate(shares_of(terms, divisors_of(terms, counts)), self.gradients, norms.link)
 
         totals: Values = {}
-        works = [partial(work, span, self._surroundings()) for span in self.spans]
-        for values in threads.run(works, self._next_turn, self.all_reduce):
+        works = [partial(work, span, [*self.surroundings(), self.paged]) for span in self.spans]
+        for values in threads.run(works, self.next_turn, self.all_reduce):
             add_values(totals, values)
         return totals
 
-    def _surroundings(self) -> list[Callable[[], AbstractContextManager[object]]]:
-        """This thread's state, which a micro-batch's thread does not inherit."""
-        current = self.device.as_current()
+    def paged(self) -> AbstractContextManager[object]:
+        return self.paging.active() if self.paging else nullcontext()
+
+    def surroundings(self) -> list[Surrounding]:
+        """This thread's state, which neither a micro-batch's thread nor backward inherits."""
         default = torch.get_default_device()
         kind = self.device.torch.type
         dtype, enabled = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         return [
-            lambda: current,
+            self.device.as_current(),
             lambda: nullcontext() if default.type == "cpu" else default,
             partial(torch.set_grad_enabled, torch.is_grad_enabled()),
             # A cached cast of a weight would join the micro-batches' graphs.
             partial(torch.autocast, kind, dtype, enabled, cache_enabled=False),
-            self.paging.active if self.paging else nullcontext,
         ]

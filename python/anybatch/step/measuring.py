@@ -5,28 +5,34 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
+from typing import Any
 
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from .._engine import AnybatchError, PagerSettings, Plan, out_of_memory
+from .._engine import AnybatchError, PagerSettings, Plan, RefusedError, out_of_memory
+from . import private
 from .gradients import Gradients
+from .paging import Paging
 from .profile import Hooks, Profiler
-from .runner import Runner, paged
-from .snapshot import Snapshot
+from .runner import Runner, paged, release_graph
+from .saved_tensors import SavedTensors, Segment
 from .terms import Terms
 
 TermsOf = Callable[[Sequence[int]], Terms]
+# Says after a probe why the batch cannot be cut, as the executor's `obstacles` do.
+Obstacles = Callable[[], dict[bool, str]]
 
 
 class Measuring:
     """Until `close`, the parameters have gradients, so that those count as memory that every step needs."""
 
-    def __init__(self, runner: Runner) -> None:
-        self._runner, self._device = runner, runner.device
+    def __init__(self, runner: Runner, most_images: int = 2) -> None:
+        """A probe may need up to `most_images`, for a model or a loss that fails on fewer."""
+        self._runner, self._device, self._most_images = runner, runner.device, most_images
         trained = [parameter for parameter in runner.model.parameters() if parameter.requires_grad]
         zeros = [torch.zeros_like(parameter) for parameter in trained]
-        self._snapshot = Snapshot(runner.model, runner.device)
+        self._snapshot = runner.snapshot()
         self._fewest_images, self._has_verified = 1, False
         self._hooks: Hooks = "everywhere"
         # Its first call imports a good deal, which should be in memory when that is measured.
@@ -39,52 +45,66 @@ class Measuring:
     def close(self) -> None:
         self._gradients.undo()
 
-    def _profiler(self, settings: PagerSettings) -> Profiler:
-        return Profiler(self._runner.model, self._device, settings, self._snapshot, verifies=not self._has_verified)
+    def _profiler(self, settings: PagerSettings) -> tuple[Profiler, Paging]:
+        hooks = SavedTensors(self._device.torch, [Segment("")])
+        profiler = Profiler(self._runner.model, self._device, hooks, verifies=not self._has_verified)
+
+        def call(operation: private.Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            # Ranks run the loss different numbers of times, so a collective in it would never be answered.
+            if private.is_collective(operation) and torch.distributed.get_world_size() > 1:
+                raise RefusedError(
+                    "the loss or the model calls torch.distributed; return Mean, whose counts Step sums itself"
+                )
+            if profiler.tracer.is_backward:
+                return operation(*args, **kwargs)
+            return self._snapshot.record(operation, args, kwargs)
+
+        return profiler, Paging(self._device, settings, partial(profiler.tracer.run, call))
 
     def _end_pass(self) -> None:
         self._snapshot.restore()
         self._device.note_libraries()
 
-    def _trace(self, terms_of: TermsOf, count: int, settings: PagerSettings, obstacle: Callable[[], str | None]) -> str:
-        profiler, count = self._profiler(settings), max(count, self._fewest_images)
+    def _trace(self, terms_of: TermsOf, count: int, settings: PagerSettings, obstacles: Obstacles) -> str:
+        (profiler, paging), count = self._profiler(settings), max(count, self._fewest_images)
 
         def loss(*_: int) -> Terms:
             with profiler.forward(self._hooks):
-                return terms_of(range(count))
+                terms = terms_of(range(count))
+            profiler.tracer.begin_backward()
+            return terms
 
         try:
-            self._runner.backward(loss, count, Plan._of(count, count), self._gradients, paging=profiler.paging)
-            profiler.obstacle, self._has_verified = obstacle() or profiler.obstacle, True
-            return profiler.to_json(count, self._fewest_images)
+            self._runner.backward(loss, count, Plan._of(count, count), self._gradients, paging=paging)
+            self._has_verified, known = True, obstacles()
+            network = profiler.network() if self._runner.user_loss and True not in known else []
+            return profiler.to_json(count, self._fewest_images, network=network, loss_obstacle=known.get(False))
         finally:
             self._end_pass()
 
-    def profile(
-        self, terms_of: TermsOf, count: int, settings: PagerSettings, obstacle: Callable[[], str | None]
-    ) -> str:
-        """The engine's `Profile` of `count` images, as JSON. `obstacle` says afterwards why they cannot be cut.
-
-        `terms_of` must also take one index more than `count`.
-        """
+    def profile(self, terms_of: TermsOf, count: int, settings: PagerSettings, obstacles: Obstacles = dict) -> str:
+        """The engine's `Profile` of `count` images, as JSON. `terms_of` must also take more indices than `count`."""
+        first_failure = None
         while True:
             try:
-                return self._trace(terms_of, count, settings, obstacle)
+                return self._trace(terms_of, count, settings, obstacles)
             except Exception as error:
-                if isinstance(error, AnybatchError) or out_of_memory(error) is not None:
+                if isinstance(error, AnybatchError) or (out_of_memory(error) is not None and not first_failure):
                     raise
                 if self._hooks != "nowhere" and "saved tensor hooks" in str(error):
                     self._hooks = "in the model" if self._hooks == "everywhere" else "nowhere"
-                elif max(count, self._fewest_images) == 1:
-                    # BatchNorm needs two values per channel. If this fails too, the number was not at fault.
-                    self._fewest_images = 2
-                else:
-                    raise
+                    continue
+                # BatchNorm needs two values per channel, and a top-k needs k. If all fail, the number was not at fault.
+                first_failure = first_failure or error
+                if (tried := max(count, self._fewest_images)) >= self._most_images or out_of_memory(error) is not None:
+                    raise first_failure from None
+                release_graph(error)
+                self._fewest_images = min(2 * tried, self._most_images)
 
     def profile_inference(self, work: Callable[[], object], count: int, settings: PagerSettings) -> str:
-        profiler = self._profiler(settings)
+        profiler, paging = self._profiler(settings)
         try:
-            with paged(profiler.paging):
+            with paged(paging):
                 work()
             return profiler.to_json(count, 1)
         finally:
@@ -98,7 +118,7 @@ class Measuring:
 
         try:
             # A compiled model would otherwise compile for the probe's shape.
-            with torch.compiler.set_stance("force_eager"):
+            with private.eagerly():
                 return self._device.seconds_of(partial(self._runner.backward, loss, count, plan, self._gradients))
         finally:
             self._end_pass()

@@ -34,6 +34,10 @@ class DivergedError(RuntimeError):
     """Micro-batches took different paths through the model, so their sums cannot be matched up."""
 
 
+class RetryError(Exception):
+    """The step must be undone and taken again, as when another rank has run out of memory."""
+
+
 class _Abandoned(BaseException):
     """Unwinds a micro-batch after another has failed. Not an `Exception`, so that a model cannot swallow it."""
 
@@ -64,6 +68,8 @@ class Participant:
         Only the last participant's `combine` runs, and all get its result. It alone may use `all_reduce`.
         """
         shared = self._shared
+        if shared.turns[self.index] is _GONE:
+            raise DivergedError("the loss uses a tensor that the model made and did not return")
         if self.index == 0:
             shared.subject = subject
         elif subject != shared.subject:
@@ -84,6 +90,10 @@ class Participant:
             return self.all_reduce.sum(subject, total) if self.all_reduce else total
 
         return self.reduce(subject, value, add)
+
+    def continue_as(self, later: Participant) -> None:
+        """A graph that was made in one run of the micro-batches is differentiated in another."""
+        self._shared = later._shared
 
     def _pass_turn(self) -> None:
         self._shared.turns[(self.index + 1) % len(self._shared.turns)].release()

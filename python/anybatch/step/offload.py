@@ -56,9 +56,11 @@ class Offloader:
         self._waiting: weakref.WeakKeyDictionary[Offloaded, None] = weakref.WeakKeyDictionary()
         self.moved_bytes = 0
 
+    def _write(self, storage: UntypedStorage) -> Copy:
+        return self._store.write(storage, to_file=self.moved_bytes < self._first_to_file)
+
     def add(self, storage: UntypedStorage, version: object) -> Offloaded:
-        copy = self._store.write(storage, to_file=self.moved_bytes < self._first_to_file)
-        self._waiting[offloaded := Offloaded(storage, copy, version)] = None
+        self._waiting[offloaded := Offloaded(storage, self._write(storage), version)] = None
         self.moved_bytes += offloaded.size
         return offloaded
 
@@ -92,3 +94,49 @@ class Offloader:
                 offloaded.evict()
         for offloaded in wanted:
             offloaded.prefetch()
+
+
+class _DeferredCopy:
+    """A `Copy` that starts only when it is waited for."""
+
+    def __init__(self, store: HostStore, storage: UntypedStorage) -> None:
+        self._store, self._storage = store, weakref.ref(storage)
+        self._copy: Copy | None = None
+
+    def wait(self) -> None:
+        if self._copy is None and (storage := self._storage()) is not None:
+            self._copy = self._store.write(storage)
+        if self._copy:
+            self._copy.wait()
+
+    def read(self, storage: UntypedStorage) -> None:
+        assert self._copy, "a storage is evicted before it is read"
+        self._copy.read(storage)
+
+    def close(self) -> None:
+        if self._copy:
+            self._copy.close()
+
+
+class DeferredOffloader(Offloader):
+    """For a pass without a plan. It copies nothing until `start`, and after that keeps nothing on the device."""
+
+    def __init__(self, store: HostStore) -> None:
+        super().__init__(store, 0)
+        self.has_started = False
+
+    def _write(self, storage: UntypedStorage) -> Copy:
+        return _DeferredCopy(self._store, storage)
+
+    def start(self) -> int:
+        """Returns the bytes that left."""
+        self.has_started, resident = True, sum(each.size for each in self._waiting if each.resident is not None)
+        self.shrink_to(0)
+        return resident
+
+    def shrink_to(self, window: int) -> None:
+        if self.has_started:
+            super().shrink_to(0)
+
+    def prefetch(self, window: int) -> None:
+        pass

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
@@ -36,6 +38,11 @@ class Intercept(TorchDispatchMode):
         self, func: Operation, types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         return self._interceptor(func, args, kwargs or {})
+
+
+def intercept_this_node(mode: Intercept) -> None:
+    """Call from a node's pre-hook. The engine puts the thread's modes back once the node has run."""
+    torch._C._push_on_torch_dispatch_stack(mode)
 
 
 without_function_modes = torch._C.DisableTorchFunction
@@ -175,18 +182,91 @@ def latest_node_number() -> int:
 
 def is_in_backward() -> bool:
     """Whether autograd's engine is running this code, as it also does for `torch.autograd.grad` inside a loss."""
-    return bool(torch._C._current_graph_task_id() != -1)
+    return backward_pass_number() != -1
 
 
-def backward_under_modes(roots: list[Tensor]) -> None:
+def backward_pass_number() -> int:
+    return int(torch._C._current_graph_task_id())
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """It runs when the backward pass under way has ended well."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def backward_under_modes(roots: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> None:
     """`torch.autograd.backward` leaves the function modes first, so they would miss a custom function's backward."""
-    seeds = tuple(torch.ones_like(root) for root in roots)
+    filled = tuple(torch.ones_like(root) if seed is None else seed for root, seed in zip(roots, seeds, strict=True))
     run = torch.autograd.graph._engine_run_backward
-    run(tuple(roots), seeds, False, False, (), allow_unreachable=True, accumulate_grad=True)
+    run(tuple(roots), filled, False, False, (), allow_unreachable=True, accumulate_grad=True)
+
+
+def can_hook_saved_tensors() -> bool:
+    """False inside `torch.func`, and inside someone else's hooks, such as a checkpoint's."""
+    # PyTorch before 2.8 does not show whether there are hooks.
+    outer = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)
+    is_enabled = torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
+    return is_enabled and torch._C._functorch.maybe_current_level() is None and outer(True) is None
+
+
+def eagerly() -> AbstractContextManager[object]:
+    """Compiled code would pass modules' hooks and modes by. Nothing is compiled before Dynamo is imported."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
+def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
 def has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def parts_of(model: nn.Module) -> tuple[list[nn.Module], list[nn.Parameter]]:
+    """`modules()` and `parameters()` in a tenth of their time. What is shared comes more than once."""
+    modules, parameters = [model], []
+    for module in modules:
+        if module._modules:
+            modules += [each for each in module._modules.values() if each is not None and each is not model]
+        if module._parameters:
+            parameters += [each for each in module._parameters.values() if each is not None]
+    return modules, parameters
+
+
+# The attributes that every module has.
+MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
+# A module that has a function here is called through it, outside its hooks. Copies and pickles leave it out.
+CALL_ATTRIBUTE = "_compiled_call_impl"
+
+
+def plain_call(module: nn.Module) -> Callable[..., Any]:
+    """Runs the hooks and `forward`, whatever is in `CALL_ATTRIBUTE`."""
+    return module._call_impl
+
+
+def inside_compiled(module: nn.Module) -> nn.Module:
+    """What `torch.compile` was given, if it made `module`."""
+    inner: nn.Module = module.__dict__.get("_modules", {}).get("_orig_mod", module)
+    return inner
+
+
+def is_replica(module: nn.Module) -> bool:
+    """Whether `DataParallel` made it."""
+    return bool(vars(module).get("_is_replica"))
+
+
+def flatten(value: object) -> tuple[list[Any], Any]:
+    """The leaves of nested containers, such as transformers' outputs, and their layout."""
+    return _pytree.tree_flatten(value)
+
+
+def unflatten(leaves: Sequence[Any], layout: Any) -> Any:
+    return _pytree.tree_unflatten(leaves, layout)
+
+
+@cache
+def is_random(operation: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in operation.tags
 
 
 def channel_moments(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from . import private
 from .batch_norm import norms_of_second_run
+from .calls import replacing_forward
+from .draws import draws_of_second_run
 from .statistics import Statistics
 
 
@@ -19,14 +22,14 @@ class _SecondRun:
 
     def __init__(self, block: nn.Module) -> None:
         self._block = block
-        self._norms = norms_of_second_run()
+        self._norms, self._draws = norms_of_second_run(), draws_of_second_run()
 
     @contextmanager
     def _active(self) -> Iterator[None]:
         statistics = Statistics(self._block)
         statistics.remember()
         try:
-            with self._norms():
+            with private.eagerly(), self._norms(), self._draws():
                 yield
         finally:
             statistics.rewind()
@@ -39,21 +42,11 @@ class _SecondRun:
         self._entered.__exit__(*failure)
 
 
-@contextmanager
-def recomputing(model: nn.Module, names: Iterable[str]) -> Iterator[None]:
+def _checkpointed(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    contexts = nullcontext(), _SecondRun(block)
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, context_fn=lambda: contexts)
+
+
+def recomputing(model: nn.Module, names: Iterable[str]) -> AbstractContextManager[None]:
     """The model is as it was afterwards."""
-
-    def run(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        contexts = nullcontext(), _SecondRun(block)
-        return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, context_fn=lambda: contexts)
-
-    own_forwards = {block: vars(block).get("forward") for block in map(model.get_submodule, names)}
-    try:
-        for block in own_forwards:
-            vars(block)["forward"] = partial(run, block, block.forward)
-        yield
-    finally:
-        for block, own in own_forwards.items():
-            vars(block).pop("forward", None)
-            if own is not None:
-                vars(block)["forward"] = own
+    return replacing_forward(map(model.get_submodule, names), _checkpointed)

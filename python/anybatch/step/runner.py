@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
@@ -11,16 +11,22 @@ import torch
 from torch import nn
 
 from .._engine import Plan, out_of_memory
+from . import private
 from .devices import Device
+from .draws import Draws
+from .gathered import GatheredGroup
 from .gradients import Gradients
-from .group import Group, Loss, Span, Values, add_values
+from .group import Group, Loss, Values, add_values, spans_of
 from .micro_batches import AllReduce, MicroBatchThreads
-from .offload import Offloader
 from .paging import Paging
-from .recompute import recomputing
-from .saved_tensors import SavedTensors, Segment, marking
+from .reachable import Reachable
+from .snapshot import Snapshot
 from .statistics import Statistics
-from .terms import Terms
+from .uncut import UncutStrategies
+from .watch import Watch
+
+# The runners that are in a step. `wrap` leaves what they call alone.
+running: set[Runner] = set()
 
 
 class Part(NamedTuple):
@@ -31,10 +37,6 @@ class Part(NamedTuple):
     # The whole group's share of the batch.
     share: float
     all_reduce: AllReduce | None = None
-
-
-def _spans(start: int, stop: int, size: int) -> list[Span]:
-    return [(first, min(first + size, stop)) for first in range(start, stop, size)]
 
 
 def release_graph(error: BaseException) -> None:
@@ -68,8 +70,10 @@ def paged(paging: Paging | None) -> Iterator[None]:
 
 
 class Runner:
-    def __init__(self, model: nn.Module, device: Device) -> None:
-        self.model, self.device = model, device
+    def __init__(self, model: nn.Module, device: Device, user_loss: object = None) -> None:
+        self.model, self.device, self.user_loss = model, device, user_loss
+        self._draws: Callable[[], Draws | None] = lambda: None
+        self._watch = Watch()
         self._threads = MicroBatchThreads()
         self._counts_were_guessable = True
         # A pager learns from one step for the next, so it lasts as long as its plan.
@@ -84,19 +88,25 @@ class Runner:
             self._paging = plan, Paging(self.device, settings)
         return self._paging[1]
 
-    def _with_hooks(self, loss: Loss, plan: Plan, segments: Sequence[Segment], offloaders: list[Offloader]) -> Loss:
-        """Each call gets saved-tensor hooks of its own, on its own thread."""
-        host_bytes, file_bytes, folder = plan._stores
-        store = self.device.host_store(host_bytes, folder) if any(each.offloads for each in segments) else None
-        together = plan.group / plan.micro_batch if plan.sync_batch_norm else 1
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.model, self.device, Reachable(self.model, self.user_loss) if self.user_loss else None)
 
-        def hooked(start: int, stop: int) -> Terms:
-            offloader = Offloader(store, int(file_bytes / together)) if store else None
-            offloaders.extend([offloader] if offloader else [])
-            with SavedTensors(self.device.torch, segments, offloader).active():
-                return loss(start, stop)
+    @contextmanager
+    def drawing(self, draws: Callable[[], Draws | None]) -> Iterator[None]:
+        """Meanwhile, `draws` is asked for each group's."""
+        earlier, self._draws = self._draws, draws
+        try:
+            yield
+        finally:
+            self._draws = earlier
 
-        return hooked
+    @contextmanager
+    def watched_by(self, watch: Watch) -> Iterator[None]:
+        earlier, self._watch = self._watch, watch
+        try:
+            yield
+        finally:
+            self._watch = earlier
 
     def backward(
         self, loss: Loss, batch: int, plan: Plan, gradients: Gradients, scale: float = 1.0, paging: Paging | None = None
@@ -106,7 +116,7 @@ class Runner:
         Groups count by their size. If the step fails, it leaves no gradient, and the caller must restore the model's
         buffers. `paging` takes the place of the plan's.
         """
-        groups = [Part(start, stop, (stop - start) / batch) for start, stop in _spans(0, batch, plan.group)]
+        groups = [Part(start, stop, (stop - start) / batch) for start, stop in spans_of(0, batch, plan.group)]
         return self.run(loss, groups, plan, gradients, scale, Statistics(self.model), nullcontext(), paging)
 
     def run(
@@ -121,22 +131,23 @@ class Runner:
         paging: Paging | None = None,
     ) -> Values:
         """As `backward`. `last` surrounds the last group if its one backward leaves each gradient final."""
-        paging, segments = paging or self._paging_for(plan), [Segment(*each) for each in plan._segments]
-        totals: Values = {}
-        offloaders: list[Offloader] = []
-        if segments:
-            loss = self._with_hooks(loss, plan, segments, offloaders)
+        paging, totals = paging or self._paging_for(plan), Values()
+        strategies = UncutStrategies(self.model, self.device, plan)
+        network = [self.model.get_submodule(name) for name in plan.network]
         if len(groups) > 1:
             statistics.remember()
-        # Compiled code would pass synchronised BatchNorm, the modules' hooks and the pager by.
-        needs_eager = plan.sync_batch_norm or paging or plan.recomputed or segments
-        eager = torch.compiler.set_stance("force_eager") if needs_eager else nullcontext()
-        with eager, paged(paging), marking(self.model, segments), recomputing(self.model, plan.recomputed):
+        eager = private.eagerly() if plan.sync_batch_norm or paging or network else nullcontext()
+        with eager, paged(paging), strategies.on_model():
+            running.add(self)
             try:
                 for start, stop, share, all_reduce in groups:
-                    spans = _spans(start, stop, plan.micro_batch)
-                    group = Group(loss, spans, scale * share, gradients, paging, self.device, all_reduce)
-                    if plan.sync_batch_norm:
+                    spans = spans_of(start, stop, plan.micro_batch)
+                    means = gradients, paging, self.device, all_reduce, strategies.hooks, self._draws(), self._watch
+                    group = Group(loss, spans, scale * share, *means)
+                    if network:
+                        threads = self._threads if plan.sync_batch_norm else None
+                        values = GatheredGroup(group, network, plan.micro_batch, threads, statistics).run(start, stop)
+                    elif plan.sync_batch_norm:
                         values = group.in_turns(self._threads, statistics)
                     elif len(spans) == 1:
                         with last if stop == groups[-1].stop and not paging else nullcontext():
@@ -149,7 +160,9 @@ class Runner:
             except BaseException:
                 gradients.take()
                 raise
+            finally:
+                running.discard(self)
         if len(groups) > 1:
             statistics.adopt_mean()
-        self.moved_bytes = sum(each.moved_bytes for each in offloaders) + (paging.paged_bytes if paging else 0)
+        self.moved_bytes = strategies.moved_bytes + (paging.paged_bytes if paging else 0)
         return totals

@@ -157,8 +157,7 @@ class SavedTensors:
         try:
             with torch.autograd.graph.saved_tensors_hooks(self.pack, self.unpack):
                 yield
-            with private.without_function_modes():
-                self._end_operation()
+            self.end_forward()
         finally:
             # These would keep their tensors, and through `Packed` this object, alive.
             self._rebuilt_inputs, self._unfilled = [], []
@@ -223,6 +222,15 @@ class SavedTensors:
                 return kept
             value = self._store(tensor, segment, private.counter_of(tensor))
             return Packed(self._remember(tensor.grad_fn, tensor.output_nr, value), self._segment)
+
+    def holds(self, packed: Packed, tensor: Tensor) -> bool:
+        """Whether what was just packed goes on holding a tensor on the same storage."""
+        is_unfilled = self._unfilled and self._unfilled[-1][0] is packed
+        return type(packed.value) is _Kept and not (is_unfilled and tensor.untyped_storage().nbytes() >= SMALLEST_PAGE)
+
+    def end_forward(self) -> None:
+        with private.without_function_modes():
+            self._end_operation()
 
     def _end_operation(self) -> None:
         self._rebuilt_inputs.clear()

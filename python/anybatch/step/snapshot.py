@@ -15,21 +15,17 @@ from torch import Tensor, UntypedStorage, nn
 from . import private
 from .batch import tensors_in
 from .devices import Device
-
-
-def generator_positions() -> object:
-    """Differs after a draw from Python's or NumPy's global generator."""
-    numpy_state: Any = np.random.get_state()
-    return hash(random.getstate()), numpy_state[1].tobytes(), numpy_state[2]
+from .reachable import Reachable
 
 
 class Snapshot:
     """The model's buffers and attributes, and the global random generators."""
 
-    def __init__(self, model: nn.Module, device: Device) -> None:
-        self._device = device
+    def __init__(self, model: nn.Module, device: Device, reachable: Reachable | None) -> None:
+        """Only a user's code has Python state, which is `reachable`."""
+        self._device, self.reachable = device, reachable
         modules = list(model.modules())
-        self._attributes = [(vars(module), vars(module).copy()) for module in modules]
+        self._attributes = [] if reachable else [(vars(module), vars(module).copy()) for module in modules]
         self._buffers = [(module, *named) for module in modules for named in module.named_buffers(recurse=False)]
         self._values = private.clone_all([buffer for _, _, buffer in self._buffers])
         self._buffer_ids = {id(buffer) for _, _, buffer in self._buffers}
@@ -42,8 +38,14 @@ class Snapshot:
         """Also keeps whatever else this thread changes in place, such as a teacher's weights or a critic's norms."""
         return private.Intercept(self.record)
 
-    def record(self, operation: private.Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Runs one operation, as `recording` does."""
+    def record(
+        self,
+        operation: private.Operation,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        call: private.Interceptor | None = None,
+    ) -> Any:
+        """Runs one operation, as `recording` does, through `call` if there is one."""
 
         def strided(value: object) -> list[Tensor]:
             return [tensor for tensor in tensors_in(value) if tensor.layout is torch.strided]
@@ -56,13 +58,22 @@ class Snapshot:
                 place = id(tensor.untyped_storage()), tensor.storage_offset(), tensor.shape
                 if tensor.untyped_storage() not in self._made and place not in self.overwritten:
                     self.overwritten[place] = tensor.detach(), tensor.detach().clone()
-            result = operation(*args, **kwargs)
+            result = call(operation, args, kwargs) if call else operation(*args, **kwargs)
             given = {tensor.untyped_storage() for tensor in strided((args, kwargs))}
             self._made |= {tensor.untyped_storage() for tensor in strided(result)} - given
         return result
 
-    def restore(self) -> None:
-        """It can be called again."""
+    def has_changed(self) -> bool:
+        """Whether anything but PyTorch's generators has."""
+        pairs = zip(self._buffers, self._values, strict=True)
+        if not all(getattr(module, name) is buffer and buffer.equal(value) for (module, name, buffer), value in pairs):
+            return True
+        return bool(self.overwritten) or (self.reachable is not None and self.reachable.has_changed())
+
+    def restore(self, tallies_too: bool = True) -> None:
+        """It can be called again. `tallies_too` is as for `Reachable.restore`."""
+        if self.reachable:
+            self.reachable.restore(tallies_too)
         for tensor, value in reversed(self.overwritten.values()):
             tensor.data.copy_(value)
         for attributes, saved in self._attributes:

@@ -57,16 +57,16 @@ class _Measuring:
 
     def __init__(self, executor: Executor, batch: _Input) -> None:
         self._executor, self._input, self._order = executor, batch, batch.batch.largest_first()
-        self.passes = Measuring(executor.runner)
+        self.passes = Measuring(executor.runner, max(batch.size, 2))
 
     def _terms(self, images: Sequence[int]) -> Terms:
         return self._input.terms([self._order[image % len(self._order)] for image in images])
 
-    def _obstacle(self) -> str | None:
-        return PLAIN_LOSS if self._input.loss.has_been_plain else self._executor.obstacle
+    def _obstacles(self) -> dict[bool, str]:
+        return self._executor.obstacles | ({False: PLAIN_LOSS} if self._input.loss.has_been_plain else {})
 
     def profile(self, count: int, settings: PagerSettings) -> str:
-        return self.passes.profile(self._terms, count, settings, self._obstacle)
+        return self.passes.profile(self._terms, count, settings, self._obstacles)
 
     def time(self, count: int, plan: Plan) -> float:
         return self.passes.time(self._terms, count, plan)
@@ -98,7 +98,7 @@ class Step:
     """Adds a whole batch's gradient to `.grad`, in the memory there is.
 
     `loss_fn(model, *arguments)` returns a `Mean`, a plain loss, or a dict of them, whose sum is differentiated.
-    It may be called several times a step, on any of the images, and should have no other effect.
+    It may be called several times a step, on any of the images. Trial runs are undone.
 
     `memory` is the most to use, such as `"2GiB"`: the GPU's, or on a CPU the whole process's; by default, what is
     free. `group` is how many consecutive images share BatchNorm and counts; by default, the batch. The others are as
@@ -184,8 +184,8 @@ class Step:
                 self._device = device_of(where)
             if self._communicator is None and _has_other_ranks():
                 self._join_ranks(self._device)
-            executor = Executor(self._model, self._device, self._communicator, owns_loss=False)
-            executor.obstacle = self._cache.executor.obstacle if self._cache else None
+            executor = Executor(self._model, self._device, self._communicator, self._loss.function)
+            executor.obstacles = self._cache.executor.obstacles if self._cache else {}
             self._cache, self._active = _PlanCache(key, executor), None
         return self._cache
 

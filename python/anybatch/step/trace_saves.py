@@ -12,7 +12,7 @@ from torch import Tensor
 from .._engine import out_of_memory
 from . import private
 from .rebuild import Node, needs_exact_inputs, rule_of
-from .saved_tensors import Packed, SavedTensors, Segment, is_ordinary
+from .saved_tensors import Packed, SavedTensors, is_ordinary
 from .tracer import HIDDEN_WRITE, Record, Tracer
 
 # Further back than any chain that is rebuilt.
@@ -28,10 +28,9 @@ class _Save:
 
 
 class SaveTracer:
-    def __init__(self, tracer: Tracer, device: torch.device, verifies: bool) -> None:
+    def __init__(self, tracer: Tracer, hooks: SavedTensors, verifies: bool) -> None:
         """If it `verifies`, it also rebuilds every tensor that it can, and compares."""
-        self._tracer, self._verifies = tracer, verifies
-        self._hooks = SavedTensors(device, [Segment("")])
+        self._tracer, self._hooks, self._verifies = tracer, hooks, verifies
         self.saved: list[Record] = []
         self.nodes: list[Record] = []
         self.rebuild_obstacle: str | None = None
@@ -94,17 +93,19 @@ class SaveTracer:
             save = _Save(len(self.saved), self._hooks.pack(tensor))
             self.saved.append(self.describe(tensor))
             key = id(tensor.untyped_storage()) if is_ordinary(tensor) else 0
-        self._tracer.count_save(key, 1)
+            held = int(self._hooks.holds(save.packed, tensor))
+        self._tracer.count_save(key, held)
         self._tracer.note({"save": save.index})
-        weakref.finalize(save, self._release, self._tracer, save.index, key)
+        weakref.finalize(save, self._release, self._tracer, save.index, key, held)
         return save
 
     @staticmethod
-    def _release(tracer: Tracer, index: int, key: int) -> None:
-        tracer.count_save(key, -1)
+    def _release(tracer: Tracer, index: int, key: int, held: int) -> None:
+        tracer.count_save(key, -held)
         tracer.events.append({"release": index})
 
     def _unpack(self, save: _Save) -> Tensor:
         if not self._tracer.is_paused:
             self._tracer.note({"read": save.index})
-        return self._hooks.unpack(save.packed)
+        with self._tracer.paused():
+            return self._hooks.unpack(save.packed)

@@ -14,6 +14,7 @@ from torch import Tensor, UntypedStorage, nn
 from . import private
 from .chunks import Chunk
 from .devices import Device
+from .draws import draw_of
 from .paging import strided_in
 
 Record = dict[str, Any]
@@ -48,7 +49,10 @@ class Tracer:
         # The storages that tensors of autograd's graph lie on.
         self._in_graph: set[int] = set()
         self.saw_hidden_write = False
-        weights = [each for each in (*model.parameters(), *model.buffers()) if each.layout is torch.strided]
+        # The largest random draw from a default generator.
+        self.drawn_bytes = 0
+        tensors = (each for each in (*model.parameters(), *model.buffers()) if not nn.parameter.is_lazy(each))
+        weights = [each for each in tensors if each.layout is torch.strided]
         self._from_weights = {id(each.untyped_storage()) for each in weights}
         # A leading 1 marks a table that is added to every image, whose shape one image's activations share.
         self._weight_shapes = {_sorted_shape(each) for each in weights if each.dim() > 1 and len(each) > 1}
@@ -94,6 +98,21 @@ class Tracer:
             ):
                 self._drop(key)
         self.events.append(event)
+
+    def begin_backward(self) -> None:
+        self.note("backward")
+        self.is_backward = True
+
+    def note_outside(self, workspace: int, made: list[Tensor]) -> None:
+        """Code that is not traced has run, and has left those of `made` that are new."""
+        record: Record = {"name": "outside", "inputs": [], "cost": 0, "fixed_cost": 0, "syncs": False}
+        new = [
+            self._register(each, []) for each in made if each.layout is torch.strided and self.index_of(each) is None
+        ]
+        if new or workspace:
+            self.note({"run": len(self.operations)})
+            workspace = max(workspace - sum(self.storages[index]["bytes"] for index in new), 0)
+            self.operations.append(record | {"outputs": new, "workspace": workspace, "fixed_workspace": 0})
 
     def on_chunk(self, chunk: Chunk | None) -> None:
         self._chunk = chunk
@@ -166,6 +185,8 @@ class Tracer:
                 record["outputs"].append(self._register(tensor, input_keys))
         if not private.is_in_backward():
             self._follow_graph(operation, given, returned)
+        if returned and draw_of(operation, args, kwargs) and kwargs.get("generator") is None:
+            self.drawn_bytes = max(self.drawn_bytes, returned[0].nbytes, 1)
         if "empty" in name or not (touched := given + returned):
             return result
 

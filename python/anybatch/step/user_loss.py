@@ -14,7 +14,7 @@ from .terms import Mean, Terms
 Term = Mean | Tensor
 LossFunction = Callable[..., Term | Mapping[str, Term]]
 
-PLAIN_LOSS = "the loss is a plain tensor, of unknown form (return anybatch.Mean to allow it)"
+PLAIN_LOSS = "the loss is a plain tensor, and cannot run on gathered outputs (return anybatch.Mean to cut it too)"
 _ONLY_TERM = "loss"
 
 
@@ -25,13 +25,13 @@ class UserLoss:
                 f"loss_fn is called as loss_fn(model, *batch), which {type(function).__name__} cannot be; pass a "
                 "function that runs the model and returns anybatch.Mean(summed loss, count)"
             )
-        self._model, self._function = model, function
+        self._model, self.function = model, function
         self._returns_dict = False
         self.has_been_plain = False
 
     def terms(self, batch: Batch, images: Sequence[int], is_cut: bool = False) -> Terms:
         args, kwargs = batch.take(images)
-        result = self._function(self._model, *args, **kwargs)
+        result = self.function(self._model, *args, **kwargs)
         self._returns_dict = isinstance(result, Mapping)
         terms = {}
         for name, term in (result if isinstance(result, Mapping) else {_ONLY_TERM: result}).items():

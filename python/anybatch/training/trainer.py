@@ -101,7 +101,7 @@ class Trainer:
         self._still = _freeze(self._model, recipe["freeze"])
         self._average = update.WeightAverage(self._network) if recipe["ema_decay"] else None
         self._optimizer = update.build_optimizer(self._model, recipe)
-        self.executor = Executor(self._network, device, communicator, owns_loss=True)
+        self.executor = Executor(self._network, device, communicator)
         self._measuring: Measuring | None = None
         self._stand_ins: list[Tensor] = []
 
@@ -127,7 +127,7 @@ class Trainer:
             # An untrained model is sure of nothing, but a trained one may fill every place.
             return self._passes().profile_inference(partial(self.predict, images, True), batch.size, settings)
         with self._precision(), torch.enable_grad():
-            return self._passes().profile(batch.terms, batch.size, settings, lambda: None)
+            return self._passes().profile(batch.terms, batch.size, settings)
 
     def time(self, images: Images, plan: Plan) -> float:
         with self._precision(), torch.enable_grad():

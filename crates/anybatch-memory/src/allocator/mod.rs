@@ -219,6 +219,18 @@ pub(crate) fn without_limit<T>(work: impl FnOnce() -> T) -> T {
     outcome
 }
 
+/// Refuses tensors that would take RSS past `limit` during `work`. `None` if tensors do not come from the pool.
+pub(crate) fn with_limit<T>(limit: u64, work: impl FnOnce() -> T) -> Option<T> {
+    let earlier = {
+        let mut state = state();
+        (state.leases > 0 && state.pool.live > 0).then(|| state.limit.replace(limit))?
+    };
+    let outcome = work();
+    state().limit = earlier;
+    trim();
+    Some(outcome)
+}
+
 /// Returns all free memory to the kernel.
 pub(crate) fn trim() {
     let pool = &mut state().pool;

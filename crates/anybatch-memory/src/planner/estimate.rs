@@ -21,10 +21,12 @@ const PAGER_SECONDS: f64 = 25e-6;
 const SYNC_LAUNCH_FACTOR: f64 = 1.5;
 /// A forced `offload` keeps at most one part in this many of the offloaded bytes on the device.
 const FORCED_WINDOW_SHARE: u64 = 8;
+/// A keyed draw holds the whole group's numbers, and the kernel's own copy of them.
+const DRAW_COPIES: f64 = 2.0;
 const MARGIN_SHARE: u64 = 16;
 
 /// For workspace, which does not grow exactly in step with the batch, and for the allocator's gaps.
-pub(super) fn with_margin(bytes: u64) -> u64 {
+pub(crate) fn with_margin(bytes: u64) -> u64 {
     bytes + bytes / MARGIN_SHARE
 }
 
@@ -57,18 +59,59 @@ pub(crate) fn plain_peak(profile: &Profile, images: usize) -> u64 {
     replay(&profile.trace, &outline, &profile.sizes(images), &Mix::plain(&outline), clock).peak()
 }
 
+/// How a group is cut, if it is.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Cutting {
+    /// If only the network is cut, the bytes that the loss then holds.
+    pub(super) gathered: Option<u64>,
+    /// If random draws are keyed by image, the bytes that drawing takes.
+    pub(super) drawn: Option<u64>,
+}
+
 pub(crate) struct Estimator<'a> {
     pub(super) request: &'a Request,
     pub(super) measured: &'a Measurements,
     pub(super) outline: Outline,
     /// Of evaluating one image.
     pub(super) evaluation_peak: u64,
+    pub(super) cutting: Cutting,
 }
 
 impl<'a> Estimator<'a> {
+    /// It cuts in the most exact manner that has room, or else in the leanest.
     pub(crate) fn new(request: &'a Request, measured: &'a Measurements) -> Self {
-        let (outline, evaluation_peak) = (Outline::of(&measured.train), plain_peak(&measured.evaluate, 1));
-        Self { request, measured, outline, evaluation_peak }
+        let train = &measured.train;
+        let (outline, evaluation_peak) = (Outline::of(train), plain_peak(&measured.evaluate, 1));
+        let mut estimator = Self { request, measured, outline, evaluation_peak, cutting: Cutting::default() };
+        let gathered = (!train.network.is_empty() && !request.shared).then(|| train.gathered_of(request.group));
+        let drawn = DRAW_COPIES * train.drawn_bytes as f64 * train.enlargement * request.group as f64;
+        let drawn = Some((drawn / train.images as f64) as u64);
+        let mut manners = vec![Cutting { gathered, drawn }];
+        if train.drawn_bytes > 0 {
+            manners.push(Cutting { gathered, drawn: None });
+        }
+        if gathered.is_some() && train.loss_obstacle.is_none() {
+            manners.extend(manners.clone().into_iter().map(|manner| Cutting { gathered: None, ..manner }));
+        }
+        for (at, &manner) in manners.iter().enumerate() {
+            estimator.cutting = manner;
+            if at + 1 < manners.len() && estimator.can_cut() {
+                break;
+            }
+        }
+        estimator
+    }
+
+    /// Why a group cannot be cut.
+    pub(super) fn obstacle(&self) -> Option<&'a String> {
+        match &self.measured.train.coupling {
+            Coupling::Unknown(why) => Some(why),
+            _ => self.measured.train.loss_obstacle.as_ref().filter(|_| self.cutting.gathered.is_none()),
+        }
+    }
+
+    pub(super) fn gathers(&self, micro_batch: usize) -> bool {
+        micro_batch < self.request.group && self.cutting.gathered.is_some()
     }
 
     pub(super) fn syncs(&self, micro_batch: usize) -> bool {
@@ -83,7 +126,9 @@ impl<'a> Estimator<'a> {
     /// Bytes beside the activations, with those of waiting micro-batches.
     fn base(&self, micro_batch: usize) -> u64 {
         let each = if self.request.is_on_gpu() { MICRO_BATCH_OVERHEAD_ON_GPU } else { MICRO_BATCH_OVERHEAD };
-        self.request.base(self.measured) + (self.together(micro_batch).ceil() as u64 - 1) * each
+        let Cutting { gathered, drawn } = self.cutting;
+        let cutting = if micro_batch < self.request.group { gathered.unwrap_or(0) + drawn.unwrap_or(0) } else { 0 };
+        self.request.base(self.measured) + cutting + (self.together(micro_batch).ceil() as u64 - 1) * each
     }
 
     /// What one micro-batch's activations may take.
@@ -145,6 +190,9 @@ impl<'a> Estimator<'a> {
             (batch as f64 / micro_batch as f64, (batch.div_ceil(group) * group.div_ceil(micro_batch)) as f64);
         let launches = self.measured.train.trace.operations.len() as f64 * self.measured.speeds.launch;
         let offloaded: u64 = replay.transfers.iter().sum();
+        // In sequence, the outputs are gathered by a forward pass of their own.
+        let forward = replay.spans.iter().filter(|span| !span.is_backward).map(|span| span.seconds);
+        let gathering = if self.gathers(micro_batch) && !self.syncs(micro_batch) { forward.sum() } else { 0.0 };
         let unpaged = Estimate {
             need: base + with_margin(in_all(replay.peak()).max(self.evaluation_peak)) + SAFETY,
             peak: base + in_all(schedule.peak).max(self.evaluation_peak),
@@ -153,7 +201,7 @@ impl<'a> Estimator<'a> {
             filed_bytes: (schedule.filed_bytes as f64 * full) as u64,
             host_bytes: in_all(offloaded - schedule.filed_bytes),
             file_bytes: in_all(schedule.filed_bytes),
-            seconds: schedule.seconds * full + (launched - full) * launches,
+            seconds: (schedule.seconds + gathering) * full + (launched - full) * launches,
             schedule,
         };
         if *paged { self.under_pager(unpaged, &sizes, micro_batch, in_all(replay.peak())) } else { unpaged }

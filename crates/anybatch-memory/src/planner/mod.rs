@@ -10,13 +10,13 @@ mod transfers;
 
 use std::cmp::Reverse;
 
-use self::estimate::{Estimate, with_margin};
-pub(crate) use self::estimate::{Estimator, Way, plain_peak};
+use self::estimate::Estimate;
+pub(crate) use self::estimate::{Estimator, Way, plain_peak, with_margin};
 pub use self::replay::LONGEST_REBUILD;
 use self::replay::Mix;
 use crate::pager::{Backing, Limits};
 use crate::plan::{Check, Segment};
-use crate::{Coupling, MIB, Measurements, Method, Plan, Result, Strategy};
+use crate::{MIB, Measurements, Method, Plan, Result, Strategy};
 
 /// Kept free for what probes cannot see, such as kernels compiled for other batch sizes.
 pub(crate) const SAFETY: u64 = 48 * MIB;
@@ -41,6 +41,8 @@ pub struct Request {
     pub file_cache: u64,
     pub strategy: Option<Strategy>,
     pub micro_batch: Option<usize>,
+    /// The pager has to see every operation of a step, which it cannot in the user's own loop.
+    pub may_page: bool,
 }
 
 impl Request {
@@ -64,7 +66,8 @@ impl Request {
 
     /// `u64::MAX` if what was forced cannot run exactly.
     pub fn smallest_budget(&self, measured: &Measurements) -> u64 {
-        let estimator = Estimator::new(self, measured);
+        let without_room = Self { budget: 0, ..self.clone() };
+        let estimator = Estimator::new(&without_room, measured);
         estimator.standard_ways().iter().map(|way| estimator.estimate(way).need).min().unwrap_or(u64::MAX)
     }
 }
@@ -88,8 +91,8 @@ impl Estimator<'_> {
     fn micro_batches(&self) -> Vec<usize> {
         let Request { group, strategy, micro_batch, .. } = *self.request;
         let largest = if strategy == Some(Strategy::Split) { (group - 1).max(1) } else { group };
-        match (&self.measured.train.coupling, micro_batch) {
-            (Coupling::Unknown(_), _) => vec![group],
+        match (self.obstacle(), micro_batch) {
+            (Some(_), _) => vec![group],
             (_, Some(images)) => vec![images.min(group)],
             (_, None) => (1..=largest).filter(|&size| group.div_ceil(group.div_ceil(size)) == size).collect(),
         }
@@ -104,6 +107,7 @@ impl Estimator<'_> {
         let is_inexact = cannot_rerun && way.mix.recomputed.contains(&true)
             || train.rebuild_obstacle.is_some() && way.mix.rebuilt.contains(&true);
         !is_inexact
+            && (self.request.may_page || !way.paged)
             && (train.allows_hooks || !way.mix.offloaded.contains(&true))
             && self.request.strategy.is_none_or(is_forced)
     }
@@ -120,6 +124,11 @@ impl Estimator<'_> {
             mixes.into_iter().chain(paged).map(move |(mix, paged)| Way { micro_batch, mix: mix.clone(), paged })
         });
         ways.filter(|way| self.admits(way)).collect()
+    }
+
+    fn can_cut(&self) -> bool {
+        let mut cut = self.standard_ways().into_iter().filter(|way| way.micro_batch < self.request.group);
+        cut.any(|way| self.estimate(&way).need <= self.request.budget)
     }
 
     /// Mixes that are searched for, at the sizes of micro-batch where one could win.
@@ -170,16 +179,10 @@ impl Estimator<'_> {
         Ok((way, plan))
     }
 
-    fn notes(&self, micro_batch: usize, whole_fits: bool) -> Vec<String> {
+    fn notes(&self, whole_fits: bool) -> Vec<String> {
         let (request, train) = (self.request, &self.measured.train);
         let wanted_cut = !whole_fits || request.micro_batch.is_some_and(|images| images < request.group);
-        let cutting = match &train.coupling {
-            Coupling::Unknown(why) if wanted_cut => Some(format!("Groups are left uncut, because {why}")),
-            _ if train.random && micro_batch < request.group => {
-                Some("Dropout and other random layers draw other numbers in micro-batches than in a whole group".into())
-            }
-            _ => None,
-        };
+        let cutting = self.obstacle().filter(|_| wanted_cut).map(|why| format!("Groups are left uncut, because {why}"));
         let obstacle = train.rebuild_obstacle.as_ref().filter(|_| !whole_fits);
         cutting.into_iter().chain(obstacle.map(|why| format!("Activations are not rebuilt, because {why}"))).collect()
     }
@@ -218,6 +221,8 @@ impl Estimator<'_> {
             group: request.group,
             micro_batch: *micro_batch,
             sync_batch_norm: self.syncs(*micro_batch),
+            network: if self.gathers(*micro_batch) { self.measured.train.network.clone() } else { Vec::new() },
+            keys_draws: self.cutting.drawn.is_some(),
             rebuilt: chosen(&mut self.outline.segments.iter(), &mix.rebuilt),
             recomputed: chosen(&mut self.outline.blocks.iter().map(|block| &calls[block.call].module), &mix.recomputed),
             offloaded: chosen(&mut self.outline.segments.iter(), &mix.offloaded),
@@ -234,7 +239,7 @@ impl Estimator<'_> {
             file_bytes: estimate.file_bytes,
             step_seconds: estimate.seconds,
             whole_step_seconds: whole.seconds,
-            notes: self.notes(*micro_batch, whole.need <= request.budget),
+            notes: self.notes(whole.need <= request.budget),
         }
     }
 }

@@ -22,16 +22,16 @@ impl Request {
 impl Estimator<'_> {
     pub(super) fn check_exact(&self) -> Result<()> {
         let (request, train) = (self.request, &self.measured.train);
-        if let (Coupling::Unknown(why), true) = (&train.coupling, request.shared) {
+        if let Some(why) = self.obstacle().filter(|_| request.shared) {
             return Err(Error::Refused(format!(
                 "a group cannot be cut between ranks, because {why}; choose a --group that leaves whole groups on each"
             )));
         }
         let Some(strategy) = request.strategy else { return Ok(()) };
         let splits = strategy == Strategy::Split && request.micro_batch.unwrap_or(1) < request.group;
-        let why = match (strategy, &train.coupling, &train.rebuild_obstacle) {
-            (_, Coupling::BatchNorm, _) if splits => "BatchNorm would see only a micro-batch",
-            (_, Coupling::Unknown(why), _) if splits => why,
+        let why = match (strategy, self.obstacle(), &train.rebuild_obstacle) {
+            (_, Some(why), _) if splits => why,
+            _ if splits && train.coupling == Coupling::BatchNorm => "BatchNorm would see only a micro-batch",
             (Strategy::Rebuild, _, Some(why)) => why,
             (Strategy::Offload, _, Some(why)) if !train.allows_hooks => why,
             (Strategy::Recompute, ..) if self.outline.blocks.is_empty() => {
@@ -49,9 +49,9 @@ impl Estimator<'_> {
         let (request, measured) = (self.request, self.measured);
         let (smallest, unforced) = (request.smallest_budget(measured), request.unforced().smallest_budget(measured));
         let suggest = |bytes: u64| Bytes(bytes + REPEATABILITY).as_flag();
-        let otherwise = match &measured.train.coupling {
+        let otherwise = match self.obstacle() {
             _ if unforced < smallest => format!(", or {} without --strategy and --micro-batch", suggest(unforced)),
-            Coupling::Unknown(why) if request.group > 1 => format!(". The group cannot be cut, because {why}"),
+            Some(why) if request.group > 1 => format!(". The group cannot be cut, because {why}"),
             _ => String::new(),
         };
         let working = measured.train.working_of(1);

@@ -25,6 +25,7 @@ fn request(batch: usize, budget: u64) -> Request {
         file_cache: 0,
         strategy: None,
         micro_batch: None,
+        may_page: true,
     }
 }
 
@@ -85,6 +86,34 @@ fn an_unknown_coupling_is_never_cut_and_says_why() {
     assert!(uncut.notes[0].contains("it is contrastive"));
     let refusal = plan(&request(16, 2 * GIB), &measured).unwrap_err().to_string();
     assert!(refusal.contains("cannot be cut, because it is contrastive"), "{refusal}");
+}
+
+/// The first nine modules are the network, and the last is the loss.
+fn with_a_network(loss_obstacle: Option<&str>) -> Measurements {
+    let mut measured = model(Coupling::Counts);
+    measured.train.network = (0..9).map(|module| module.to_string()).collect();
+    measured.train.loss_obstacle = loss_obstacle.map(str::to_owned);
+    measured
+}
+
+#[test]
+fn the_loss_is_cut_only_if_it_can_be_and_the_outputs_are_too_large_to_gather() {
+    let cut = |budget, measured| plan(&Request { micro_batch: Some(1), ..request(16, budget) }, &measured);
+    let (gathered, both) = (cut(8 * GIB, with_a_network(None)).unwrap(), cut(3 * GIB, with_a_network(None)).unwrap());
+    assert_eq!((gathered.network.len(), both.network.len()), (9, 0));
+    // Four saved tensors and a result, each with its gradient.
+    assert_eq!(gathered.peak_bytes - both.peak_bytes, 16 * 2 * 5 * 24 * MIB);
+    assert!(gathered.step_seconds > 1.3 * both.step_seconds, "gathering takes one more forward pass");
+    assert_eq!(cut(8 * GIB, with_a_network(Some("it is plain"))).unwrap().network.len(), 9);
+    assert!(cut(3 * GIB, with_a_network(Some("it is plain"))).is_err());
+}
+
+#[test]
+fn draws_are_keyed_if_the_whole_groups_fit() {
+    let mut measured = model(Coupling::Counts);
+    measured.train.drawn_bytes = 128 * MIB;
+    let keys = |budget| plan(&Request { micro_batch: Some(1), ..request(16, budget) }, &measured).unwrap().keys_draws;
+    assert_eq!([8 * GIB, 3 * GIB].map(keys), [true, false]);
 }
 
 #[test]

@@ -17,6 +17,9 @@ from ..._engine import HostGauge
 from ..._fingerprint import software_fingerprint
 from .host_store import HostStore
 
+# Bytes that are read and written to time the memory. They should be more than the caches hold.
+_MEMORY_SAMPLE = 128 << 20
+
 
 class Device:
     """The CPU. The engine watches its memory itself, and what leaves it goes straight to the file."""
@@ -55,9 +58,9 @@ class Device:
         copies = x.nbytes + max(x.nbytes, y.nbytes) if is_backward else max(x.nbytes, y.nbytes)
         return copies if measured < copies // 2 and x.dtype != torch.float64 else measured
 
-    def as_current(self) -> AbstractContextManager[object]:
-        """Carries this thread's device and stream over to the thread that enters the result."""
-        return nullcontext()
+    def as_current(self) -> Callable[[], AbstractContextManager[object]]:
+        """Gives contexts that carry this thread's device and stream over to the thread that enters one."""
+        return nullcontext
 
     def random_state(self) -> list[Tensor]:
         return [torch.get_rng_state()]
@@ -80,6 +83,11 @@ class Device:
 
     def bus_seconds_per_byte(self) -> float:
         return 0.0
+
+    def memory_seconds_per_byte(self, room: int) -> float:
+        """Of traffic in the device's own memory."""
+        sample = torch.zeros(max(min(room // 2, _MEMORY_SAMPLE), 1 << 20) // 4, dtype=torch.float32, device=self.torch)
+        return min(self.seconds_of(sample.neg_) for _ in range(3)) / (2 * sample.nbytes)
 
     def seconds_of(self, work: Callable[[], object]) -> float:
         started = time.perf_counter()

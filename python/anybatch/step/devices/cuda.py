@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from os import PathLike
 
 import torch
@@ -39,7 +40,7 @@ class Cuda(Device):
         self._counted = 0
         # While there is a cap: its bytes, and the memory fraction that it replaced.
         self._cap: tuple[int, float] | None = None
-        self._requested_at_mark = 0
+        self._requested_at_mark = self._live_at_mark = 0
         self.note_libraries()
 
     def name(self) -> str:
@@ -59,8 +60,8 @@ class Cuda(Device):
         # PyTorch passes over each of cuDNN's engines whose workspace cannot be allocated.
         return None
 
-    def as_current(self) -> AbstractContextManager[object]:
-        return self._staying_on(cuda.current_stream(self.torch))
+    def as_current(self) -> Callable[[], AbstractContextManager[object]]:
+        return partial(self._staying_on, cuda.current_stream(self.torch))
 
     @contextmanager
     def _staying_on(self, stream: cuda.Stream) -> Iterator[None]:
@@ -120,10 +121,10 @@ class Cuda(Device):
         return int(statistics["allocated_bytes"]["all"][statistic]) if statistics else 0
 
     def mark(self) -> None:
-        self._requested_at_mark = self._allocated("allocated")
+        self._requested_at_mark, self._live_at_mark = self._allocated("allocated"), self._allocated("current")
 
     def rise(self) -> int:
-        return self._allocated("allocated") - self._requested_at_mark
+        return min(self._allocated("allocated") - self._requested_at_mark, self._allocated("peak") - self._live_at_mark)
 
     def _past_allocator(self) -> int:
         """Bytes that any process holds on the device, but for what PyTorch's allocator holds in this one."""
