@@ -201,11 +201,14 @@ def test_a_script_that_exceeds_a_budget_alone_keeps_it(tmp_path):
     plain.mkdir()
     wrapped.mkdir()
     alone = python(SCRIPTS / "plain_loop.py", plain, 256, 10)
-    budget = alone.peak_bytes - 100 * MIB
+    assert alone.status == 0, alone.err
+    # The activations take 320 MiB.
+    budget = int(alone.out) + 280 * MIB
     done = command("run", f"--memory={budget}B", SCRIPTS / "plain_loop.py", wrapped, 256, 10)
-    assert (alone.status, done.status, done.out) == (0, 0, ""), done.err
-    assert done.peak_bytes <= budget
+    assert done.status == 0, done.err
+    assert done.peak_bytes <= budget < alone.peak_bytes
     assert [line.startswith("anybatch: Sequential, ") for line in done.err.splitlines()] == [True], done.err
+    assert "where the plain step needs" in done.err
     assert_same_training(wrapped, plain)
     # The model was pickled whole, with every attribute and hook of every module.
     pickles = [zipfile.ZipFile(each / "checkpoint.pt").read("checkpoint/data.pkl") for each in (wrapped, plain)]

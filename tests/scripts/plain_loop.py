@@ -1,5 +1,6 @@
-"""plain_loop.py FOLDER SIDE DEPTH: three steps, which end in a pickle of the whole model."""
+"""plain_loop.py FOLDER SIDE DEPTH: prints its peak bytes so far, makes three steps, and pickles the whole model."""
 
+import resource
 import sys
 from pathlib import Path
 
@@ -10,7 +11,9 @@ folder, side, depth = Path(sys.argv[1]), *map(int, sys.argv[2:])
 model = classifier(depth=depth)
 optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
 torch.save(model.state_dict(), folder / "before.pt")
-for images, labels in torch.utils.data.DataLoader(examples(24, side), 8):
+loader = torch.utils.data.DataLoader(examples(24, side), 8)
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+for images, labels in loader:
     optimizer.zero_grad()
     torch.nn.functional.cross_entropy(model(images), labels).backward()
     optimizer.step()
