@@ -1,9 +1,11 @@
 """The manual's examples, at a small size, and its links. The compat crate's tests run those of docs/from."""
 
+import os
 import re
 import shlex
 import shutil
 import subprocess
+import sys
 
 import anybatch
 import pytest
@@ -51,8 +53,18 @@ def small_flags(words):
     return flags + SMALL_RCNN * (not is_video and not re.search("yolo|ssd", " ".join(words)))
 
 
+def assert_starts(words, folder):
+    """Stand-ins take the place of the reader's scripts and of other tools. test_run_trainers.py runs real ones."""
+    (folder / "package").mkdir(exist_ok=True)
+    for name in ("train.py", "train_net.py", "train_ssd.py", "package/train.py", "yolo", "torchrun"):
+        (folder / name).write_text(f"#!{sys.executable}\nprint('started')")
+        (folder / name).chmod(0o755)
+    launch, environment = [sys.executable, "-m", "anybatch", *words], os.environ | {"PATH": str(folder)}
+    assert subprocess.check_output(launch, cwd=folder, env=environment, text=True) == "started\n"
+
+
 @pytest.mark.parametrize("block", list(examples("sh")))
-def test_commands(files, monkeypatch, block):
+def test_commands(files, tmp_path, monkeypatch, block):
     if ".mp4" in block and not shutil.which("ffmpeg"):
         pytest.skip("ffmpeg is not installed")
     monkeypatch.chdir(files)
@@ -61,11 +73,19 @@ def test_commands(files, monkeypatch, block):
         words = shlex.split(
             re.sub(r"--epochs \d+|--page-dir ~\S+", "", line.replace("train.record@10", str(shard))), comments=True
         )
-        assert anybatch._engine.call(words + small_flags(words) * (words[0] == "train"))
+        if words[0] == "run":
+            assert_starts(words, tmp_path)
+        else:
+            assert anybatch._engine.call(words + small_flags(words) * (words[0] == "train"))
 
 
 @pytest.mark.parametrize("block", list(examples("python")))
 def test_programs(files, monkeypatch, block):
+    if block.startswith("# train.py"):
+        # Part of a script for another trainer, with nothing of anybatch in it.
+        assert compile(block, "train.py", "exec")
+        assert "anybatch" not in block
+        return
     monkeypatch.chdir(files)
     for name, value in {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "DO_NOT_TRACK": "true"}.items():
         monkeypatch.setenv(name, value)
@@ -74,12 +94,13 @@ def test_programs(files, monkeypatch, block):
     monkeypatch.setattr(anybatch, "train", lambda data, train=anybatch.train, **own: train(data, **own | SMALL))
     monkeypatch.setattr(anybatch, "Loader", lambda data, cls=anybatch.Loader, **own: cls(data, **own | {"imgsz": 64}))
     monkeypatch.setattr(anybatch, "Step", lambda *given, cls=anybatch.Step, **own: cls(*given, memory="16GiB"))
+    monkeypatch.setattr(anybatch, "wrap", lambda model, wrap=anybatch.wrap, **own: wrap(model, memory="16GiB"))
     model, images, labels = torch.nn.Linear(3, 2), torch.rand(4, 3), torch.tensor([0, 1, 1, 0])
     names = {"anybatch": anybatch, "F": torch.nn.functional, "device": "cpu", "model": model, "images": images}
     names |= {"targets": labels, "loader": [(images, labels)], "optimizer": torch.optim.SGD(model.parameters())}
     names["loss_fn"] = lambda model, images, labels: torch.nn.functional.cross_entropy(model(images), labels)
     exec(block.replace("data.yaml", "football/data.yaml"), names)
-    assert ("Step(" in block) == (model.weight.grad is not None)
+    assert ("Step(" in block or ".backward()" in block) == (model.weight.grad is not None)
 
 
 def test_links_lead_somewhere():
