@@ -292,28 +292,100 @@ def test_a_table_that_the_model_makes_once_does_not_stop_cutting():
     assert assert_same_training(lambda: (small(Table()), dice))[0].network == [""]
 
 
-def switching(model, images, labels, _):
-    model[1].gain = 2.0
-    first = model(images)
-    model[1].gain = 1.0
-    return Mean((first * model(images)).sum(), len(images))
+class Gain(nn.Module):
+    gain, share = 1.0, 0.0
+
+    def forward(self, x):
+        return (x * self.gain + self.share * x.flip(0)).tanh()
 
 
-def penalty(model, images, labels, _):
-    (slope,) = torch.autograd.grad(model(images.requires_grad_()).sum(), images, create_graph=True)
-    return Mean(slope.square().sum(), len(images))
+def test_a_call_is_run_again_as_it_was_made():
+    def loss_fn(model, images, labels, _):
+        model[1].gain = 2.0
+        first = model(images)
+        model[1].gain = 3.0
+        return (first * model(images)).mean()
+
+    assert assert_same_training(lambda: (small(Gain()), loss_fn))[0].network == [""]
 
 
-@pytest.mark.parametrize("loss_fn", [switching, penalty])
-def test_a_loss_that_gathering_would_get_wrong_is_cut_with_the_network(loss_fn):
-    class Gain(nn.Module):
-        gain = 1.0
-
-        def forward(self, x):
-            return (x * self.gain).tanh()
+def test_a_loss_that_differentiates_the_model_is_cut_with_it():
+    def loss_fn(model, images, labels, _):
+        (slope,) = torch.autograd.grad(model(images.requires_grad_()).sum(), images, create_graph=True)
+        return Mean(slope.square().sum(), len(images))
 
     plan, _ = assert_same_training(lambda: (small(Gain()), loss_fn))
     assert (plan.network, plan.micro_batch) == ([], 3)
+
+
+def test_mixing_inside_the_model_that_starts_later():
+    def loss_fn(model, images, labels, step):
+        model[1].share = step // 2 / 10
+        return dice(model, images, labels, step)
+
+    assert assert_same_training(lambda: (small(Gain()), loss_fn), steps=3)[0].micro_batch == BATCH
+
+
+@each_middle
+@pytest.mark.parametrize("way", ["a number on self", "weight_norm", "a hook inside the loss"])
+def test_a_gradient_that_does_not_come_through_the_outputs(way, middle):
+    class Penalised(nn.Conv2d):
+        def forward(self, x):
+            self.penalty = self.weight.square().sum() if way == "a number on self" else 0
+            return super().forward(x)
+
+    def loss_fn(model, images, labels, step):
+        sums = []
+        with model[-4].register_forward_hook(lambda *call: sums.append(call[2].sum() if "hook" in way else 0)):
+            loss = dice(model, images, labels, step)
+        weight = model[1].weight.square().sum() if way == "weight_norm" else 0
+        return loss + step * (model[1].penalty + weight + sums[-1])
+
+    def build():
+        layer = Penalised(8, 8, 1).double()
+        return small(nn.utils.weight_norm(layer) if way == "weight_norm" else layer, *middle()), loss_fn
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)
+        assert_same_training(build, steps=3)
+
+
+@each_middle
+def test_outputs_that_are_detached_or_complex(middle):
+    def loss_fn(model, images, labels, _):
+        spectrum, key = model(images)
+        assert not key.requires_grad
+        return (spectrum.abs() * key).std()
+
+    def build():
+        return nn.Sequential(*small(*middle()), Function(lambda x: (torch.fft.fft(x), x.detach()))), loss_fn
+
+    assert assert_same_training(build)[0].network == [""]
+
+
+@pytest.mark.parametrize("micro_batch", [None, 3])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_teacher_and_a_centre_move_once_per_step(in_place, micro_batch):
+    criteria = {}
+
+    class Distilling(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.teacher = small().requires_grad_(False)
+            self.register_buffer("centre", torch.zeros(3).double())
+
+        def forward(self, model, images, labels, step):
+            for own, other in zip(self.teacher.parameters(), model.parameters(), strict=True):
+                own.data.lerp_(other.data * 2, 0.5) if in_place else setattr(own, "data", own.lerp(other.data * 2, 0.5))
+            # The step that first draws is undone and taken again.
+            model[1].p, target = step // 2 / 4, self.teacher(images)
+            self.centre = self.centre.lerp(target.mean(0), 0.5)
+            return F.mse_loss(model(images), target - self.centre)
+
+    def build():
+        return (model := small(nn.Dropout())), criteria.setdefault(model, Distilling())
+
+    assert_same_training(build, 3, lambda model: criteria[model].state_dict(), micro_batch=micro_batch)
 
 
 def attention(batch_first):

@@ -229,7 +229,7 @@ import sys, types, anybatch
 anybatch._environment.torch_build = lambda: ("2.9", "12.4", False)
 def choose(name):
     raise anybatch.RefusedError(f"opens {name}")
-sys.modules["anybatch.step.device"] = types.SimpleNamespace(choose=choose)
+sys.modules["anybatch.step.devices"] = types.SimpleNamespace(choose=choose)
 sys.exit(anybatch._engine.main(sys.argv[1:]))
 """
 

@@ -297,8 +297,8 @@ def test_probes_leave_no_trace_inside_the_model_or_out():
 
     Step(model, loss_fn)(IMAGES, LABELS)
     assert (model.calls, teacher[0], critic[1].num_batches_tracked) == (1, 1, 1)
+    own = OwnLoss(model, lambda *batch: (teacher.add_(1), classify(*batch))[1])
     with pytest.warns(UserWarning, match="changed a tensor that the loss overwrites"):
-        own = OwnLoss(model, lambda *batch: (teacher.add_(1), classify(*batch))[1])
         Step(own, OwnLoss.__call__, micro_batch=2)(IMAGES, LABELS)
     assert teacher[0] == 2
 

@@ -6,6 +6,7 @@ import io
 import pickle
 import re
 import weakref
+from contextlib import nullcontext
 
 import anybatch
 import pytest
@@ -92,11 +93,20 @@ def with_a_pass_that_is_dropped(model, step):
     contrastive(model, step)
 
 
+def changing_the_model(model, step):
+    first = model.train()(images_of(step))
+    model[2][3].p = 0.5
+    second = torch.func.functional_call(model, {"3.0.weight": model[3][0].weight * 2}, images_of(step))
+    model[2][3].p = 0.0
+    model.eval()
+    (first * second).mean().backward()
+
+
 LOOPS = [contrastive, accumulating, two_views, changing_shapes, gradient_penalty, twice_backward, distilling]
 
 
 @each_strategy
-@pytest.mark.parametrize("loop", [*LOOPS, with_a_pass_that_is_dropped])
+@pytest.mark.parametrize("loop", [*LOOPS, with_a_pass_that_is_dropped, changing_the_model])
 def test_any_loop_trains_as_without_it(loop, strategy):
     model = assert_same_training(network, loop, 5 if loop is changing_shapes else 3, strategy=strategy)
     assert plan_of(model).strategy == strategy
@@ -123,7 +133,9 @@ def test_other_peoples_models(kind, strategy):
         target = {"boxes": torch.tensor([[4.0, 8, 40, 50]]).double(), "labels": torch.tensor([1])}
         return (sum(model(list(images), [target] * 3).values()) / 1000).backward()
 
-    plan = plan_of(assert_same_training(make, backward, 2, strategy=strategy))
+    is_refused = (kind, strategy) == ("ResNet", "split")
+    with pytest.warns(UserWarning, match="split does not apply") if is_refused else nullcontext():
+        plan = plan_of(assert_same_training(make, backward, 2, strategy=strategy))
     if strategy != "split":
         assert plan.strategy == strategy.replace("auto", "whole")
     elif kind == "Faster R-CNN":
@@ -144,6 +156,24 @@ def test_only_a_module_that_passes_the_check_is_cut(coupling):
         ).double()
 
     assert plan_of(assert_same_training(make, contrastive, strategy="split")).network == ["0"]
+
+
+def test_a_cut_module_is_checked_again_when_a_setting_changes():
+    def backward(model, step):
+        model[2][3].p = step // 2 / 4
+        contrastive(model, step)
+
+    with pytest.warns(UserWarning, match="now runs uncut"):
+        assert_same_training(lambda: network(nn.Identity), backward, strategy="split")
+
+
+def test_an_input_from_inference_mode():
+    def backward(model, step):
+        with torch.inference_mode():
+            images = images_of(step)
+        model(images).square().mean().backward()
+
+    assert_same_training(lambda: nn.Sequential(nn.Tanh(), network()), backward, strategy="recompute")
 
 
 @each_strategy

@@ -11,6 +11,8 @@ const NOTABLY_SLOWER: f64 = 1.1;
 const REPLAN_TO: f64 = 0.7;
 /// An error that may not be about memory is tried again at most this often.
 const MOST_DOUBTFUL_TRIES: u32 = 3;
+/// Each manner of cutting can prove inexact once, here or on another rank. Past this, cutting is not the cause.
+const MOST_OBJECTIONS: u32 = 16;
 /// Tensors are refused this far below the budget. The rest of [`SAFETY`] is theirs, if a plan was too hopeful.
 pub(crate) const REFUSAL_MARGIN: u64 = SAFETY / 3;
 
@@ -96,6 +98,7 @@ impl ActivePlan {
         mut work: impl FnMut(&mut E, &Plan) -> Result<T>,
         mut warn: impl FnMut(String),
     ) -> Result<T> {
+        let mut objections = 0;
         loop {
             self.enforce(true);
             let outcome = work(executor, &self.plan);
@@ -107,7 +110,9 @@ impl ActivePlan {
                     self.failures_in_a_row += 1;
                     warn(format!("memory ran out; {}", self.recover(executor.usage()?, phase, &cause)?));
                 }
+                Err(Error::Inexact(why)) if objections == MOST_OBJECTIONS => return Err(Error::Failed(why)),
                 Err(Error::Inexact(why)) => {
+                    objections += 1;
                     let train = &mut self.measured.train;
                     // If only the network was cut, cutting the loss with it has yet to be tried.
                     if self.plan.network.is_empty() || train.loss_obstacle.is_some() {

@@ -225,6 +225,8 @@ impl LiveBudget {
         if !traced.profile.network.is_empty() {
             chosen.strategy = chosen.strategy.max(Strategy::Split);
             (chosen.network, chosen.micro_batch) = (traced.profile.network.clone(), traced.micro_batch);
+        } else if self.request.strategy == Some(Strategy::Split) {
+            chosen.notes.push("The strategy split does not apply, since no module can be cut exactly".into());
         }
         Ok(chosen)
     }

@@ -212,9 +212,10 @@ mod tests {
     fn only_what_saves_seconds_is_called_faster() {
         let grouped = "--group 1 gives a different result, and a step would take about 8.0s (whole)";
         assert_eq!(advice(None, 0.0)[0], ("faster", grouped.into()));
-        // The other groups' launches cost more than the checkpointing that they avoid.
-        let [(heading, text)] = &advice(None, 0.02)[..] else { panic!("one line") };
+        // The other groups' launches cost more than the offloading that they avoid.
+        let lines = advice(None, 0.1);
+        let [(heading, text)] = &lines[..] else { panic!("{lines:?}") };
         assert!(*heading == "smaller" && text.starts_with("--precision bf16") && text.contains("slower"), "{text}");
-        assert_eq!(advice(Some(0), 0.02)[0].0, "faster");
+        assert_eq!(advice(Some(0), 0.1)[0].0, "faster");
     }
 }

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 
 from . import private
 from .micro_batches import DivergedError
+from .reachable import magnitude
 
 # It gets the module, what it stands in for, and the call's arguments.
 Replacement = Callable[..., Any]
-_CONSTANTS = (bool, int, float, str, type(None))
+CONSTANTS = (bool, int, float, str, type(None))
 
 
 class Rows:
@@ -28,7 +29,7 @@ class Rows:
     @staticmethod
     def of(value: object) -> Rows | None:
         rows = Rows(*private.flatten(value))
-        are_plain = all(isinstance(leaf, (Tensor, *_CONSTANTS)) for leaf in rows._leaves)
+        are_plain = all(isinstance(leaf, (Tensor, *CONSTANTS)) for leaf in rows._leaves)
         lengths = {tensor.shape[0] if tensor.dim() and tensor.layout is torch.strided else 0 for tensor in rows.tensors}
         return rows if are_plain and len(lengths) == 1 and 0 not in lengths else None
 
@@ -40,6 +41,15 @@ class Rows:
         others = iter(tensors)
         leaves = [next(others) if isinstance(leaf, Tensor) else leaf for leaf in self._leaves]
         return private.unflatten(leaves, self._layout)
+
+    def settings(self) -> object:
+        """Its layout and constants, as far as a check has to be repeated when they change."""
+        return str(self._layout), tuple(
+            leaf.dim() if isinstance(leaf, Tensor) else (magnitude(leaf),) for leaf in self._leaves
+        )
+
+    def detached(self) -> Rows:
+        return Rows([leaf.detach() if isinstance(leaf, Tensor) else leaf for leaf in self._leaves], self._layout)
 
     def _outline(self) -> object:
         leaves = [(leaf.shape[1:], leaf.dtype) if isinstance(leaf, Tensor) else leaf for leaf in self._leaves]

@@ -60,10 +60,16 @@ def thinned(gradient: Tensor) -> Tensor:
     return values[:: len(values) // _GRADIENT_SAMPLE | 1].clone()
 
 
+def real_valued(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Those that can have a gradient, with complex numbers as pairs."""
+    real = (torch.view_as_real(each.resolve_conj()) if each.is_complex() else each for each in tensors)
+    return [each for each in real if each.is_floating_point()]
+
+
 def projection(outputs: Sequence[Tensor]) -> Tensor:
     """A loss that changes with any output and with the order of any rows, and in which nothing cancels."""
     total = torch.zeros((), device=outputs[0].device)
-    for output in (each for each in outputs if each.is_floating_point()):
+    for output in real_valued(outputs):
         dtype = torch.promote_types(output.dtype, torch.float32)
         targets = torch.arange(output.numel(), dtype=dtype, device=output.device).cos_().view(output.shape)
         total = total + (output.to(dtype).nan_to_num(torch.nan, 0, 0) - targets).square().mean()

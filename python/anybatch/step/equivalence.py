@@ -67,9 +67,7 @@ class EquivalenceCheck:
 
     def _state(self, snapshot: Snapshot) -> dict[Hashable, tuple[str, Tensor]]:
         model = self._runner.model
-        state: dict[Hashable, tuple[str, Tensor]] = {
-            name: (f"the buffer `{name}`", buffer.clone()) for name, buffer in model.named_buffers()
-        }
+        state = {key: (what, tensor.clone()) for key, what, tensor in snapshot.changes()}
         if snapshot.reachable:
             older = {id(leaf.value) for leaf in snapshot.reachable.tensors()}
             for leaf in Reachable(model, self._runner.user_loss).leaves:
@@ -78,12 +76,10 @@ class EquivalenceCheck:
                 if id(value) not in older and (leaf.is_in_model or (isinstance(value, Tensor) and value.dim())):
                     kept = value.detach() if isinstance(value, Tensor) else torch.tensor(float(value))
                     state[leaf.path] = f"the {kind} `{leaf.name}`", kept
-        for place, (tensor, _) in snapshot.overwritten.items():
-            state[place] = "a tensor that the loss overwrites", tensor.clone()
         return state
 
     def _terms_of_outputs(self, images: Sequence[int]) -> Terms:
-        """Where only the network is cut, its outputs are differentiated, since the loss may ignore some for now."""
+        """Where only the network is cut, its outputs are a term too, since the loss may ignore some for now."""
         outputs: list[Tensor] = []
         terms: dict[str, Mean] = {}
         depth = 0
@@ -104,7 +100,7 @@ class EquivalenceCheck:
         with replacing_call(map(self._runner.model.get_submodule, self._plan.network), collect):
             try:
                 values = values_of(self._terms_of(images))
-                terms = {name: Mean(value.detach().nan_to_num(), 1) for name, value in values.items()}
+                terms = {name: Mean(value, 1) for name, value in values.items() if value.isfinite()}
             except Exception as failure:
                 # A loss may need more images than these, as a top-k does.
                 if not (outputs and _is_users_error(failure)):

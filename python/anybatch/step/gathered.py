@@ -6,6 +6,8 @@ runs forward again just before its own backward.
 
 from __future__ import annotations
 
+import gc
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -17,9 +19,12 @@ from torch import Tensor, nn
 from . import private
 from .batch_norm import SyncBatchNormMode
 from .calls import Rows, replacing_call
+from .comparison import real_valued
 from .draws import Draws
-from .group import Group, Span, Values, entered, spans_of
-from .micro_batches import DivergedError, MicroBatchThreads, Participant
+from .gradients import nodes_behind
+from .group import Group, Span, Surrounding, Values, entered, spans_of
+from .micro_batches import NOT_RETURNED, DivergedError, MicroBatchThreads, Participant
+from .snapshot import Attributes
 from .statistics import Statistics
 from .terms import values_of
 
@@ -35,27 +40,45 @@ class _Pass(NamedTuple):
     link: Tensor | None = None
 
 
-def _sizes(tensors: Sequence[Tensor]) -> list[Tensor]:
-    floating = (tensor.detach() for tensor in tensors if tensor.is_floating_point())
-    return [torch.linalg.vector_norm(each, dtype=torch.promote_types(each.dtype, torch.float32)) for each in floating]
+class _Dropped:
+    """Stands for a saved tensor in a graph that is never differentiated."""
+
+
+def _refuse(_: _Dropped) -> Tensor:
+    raise DivergedError("the model differentiates by itself")
+
+
+def _size(tensor: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(tensor.detach(), dtype=torch.promote_types(tensor.dtype, torch.float32))
 
 
 class _Call:
     """One call of a module. A subclass runs its micro-batches."""
 
-    def __init__(self, network: GatheredGroup, function: Callable[..., Any], arguments: Rows) -> None:
+    def __init__(
+        self, network: GatheredGroup, module: nn.Module, function: Callable[..., Any], arguments: Rows
+    ) -> None:
         self._network, self._group, self._function, self._arguments = network, network.group, function, arguments
         self._spans = spans_of(0, len(arguments), network.micro_batch)
         self._drawing = network.draws.next_call(len(arguments)) if network.draws else lambda *_: nullcontext()
         self._surroundings = self._group.surroundings()
         self._versions = [private.version(tensor) for tensor in arguments.tensors]
+        self._attributes = Attributes(module)
+        # For each output, whether it needs a gradient in any micro-batch.
+        self.is_differentiable: list[bool] = []
 
-    def _run(self, span: Span) -> _Pass:
+    def _note_outputs(self, outputs: Rows) -> None:
+        earlier = self.is_differentiable or [False] * len(outputs.tensors)
+        self.is_differentiable = [
+            was or each.requires_grad for was, each in zip(earlier, outputs.tensors, strict=False)
+        ]
+
+    def _run(self, span: Span, hooks: Surrounding) -> _Pass:
         start, stop = span
         inputs = [each.detach()[start:stop].requires_grad_(each.requires_grad) for each in self._arguments.tensors]
         copies = [each.clone() for each in inputs]
         args, kwargs = self._arguments.holding(copies)
-        with self._group.hooks() if torch.is_grad_enabled() else nullcontext(), self._drawing(start, stop):
+        with hooks(), self._drawing(start, stop):
             outputs = Rows.of_output(self._function(*args, **kwargs), stop - start)
         if any(map(private.version, copies)):
             raise DivergedError("the model changes its inputs in place")
@@ -95,15 +118,31 @@ class _Call:
 
 
 class _InSequence(_Call):
+    def _outputs(self, span: Span) -> Rows:
+        """It makes a graph that saves nothing. Any of that graph that lives on has left the model by another way."""
+        saved: weakref.WeakSet[_Dropped] = weakref.WeakSet()
+
+        def drop(_: Tensor) -> _Dropped:
+            saved.add(dropped := _Dropped())
+            return dropped
+
+        with entered(self._surroundings):
+            outputs = self._run(span, partial(torch.autograd.graph.saved_tensors_hooks, drop, _refuse)).outputs
+        self._note_outputs(outputs)
+        outputs = outputs.detached()
+        if saved:
+            gc.collect()
+        if saved:
+            raise DivergedError(NOT_RETURNED)
+        return outputs
+
     def forward(self) -> list[Rows]:
-        self._generators, self._sizes, parts = [], [], []
-        self._trained = self._network.trained()
+        self._generators, self._trained, parts = [], self._network.trained(), []
         for span in self._spans:
             self._group.next_turn()
             self._generators.append(self._network.generator_states())
-            with entered(self._surroundings), torch.no_grad():
-                parts.append(self._run(span).outputs)
-            self._sizes += _sizes(parts[-1].tensors)
+            parts.append(self._outputs(span))
+        self._sizes = [_size(each) for part in parts for each in real_valued(part.tensors)]
         return parts
 
     def _backward(self, gradients: Sequence[Tensor | None]) -> list[list[Tensor | None]]:
@@ -111,33 +150,41 @@ class _InSequence(_Call):
         versions = [private.version(tensor) for tensor in self._arguments.tensors]
         if versions != self._versions or self._trained != self._network.trained():
             raise changed
-        latest, results, sizes, epsilon = self._network.generator_states(), [], [], 0.0
-        for span, rewind in zip(self._spans, self._generators, strict=True):
-            self._group.next_turn()
-            rewind()
-            with entered(self._surroundings):
-                done = self._run(span)
-            sizes += _sizes(done.outputs.tensors)
-            types = [each.dtype for each in done.outputs.tensors if each.is_floating_point()]
-            epsilon = max([epsilon, *(torch.finfo(dtype).eps for dtype in types)])
-            results.append(self._differentiate(span, done, gradients))
-            del done
+        latest, results, sizes, rounding = self._network.generator_states(), [], [], self._network.rounding
+        with self._attributes.as_then():
+            for span, rewind in zip(self._spans, self._generators, strict=True):
+                self._group.next_turn()
+                rewind()
+                with entered(self._surroundings):
+                    done = self._run(span, self._group.hooks)
+                for output in real_valued(done.outputs.tensors):
+                    sizes.append(_size(output))
+                    rounding = max(rounding, _ROUNDINGS * torch.finfo(output.dtype).eps)
+                results.append(self._differentiate(span, done, gradients))
+                del done, output
         latest()
-        rounding = max(_ROUNDINGS * epsilon, self._network.rounding)
-        if not torch.allclose(torch.stack(sizes), torch.stack(self._sizes), rounding, 0, equal_nan=True):
+        now, then = (torch.stack([size.to(self._group.device.torch) for size in each]) for each in (sizes, self._sizes))
+        if not torch.allclose(now, then, rounding, 0, equal_nan=True):
             raise changed
         return results
 
 
 class _InTurns(_Call):
+    def __init__(self, threads: MicroBatchThreads, *call: Any) -> None:
+        super().__init__(*call)
+        self._threads = threads
+
     def forward(self) -> list[Rows]:
         def work(span: Span, participant: Participant) -> tuple[Participant, _Pass]:
             norms = SyncBatchNormMode(participant, self._network.statistics, self._group.device.torch)
             with entered([*self._surroundings, self._group.paged]), norms.active():
-                return participant, self._run(span)._replace(link=norms.link)
+                return participant, self._run(span, self._group.hooks)._replace(link=norms.link)
 
         works = [partial(work, span) for span in self._spans]
-        self._passes = self._network.threads.run(works, self._group.next_turn, None)
+        self._passes = self._threads.run(works, self._group.next_turn, None)
+        for _, done in self._passes:
+            self._note_outputs(done.outputs)
+            self._network.inner_nodes.update(each for each in nodes_behind(done.outputs.tensors) if each.next_functions)
         return [done.outputs for _, done in self._passes]
 
     def _backward(self, gradients: Sequence[Tensor | None]) -> list[list[Tensor | None]]:
@@ -148,7 +195,7 @@ class _InTurns(_Call):
 
         passes, self._passes = self._passes, []
         works = [partial(work, span, *each) for span, each in zip(self._spans, passes, strict=True)]
-        return self._network.threads.run(works, self._group.next_turn, None)
+        return self._threads.run(works, self._group.next_turn, None)
 
 
 class _Gathered(torch.autograd.Function):
@@ -158,11 +205,19 @@ class _Gathered(torch.autograd.Function):
     def forward(ctx: Any, call: _Call, outputs: list[Tensor], anchor: Tensor, *arguments: Tensor) -> tuple[Tensor, ...]:
         ctx.call = call
         ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(
+            *(each for each, may in zip(outputs, call.is_differentiable, strict=True) if not may)
+        )
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
-        return None, None, None, *ctx.call.backward(gradients)
+        if (call := ctx.call) is None:
+            raise RuntimeError(
+                "an output of an earlier step is being differentiated again; detach it before you keep it"
+            )
+        ctx.call = None
+        return None, None, None, *call.backward(gradients)
 
 
 class GatheredGroup:
@@ -176,7 +231,9 @@ class GatheredGroup:
     ) -> None:
         """The calls of `modules` are cut. With `threads`, their micro-batches synchronise BatchNorm."""
         self.group, self._modules, self.micro_batch, self.statistics = group, modules, micro_batch, statistics
-        self._kind, self.threads = _InTurns if threads else _InSequence, threads or MicroBatchThreads()
+        self._kind: Callable[..., _Call] = partial(_InTurns, threads) if threads else _InSequence
+        # Of the micro-batches' graphs, which the loss must reach only through gathered outputs.
+        self.inner_nodes: set[object] = set()
         self.draws: Draws | None = group.draws
         self._is_inside = self.is_differentiating = False
         # Of a type that the network computes in, although its outputs may have a finer one.
@@ -217,13 +274,13 @@ class GatheredGroup:
         kind = self.group.device.torch.type
         if torch.is_autocast_enabled(kind):
             self.rounding = torch.finfo(torch.get_autocast_dtype(kind)).eps
-        call = self._kind(self, function, arguments)
-        with self.inside(), self.group.watch.network():
+        call = self._kind(self, module, function, arguments)
+        with self.inside(), self.group.watch.network(arguments):
             parts = call.forward()
         with torch.no_grad():
             outputs = Rows.gathered(parts)
         self.group.next_turn()
-        if any(each.requires_grad for each in (*arguments.tensors, *module.parameters())):
+        if any(call.is_differentiable):
             anchor = torch.empty(0, device=outputs[0].device, requires_grad=True)
             outputs = list(_Gathered.apply(call, outputs, anchor, *arguments.tensors))
         return parts[0].holding(outputs)
@@ -232,7 +289,9 @@ class GatheredGroup:
         with replacing_call(self._modules, self._call):
             self.group.next_turn()
             values = values_of(self.group.loss(start, stop))
-            self.is_differentiating = True
+            if self.inner_nodes and not self.inner_nodes.isdisjoint(nodes_behind(values.values())):
+                raise DivergedError(NOT_RETURNED)
+            self.inner_nodes, self.is_differentiating = set(), True
             # The micro-batches' own backward passes start inside this one, and need this thread's state.
             with torch.autograd.set_multithreading_enabled(False):
                 return self.group.differentiate(values, self.group.gradients)

@@ -32,6 +32,7 @@ class Measuring:
         self._runner, self._device, self._most_images = runner, runner.device, most_images
         trained = [parameter for parameter in runner.model.parameters() if parameter.requires_grad]
         zeros = [torch.zeros_like(parameter) for parameter in trained]
+        runner.written = []
         self._snapshot = runner.snapshot()
         self._fewest_images, self._has_verified = 1, False
         self._hooks: Hooks = "everywhere"
@@ -44,6 +45,8 @@ class Measuring:
 
     def close(self) -> None:
         self._gradients.undo()
+        if self._runner.user_loss:
+            self._runner.written = [tensor for tensor, _ in self._snapshot.overwritten.values()]
 
     def _profiler(self, settings: PagerSettings) -> tuple[Profiler, Paging]:
         hooks = SavedTensors(self._device.torch, [Segment("")])

@@ -13,6 +13,7 @@ from torch import Tensor
 Result = TypeVar("Result")
 Value = TypeVar("Value")
 Shape = tuple[int, ...]
+NOT_RETURNED = "the model keeps a tensor that needs a gradient, and does not return it"
 # Stands for the turn of a micro-batch that has left.
 _GONE = threading.Semaphore(0)
 
@@ -69,7 +70,7 @@ class Participant:
         """
         shared = self._shared
         if shared.turns[self.index] is _GONE:
-            raise DivergedError("the loss uses a tensor that the model made and did not return")
+            raise DivergedError(NOT_RETURNED)
         if self.index == 0:
             shared.subject = subject
         elif subject != shared.subject:

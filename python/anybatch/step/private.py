@@ -137,6 +137,8 @@ def counter_of(tensor: Tensor) -> int:
 
 def watch_version(tensor: Tensor) -> Callable[[], bool]:
     """Tells whether the tensor is still unchanged, without keeping its memory alive."""
+    if tensor.is_inference():
+        return lambda: False
     watched, first = tensor.detach(), tensor._version
     if type(watched) is Tensor and watched.layout is torch.strided:
         watched.data = watched.new_empty(0)
@@ -145,7 +147,7 @@ def watch_version(tensor: Tensor) -> Callable[[], bool]:
 
 def version(tensor: Tensor) -> int:
     """Rises with each change in place."""
-    return tensor._version
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def leaf_of(node: object) -> Tensor | None:
@@ -223,14 +225,21 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def parts_of(model: nn.Module) -> tuple[list[nn.Module], list[nn.Parameter]]:
-    """`modules()` and `parameters()` in a tenth of their time. What is shared comes more than once."""
-    modules, parameters = [model], []
+    """`modules()` and `parameters()` in a fraction of their time. A shared parameter comes more than once."""
+    modules, seen, parameters = [model], {None, model}, []
     for module in modules:
-        if module._modules:
-            modules += [each for each in module._modules.values() if each is not None and each is not model]
+        for child in module._modules.values():
+            if child not in seen:
+                seen.add(child)
+                modules.append(child)  # type: ignore[arg-type]
         if module._parameters:
             parameters += [each for each in module._parameters.values() if each is not None]
     return modules, parameters
+
+
+def tables_of(module: nn.Module) -> tuple[dict[str, Any], ...]:
+    """Where a module keeps its attributes, its parameters and its buffers. A scripted one has only the first."""
+    return tuple(each for each in (vars(module), module._parameters, module._buffers) if isinstance(each, dict))
 
 
 # The attributes that every module has.

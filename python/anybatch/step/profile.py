@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from . import chunks, private
 from .batch import tensors_in
-from .calls import Rows
+from .calls import CONSTANTS, Rows
 from .devices import Device
 from .reachable import generator_positions
 from .saved_tensors import SavedTensors
@@ -24,7 +24,6 @@ from .tracer import HIDDEN_WRITE, Record, Tracer
 
 # Where saved-tensor hooks can be active. `torch.func.grad` allows none.
 Hooks = Literal["everywhere", "in the model", "nowhere"]
-_CONSTANTS = (bool, int, float, str, type(None))
 _BATCH_NORMS = (nn.functional.batch_norm, torch.batch_norm, torch.native_batch_norm)
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 # Where `training` is among the arguments of each of those.
@@ -106,7 +105,7 @@ class Profiler(TorchFunctionMode):
         if not self._open:
             self._outermost_rows = len(Rows.of((args, kwargs)) or ())
         arguments = (*args, *kwargs.values())
-        plain = all(isinstance(argument, (Tensor, *_CONSTANTS)) for argument in arguments)
+        plain = all(isinstance(argument, (Tensor, *CONSTANTS)) for argument in arguments)
         tensors = tensors_in(arguments) if plain else []
         call = {"module": self._names[module], "repeatable": plain, "inputs": list(map(self._saves.describe, tensors))}
         if module in self._hooked:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 import sys
 import sysconfig
@@ -10,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache, partial
 from itertools import islice
-from types import CellType, FunctionType, MethodType, SimpleNamespace
+from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ from . import private
 # Containers and objects are followed this many deep, from each module or function.
 _DEEPEST = 5
 # A longer container is a dataset or the like. Only its last entries are followed, and past a limit it is not copied.
-_MOST_FOLLOWED, _MOST_COPIED = 64, 1 << 16
+_MOST_FOLLOWED, _MOST_NAMED, _MOST_COPIED = 64, 1024, 1 << 16
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _NUMBERS = (bool, int, float)
 _Container = list[Any] | deque[Any] | set[Any] | dict[Any, Any]
@@ -56,6 +57,19 @@ def _is_users(module: str | None, owner: str) -> bool:
     file = getattr(sys.modules.get(module or ""), "__file__", None)
     is_installed = package in sys.stdlib_module_names or (file or "").startswith(_LIBRARY_FOLDERS)
     return package == owner.partition(".")[0] or not is_installed
+
+
+@cache
+def _names_in(code: CodeType) -> set[str]:
+    """Also those in its lambdas and comprehensions."""
+    return set(code.co_names).union(*(_names_in(each) for each in code.co_consts if isinstance(each, CodeType)))
+
+
+def magnitude(value: object) -> object:
+    """Of a number, its order of magnitude. A check is blind to what is multiplied by 0, and nearly so for a while."""
+    if isinstance(value, (int, float)) and not isinstance(value, bool):
+        return math.floor(math.log10(abs(value))) if 0 < abs(value) < math.inf else str(value)
+    return value
 
 
 def _entries(container: Any) -> list[Any]:
@@ -103,15 +117,25 @@ class Reachable:
 
     def __init__(self, model: nn.Module, loss: object = None) -> None:
         self.leaves: list[Leaf] = []
+        self.modules: list[nn.Module] = []
+        self._classes: set[type] = set()
         self.torch_generators: list[torch.Generator] = []
         self.python_generators: list[object] = []
         self._kept: list[_Kept] = []
-        self._seen: set[int] = set()
+        # By `id`. Holding them keeps that from passing to another.
+        self._seen: dict[int, object] = {}
         self._is_in_model = True
         hooks = self._visit_model(model, ())
         self._is_in_model = False
         for function in (loss, *hooks):
             self._visit(function, (), getattr(function, "__module__", None) or "", _DEEPEST, is_wanted=True)
+        while self._classes:
+            for base in self._classes.pop().__mro__:
+                if _is_users(base.__module__, "") and id(base) not in self._seen:
+                    self._seen[id(base)] = base
+                    for name, value in list(vars(base).items()):
+                        if isinstance(value, FunctionType) or not name.startswith("__"):
+                            self._visit(value, (base.__name__, name), base.__module__, _DEEPEST)
         self._positions = generator_positions(self.python_generators)
 
     def _keep(self, restore: Callable[[], object]) -> None:
@@ -124,10 +148,13 @@ class Reachable:
     def _visit_model(self, model: nn.Module, path: tuple[object, ...]) -> list[object]:
         """Returns its hooks."""
         modules = [named for named in model.named_modules() if id(named[1]) not in self._seen or named[1] is model]
-        self._seen.update(id(module) for _, module in modules)
+        self._seen.update((id(module), module) for _, module in modules)
         for prefix, module in modules:
             attributes = vars(module)
-            self._keep_container(attributes)
+            self.modules.append(module)
+            self._classes.add(type(module))
+            for table in private.tables_of(module):
+                self._keep_container(table)
             for name in attributes.keys() - private.MODULE_ATTRIBUTES:
                 self._visit(attributes[name], (*path, prefix, name), type(module).__module__, _DEEPEST)
         return [hook for _, module in modules for hook in private.hooks_of(module)]
@@ -137,7 +164,7 @@ class Reachable:
         if isinstance(value, (Tensor, *_NUMBERS)):
             self.leaves.append(Leaf(path, value, self._is_in_model))
         elif value is not None and not isinstance(value, str) and depth and id(value) not in self._seen:
-            self._seen.add(id(value))
+            self._seen[id(value)] = value
             self._keep_generator(value)
             if isinstance(value, (MethodType, partial)):
                 parts = (value.__self__, value.__func__) if isinstance(value, MethodType) else (value.func, *value.args)
@@ -176,15 +203,18 @@ class Reachable:
             is_followed = is_wanted or isinstance(value, SimpleNamespace) or _is_users(type(value).__module__, owner)
             if not is_followed or type(getattr(value, "__dict__", None)) is not dict:
                 return ()
+            self._classes.add(type(value))
             value = vars(value)
         if not isinstance(value, tuple) and len(value) <= _MOST_COPIED:
             self._keep_container(value)
         if isinstance(value, dict):
-            return [(key if isinstance(key, str) else 0, each) for key, each in _last(value.items())]
-        return () if isinstance(value, set) else list(enumerate(_last(value)))
+            items = islice(reversed(value.items()), _MOST_NAMED if len(value) <= _MOST_NAMED else _MOST_FOLLOWED)
+            return [(key if isinstance(key, str) else at, each) for at, (key, each) in enumerate(items)]
+        return () if isinstance(value, set) else list(enumerate(islice(reversed(value), _MOST_FOLLOWED)))
 
     def _variables_of(self, function: FunctionType) -> Iterator[tuple[object, Any]]:
-        """Those of its closure, and the globals that it names."""
+        """Those of its closure, its defaults, and the globals that it names."""
+        yield "defaults", (function.__defaults__, function.__kwdefaults__)
         cells: Iterable[CellType] = function.__closure__ or ()
         for name, cell in zip(function.__code__.co_freevars, cells, strict=True):
             # A variable that has no value yet has an empty cell.
@@ -192,7 +222,7 @@ class Reachable:
                 self._keep(partial(setattr, cell, "cell_contents", value := cell.cell_contents))
                 yield name, value
         if _is_users(function.__module__, ""):
-            for name in function.__globals__.keys() & function.__code__.co_names:
+            for name in function.__globals__.keys() & _names_in(function.__code__):
                 self._keep(partial(function.__globals__.__setitem__, name, value := function.__globals__[name]))
                 yield name, value
 
@@ -202,8 +232,7 @@ class Reachable:
         A tally of calls or of failures is then true to what happened.
         """
         for restore, is_in_model, container, _ in self._kept:
-            holds_tensors = container is not None and any(isinstance(each, Tensor) for each in _entries(container))
-            if tallies_too or is_in_model or holds_tensors:
+            if tallies_too or is_in_model or any(isinstance(each, Tensor) for each in _entries(container or ())):
                 restore()
 
     def has_drawn(self) -> bool:
@@ -214,10 +243,11 @@ class Reachable:
         containers = ((each.container, each.entries) for each in self._kept if each.entries is not None)
         return self.has_drawn() or not all(_holds(*each) for each in containers)
 
+    def settings(self) -> frozenset[object]:
+        """The model's numbers and switches, as far as a check has to be repeated when they change."""
+        numbers = (leaf for leaf in self.leaves if leaf.is_in_model and not isinstance(leaf.value, Tensor))
+        return frozenset((leaf.path, magnitude(leaf.value)) for leaf in numbers)
+
     def tensors(self) -> Iterator[Leaf]:
         """Those that could have a row for each image."""
         return (leaf for leaf in self.leaves if isinstance(leaf.value, Tensor) and leaf.value.dim())
-
-
-def _last(values: Any) -> Iterator[Any]:
-    return islice(reversed(values), _MOST_FOLLOWED)

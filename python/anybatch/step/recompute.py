@@ -14,6 +14,7 @@ from . import private
 from .batch_norm import norms_of_second_run
 from .calls import replacing_forward
 from .draws import draws_of_second_run
+from .snapshot import Attributes
 from .statistics import Statistics
 
 
@@ -21,18 +22,20 @@ class _SecondRun:
     """Moves no running statistic. It can be entered again, since a loss may differentiate a block by itself."""
 
     def __init__(self, block: nn.Module) -> None:
-        self._block = block
+        # The loop may change the block before backward: its mode, a rate, or by `functional_call` its weights.
+        self._block, self._attributes = block, Attributes(block)
         self._norms, self._draws = norms_of_second_run(), draws_of_second_run()
 
     @contextmanager
     def _active(self) -> Iterator[None]:
-        statistics = Statistics(self._block)
-        statistics.remember()
-        try:
-            with private.eagerly(), self._norms(), self._draws():
-                yield
-        finally:
-            statistics.rewind()
+        with self._attributes.as_then():
+            statistics = Statistics(self._block)
+            statistics.remember()
+            try:
+                with private.eagerly(), self._norms(), self._draws():
+                    yield
+            finally:
+                statistics.rewind()
 
     def __enter__(self) -> None:
         self._entered = self._active()

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .._engine import Plan, out_of_memory
 from . import private
@@ -74,6 +74,8 @@ class Runner:
         self.model, self.device, self.user_loss = model, device, user_loss
         self._draws: Callable[[], Draws | None] = lambda: None
         self._watch = Watch()
+        # Older tensors that probes saw the user's code change in place, such as a teacher's weights.
+        self.written: list[Tensor] = []
         self._threads = MicroBatchThreads()
         self._counts_were_guessable = True
         # A pager learns from one step for the next, so it lasts as long as its plan.
@@ -89,7 +91,8 @@ class Runner:
         return self._paging[1]
 
     def snapshot(self) -> Snapshot:
-        return Snapshot(self.model, self.device, Reachable(self.model, self.user_loss) if self.user_loss else None)
+        reachable = Reachable(self.model, self.user_loss) if self.user_loss else None
+        return Snapshot(self.model, self.device, reachable, self.written)
 
     @contextmanager
     def drawing(self, draws: Callable[[], Draws | None]) -> Iterator[None]:

@@ -25,7 +25,7 @@ from .terms import Terms
 from .user_loss import PLAIN_LOSS, LossFunction, UserLoss
 
 # An image may grow by this factor before it is measured again.
-_LEEWAY = 1.1
+_GROWTH = 1.1
 # Adam keeps two values for each weight, which a first step has yet to allocate.
 _OPTIMIZER_COPIES = 2
 
@@ -206,7 +206,7 @@ class Step:
         """The tightest earlier plan that has room for the batch, or else a new one."""
         executor, largest = cache.executor, max(batch.batch.values)
         alike = [each for each in cache.plans if each.shared == executor.shared]
-        if roomy := [each for each in alike if batch.size <= each.batch and largest <= each.image_values * _LEEWAY]:
+        if roomy := [each for each in alike if batch.size <= each.batch and largest <= each.image_values * _GROWTH]:
             return min(roomy, key=lambda each: each.batch * each.image_values)
         weights = sum(each.nbytes for each in self._model.parameters() if each.requires_grad)
         unallocated = 0 if self._has_stepped else _OPTIMIZER_COPIES * weights

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -12,10 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from . import private
+from .calls import Rows
 from .devices import Device
 from .gradients import nodes_behind
 from .micro_batches import DivergedError
-from .reachable import Reachable
+from .reachable import Reachable, magnitude
 from .terms import Terms
 
 # How often each thing was done.
@@ -29,7 +29,7 @@ class Watch:
     # PyTorch's generators that the code can reach, beside the default ones.
     generators: list[torch.Generator] = []  # noqa: RUF012
 
-    def network(self) -> AbstractContextManager[None]:
+    def network(self, arguments: Rows) -> AbstractContextManager[None]:
         """Around all the micro-batches of one call."""
         return nullcontext()
 
@@ -39,12 +39,11 @@ class Watch:
 
 
 def _weight_of(node: Any) -> object:
-    """The order of magnitude of a number that a term is multiplied by. A check is blind to a term of weight 0."""
+    """The order of magnitude of a number that a term is multiplied by."""
     if node.name() != "MulBackward0" or private.output_of(node, 0).shape or node.next_functions[1][0] is not None:
         return None
     factor: Tensor = private.saved(node, "other")
-    is_readable = factor.device.type == "cpu" and factor.is_floating_point() and 0 < abs(float(factor)) < math.inf
-    return is_readable and math.floor(math.log10(abs(float(factor))))
+    return magnitude(float(factor)) if factor.device.type == "cpu" and not factor.is_complex() else None
 
 
 def _takes_all(node: Any) -> bool:
@@ -53,6 +52,13 @@ def _takes_all(node: Any) -> bool:
         return False
     made, given = private.output_of(node, 0), private.output_of(*node.next_functions[0])
     return len(made.shape) == 1 and made.shape == given.shape
+
+
+def _versions(reachable: Reachable) -> dict[tuple[int, str], tuple[int, int]]:
+    """Of every buffer."""
+    buffers = ((module, *named) for module in reachable.modules for named in module.named_buffers(recurse=False))
+    with private.unobserved():
+        return {(id(module), name): (id(buffer), private.version(buffer)) for module, name, buffer in buffers}
 
 
 class UserWatch(Watch):
@@ -72,7 +78,10 @@ class UserWatch(Watch):
     def _watching(self, subject: str) -> Iterator[Behaviour]:
         behaviour, before = Behaviour(), Reachable(self._model, self._loss)
         torch_positions = self._torch_positions()
+        behaviour.update(before.settings())
+        buffers = _versions(before)
         yield behaviour
+        behaviour.update(("writes", *key) for key, version in _versions(before).items() if buffers.get(key) != version)
         if before.has_drawn():
             raise DivergedError(f"{subject} draws from Python's or NumPy's generator, which micro-batches cannot share")
         behaviour[DRAWS] = self._torch_positions() != torch_positions
@@ -82,8 +91,9 @@ class UserWatch(Watch):
         self._report(+behaviour + Behaviour(("keeps", name) for name in kept))
 
     @contextmanager
-    def network(self) -> Iterator[None]:
-        with self._watching("the model"):
+    def network(self, arguments: Rows) -> Iterator[None]:
+        with self._watching("the model") as behaviour:
+            behaviour[arguments.settings()] = 1
             yield
 
     def loss(self, run: Callable[[], Terms]) -> Terms:

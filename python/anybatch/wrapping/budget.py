@@ -28,6 +28,7 @@ class _Known:
 
     name: str
     traces: Traces = field(default_factory=Traces)
+    # The largest that was traced.
     volume: int = 0
     # The bytes of gradients that existed during a trace, which therefore does not show them.
     gradient_bytes: int = 0
@@ -55,6 +56,7 @@ class Budget:
         self._waiting: weakref.WeakKeyDictionary[_Waiting, None] = weakref.WeakKeyDictionary()
         # The traced module with the largest step, until its plan has been told.
         self._untold: _Known | None = None
+        self._told: list[str] = []
         self._will_tell = is_command and _is_first_rank()
         if isinstance(self._device, Cuda) and self._engine.cap is not None:
             self._device.cap(self._engine.cap)
@@ -77,26 +79,23 @@ class Budget:
             self._say(warning)
         unallocated = known.gradient_bytes and max(known.gradient_bytes - forward.gradient_bytes(), 0)
         later = sum(traces.plain_peak(volume) for traces, volume in known.later.get(len(self._waiting), ()))
+        if known is self._untold:
+            self.tell_plan(later)
         plan = self._engine.plan(known.traces, forward.volume, unallocated, later)
-        if plan and known is self._untold:
-            self._tell(known, plan)
-        elif plan and not self._will_tell:
-            for note in plan.notes:
+        for note in plan.notes if plan and not self._will_tell else ():
+            if note not in self._told:
                 self._say(note)
         return plan
 
-    def _tell(self, known: _Known, plan: Plan) -> None:
-        self._untold, self._will_tell = None, False
-        self._say(f"{known.name}, {plan}")
-
-    def tell_plan(self) -> None:
-        """For a script that has ended after one step."""
-        if (known := self._untold) and (plan := self._engine.plan(known.traces, known.volume, 0, 0)):
-            self._tell(known, plan)
+    def tell_plan(self, later: int = 0) -> None:
+        """That of the largest traced batch, since the second may be an epoch's short last one."""
+        if (known := self._untold) and (plan := self._engine.plan(known.traces, known.volume, 0, later)):
+            self._untold, self._will_tell, self._told = None, False, plan.notes
+            self._say(f"{known.name}, {plan}")
 
     def _learn(self, known: _Known, volume: int, gradient_bytes: int, profile: str, micro_batch: int) -> None:
         known.traces.add(volume, profile, micro_batch)
-        known.volume, known.gradient_bytes = volume, max(known.gradient_bytes, gradient_bytes)
+        known.volume, known.gradient_bytes = max(known.volume, volume), max(known.gradient_bytes, gradient_bytes)
         if self._will_tell:
             known = max(known, self._untold or known, key=lambda each: each.traces.plain_peak(each.volume))
             self._untold = known
@@ -112,7 +111,7 @@ class Budget:
         if plan.strategy == "whole":
             return forward.run()
         strategies = UncutStrategies(forward.module, self._device, plan)
-        with cutting(forward.module, plan), strategies.on_model(), strategies.hooks():
+        with cutting(forward.module, plan, self._device, self._say), strategies.on_model(), strategies.hooks():
             return forward.run()
 
     def run(self, forward: Forward, plan: Plan | None) -> Any:

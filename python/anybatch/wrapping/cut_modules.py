@@ -6,9 +6,9 @@ Each micro-batch keeps its graph, and the outputs are joined. So backward takes 
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from ..step import private
 from ..step.calls import Rows, replacing_forward
 from ..step.comparison import SteadyKernels, error, projection, thinned
 from ..step.devices import Device
+from ..step.group import Surrounding
 from ..step.offload import Offloader
 from ..step.paging import strided_in
 from ..step.precision import tf32
@@ -30,6 +31,8 @@ from ..step.snapshot import Snapshot
 # Shares of the room. A module is looked at if its inputs take the first, and cut if one of its tensors would take the
 # second, since backward holds several such. A micro-batch's largest tensor then takes the third.
 _LARGE_INPUT, _TOO_LARGE, _SMALL_ENOUGH = 1 / 128, 1 / 8, 1 / 32
+# Whether a module can be cut, by its settings.
+_verdicts: weakref.WeakKeyDictionary[nn.Module, dict[object, bool]] = weakref.WeakKeyDictionary()
 
 
 def _in_pieces(pieces: int, _: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -40,11 +43,6 @@ def _in_pieces(pieces: int, _: nn.Module, forward: Callable[..., Any], /, *args:
         own_args, own_kwargs = arguments.holding(tensors)
         parts.append(Rows.of_output(forward(*own_args, **own_kwargs), len(tensors[0])))
     return parts[0].holding(Rows.gathered(parts))
-
-
-def cutting(model: nn.Module, plan: Plan) -> AbstractContextManager[None]:
-    pieces = math.ceil(plan.group / plan.micro_batch)
-    return replacing_forward(map(model.get_submodule, plan.network), partial(_in_pieces, pieces))
 
 
 class _Trial:
@@ -71,21 +69,74 @@ class _Trial:
             Rows.of_output(self._forward(*args, **kwargs), 1)
         return None if self._kernels.has_drawn else self._largest
 
-    def _differentiate(self, pieces: int, hooks: SavedTensors) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
+    def _differentiate(self, pieces: int, hooks: Surrounding) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
         args, kwargs = self._arguments.holding(inputs := self._first(2))
         leaves = [each for each in (*inputs, *self._module.parameters()) if each.requires_grad]
         with private.Intercept(self._kernels):
-            with hooks.active():
+            with hooks():
                 result = _in_pieces(pieces, self._module, self._forward, *args, **kwargs)
             outputs = Rows.of_output(result, 2).tensors
             gradients = torch.autograd.grad(projection(outputs), leaves, allow_unused=True)
         by_leaf = {at: thinned(each) for at, each in enumerate(gradients) if each is not None}
         return dict(enumerate(thinned(each.detach()) for each in outputs)), by_leaf
 
-    def is_equivalent(self, hooks: Callable[[], SavedTensors]) -> bool:
-        (outputs, gradients), (cut_outputs, cut_gradients) = (self._differentiate(count, hooks()) for count in (1, 2))
+    def is_equivalent(self, hooks: Surrounding) -> bool:
+        (outputs, gradients), (cut_outputs, cut_gradients) = (self._differentiate(count, hooks) for count in (1, 2))
         allowed = self._kernels.tolerances(next(self._module.parameters()).dtype)
         return error(cut_outputs, outputs) <= allowed.term and error(cut_gradients, gradients) <= allowed.gradient
+
+
+def _settings(module: nn.Module, arguments: Rows) -> object:
+    return Reachable(module).settings(), arguments.settings()
+
+
+def _check(
+    module: nn.Module, forward: Callable[..., Any], arguments: Rows, device: Device, hooks: Surrounding, least: float
+) -> int | None:
+    """The bytes of the uncut call's largest tensor, or `None` if the call cannot be cut. It leaves no trace.
+
+    Below `least` bytes there is no need to cut, and so cutting is not tried.
+    """
+    trial, snapshot = _Trial(module, forward, arguments), Snapshot(module, device, Reachable(module))
+    # Autocast would blur a mismatch.
+    is_single = all(each.dtype == torch.float32 for each in arguments.tensors)
+    precision = torch.autocast(device.torch.type, enabled=False) if is_single else nullcontext()
+    try:
+        with snapshot.recording():
+            largest = trial.largest_per_row()
+        torch.clear_autocast_cache()
+        if largest is None or snapshot.has_changed():
+            return None
+        if (largest := largest * len(arguments)) < least:
+            return largest
+        with tf32(False), precision:
+            is_equivalent = trial.is_equivalent(hooks)
+    except Exception:
+        # Whatever the fault is, the real call may not have it. If it has, that call raises it.
+        return None
+    finally:
+        snapshot.restore()
+        # Casts of the weights that were cached without a gradient would have none in the real call.
+        torch.clear_autocast_cache()
+    _verdicts.setdefault(module, {})[_settings(module, arguments)] = is_equivalent
+    return largest if is_equivalent else None
+
+
+def cutting(model: nn.Module, plan: Plan, device: Device, say: Callable[[str], None]) -> AbstractContextManager[None]:
+    """A module is checked again when its arguments' form or its settings are new."""
+
+    def call(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if (arguments := Rows.of((args, kwargs))) is None or len(arguments) == 1 or not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        verdicts, settings = _verdicts.setdefault(module, {}), _settings(module, arguments)
+        if settings not in verdicts:
+            verdicts[settings] = _check(module, forward, arguments, device, nullcontext, 0) is not None
+        if not verdicts[settings]:
+            say(f"{type(module).__name__} now runs uncut, since cutting would change its result; it may not fit")
+            return forward(*args, **kwargs)
+        return _in_pieces(math.ceil(plan.group / plan.micro_batch), module, forward, *args, **kwargs)
+
+    return replacing_forward(map(model.get_submodule, plan.network), call)
 
 
 class CutFinder:
@@ -117,32 +168,15 @@ class CutFinder:
     def active(self) -> AbstractContextManager[None]:
         return replacing_forward(self._names, self._call)
 
-    def _hooks(self) -> SavedTensors:
-        return SavedTensors(self._device.torch, [Segment("", offloads=True)], self._offloader)
+    def _hooks(self) -> AbstractContextManager[object]:
+        return SavedTensors(self._device.torch, [Segment("", offloads=True)], self._offloader).active()
 
     def _pieces(self, module: nn.Module, forward: Callable[..., Any], arguments: Rows) -> int | None:
-        """`None` if the module cannot be cut. It leaves no trace."""
-        trial, rows, kind = _Trial(module, forward, arguments), len(arguments), self._device.torch.type
-        # Autocast would blur a mismatch.
-        is_single = all(each.dtype == torch.float32 for each in arguments.tensors)
-        precision = torch.autocast(kind, enabled=False) if is_single else nullcontext()
-        snapshot = Snapshot(module, self._device, Reachable(module))
-        try:
-            with snapshot.recording():
-                largest = trial.largest_per_row()
-            torch.clear_autocast_cache()
-            if largest is None or snapshot.has_changed():
-                return None
-            if largest * rows <= _TOO_LARGE * self._room and not self._always:
-                return 1
-            with tf32(False), precision:
-                is_equivalent = trial.is_equivalent(self._hooks)
-        except Exception:
-            # Whatever the fault is, the real call may not have it. If it has, that call raises it.
+        """`None` if the module cannot be cut."""
+        least = 0 if self._always else _TOO_LARGE * self._room
+        if (largest := _check(module, forward, arguments, self._device, self._hooks, least)) is None:
             return None
-        finally:
-            snapshot.restore()
-        return min(max(math.ceil(largest * rows / (_SMALL_ENOUGH * self._room)), 2), rows) if is_equivalent else None
+        return 1 if largest < least else min(max(math.ceil(largest / (_SMALL_ENOUGH * self._room)), 2), len(arguments))
 
     def _call(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         arguments = None if self._is_settled or not torch.is_grad_enabled() else Rows.of((args, kwargs))

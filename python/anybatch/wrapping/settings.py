@@ -48,7 +48,8 @@ class _Messages:
             return
         self._said.add(message)
         if self._is_command:
-            print(f"anybatch: {message}", file=sys.stderr, flush=True)
+            # On a terminal, the script's progress bar may have the line.
+            print("\n" * sys.stderr.isatty() + f"anybatch: {message}", file=sys.stderr, flush=True)
         else:
             warnings.warn(f"anybatch: {message}", stacklevel=1)
 

@@ -2,7 +2,7 @@ use proptest::prelude::{Just, ProptestConfig, Strategy as _, prop, prop_assert, 
 
 use super::*;
 use crate::example::chain;
-use crate::{ActivePlan, Error, Executor, Phase, Profile, Speeds};
+use crate::{ActivePlan, Coupling, Error, Executor, Phase, Profile, Speeds};
 
 const GIB: u64 = 1024 * MIB;
 
@@ -101,8 +101,8 @@ fn the_loss_is_cut_only_if_it_can_be_and_the_outputs_are_too_large_to_gather() {
     let cut = |budget, measured| plan(&Request { micro_batch: Some(1), ..request(16, budget) }, &measured);
     let (gathered, both) = (cut(8 * GIB, with_a_network(None)).unwrap(), cut(3 * GIB, with_a_network(None)).unwrap());
     assert_eq!((gathered.network.len(), both.network.len()), (9, 0));
-    // Four saved tensors and a result, each with its gradient.
-    assert_eq!(gathered.peak_bytes - both.peak_bytes, 16 * 2 * 5 * 24 * MIB);
+    // Four saved tensors and a result, each with its gradient, and the images.
+    assert_eq!(gathered.peak_bytes - both.peak_bytes, 16 * (2 * 5 + 1) * 24 * MIB);
     assert!(gathered.step_seconds > 1.3 * both.step_seconds, "gathering takes one more forward pass");
     assert_eq!(cut(8 * GIB, with_a_network(Some("it is plain"))).unwrap().network.len(), 9);
     assert!(cut(3 * GIB, with_a_network(Some("it is plain"))).is_err());
