@@ -53,8 +53,14 @@ BENCHMARKS = {
         "anybatch train {data}/coco-tiny --model faster-rcnn --weights none --set rcnn.freeze_at=2 "
         "--batch 28 --memory 3GiB --steps 1",
     ],
+    "forecasts": [
+        "budget_grid.py {data}/football-yolo | --only ssd",
+        "budget_grid.py {data}/football-yolo --extremes | --only 512",
+    ],
     "unchanged-script": ["unchanged_script.py {data}/football-yolo | --imgsz 640 --memory 2GiB"],
-    "demo": ["anybatch demo"],
+    "wrap": ["wrap_time.py | --rounds 1 --only resnet"],
+    "gpu-model": ["gpu_model.py | --only yolov8n"],
+    "demo": ["anybatch demo", "anybatch doctor"],
 }
 
 

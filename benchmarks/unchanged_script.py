@@ -22,7 +22,8 @@ import matplotlib
 SCRIPT = """\
 from ultralytics import YOLO
 
-YOLO("yolov8n.yaml").train(data={data!r}, imgsz={imgsz}, rect=True, batch=16, workers=0, epochs=1)
+model = YOLO("yolov8n.yaml")
+model.train(data={data!r}, project={runs!r}, imgsz={imgsz}, rect=True, batch=16, workers=0, epochs={epochs})
 """
 GIB = 1 << 30
 
@@ -45,6 +46,7 @@ def main() -> int:
     parser.add_argument("data", type=Path)
     parser.add_argument("--memory", type=gibibytes, default="4.5GiB", help="the budget, in GiB")
     parser.add_argument("--imgsz", type=int, default=1920)
+    parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--plain", action="store_true", help="run the script without anybatch")
     options = parser.parse_args()
     launcher = [] if options.plain else ["-m", "anybatch", "run", f"--memory={options.memory}GiB"]
@@ -52,7 +54,9 @@ def main() -> int:
         folder = Path(name)
         # Ultralytics writes its label cache beside the labels.
         data = shutil.copytree(options.data, folder / "data") / "data.yaml"
-        (folder / "train.py").write_text(SCRIPT.format(data=str(data), imgsz=options.imgsz))
+        (folder / "train.py").write_text(
+            SCRIPT.format(data=str(data), runs=name, imgsz=options.imgsz, epochs=options.epochs)
+        )
         command, started = [sys.executable, *launcher, "train.py"], time.perf_counter()
         child = subprocess.Popen(command, cwd=folder, env=offline_environment(folder), stdout=sys.stderr)
         _, status, usage = os.wait4(child.pid, 0)
