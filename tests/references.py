@@ -25,6 +25,9 @@ def _ssd_iou(box, corners):
     return sides.prod(1) / (areas - sides.prod(1) + 1e-5)
 
 
+NEGATIVES_PER_POSITIVE = 3
+
+
 def ssd_loss(detector, images, targets):
     """The multibox loss as the SSD paper gives it, an image and an object at a time."""
     height, width = images.shape[2:]
@@ -47,7 +50,7 @@ def ssd_loss(detector, images, targets):
         background = -logits[~positive].log_softmax(1)[:, 0]
         total = total + F.smooth_l1_loss(offsets[positive], wanted, reduction="sum")
         total = total + F.cross_entropy(logits[positive], target.labels[owner[positive]] + 1, reduction="sum")
-        total = total + background.topk(min(3 * int(positive.sum()), len(background))).values.sum()
+        total = total + background.topk(min(NEGATIVES_PER_POSITIVE * int(positive.sum()), len(background))).values.sum()
         positives += int(positive.sum())
     return total / max(positives, 1)
 

@@ -191,7 +191,10 @@ def test_float32(family):
 @pytest.mark.usefixtures("_smooth")
 @pytest.mark.parametrize("family", ["yolo", "ssd", "rcnn"])
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_half_precision(family, precision):
+def test_half_precision(family, precision, monkeypatch):
+    # Two negatives that tie in half precision move SSD's gradient by 0.26, in the plain step too. So all are mined.
+    monkeypatch.setattr(references, "NEGATIVES_PER_POSITIVE", 1000)
+    monkeypatch.setattr(_built("ssd"), "_negatives_a_positive", 1000)
     objects, mix = (2, 1, 3), {"rebuild": True, "recompute": True, "precision": precision}
     exact, plain = reference(family, objects), reference(family, objects, precision=precision)
     assert_same_step(run(family, objects, 3, offload=True, **mix), plain, 1e-6)

@@ -52,7 +52,8 @@ def seen(monkeypatch):
 
     def recorded(self, images, start, stop):
         low, high = frames(self, images, start, stop)
-        if any(images.seeds):
+        # A probe numbers its made-up clips from 0.
+        if max(images.seeds) > 1000:
             clips[torch.is_grad_enabled()] += zip(
                 *(each.byte().movedim(-3, -1).numpy() for each in (low, high)), strict=True
             )
