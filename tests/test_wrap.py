@@ -413,3 +413,9 @@ def test_distributed_data_parallel(tmp_path):
         ROOT / "tests",
     )
     assert done.status == 0, done.err
+
+
+def test_run_says_when_evaluation_mode_left_every_model_without_a_budget(tmp_path):
+    (script := tmp_path / "train.py").write_text("import torch; torch.nn.Linear(1, 1).eval()(torch.ones(1)).backward()")
+    done = python("-m", "anybatch", "run", script)
+    assert (done.status, done.err.count("anybatch: no model got a budget")) == (0, 1)

@@ -255,17 +255,26 @@ impl LiveBudget {
         let Shortage { subject, at_start, usage, largest, unallocated } = shortage;
         let step = (usage.saturating_sub(*at_start) + LARGEST_AT_ONCE / 2 * largest).max(LARGEST_AT_ONCE * largest);
         let enough = at_start + unallocated + with_margin(step) + SAFETY + REPEATABILITY;
+        let (budget, enough) = (Bytes(self.request.budget), Bytes(enough.max(self.request.budget / 4 * 5)).as_flag());
+        if self.room(*at_start) == 0 {
+            return Error::Refused(format!(
+                "{subject} does not fit in {budget}: {} is in use before the forward pass, and {} is kept free. What \
+                 should fit is --memory {enough}",
+                Bytes(*at_start),
+                Bytes(SAFETY)
+            ));
+        }
         let smaller = match self.room(at_start + unallocated) {
             0 => String::new(),
             room => format!(", or {}% of this batch", (100 * room / with_margin(step).max(1)).clamp(1, 90)),
         };
         Error::Refused(format!(
-            "{subject} does not fit in {}: {} was in use before the forward pass, and {} more cannot be offloaded. \
-             What should fit is --memory {}{smaller}. anybatch.Step can page and cut a batch, and may fit in less",
-            Bytes(self.request.budget),
+            "{subject} does not fit in {budget}: {} was in use before the forward pass, {} more cannot be offloaded, \
+             and the operation needs room for its workspace and for tensors of up to {}. What should fit is --memory \
+             {enough}{smaller}. anybatch.Step can page and cut a batch, and may fit in less",
             Bytes(*at_start),
             Bytes(usage.saturating_sub(*at_start)),
-            Bytes(enough.max(self.request.budget / 4 * 5)).as_flag(),
+            Bytes(*largest),
         ))
     }
 }

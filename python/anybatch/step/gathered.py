@@ -49,7 +49,8 @@ def _refuse(_: _Dropped) -> Tensor:
 
 
 def _size(tensor: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(tensor.detach(), dtype=torch.promote_types(tensor.dtype, torch.float32))
+    size: Tensor = torch.linalg.vector_norm(tensor.detach(), dtype=torch.promote_types(tensor.dtype, torch.float32))
+    return size
 
 
 class _Call:

@@ -159,7 +159,7 @@ class Profiler(TorchFunctionMode):
     def place(self) -> str:
         """The module that is running, as a message calls it."""
         module = self._open[-1].module if self._open else self._model
-        return f"`{self._names[module] or type(module).__name__}`"
+        return f"`{type(self._model).__name__}.{self._names[module]}".removesuffix(".") + "`"
 
     def network(self) -> list[str]:
         """The modules whose calls can be cut while the loss runs once: none, unless they do nearly all the work."""

@@ -12,6 +12,8 @@ from .settings import Settings
 
 
 def _tell_plans(settings: Settings) -> None:
+    if settings.has_passed_over and not settings.budgets:
+        settings.say("no model got a budget, since each was in evaluation mode; if one was trained, call its train()")
     for (process, _), budget in settings.budgets.items():
         # There is no next step that a refusal would be about.
         with suppress(AnybatchError):

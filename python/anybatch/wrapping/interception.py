@@ -79,10 +79,12 @@ def _call(settings: Settings, module: nn.Module, function: Callable[..., Any], /
     try:
         if private.is_replica(module):
             settings.say("DataParallel on several GPUs is left without a budget; use DistributedDataParallel")
-        elif not _is_someone_elses() and (forward := Forward.of(module, function, args, kwargs)):
-            budget = settings.budget_on(forward.device)
-            latest_plans[module] = plan = budget.plan_for(forward)
-            return budget.run(forward, plan)
+        elif not _is_someone_elses():
+            if forward := Forward.of(module, function, args, kwargs):
+                budget = settings.budget_on(forward.device)
+                latest_plans[module] = plan = budget.plan_for(forward)
+                return budget.run(forward, plan)
+            settings.has_passed_over |= not module.training and any(each.requires_grad for each in module.parameters())
         return function(*args, **kwargs)
     finally:
         _this_thread.is_inside = False

@@ -30,6 +30,8 @@ class Settings:
         self._always_cuts = strategy == "split"
         # By process too, since a forked child has neither its parent's threads nor its memory.
         self.budgets: dict[tuple[int, torch.device], Budget] = {}
+        # Whether a model in evaluation mode has been called with its gradient on.
+        self.has_passed_over = False
         self.say = _Messages(is_command).say
 
     def budget_on(self, where: torch.device) -> Budget:

@@ -18,7 +18,7 @@ _MARK = "_anybatch"
 
 
 class _Mark:
-    """An attribute of a wrapped model. It wraps a deep copy too, and leaves nothing of anybatch in a pickle."""
+    """An attribute of a wrapped model. It wraps a deep copy too, and is pickled as an empty dict."""
 
     def __init__(self, model: nn.Module, settings: Settings) -> None:
         self._model, self._settings = weakref.ref(model), settings
