@@ -2,17 +2,21 @@ PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
 INSTALL := .venv/bin/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+CARGO_TEST := cargo test --workspace --exclude anybatch-py --exclude anybatch-fuzz --locked
 ENGINE := Cargo.toml Cargo.lock $(shell find crates -type f -not -path '*/tests/*' -not -path '*/examples/*')
 
-.PHONY: setup demo test test-gpu lint fuzz benchmarks
+.PHONY: setup demo rust-tests test test-gpu lint fuzz benchmarks
 
 setup: .venv/installed
 
 demo: .venv/installed
 	.venv/bin/anybatch demo
 
+rust-tests:
+	$(CARGO_TEST) --no-run
+
 test: .venv/installed .venv/installed-dev
-	cargo test --workspace --exclude anybatch-py --exclude anybatch-fuzz --locked
+	$(CARGO_TEST)
 	OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses 2 --dist loadfile
 
 # With TEST_PYTHON, an interpreter that already has anybatch, nothing is built or installed.
