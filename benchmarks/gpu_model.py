@@ -29,8 +29,8 @@ import anybatch
 import torch
 from anybatch.models.detector import Target
 from anybatch.models.yolo import Yolo
-from anybatch.step.paging import Paging
-from anybatch.step.saved_tensors import SavedTensors
+from anybatch.step.strategies.paging import Paging
+from anybatch.step.strategies.saved_tensors import SavedTensors
 from torch import Tensor
 from torch.nn import functional as F
 from torch.utils._pytree import tree_map_only

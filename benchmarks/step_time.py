@@ -178,8 +178,8 @@ def operation() -> None:
     import torch
     from anybatch._engine import PagerSettings
     from anybatch.step.devices import Device
-    from anybatch.step.paging import Paging
-    from anybatch.step.runner import paged
+    from anybatch.step.strategies.paging import Paging
+    from anybatch.step.strategies.runner import paged
 
     torch.set_num_threads(1)
     count, paging = 20_000, Paging(Device(torch.device("cpu")), PagerSettings(1 << 60, 0))

@@ -11,7 +11,8 @@ from unittest import mock
 import anybatch
 import cuda_kernels
 import torch
-from anybatch.step import private, saved_tensors
+from anybatch.step.core import private
+from anybatch.step.strategies import saved_tensors
 from anybatch.step.cutting import Cutting
 from anybatch.step.devices import Device
 from anybatch.training.inputs import Uploader

@@ -8,11 +8,11 @@ from pathlib import Path
 import anybatch
 import torch
 import torchvision
-from anybatch.ranks.communicator import Communicator
-from anybatch.ranks.distributed_step import DistributedStep
-from anybatch.step.gradients import Gradients
-from anybatch.step.precision import computing_at
-from anybatch.step.runner import Runner
+from anybatch.step.distributed.communicator import Communicator
+from anybatch.step.distributed.distributed_step import DistributedStep
+from anybatch.step.state.gradients import Gradients
+from anybatch.step.core.precision import computing_at
+from anybatch.step.strategies.runner import Runner
 from support import MIXES, assert_same_step, plan_of, randn
 from test_exactness import CPU, FAMILIES, batch_of, detector_of, reference
 from test_step import LABELS, classify, tdan, value_of, vision_transformer

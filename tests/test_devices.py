@@ -10,9 +10,9 @@ import torch
 from anybatch import RefusedError
 from anybatch._engine import out_of_memory
 from anybatch.models.tdan import Tdan
-from anybatch.step.batch import tensors_in
+from anybatch.step.core.batch import tensors_in
 from anybatch.step.devices.cuda_support import check_kernels
-from anybatch.step.precision import computing_at
+from anybatch.step.core.precision import computing_at
 from support import python
 from test_exactness import batch_of, detector_of
 from torch._subclasses import FakeTensorMode

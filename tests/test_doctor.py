@@ -13,7 +13,7 @@ import sys
 
 if sys.argv[1:] == ["cpu"]:
     import anybatch, torch
-    from anybatch.step import offload, rebuild, recompute
+    from anybatch.step.strategies import offload, rebuild, recompute
     from anybatch.step.step import Step
 
     # Rebuilt activations are 5% too large, except on the few images with which `Step` checks itself.
@@ -68,7 +68,7 @@ import os, signal, sys
 
 if sys.argv[1:] == ["cpu"]:
     import anybatch
-    from anybatch.step import offload
+    from anybatch.step.strategies import offload
 
     offload.Offloader.add = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 """

@@ -10,9 +10,9 @@ import torch
 from anybatch import Masks, _engine, models
 from anybatch.models.detector import Target
 from anybatch.step.devices import Device
-from anybatch.step.gradients import Gradients
-from anybatch.step.precision import computing_at, weight_type
-from anybatch.step.runner import Runner
+from anybatch.step.state.gradients import Gradients
+from anybatch.step.core.precision import computing_at, weight_type
+from anybatch.step.strategies.runner import Runner
 from support import MIXES, assert_same_step, gradients_of, plan_of, relative_error, statistics_of
 from torch.nn import functional as F
 

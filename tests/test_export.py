@@ -5,7 +5,7 @@ import onnxruntime
 import pytest
 import torch
 from anybatch import RefusedError
-from anybatch.models.ultralytics_import import ultralytics
+from anybatch._ultralytics import ultralytics
 from torchvision.ops import batched_nms
 from trained import CLASSES, detect, exported, pictures, recipe_for, saved, trained
 

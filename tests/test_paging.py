@@ -12,9 +12,9 @@ import torch
 from anybatch import Mean, RefusedError
 from anybatch._engine import PagerSettings
 from anybatch.step.devices import Device
-from anybatch.step.gradients import Gradients
-from anybatch.step.paging import Paging
-from anybatch.step.runner import Runner, paged
+from anybatch.step.state.gradients import Gradients
+from anybatch.step.strategies.paging import Paging
+from anybatch.step.strategies.runner import Runner, paged
 from support import ROOT, assert_same_step, plan_of, randn
 from torch import nn
 

@@ -1,10 +1,10 @@
-"""Fails when a PyTorch release changes the private API that `anybatch.step.private` wraps."""
+"""Fails when a PyTorch release changes the private API that `anybatch.step.core.private` wraps."""
 
 import copy
 import re
 
 import torch
-from anybatch.step import private
+from anybatch.step.core import private
 from support import ROOT, randn
 from torch import nn
 from torch.nn import functional as F

@@ -14,7 +14,7 @@ import anybatch
 import pytest
 import torch
 from anybatch.models.ssd import Ssd
-from anybatch.ranks import communicator
+from anybatch.step.distributed import communicator
 from anybatch.step.devices import Device
 from safetensors.torch import load_file
 from support import ROOT, command, python, relative_error, write_clips, write_scenes

@@ -6,10 +6,10 @@ import weakref
 import pytest
 import torch
 from anybatch import RefusedError, Step
-from anybatch.step import rebuild
+from anybatch.step.strategies import rebuild
 from anybatch.step.devices import Device
-from anybatch.step.offload import Offloader
-from anybatch.step.saved_tensors import SavedTensors, Segment
+from anybatch.step.strategies.offload import Offloader
+from anybatch.step.strategies.saved_tensors import SavedTensors, Segment
 from support import ROOT, assert_same_step, randn
 from test_private import recording
 from test_step import IMAGES, LABELS, Function, assert_exact, classify, small

@@ -8,11 +8,11 @@ from functools import partial
 import cuda_kernels
 import pytest
 import torch
-from anybatch.step import batch_norm_kernels
-from anybatch.step.batch_norm import SyncBatchNormMode
-from anybatch.step.batch_norm_kernels import Moments, Running
-from anybatch.step.micro_batches import MicroBatchThreads
-from anybatch.step.statistics import Statistics
+from anybatch.step.micro_batching import batch_norm_kernels
+from anybatch.step.micro_batching.batch_norm import SyncBatchNormMode
+from anybatch.step.micro_batching.batch_norm_kernels import Moments, Running
+from anybatch.step.micro_batching.micro_batches import MicroBatchThreads
+from anybatch.step.state.statistics import Statistics
 from support import assert_same_step, randn, relative_error
 from torch import nn
 

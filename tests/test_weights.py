@@ -12,7 +12,7 @@ import pytest
 import torch
 from anybatch import RefusedError, models
 from anybatch._engine import pair_classes
-from anybatch.models.ultralytics_import import ultralytics
+from anybatch._ultralytics import ultralytics
 from anybatch.weights import load
 from anybatch.weights.files import read
 from safetensors.torch import load_file, save_file

@@ -13,7 +13,7 @@ import pytest
 import torch
 import torchvision
 from anybatch import RefusedError, plan_of, wrap
-from anybatch.step import private
+from anybatch.step.core import private
 from simulated_cuda import CONTEXT, SimulatedCuda
 from support import MIB, ROOT, assert_same_step, python, randn, relative_error
 from test_simulated_cuda import CARD, budget_for

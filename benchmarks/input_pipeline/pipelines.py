@@ -87,7 +87,7 @@ def opencv(data: Path) -> Pipeline:
 
 
 def ultralytics(data: Path, size: int, *, flip_only: bool = False) -> Pipeline:
-    from anybatch.models.ultralytics_import import ultralytics as import_offline
+    from anybatch._ultralytics import ultralytics as import_offline
 
     import_offline("data")
     import cv2

@@ -18,7 +18,7 @@ _NEEDING_TORCH = {
     "Batch": ".loader",
     "Loader": ".loader",
     "Masks": ".masks",
-    "Mean": ".step.terms",
+    "Mean": ".step.core.terms",
     "Step": ".step.step",
     "plan_of": ".wrapping.wrap",
     "wrap": ".wrapping.wrap",
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from .loader import Batch, Loader
     from .masks import Masks
     from .step.step import Step
-    from .step.terms import Mean
+    from .step.core.terms import Mean
     from .wrapping.wrap import plan_of, wrap
 else:
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ._engine import Feed, LoaderReport, RefusedError, RunError, Stream
 from .masks import Masks
-from .ranks.communicator import rank_and_count
+from .step.distributed.communicator import rank_and_count
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,5 +1,5 @@
 //! The record of one probe: its operations, its storages, and what autograd saved. The planner replays it at other
-//! sizes and under other strategies. `anybatch.step.tracer` writes it.
+//! sizes and under other strategies. `anybatch.step.profiling.tracer` writes it.
 
 use std::collections::HashMap;
 

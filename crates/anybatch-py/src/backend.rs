@@ -82,7 +82,7 @@ impl Runtime for PyRuntime {
                 device.call_method1(py, "cap", (budget,))?;
             }
             let store = worker.meeting_place.as_ref().map(|folder| folder.join("store").into_os_string());
-            let join = || py.import("anybatch.ranks.communicator")?.call_method1("Communicator", (device, store));
+            let join = || py.import("anybatch.step.distributed.communicator")?.call_method1("Communicator", (device, store));
             let communicator = (worker.ranks > 1).then(join).transpose()?;
             let trainer =
                 py.import("anybatch.training.trainer")?.call_method1("Trainer", (recipe, device, communicator))?;

@@ -15,7 +15,7 @@ macro_rules! call {
     };
 }
 
-/// `anybatch.step.paging._Storages`.
+/// `anybatch.step.strategies.paging._Storages`.
 struct PyStorages(Py<PyAny>);
 
 impl Storages for PyStorages {

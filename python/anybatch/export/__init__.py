@@ -14,7 +14,7 @@ from ..models.detector import Model
 from ..models.rcnn import FasterRcnn
 from ..models.ssd import Ssd
 from ..models.yolo import Yolo
-from ..step.precision import computing_at
+from ..step.core.precision import computing_at
 from ..weights import load
 from . import detectron2, rcnn, ssd, yolo
 from .outputs import Exported, saved_by_pytorch

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, Protocol
 from torch import Tensor, nn
 
 from ..masks import Masks
-from ..step.terms import Terms
+from ..step.core.terms import Terms
 
 
 class Target(NamedTuple):

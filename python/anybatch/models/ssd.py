@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..step.terms import Mean, Terms
+from ..step.core.terms import Mean, Terms
 from .detector import Candidates, ClassLayer, Target
 
 PUBLISHED_SIZE = (300, 300)

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..step.chunks import in_chunks
-from ..step.terms import Mean, Terms
+from ..step.core.chunks import in_chunks
+from ..step.core.terms import Mean, Terms
 from .detector import Candidates, ClassLayer, Target
-from .ultralytics_import import ultralytics
+from .._ultralytics import ultralytics
 
 _TERMS = ("box_loss", "cls_loss", "dfl_loss")
 # More classes than this widen a class branch no further.

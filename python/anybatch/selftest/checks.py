@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..step.precision import computing_at, weight_type
+from ..step.core.precision import computing_at, weight_type
 from ..step.step import Step
-from ..step.terms import Mean
+from ..step.core.terms import Mean
 from .measure import Record, describe, distance, from_rest, record
 from .network import Network, images_of, total_loss
 from .peak import Meter

@@ -13,9 +13,9 @@ from .._engine import out_of_memory
 from ..loader import Loader
 from ..models.detector import Target
 from ..models.tdan import Tdan
-from ..step.precision import computing_at
+from ..step.core.precision import computing_at
 from ..step.step import Step
-from ..step.terms import Terms
+from ..step.core.terms import Terms
 from .measure import describe, distance, from_rest, gradients_of
 from .peak import Meter
 

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from .._engine import Plan, out_of_memory
-from .batch import Axis
-from .draws import Draws, Rules
+from .core.batch import Axis
+from .micro_batching.draws import Draws, Rules
 from .equivalence import EquivalenceCheck, Samples
-from .micro_batches import RetryError
-from .runner import Runner
-from .terms import Terms
-from .watch import DRAWS, Behaviour
+from .micro_batching.micro_batches import RetryError
+from .strategies.runner import Runner
+from .core.terms import Terms
+from .micro_batching.watch import DRAWS, Behaviour
 
 # A spread of sizes may grow by this factor before cutting is checked again.
 _LEEWAY = 1.1

@@ -10,18 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from .._engine import AnybatchError, Plan, out_of_memory
-from . import private
-from .calls import replacing_call
-from .comparison import HIGH_DRAW, LOW_DRAW, SteadyKernels, Tolerances, error, projection, thinned
-from .draws import Draws, Rules, UnkeyedError, rules_from
-from .gradients import Gradients
-from .micro_batches import DivergedError
-from .paging import Paging
-from .precision import tf32
-from .reachable import Reachable
-from .runner import Runner
-from .snapshot import Snapshot
-from .terms import Mean, Terms, values_of
+from .core import private
+from .micro_batching.calls import replacing_call
+from .micro_batching.comparison import HIGH_DRAW, LOW_DRAW, SteadyKernels, Tolerances, error, projection, thinned
+from .micro_batching.draws import Draws, Rules, UnkeyedError, rules_from
+from .state.gradients import Gradients
+from .micro_batching.micro_batches import DivergedError
+from .strategies.paging import Paging
+from .core.precision import tf32
+from .state.reachable import Reachable
+from .strategies.runner import Runner
+from .state.snapshot import Snapshot
+from .core.terms import Mean, Terms, values_of
 
 # A running mean can be all rounding, as it is after another norm, so its error is relative to at least this.
 _STATE_FLOOR = 1e-2

@@ -12,18 +12,18 @@ from functools import partial
 from torch import nn
 
 from .._engine import InexactError, Plan
-from ..ranks.communicator import Communicator
-from ..ranks.distributed_step import DistributedStep
+from .distributed.communicator import Communicator
+from .distributed.distributed_step import DistributedStep
 from .cutting import Cutting, Input
 from .devices import Device
-from .draws import UnkeyedError
-from .gradients import Gradients
-from .group import Values
-from .micro_batches import DivergedError, RetryError
-from .runner import Runner
-from .snapshot import Snapshot
-from .terms import Terms
-from .watch import UserWatch
+from .micro_batching.draws import UnkeyedError
+from .state.gradients import Gradients
+from .strategies.group import Values
+from .micro_batching.micro_batches import DivergedError, RetryError
+from .strategies.runner import Runner
+from .state.snapshot import Snapshot
+from .core.terms import Terms
+from .micro_batching.watch import UserWatch
 
 # Libraries load their kernels during a plan's first steps.
 _STEPS_THAT_LOAD = 2

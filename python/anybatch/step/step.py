@@ -14,14 +14,14 @@ import torch
 from torch import nn
 
 from .._engine import ActivePlan, AnybatchError, InexactError, PagerSettings, Placement, Plan, RefusedError
-from ..ranks.communicator import Communicator, rank_and_count
-from .batch import Axis, Batch
+from .distributed.communicator import Communicator, rank_and_count
+from .core.batch import Axis, Batch
 from .devices import Device, device_of
 from .equivalence import Samples
 from .executor import Executor
-from .group import Values
-from .measuring import Measuring
-from .terms import Terms
+from .strategies.group import Values
+from .profiling.measuring import Measuring
+from .core.terms import Terms
 from .user_loss import PLAIN_LOSS, LossFunction, UserLoss
 
 # An image may grow by this factor before it is measured again.

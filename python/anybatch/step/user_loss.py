@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from torch import Tensor, nn
 
 from .._engine import RefusedError
-from .batch import Batch
-from .micro_batches import DivergedError
-from .terms import Mean, Terms
+from .core.batch import Batch
+from .micro_batching.micro_batches import DivergedError
+from .core.terms import Mean, Terms
 
 Term = Mean | Tensor
 LossFunction = Callable[..., Term | Mapping[str, Term]]

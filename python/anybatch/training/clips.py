@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .._engine import Images
 from ..models.tdan import FRAMES, SCALE, Tdan
-from ..step.terms import Terms
+from ..step.core.terms import Terms
 from .inputs import Uploader
 
 

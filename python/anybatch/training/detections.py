@@ -13,7 +13,7 @@ from torch import nn
 
 from .._engine import Images, suppress
 from ..models.detector import Candidates, Detector
-from ..step.terms import Terms
+from ..step.core.terms import Terms
 from .inputs import Uploader
 
 # The most boxes of one image that go on to suppression, as in Ultralytics.

@@ -16,16 +16,16 @@ from .. import models
 from .._engine import Images, PagerSettings, Plan, Rates, RefusedError
 from ..models.detector import Model
 from ..models.tdan import Tdan
-from ..ranks.communicator import Communicator
-from ..ranks.distributed_step import past_retrying
-from ..step.batch import Axis
+from ..step.distributed.communicator import Communicator
+from ..step.distributed.distributed_step import past_retrying
+from ..step.core.batch import Axis
 from ..step.devices import Device
 from ..step.equivalence import Samples
 from ..step.executor import Executor
-from ..step.measuring import Measuring
-from ..step.precision import computing_at, weight_type
-from ..step.profile import has_live_norms
-from ..step.terms import Terms
+from ..step.profiling.measuring import Measuring
+from ..step.core.precision import computing_at, weight_type
+from ..step.profiling.profile import has_live_norms
+from ..step.core.terms import Terms
 from ..weights import Loaded, load
 from . import update, weights
 from .clips import Enlarging

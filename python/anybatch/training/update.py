@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from .._engine import Rates
 from ..models.detector import Model
-from ..models.ultralytics_import import ultralytics
-from ..step import private
+from .._ultralytics import ultralytics
+from ..step.core import private
 
 # Ultralytics' settings for MuSGD: the weights of its two updates, and the class head's faster rate.
 _MUON_SHARE, _SGD_SHARE, _CLASS_HEAD_BOOST = 0.2, 1.0, 3.0

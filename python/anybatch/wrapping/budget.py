@@ -13,7 +13,7 @@ from torch import nn
 
 from .._engine import LiveBudget, Placement, Plan, Traces, out_of_memory
 from ..step.devices import Cuda, device_of
-from ..step.uncut import UncutStrategies
+from ..step.strategies.uncut import UncutStrategies
 from .cut_modules import cutting
 from .inputs import Forward, tensors_within
 from .traced_pass import TracedPass, Tracing

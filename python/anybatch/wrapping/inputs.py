@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..step import private
+from ..step.core import private
 
 # Tensors are looked for this deep in containers and objects.
 _DEEPEST = 5

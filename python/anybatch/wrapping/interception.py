@@ -15,7 +15,8 @@ import torch
 from torch import nn
 
 from .._engine import Plan
-from ..step import private, runner
+from ..step.core import private
+from ..step.strategies import runner
 from .inputs import Forward
 from .settings import Settings
 

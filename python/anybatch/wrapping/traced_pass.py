@@ -14,12 +14,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .._engine import AnybatchError, LiveBudget, out_of_memory
-from ..step import private
+from ..step.core import private
 from ..step.devices import Device
-from ..step.offload import DeferredOffloader
-from ..step.paging import strided_in
-from ..step.profile import Profiler
-from ..step.saved_tensors import SavedTensors, Segment
+from ..step.strategies.offload import DeferredOffloader
+from ..step.strategies.paging import strided_in
+from ..step.profiling.profile import Profiler
+from ..step.strategies.saved_tensors import SavedTensors, Segment
 from .cut_modules import CutFinder
 from .inputs import Forward, tensors_within
 

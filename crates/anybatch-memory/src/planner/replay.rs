@@ -1,6 +1,6 @@
 //! Replays a trace under a mix of strategies, for its memory and its time.
 //!
-//! It follows the rules of `anybatch.step.saved_tensors`, and `tests/test_planning.py` holds the two together. Tensors
+//! It follows the rules of `anybatch.step.strategies.saved_tensors`, and `tests/test_planning.py` holds the two together. Tensors
 //! that are older than the step cost nothing here, although a large one that is no parameter is copied when offloading.
 
 use std::ops::Range;

@@ -2,7 +2,7 @@
 //!
 //! In forward, a storage stays on the device while it is copied out. In backward, it comes back before it is needed.
 //! Each segment has a window for each pass: the bytes that may be on the device for those reasons.
-//! `anybatch.step.offload` follows the windows as this does.
+//! `anybatch.step.strategies.offload` follows the windows as this does.
 
 use std::collections::VecDeque;
 

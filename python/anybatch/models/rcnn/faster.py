@@ -7,7 +7,7 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from ...step.terms import Terms
+from ...step.core.terms import Terms
 from ..detector import Candidates, ClassLayer, Target
 from .anchors import anchors_of
 from .backbone import Backbone, resnet50

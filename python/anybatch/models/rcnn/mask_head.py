@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ...step.terms import Mean
+from ...step.core.terms import Mean
 from ..detector import Target
 from .boxes import widened
 from .fpn import WIDTH, with_spread

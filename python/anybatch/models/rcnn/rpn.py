@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.ops import nms  # type: ignore[import-untyped]
 
-from ...step.terms import Mean, Terms
+from ...step.core.terms import Mean, Terms
 from ..detector import Target
 from .anchors import ASPECTS, Anchors
 from .boxes import Coder, clipped, match, widened

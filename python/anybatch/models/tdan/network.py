@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ...step.terms import Mean, Terms
+from ...step.core.terms import Mean, Terms
 from .deformable import TAPS, DeformableConv
 
 FRAMES, CENTRE, SCALE = 5, 2, 4

@@ -1,1 +1,0 @@
-"""One step over several processes, on `torch.distributed`."""

@@ -1,0 +1,1 @@
+"""What all of the step builds on: batches, loss terms, precision, and PyTorch's private names."""

@@ -1,0 +1,1 @@
+"""What keeps micro-batches equal to a whole batch: synchronised BatchNorm and keyed random draws."""

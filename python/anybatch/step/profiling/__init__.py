@@ -1,0 +1,1 @@
+"""Traces and times a step, for the planner."""
