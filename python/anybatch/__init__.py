@@ -8,18 +8,22 @@ from typing import TYPE_CHECKING
 
 from . import _environment
 from ._engine import VERSION as __version__  # noqa: N811
-from ._engine import AnybatchError, LoaderReport, Plan, RefusedError, RunError
+from ._engine import AnybatchError, DivergenceError, LoaderReport, Plan, RefusedError, RunError
 from .callbacks import StopTraining
-from .run import Predictions, Run, load, train
+from .run import Predictions, Run, load
+from ._train import train
 
 _environment.prepare()
 
 _NEEDING_TORCH = {
     "Batch": ".loader",
+    "Candidates": ".models.base.detector",
+    "Detector": ".models.base.detector",
     "Loader": ".loader",
     "Masks": ".masks",
     "Mean": ".step.core.terms",
     "Step": ".step.step",
+    "Target": ".models.base.detector",
     "plan_of": ".wrapping.wrap",
     "wrap": ".wrapping.wrap",
 }
@@ -27,6 +31,7 @@ _NEEDING_TORCH = {
 if TYPE_CHECKING:
     from .loader import Batch, Loader
     from .masks import Masks
+    from .models.base.detector import Candidates, Detector, Target
     from .step.step import Step
     from .step.core.terms import Mean
     from .wrapping.wrap import plan_of, wrap
@@ -41,6 +46,9 @@ else:
 __all__ = [
     "AnybatchError",
     "Batch",
+    "Candidates",
+    "Detector",
+    "DivergenceError",
     "Loader",
     "LoaderReport",
     "Masks",
@@ -52,6 +60,7 @@ __all__ = [
     "RunError",
     "Step",
     "StopTraining",
+    "Target",
     "__version__",
     "load",
     "plan_of",

@@ -22,8 +22,8 @@ def ultralytics(submodule: str) -> ModuleType:
         return importlib.import_module(f"ultralytics.{submodule}")
     except ImportError as error:
         raise RefusedError(
-            f"YOLO models need Ultralytics, which is licensed AGPL-3.0 ({error}); "
-            "install it with `pip install 'anybatch[yolo]'`, or choose --model ssd-mobilenet"
+            f"this model or optimizer needs Ultralytics, which is licensed AGPL-3.0 ({error}); "
+            "install it with `pip install 'anybatch[yolo]'`, or choose another --model or --optimizer"
         ) from error
     finally:
         for name, value in before.items():

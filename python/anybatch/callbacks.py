@@ -14,7 +14,7 @@ class StopTraining(Exception):  # noqa: N818
     """A callback raises it to end the run, which saves and returns as a finished one does."""
 
 
-class Audience:
+class Callbacks:
     """Takes the engine's rows and messages. A callback's exception stops the run, and waits in `failure`."""
 
     def __init__(self, callbacks: Iterable[Callback] = ()) -> None:
@@ -27,10 +27,14 @@ class Audience:
         self.has_screen = sys.stderr is not sys.__stderr__
         self.failure: BaseException | None = None
 
+    def raise_failure(self) -> None:
+        if self.failure:
+            raise self.failure
+
     def show(self, line: str) -> None:
         print(line, file=sys.stderr, flush=True)
 
-    def hear(self, row: str) -> bool:
+    def on_row(self, row: str) -> bool:
         """Whether to stop."""
         stops = self.failure is not None
         for callback in () if stops else self._callbacks:

@@ -1,16 +1,16 @@
-"""Training from Python, and using what was trained."""
+"""Using what was trained, from Python."""
 
 from __future__ import annotations
 
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from . import _engine
-from .callbacks import Audience, Callback
+from .callbacks import Callbacks
 
 Location = str | os.PathLike[str]
 Option = str | int | float | os.PathLike[str] | Sequence[str | int] | None
@@ -26,7 +26,7 @@ class Predictions:
     def results(self) -> list[dict[str, Any]]:
         """COCO results: `image_id`, `category_id`, `bbox`, `score` and any `segmentation`, in the image's own pixels.
 
-        Each also has `file_name` and `category_name`, and in a video `frame`. TDAN has none.
+        Each also has `file_name` and `category_name`, and in a video `frame`. Super-resolution has none.
         """
         results = self.path / "results.json"
         return json.loads(results.read_text("utf-8")) if results.exists() else []
@@ -37,10 +37,12 @@ class Run:
     """A run folder."""
 
     path: Path
+    # Whether `predict` and `export` may import the model's code that the folder names.
+    trust_code: bool = field(default=False, compare=False, repr=False)
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
-        """The rows of `metrics.jsonl`: one a step, and one an evaluation, which has the key `eval`."""
+        """The rows of `metrics.jsonl`: one per step, and one per evaluation, which has the key `eval`."""
         # A row is whole once it has its line end.
         return [json.loads(line) for line in (self.path / "metrics.jsonl").read_bytes().split(b"\n")[:-1]]
 
@@ -66,21 +68,26 @@ class Run:
         Each of that command's flags is a keyword, such as `out="shown"`, `conf=0.5` or `memory="2GiB"`.
         """
         paths = [path for each in inputs for path in _paths(each)]
-        return Predictions(Path(_call("predict", _flags(options), self.path, *paths)).absolute())
+        flags = _flags({"trust_code": self.trust_code, **options})
+        return Predictions(Path(_call("predict", flags, self.path, *paths)).absolute())
 
     def export(self, format: str, **options: Option) -> Path:
-        """Writes the best weights as `onnx`, `pytorch-ssd`, `ultralytics` or `detectron2`, as `anybatch export` does.
+        """Writes the best weights as `onnx` or in the format of the model's source tool, as `anybatch export` does.
 
         The keywords are `out`, `imgsz` and `opset`. Returns the model's file; any that go with it lie beside it.
         """
-        return Path(_call("export", _flags({"format": format, **options}), self.path).split("\n")[0]).absolute()
+        flags = _flags({"format": format, "trust_code": self.trust_code, **options})
+        return Path(_call("export", flags, self.path).split("\n")[0]).absolute()
 
 
-def load(path: Location) -> Run:
-    """The run in a folder that training wrote. Raises `RefusedError` if there is none."""
+def load(path: Location, *, trust_code: bool = False) -> Run:
+    """The run in a folder that training wrote. Raises `RefusedError` if there is none.
+
+    If the run's model is a user's own, predicting and exporting import its code, and need `trust_code=True`.
+    """
     if not Path(path, "recipe.toml").is_file():
         raise _engine.RefusedError(f"{os.fspath(path)} has no recipe.toml; give the folder of a run")
-    return Run(Path(path).absolute())
+    return Run(Path(path).absolute(), trust_code)
 
 
 def _paths(given: object) -> list[Location]:
@@ -90,12 +97,8 @@ def _paths(given: object) -> list[Location]:
     return paths
 
 
-def _call(command: str, flags: Iterable[str], *paths: Location, callbacks: Iterable[Callback] = ()) -> str:
-    audience = Audience(callbacks)
-    result = _engine.call([command, *flags, "--", *(os.fspath(path) for path in paths)], audience)
-    if audience.failure:
-        raise audience.failure
-    return result
+def _call(command: str, flags: Iterable[str], *paths: Location) -> str:
+    return _engine.call([command, *flags, "--", *(os.fspath(path) for path in paths)], Callbacks())
 
 
 def _flags(options: Mapping[str, Option]) -> Iterator[str]:
@@ -106,20 +109,3 @@ def _flags(options: Mapping[str, Option]) -> Iterator[str]:
             yield from [f"--{name.replace('_', '-')}"] * value
         elif value is not None:
             yield f"--{name.replace('_', '-')}={os.fspath(value) if isinstance(value, os.PathLike) else value}"
-
-
-def train(
-    data: Location, *, set: Mapping[str, object] | None = None, callbacks: Iterable[Callback] = (), **options: Option
-) -> Run:
-    """Trains a model, as `anybatch train` does.
-
-    Each of that command's flags is a keyword, such as `model="yolov8n"`, `memory="4GiB"` or `micro_batch=2`.
-    `imgsz` may be `(width, height)`. `set` takes any recipe key: `set={"augment.mosaic": 0.5}`.
-    Each of `callbacks` gets every row of `Run.metrics` as it is written, and may raise `StopTraining`.
-
-    Raises `RefusedError` if the run cannot begin, and `RunError` if it fails later.
-    """
-    settings = [
-        f"--set={key}={json.dumps(value, default=os.fspath, ensure_ascii=False)}" for key, value in (set or {}).items()
-    ]
-    return Run(Path(_call("train", [*_flags(options), *settings], data, callbacks=callbacks)).absolute())

@@ -5,13 +5,18 @@
 use std::num::NonZero;
 use std::path::PathBuf;
 
-use anybatch_memory::{Bytes, Strategy};
-use anybatch_run::recipe::{AugmentPreset, Choices};
-use anybatch_run::{Budget, Error, Interval, Job, Placement, Result, Worker};
 use clap::{ArgAction, Args, Parser, Subcommand};
+use anybatch_core::{Bytes, Error, Result};
+use anybatch_memory::Strategy;
+use anybatch_recipe::{AugmentPreset, Choices, Interval};
+use anybatch_run::{Budget, Job, Placement, Worker};
 
 use crate::export::ExportArgs;
 use crate::predict::PredictArgs;
+
+pub(crate) const TRAIN_KEYWORDS: &str = "_worker";
+pub(crate) const EVAL_EVERY: &str = "1ep";
+pub(crate) const CHECKPOINT_EVERY: &str = "10min";
 
 /// Train vision models at any batch and any resolution, in the memory there is.
 #[derive(Parser)]
@@ -34,7 +39,7 @@ pub(crate) struct Cli {
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
-    /// Run a step in a budget that the plain step fails in, then train on generated scenes; nothing is downloaded
+    /// Show a step that fits a memory budget where plain PyTorch fails, then train on generated images. Nothing is downloaded
     #[command(after_help = "Example:\n  anybatch demo --out runs/first --devices cpu")]
     Demo {
         /// The run folder [default: runs/demo]
@@ -46,30 +51,39 @@ pub(crate) enum Command {
     },
     /// Run your own training script, unchanged, in a memory budget
     Run(crate::launch::RunArgs),
-    /// Say what a dataset holds, and what is wrong with it
+    /// Summarise a dataset, and list its errors
     Check(crate::check::CheckArgs),
-    /// Write a dataset as it was read, with its repairs, in COCO's format
+    /// Write a dataset in COCO's format, with the repairs that `check` lists
     Convert(crate::check::ConvertArgs),
-    /// List what can be trained on, with its free memory
+    /// List the CPU and the GPUs, with their free memory
     Devices {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// List the built-in models, with their task, licence and pretrained weights
+    Models {
         /// Print JSON
         #[arg(long)]
         json: bool,
     },
     /// Test and time every strategy against plain PyTorch on this machine; nothing is downloaded
     Doctor(crate::doctor::DoctorArgs),
-    /// Say how a training step would run, and what it would take, without training
+    /// Show a training step's strategy, memory and time, without training
     Plan(Box<PlanArgs>),
     /// Train a model, and print its run folder
     Train(Box<TrainArgs>),
     /// Score a run, or a COCO results file
     Eval(Box<EvalArgs>),
-    /// Find objects in images and videos, or enlarge them, and print the folder of results
+    /// Find objects in images and videos, or upscale them, and print the folder of results
     Predict(Box<PredictArgs>),
     /// Write a run's model as ONNX, or as its source tool's checkpoint, and print the files
     Export(ExportArgs),
-    /// Train by another tool's command line or config
+    /// Train from another tool's command line or config
     Compat(crate::compat::CompatArgs),
+    /// How the workers of `anybatch.train` get its keywords
+    #[command(name = TRAIN_KEYWORDS, hide = true)]
+    TrainKeywords { json: String },
 }
 
 #[derive(Parser)]
@@ -83,29 +97,33 @@ Examples:
   anybatch train train.record@10 --model mask-rcnn --backbone resnet18.a1_in1k
   anybatch train VOC2007 --model ssd-mobilenet --weights none --batch 64 --group 8 --set augment.crop=0.5
   anybatch train vimeo_septuplet --model tdan --batch 64 --devices 0 1 2
+  anybatch train VOC2007 --model retinanet.py:Retina --batch 32
   anybatch train runs/coco-faster-rcnn --resume"
 )]
 pub(crate) struct TrainArgs {
     /// A dataset: a folder, a data.yaml, a file of labels, a shard or a shard pattern; or a folder of clips. With --resume, a run folder instead
-    data: PathBuf,
+    pub(crate) data: PathBuf,
     /// The run folder [default: runs/DATA-MODEL]
     #[arg(long, value_name = "RUN")]
-    out: Option<PathBuf>,
+    pub(crate) out: Option<PathBuf>,
     /// How often to evaluate: 5ep, 500step, 10min or never
-    #[arg(long, value_name = "INTERVAL", default_value = "1ep")]
-    eval_every: Interval,
-    /// How often to save all that --resume needs
-    #[arg(long, value_name = "INTERVAL", default_value = "10min")]
-    checkpoint_every: Interval,
-    /// Go on from the run folder's last checkpoint, if there is a run there; the recipe must be the same, or only longer
+    #[arg(long, value_name = "INTERVAL", default_value = EVAL_EVERY)]
+    pub(crate) eval_every: Interval,
+    /// How often to save a checkpoint for --resume: 5ep, 500step, 10min or never
+    #[arg(long, value_name = "INTERVAL", default_value = CHECKPOINT_EVERY)]
+    pub(crate) checkpoint_every: Interval,
+    /// Resume from the run folder's last checkpoint, if the folder has a run. The recipe must be the same, or only longer
     #[arg(long)]
-    resume: bool,
+    pub(crate) resume: bool,
+    /// Import the model's code that a run folder or a recipe file names. Pass it only if you trust that code
+    #[arg(long)]
+    pub(crate) trust_code: bool,
     #[command(flatten)]
-    recipe: RecipeArgs,
+    pub(crate) recipe: RecipeArgs,
     #[command(flatten)]
     pub(crate) machine: MachineArgs,
     #[command(flatten)]
-    step: StepArgs,
+    pub(crate) step: StepArgs,
 }
 
 #[derive(Args)]
@@ -125,79 +143,82 @@ pub(crate) struct PlanArgs {
 
 #[derive(Args)]
 #[command(next_help_heading = "Recipe (decides the result; defaults follow the model's source tool)")]
-struct RecipeArgs {
-    /// faster-rcnn, mask-rcnn, ssd-mobilenet, yolov8n to yolov8x, or tdan [default: by what the data holds]
+pub(crate) struct RecipeArgs {
+    /// A name from `anybatch models`, or your own anybatch.Detector as file.py:Name or package.module:Name [default: chosen by the data's labels]
     #[arg(long)]
-    model: Option<String>,
+    pub(crate) model: Option<String>,
     /// For R-CNN: resnet50, which is Detectron2's, or a timm name such as resnet18.a1_in1k
     #[arg(long, value_name = "NAME")]
-    backbone: Option<String>,
-    /// The source tool's published detector, an R-CNN's ImageNet backbone, nothing, an earlier run, or any source tool's checkpoint [default: coco; imagenet for a timm backbone]
-    #[arg(long, value_name = "coco|imagenet|none|RUN|FILE|URL")]
-    weights: Option<String>,
-    /// Images a step, over all devices
+    pub(crate) backbone: Option<String>,
+    /// The initial weights: the source tool's pretrained detector, an ImageNet backbone, random weights, an earlier run, or a checkpoint [default: pretrained]
+    #[arg(long, value_name = "pretrained|imagenet|none|RUN|FILE|URL")]
+    pub(crate) weights: Option<String>,
+    /// Images per step, over all devices
     #[arg(long, visible_alias = "batch-size", value_name = "N")]
-    batch: Option<u32>,
-    /// Images that share batch statistics and loss counts [default: the whole batch]
+    pub(crate) batch: Option<u32>,
+    /// Images that share BatchNorm statistics and loss normalisation [default: the whole batch]
     #[arg(long, value_name = "N")]
-    group: Option<u32>,
-    /// Width x height to fit inside, the long side, or native; for tdan, the low-resolution crop
+    pub(crate) group: Option<u32>,
+    /// Resize images to fit in width x height, or to this long side; native keeps their size. For super-resolution, the low-resolution crop
     #[arg(long, value_name = "WxH|N|native")]
-    imgsz: Option<String>,
-    /// Instead of --imgsz: short sides to draw from for each image
+    pub(crate) imgsz: Option<String>,
+    /// Instead of --imgsz: resize the short side of each image to one of these, at random
     #[arg(long, value_name = "N", num_args = 1.., value_delimiter = ',', conflicts_with = "imgsz")]
-    min_size: Option<Vec<u32>>,
-    /// With --min-size: a cap on the long side
+    pub(crate) min_size: Option<Vec<u32>>,
+    /// With --min-size: the most that the long side may be
     #[arg(long, value_name = "N", conflicts_with = "imgsz")]
-    max_size: Option<u32>,
+    pub(crate) max_size: Option<u32>,
     /// The run's length in passes over the data
     #[arg(long, value_name = "N", conflicts_with = "steps")]
-    epochs: Option<u32>,
-    /// The run's length in updates; 0 writes the initial weights
+    pub(crate) epochs: Option<u32>,
+    /// The run's length in optimizer steps; 0 writes the initial weights
     #[arg(long, value_name = "N")]
-    steps: Option<u32>,
-    /// Stop after this many evaluations without a better score; 0 never does
+    pub(crate) steps: Option<u32>,
+    /// Early stopping: stop after this many evaluations without a better score. 0 turns it off
     #[arg(long, value_name = "N")]
-    patience: Option<u32>,
+    pub(crate) patience: Option<u32>,
     /// The learning rate
     #[arg(long)]
-    lr: Option<f64>,
-    /// constant, linear, cosine or step
+    pub(crate) lr: Option<f64>,
+    /// The learning rate schedule: constant, linear, cosine or step
     #[arg(long, value_name = "NAME")]
-    lr_schedule: Option<String>,
-    /// The warm-up's length: 3ep, 500step, 10% or 0
+    pub(crate) lr_schedule: Option<String>,
+    /// The length of the learning rate warm-up: 3ep, 500step, 10% or 0
     #[arg(long, value_name = "SPAN")]
-    warmup: Option<String>,
+    pub(crate) warmup: Option<String>,
     /// sgd, adam, adamw or musgd
     #[arg(long, value_name = "NAME")]
-    optimizer: Option<String>,
+    pub(crate) optimizer: Option<String>,
     /// The optimizer's weight decay
     #[arg(long, value_name = "X")]
-    weight_decay: Option<f64>,
-    /// Layers to leave untrained: backbone, module names, or for YOLO a number of leading layers
+    pub(crate) weight_decay: Option<f64>,
+    /// Layers to freeze: backbone, module names, or for YOLO a number of leading layers
     #[arg(long, value_name = "LAYER", num_args = 1.., value_delimiter = ',')]
-    freeze: Option<Vec<String>>,
+    pub(crate) freeze: Option<Vec<String>>,
     /// Decides the initial weights, the order of the data and its augmentation
     #[arg(long, value_name = "N")]
-    seed: Option<i64>,
+    pub(crate) seed: Option<i64>,
     /// The source tool's augmentation, only its flip, or none
     #[arg(long, value_name = "default|flip|none")]
-    augment: Option<AugmentPreset>,
+    pub(crate) augment: Option<AugmentPreset>,
     /// fp32, tf32, bf16, fp16 or fp64
     #[arg(long, value_name = "NAME")]
-    precision: Option<String>,
+    pub(crate) precision: Option<String>,
     /// Train without the images and objects that `check` calls errors
     #[arg(long)]
-    skip_bad: bool,
+    pub(crate) skip_bad: bool,
     /// A recipe.toml to start from; flags override it
     #[arg(long, value_name = "FILE")]
-    recipe: Option<PathBuf>,
+    pub(crate) recipe: Option<PathBuf>,
     /// Any recipe key, such as augment.mosaic=0.5; may be repeated
     #[arg(long, value_name = "KEY=VALUE")]
-    set: Vec<String>,
+    pub(crate) set: Vec<String>,
+    /// As `set`, from a program
+    #[arg(skip)]
+    pub(crate) keys: Vec<(String, toml::Value)>,
 }
 
-const PLACEMENT: &str = "Placement (decides only how long it takes)";
+const PLACEMENT: &str = "Placement (decides the speed, not the result)";
 
 #[derive(Args, Default)]
 #[command(next_help_heading = PLACEMENT)]
@@ -205,32 +226,32 @@ pub(crate) struct MachineArgs {
     /// GPUs' indices, all, or cpu; cpu:0 cpu:1 is two workers [default: GPU 0 if there is one]
     #[arg(long, visible_aliases = ["device", "gpu-devices"], value_name = "DEVICE", num_args = 1.., action = ArgAction::Set)]
     pub(crate) devices: Vec<String>,
-    /// The most that a worker may use, such as 3GiB, once or for each device: a GPU's memory, or on a CPU the whole process's [default: what is free]
+    /// The memory budget, such as 3GiB: one size, or one per device. On a GPU it limits GPU memory; on a CPU, the whole process [default: the free memory]
     #[arg(long, value_name = "SIZE", num_args = 1.., value_delimiter = ',', action = ArgAction::Set)]
-    memory: Vec<Bytes>,
-    /// The most loader threads; 0 means as few as possible [default: as many as keep up with training]
+    pub(crate) memory: Vec<Bytes>,
+    /// The most loader threads; 0 means as few as possible [default: enough to keep up with training]
     #[arg(long, value_name = "N")]
-    workers: Option<u16>,
+    pub(crate) workers: Option<u16>,
 }
 
 #[derive(Args)]
 #[command(next_help_heading = PLACEMENT)]
-struct StepArgs {
-    /// Beside a GPU, the RAM that offloaded tensors may take [default: half of what is free]
+pub(crate) struct StepArgs {
+    /// With a GPU, the RAM that offloaded tensors may use [default: half of the free RAM]
     #[arg(long, value_name = "SIZE")]
-    host_memory: Option<Bytes>,
-    /// Force a way to run the step
+    pub(crate) host_memory: Option<Bytes>,
+    /// Force a memory strategy. recompute is activation checkpointing; split and page use micro-batches
     #[arg(long, value_name = "NAME", default_value = "auto", value_parser = ["auto", "whole", "rebuild", "recompute", "offload", "split", "page"])]
-    strategy: String,
-    /// Force the images that are computed at once
+    pub(crate) strategy: String,
+    /// Force the micro-batch size: the images that are computed at once
     #[arg(long, value_name = "N")]
-    micro_batch: Option<NonZero<usize>>,
-    /// Where offloaded tensors go once memory is full [default: the user's cache folder]
+    pub(crate) micro_batch: Option<NonZero<usize>>,
+    /// The folder for offloaded tensors when RAM is full [default: the user's cache folder]
     #[arg(long, value_name = "DIR")]
-    page_dir: Option<PathBuf>,
-    /// Keep no decoded images between epochs
+    pub(crate) page_dir: Option<PathBuf>,
+    /// Do not cache decoded images between epochs
     #[arg(long)]
-    no_cache: bool,
+    pub(crate) no_cache: bool,
 }
 
 #[derive(Args)]
@@ -256,6 +277,9 @@ pub(crate) struct EvalArgs {
     /// Score the results' masks as well as their boxes
     #[arg(long, requires = "truth")]
     pub(crate) masks: bool,
+    /// Import the model's code that the run folder names. Pass it only if you trust that code
+    #[arg(long)]
+    pub(crate) trust_code: bool,
     /// Print JSON
     #[arg(long)]
     pub(crate) json: bool,
@@ -282,6 +306,7 @@ impl RecipeArgs {
         }
         self.augment.into_iter().for_each(|preset| choices.set_augment(preset));
         self.set.iter().try_for_each(|assignment| choices.assign(assignment))?;
+        self.keys.into_iter().for_each(|(key, value)| choices.set(&key, value));
         Ok(choices)
     }
 }
@@ -300,7 +325,7 @@ impl MachineArgs {
             _ => {
                 let (sizes, devices) = (self.memory.len(), devices.len());
                 return Err(Error::Refused(format!(
-                    "--memory has {sizes} sizes; give one, or one a device, which is {devices}"
+                    "--memory has {sizes} sizes; give one size, or one per device, which is {devices}"
                 )));
             }
         };
@@ -311,16 +336,16 @@ impl MachineArgs {
 
 impl TrainArgs {
     pub(crate) fn job(self, placement: Placement) -> Result<Job> {
-        let Self { data, out, eval_every, checkpoint_every, resume, recipe, step, .. } = self;
+        let Self { data, out, eval_every, checkpoint_every, resume, trust_code, recipe, step, .. } = self;
         let placement = Placement {
             host_memory: step.host_memory.map(|Bytes(bytes)| bytes),
-            strategy: step.strategy.parse::<Strategy>().ok(),
+            strategy: (step.strategy != "auto").then(|| step.strategy.parse::<Strategy>()).transpose().map_err(Error::Refused)?,
             micro_batch: step.micro_batch.map(NonZero::get),
             page_dir: step.page_dir,
             no_cache: step.no_cache,
             ..placement
         };
-        Job { data, choices: recipe.choices()?, placement, out, eval_every, checkpoint_every, resume }
+        Job { data, choices: recipe.choices()?, placement, out, eval_every, checkpoint_every, resume, trusts_code: trust_code }
             .completed_from_runs()
     }
 }

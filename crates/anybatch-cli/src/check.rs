@@ -3,9 +3,10 @@
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use anybatch_run::recipe::ImageSize;
-use anybatch_run::{Error, Result, Runtime};
 use clap::Args;
+use anybatch_recipe::ImageSize;
+use anybatch_core::{Error, Result};
+use anybatch_run::Runtime;
 
 use crate::console::Console;
 

@@ -7,14 +7,13 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use anybatch_compat::command_line;
-use anybatch_memory::Bytes;
-use anybatch_run::recipe::Recipe;
-use anybatch_run::{Event, FrameScores, Observer, Scores, StepRow, Worker, duration};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
+use anybatch_compat::command_line;
+use anybatch_core::{Bytes, duration};
+use anybatch_run::{Event, FrameScores, Observer, Scores, StepRow, Worker};
 
-use crate::Audience;
+use crate::Callbacks;
 
 /// In a log, a step is reported at most this often, apart from the first and the last.
 const LOG_EVERY: Duration = Duration::from_secs(20);
@@ -22,15 +21,25 @@ const LOG_EVERY: Duration = Duration::from_secs(20);
 const SMOOTHING: f64 = 0.2;
 
 pub(crate) struct Console<'a> {
-    audience: Option<&'a dyn Audience>,
-    /// The command line without the program's name, if it is `train`.
-    command: Option<&'a [OsString]>,
+    callbacks: Option<&'a dyn Callbacks>,
+    resume: Resume<'a>,
     is_asked_to_stop: AtomicBool,
     bar: ProgressBar,
     run: Mutex<Option<Run>>,
     /// When a pass that is not training began, or was last reported in a log.
     pass_logged: Mutex<Option<Instant>>,
     worker: Worker,
+}
+
+/// How the user would resume an interrupted run.
+#[derive(Clone, Copy)]
+pub(crate) enum Resume<'a> {
+    /// With the same command line, which is without the program's name.
+    Arguments(&'a [OsString]),
+    /// With the same call of `anybatch.train`.
+    Keywords,
+    /// From the run's recipe.
+    Recipe,
 }
 
 struct Run {
@@ -41,7 +50,7 @@ struct Run {
     budget: u64,
     started: Instant,
     logged: Option<Instant>,
-    /// Smoothed: seconds a step, and the loss.
+    /// Smoothed: seconds per step, and the loss.
     recent: Option<(f64, f64)>,
 }
 
@@ -72,7 +81,7 @@ impl Run {
             self.started.elapsed().as_secs_f64() / (row.step - self.done) as f64 * (self.steps - row.step) as f64;
         let speed = row.images as f64 / seconds;
         format!(
-            "loss {loss:.3}  {speed:.*} img/s  {} of {}  {} left",
+            "loss {loss:.3}  {speed:.*} img/s  memory {} of {}  {} left",
             if speed < 10.0 { 2 } else { 0 },
             Bytes(row.peak_bytes),
             Bytes(self.budget),
@@ -95,11 +104,11 @@ fn resume_command(arguments: &[OsString], run: &Path) -> String {
 }
 
 impl<'a> Console<'a> {
-    pub(crate) fn new(worker: &Worker, audience: Option<&'a dyn Audience>) -> Self {
-        let draws = worker.leads() && !audience.is_some_and(Audience::has_screen);
+    pub(crate) fn new(worker: &Worker, callbacks: Option<&'a dyn Callbacks>) -> Self {
+        let draws = worker.leads() && !callbacks.is_some_and(Callbacks::has_screen);
         Self {
-            audience,
-            command: None,
+            callbacks,
+            resume: Resume::Recipe,
             is_asked_to_stop: AtomicBool::new(false),
             bar: if draws { ProgressBar::new(0) } else { ProgressBar::hidden() },
             run: Mutex::new(None),
@@ -108,30 +117,35 @@ impl<'a> Console<'a> {
         }
     }
 
-    pub(crate) fn resumes_by(&mut self, command: &'a [OsString]) {
-        self.command = Some(command);
+    pub(crate) fn resumes_by(&mut self, resume: Resume<'a>) {
+        self.resume = resume;
     }
 
     fn line(&self, text: &str) {
-        match self.audience.filter(|audience| audience.has_screen()) {
-            Some(audience) => audience.show(text),
+        match self.callbacks.filter(|callbacks| callbacks.has_screen()) {
+            Some(callbacks) => callbacks.show(text),
             None => self.bar.suspend(|| writeln!(io::stderr(), "{text}").unwrap_or(())),
         }
     }
 
-    fn tell_audience(&self, row: &impl Serialize) {
-        let audience = self.audience.filter(|_| self.worker.leads());
-        if audience.is_some_and(|audience| audience.hear(&serde_json::to_string(row).expect("rows have string keys"))) {
+    fn tell_callbacks(&self, row: &impl Serialize) {
+        let callbacks = self.callbacks.filter(|_| self.worker.leads());
+        if callbacks.is_some_and(|callbacks| callbacks.on_row(&serde_json::to_string(row).expect("rows have string keys"))) {
             self.is_asked_to_stop.store(true, Ordering::Relaxed);
         }
     }
 
     fn resumable(&self, run: &Path, step: u64) {
-        let recipe = run.join("recipe.toml");
-        let stored = Recipe::read(&recipe).map(|stored| stored.data).unwrap_or_default();
-        let by_recipe = ["train".into(), stored.into(), "--recipe".into(), recipe.into()];
-        self.line(&format!("saved    after step {step}"));
-        self.line(&format!("resume   {}", resume_command(self.command.unwrap_or(&by_recipe), run)));
+        let how = match self.resume {
+            Resume::Arguments(arguments) => resume_command(arguments, run),
+            Resume::Keywords => {
+                let out = serde_json::Value::from(run.to_string_lossy());
+                format!("call anybatch.train again with out={out}, resume=True")
+            }
+            Resume::Recipe => command_line([&*run.to_string_lossy(), "--resume"]),
+        };
+        self.line(&format!("saved    a checkpoint after step {step}"));
+        self.line(&format!("resume   {how}"));
     }
 
     fn draw(&self, prefix: String, done: u64, total: u64) {
@@ -208,8 +222,8 @@ impl Observer for Console<'_> {
     fn on(&self, event: Event<'_>) {
         self.show(event);
         match event {
-            Event::Stepped(row) => self.tell_audience(row),
-            Event::Evaluated { row, .. } => self.tell_audience(row),
+            Event::Stepped(row) => self.tell_callbacks(row),
+            Event::Evaluated { row, .. } => self.tell_callbacks(row),
             _ => {}
         }
     }

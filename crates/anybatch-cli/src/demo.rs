@@ -2,10 +2,11 @@
 
 use std::path::Path;
 
-use anybatch_memory::{Bytes, MIB, host};
-use anybatch_run::{Budget, Error, Event, Job, Observer, Result, Runtime, scenes};
 use serde::Deserialize;
 use serde_json::json;
+use anybatch_core::{Bytes, MIB, Error, Result};
+use anybatch_memory::host;
+use anybatch_run::{Budget, Event, Job, Observer, Runtime, demo};
 
 use crate::selftest::{SelfTest, StepPlan};
 
@@ -66,7 +67,7 @@ impl Plain {
 impl Limited {
     fn outcome(&self) -> String {
         let Some(error) = &self.error else {
-            return "runs all the same; this system does not enforce the limit".into();
+            return "runs anyway; this system does not enforce the limit".into();
         };
         // PyTorch's CPU allocator begins with its own source line, and CUDA's goes on with advice.
         let cause = error.rsplit_once("Allocator: ").map_or(&**error, |(_, cause)| cause);
@@ -87,7 +88,7 @@ fn gradient_verdict(error: Option<f64>) -> String {
 /// Returns the budget.
 fn show_comparison(job: &Job, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<u64> {
     let say = |heading, text: &str| observer.on(Event::Fact(heading, text));
-    let (recipe, free) = (scenes::recipe(job)?, host::available());
+    let (recipe, free) = (demo::recipe(job)?, host::available());
     if free < NEEDED {
         return Err(Error::Failed(format!(
             "the plain step needs about {}, and {} is free",
@@ -125,7 +126,7 @@ pub(crate) fn compare(job: &mut Job, runtime: &dyn Runtime, observer: &dyn Obser
 }
 
 pub(crate) fn point_to_report(run: &Path, observer: &dyn Observer) {
-    let text = format!("open {} for the curves and the model's boxes", scenes::report(run).display());
+    let text = format!("open {} for the curves and the model's boxes", demo::report(run).display());
     observer.on(Event::Fact("report", &text));
 }
 
@@ -153,7 +154,7 @@ mod tests {
             assert!(verdict.contains(words), "{verdict}");
         }
         let outcome = |error: Option<&str>| Limited { error: error.map(String::from) }.outcome();
-        assert!(outcome(None).starts_with("runs all the same"));
+        assert!(outcome(None).starts_with("runs anyway"));
         assert_eq!(outcome(Some("CUDA out of memory. Tried to allocate")), "fails in that budget: CUDA out of memory");
     }
 }

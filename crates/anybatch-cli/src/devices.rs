@@ -1,6 +1,7 @@
 //! `--devices`, as people write it, against what the machine has.
 
-use anybatch_run::{Error, Result, Worker};
+use anybatch_core::{Error, Result};
+use anybatch_run::Worker;
 
 use crate::machine::Machine;
 

@@ -1,11 +1,13 @@
 //! `anybatch export`'s arguments. Doc comments here are the help text.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use anybatch_run::recipe::ImageSize;
-use anybatch_run::{ExportJob, Format, Result, Runtime};
 use clap::Args;
-use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::builder::PossibleValuesParser;
+use anybatch_recipe::{ImageSize, built_in};
+use anybatch_run::{ExportJob, Runtime};
+use anybatch_core::Result;
 
 use crate::console::Console;
 
@@ -19,7 +21,7 @@ pub(crate) struct ExportArgs {
     run: PathBuf,
     /// ONNX, or the checkpoint of the tool that the model comes from
     #[arg(long, value_parser = formats())]
-    format: Format,
+    format: String,
     /// A file or a folder [default: in the run folder, named after the model]
     #[arg(long, value_name = "PATH")]
     out: Option<PathBuf>,
@@ -29,18 +31,22 @@ pub(crate) struct ExportArgs {
     /// For onnx, the operator set's version
     #[arg(long, value_name = "N")]
     opset: Option<u32>,
+    /// Import the model's code that the run folder names. Pass it only if you trust that code
+    #[arg(long)]
+    trust_code: bool,
 }
 
-fn formats() -> impl TypedValueParser<Value = Format> {
-    let named = |name: String| Format::ALL.into_iter().find(|format| format.name() == name).expect("clap checked it");
-    PossibleValuesParser::new(Format::ALL.map(Format::name)).map(named)
+fn formats() -> PossibleValuesParser {
+    let names = built_in().iter().flat_map(|spec| &spec.exports).map(|format| format.name.as_str());
+    PossibleValuesParser::new(names.collect::<BTreeSet<_>>())
 }
 
 impl ExportArgs {
-    /// Returns the files written, one a line.
+    /// Returns the files written, one per line.
     pub(crate) fn run(&self, runtime: &dyn Runtime, console: &Console<'_>) -> Result<String> {
-        let Self { format, imgsz, opset, .. } = *self;
-        let job = ExportJob { run: self.run.clone(), format, out: self.out.clone(), imgsz, opset };
+        let Self { imgsz, opset, trust_code, .. } = *self;
+        let (run, format, out) = (self.run.clone(), self.format.clone(), self.out.clone());
+        let job = ExportJob { run, format, out, imgsz, opset, trusts_code: trust_code };
         let files = anybatch_run::export(&job, runtime, console)?;
         Ok(files.iter().map(|file| file.to_string_lossy()).collect::<Vec<_>>().join("\n"))
     }

@@ -1,7 +1,7 @@
 //! The `anybatch` command. Results go to stdout, progress and messages to stderr.
 
 mod arguments;
-mod audience;
+mod callbacks;
 mod check;
 mod compat;
 mod console;
@@ -9,8 +9,10 @@ mod demo;
 mod devices;
 mod doctor;
 mod export;
+mod keywords;
 mod launch;
 mod machine;
+mod models;
 mod nvml;
 mod predict;
 mod selftest;
@@ -21,18 +23,17 @@ use std::ffi::OsString;
 use std::fmt::Write as _;
 use std::io::{self, Write};
 
-use anybatch_run::{
-    Error, Event, FrameScores, ObjectScores, Observer, Placement, Result, Runtime, Scores, Worker, scenes,
-};
 use clap::Parser;
+use anybatch_core::{Error, Result};
+use anybatch_run::{Event, FrameScores, ObjectScores, Observer, Placement, Runtime, Scores, Worker, EvalJob};
 
-use crate::arguments::{Cli, Command, EvalArgs, MachineArgs, PlanArgs};
-pub use crate::audience::Audience;
-use crate::audience::Relay;
-use crate::compat::{CompatArgs, Translated};
-use crate::console::Console;
-use crate::machine::Machine;
+pub use crate::callbacks::Callbacks;
 pub use crate::nvml::process_gpu_bytes;
+use crate::arguments::{Cli, Command, EvalArgs, MachineArgs, PlanArgs, TRAIN_KEYWORDS};
+use crate::callbacks::Relay;
+use crate::compat::{CompatArgs, Translated};
+use crate::console::{Console, Resume};
+use crate::machine::Machine;
 
 const FAILED: u8 = 1;
 const REFUSED: u8 = 2;
@@ -57,12 +58,12 @@ pub fn main(arguments: &[OsString], runtime: &dyn Runtime) -> Result<u8> {
         return complain(error);
     }
     let worker = Worker::from_environment();
-    let caller = Caller { arguments, runtime, audience: None };
-    if let Ok(Some(worker @ Worker { meeting_place: Some(folder), .. })) = &worker {
+    let caller = Caller { arguments, runtime, callbacks: None };
+    if let Ok(Some(worker @ Worker { rendezvous: Some(folder), .. })) = &worker {
         workers::die_with_parent();
         let relay = Relay::from_environment();
         let outcome =
-            execute(cli.command, Some(worker), Caller { audience: relay.as_ref().map(|relay| relay as _), ..caller });
+            execute(cli.command, Some(worker), Caller { callbacks: relay.as_ref().map(|relay| relay as _), ..caller });
         return Ok(if workers::report(outcome, worker, folder, runtime) { 0 } else { FAILED });
     }
     let leads = worker.iter().flatten().all(Worker::leads);
@@ -77,7 +78,7 @@ pub fn main(arguments: &[OsString], runtime: &dyn Runtime) -> Result<u8> {
 fn complain(error: Error) -> Result<u8> {
     let (status, message) = match error {
         Error::Refused(message) => (REFUSED, format!("error: {}", message.trim_start_matches("error: "))),
-        Error::Failed(_) | Error::OutOfMemory(_) | Error::Inexact(_) => (FAILED, format!("error: {error}")),
+        Error::Failed(_) | Error::Diverged(_) | Error::DeviceFault(_) | Error::OutOfMemory(_) | Error::Inexact(_) => (FAILED, format!("error: {error}")),
         Error::Interrupted => (INTERRUPTED, "interrupted".to_owned()),
         Error::Foreign(_) => return Err(error),
     };
@@ -86,17 +87,24 @@ fn complain(error: Error) -> Result<u8> {
 }
 
 /// A command for a program: returns what would go to stdout, or the error.
-pub fn call(arguments: &[OsString], runtime: &dyn Runtime, audience: Option<&dyn Audience>) -> Result<String> {
+pub fn call(arguments: &[OsString], runtime: &dyn Runtime, callbacks: Option<&dyn Callbacks>) -> Result<String> {
     let cli = Cli::try_parse_from([OsString::from("anybatch")].iter().chain(arguments))
         .map_err(|usage| Error::Refused(usage::in_one_message(&usage)))?;
-    execute(cli.command, Worker::from_environment()?.as_ref(), Caller { arguments, runtime, audience })
+    execute(cli.command, Worker::from_environment()?.as_ref(), Caller { arguments, runtime, callbacks })
+}
+
+/// `anybatch.train`: `keywords` is a JSON object. Returns the run folder.
+pub fn train(keywords: &str, runtime: &dyn Runtime, callbacks: Option<&dyn Callbacks>) -> Result<String> {
+    let caller = Caller { arguments: &[TRAIN_KEYWORDS.into(), keywords.into()], runtime, callbacks };
+    execute(Command::TrainKeywords { json: keywords.to_owned() }, Worker::from_environment()?.as_ref(), caller)
 }
 
 #[derive(Clone, Copy)]
 struct Caller<'a> {
+    /// What a worker for the same job is started with.
     arguments: &'a [OsString],
     runtime: &'a dyn Runtime,
-    audience: Option<&'a dyn Audience>,
+    callbacks: Option<&'a dyn Callbacks>,
 }
 
 fn run_translated(compat: &CompatArgs, console: &Console<'_>, caller: Caller<'_>) -> Result<String> {
@@ -106,13 +114,24 @@ fn run_translated(compat: &CompatArgs, console: &Console<'_>, caller: Caller<'_>
         return Ok(translation.command_line());
     }
     console.on(Event::Fact("command", &translation.command_line()));
-    call(&translated.arguments(), caller.runtime, caller.audience)
+    call(&translated.arguments(), caller.runtime, caller.callbacks)
 }
 
 /// `worker` is this process, if it was started as one.
 fn execute(command: Command, worker: Option<&Worker>, caller: Caller<'_>) -> Result<String> {
-    let Caller { arguments, runtime, audience } = caller;
-    let mut console = Console::new(&worker.cloned().unwrap_or_default(), audience);
+    let Caller { arguments, runtime, callbacks } = caller;
+    let mut console = Console::new(&worker.cloned().unwrap_or_default(), callbacks);
+    let command = match command {
+        Command::TrainKeywords { json } => {
+            console.resumes_by(Resume::Keywords);
+            Command::Train(keywords::train_arguments(&json)?.into())
+        }
+        Command::Train(_) => {
+            console.resumes_by(Resume::Arguments(arguments));
+            command
+        }
+        other => other,
+    };
     let inspect = || Machine::inspect(runtime.torch_build().as_ref());
     let wanted = match &command {
         Command::Check(check) => return check.run(runtime, &console),
@@ -120,6 +139,8 @@ fn execute(command: Command, worker: Option<&Worker>, caller: Caller<'_>) -> Res
         Command::Compat(compat) => return run_translated(compat, &console, caller),
         Command::Devices { json: true } => return Ok(serde_json::to_string(&inspect()).expect("it has string keys")),
         Command::Devices { json: false } => return Ok(inspect().table()),
+        Command::Models { json } => return Ok(if *json { models::json() } else { models::table() }),
+        Command::TrainKeywords { .. } => unreachable!("it has become `Train`"),
         Command::Doctor(doctor) => return doctor.run(&inspect(), runtime, &console),
         Command::Eval(eval) if eval.run.is_none() => {
             return score_results(eval).map(|scores| shown(&scores, eval.json));
@@ -142,25 +163,23 @@ fn execute(command: Command, worker: Option<&Worker>, caller: Caller<'_>) -> Res
         let remedy = "name one, or give each a command with inputs of its own";
         return Err(Error::Refused(format!("predict runs on one device; {remedy}")));
     } else if let (Command::Demo { out, .. }, None) = (&command, worker) {
-        let mut job = scenes::demo(out.clone(), placement)?;
+        let mut job = anybatch_run::demo::job(out.clone(), placement)?;
         demo::compare(&mut job, runtime, &console)?;
         let run = match devices.len() {
             1 => anybatch_run::train(&job, runtime, &console)?,
-            count => workers::supervise(arguments, count, runtime, audience)?.into(),
+            count => workers::supervise(arguments, count, runtime, callbacks)?.into(),
         };
         demo::point_to_report(&run, &console);
         return Ok(run.display().to_string());
     } else if worker.is_none() && devices.len() > 1 {
-        return workers::supervise(arguments, devices.len(), runtime, audience);
-    } else if matches!(command, Command::Train(_)) {
-        console.resumes_by(arguments);
+        return workers::supervise(arguments, devices.len(), runtime, callbacks);
     }
     run_here(command, placement, runtime, &console)
 }
 
 fn run_here(command: Command, placement: Placement, runtime: &dyn Runtime, console: &Console<'_>) -> Result<String> {
     let job = match command {
-        Command::Demo { out, .. } => scenes::demo(out, placement)?,
+        Command::Demo { out, .. } => anybatch_run::demo::job(out, placement)?,
         Command::Train(train) => train.job(placement)?,
         Command::Plan(plan) => {
             let PlanArgs { json, train } = *plan;
@@ -168,9 +187,10 @@ fn run_here(command: Command, placement: Placement, runtime: &dyn Runtime, conso
             return Ok(if json { forecast.to_json().to_string() } else { forecast.to_string() });
         }
         Command::Eval(eval) => {
-            let (run, data) = (eval.run.as_deref().expect("results were scored before"), eval.data.as_deref());
-            let scores = anybatch_run::evaluate_run(run, data, &eval.split, &placement, runtime, console)?;
-            return Ok(shown(&scores, eval.json));
+            let EvalArgs { run, data, split, trust_code, json, .. } = *eval;
+            let run = run.expect("results were scored before");
+            let job = EvalJob { run, data, split, trusts_code: trust_code, placement };
+            return Ok(shown(&anybatch_run::evaluate_run(&job, runtime, console)?, json));
         }
         Command::Predict(predict) => {
             return anybatch_run::predict(&predict.job(placement), runtime, console)
@@ -182,6 +202,8 @@ fn run_here(command: Command, placement: Placement, runtime: &dyn Runtime, conso
         | Command::Export(_)
         | Command::Run(_)
         | Command::Devices { .. }
+        | Command::Models { .. }
+        | Command::TrainKeywords { .. }
         | Command::Doctor(_) => {
             unreachable!("it needs no placement")
         }

@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use anybatch_run::{Placement, PredictJob};
 use clap::{Args, value_parser};
+use anybatch_run::{Placement, PredictJob};
 
 use crate::arguments::MachineArgs;
 
@@ -24,13 +24,13 @@ pub(crate) struct PredictArgs {
     /// Where the results go [default: RUN/predict]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
-    /// The score that a detection must pass [default: 0.25]
+    /// The confidence threshold: the score that a detection must pass [default: 0.25]
     #[arg(long, value_name = "X", value_parser = share)]
     conf: Option<f64>,
-    /// The overlap above which the worse of two boxes of a class is dropped [default: the run's]
+    /// The IoU threshold of NMS: above it, the lower-scoring of two boxes of one class is dropped [default: the run's]
     #[arg(long, value_name = "X", value_parser = share)]
     iou: Option<f64>,
-    /// The most detections in an image [default: the run's]
+    /// The most detections per image [default: the run's]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=30_000))]
     max_det: Option<u16>,
     /// A COCO file whose image and category ids the results take, so that they can be scored against it
@@ -39,6 +39,9 @@ pub(crate) struct PredictArgs {
     /// Write no annotated pictures or videos
     #[arg(long)]
     results_only: bool,
+    /// Import the model's code that the run folder names. Pass it only if you trust that code
+    #[arg(long)]
+    trust_code: bool,
     #[command(flatten)]
     pub(crate) machine: MachineArgs,
 }
@@ -49,7 +52,7 @@ fn share(text: &str) -> Result<f64, &'static str> {
 
 impl PredictArgs {
     pub(crate) fn job(self, placement: Placement) -> PredictJob {
-        let Self { run, inputs, out, conf, iou, max_det, ids, results_only, .. } = self;
-        PredictJob { run, inputs, out, conf, iou, max_det: max_det.map(usize::from), ids, results_only, placement }
+        let Self { run, inputs, out, conf, iou, max_det, ids, results_only, trust_code, .. } = self;
+        PredictJob { run, inputs, out, conf, iou, max_det: max_det.map(usize::from), ids, results_only, trusts_code: trust_code, placement }
     }
 }

@@ -10,11 +10,12 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::Duration;
 use std::{env, fs, io, thread};
 
-use anybatch_run::{Deferral, Error, MEETING_PLACE, Result, Runtime, Worker};
 use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal};
 use serde::{Deserialize, Serialize};
+use anybatch_run::{Deferral, RENDEZVOUS, Runtime, Worker};
+use anybatch_core::{Error, Result};
 
-use crate::audience::{Audience, Listener};
+use crate::callbacks::{Callbacks, Listener};
 
 /// Unlike `-m anybatch`, this imports nothing from the working directory.
 const WORKER: &str =
@@ -27,6 +28,7 @@ const POLL: Duration = Duration::from_millis(50);
 enum Failure {
     Refused(String),
     Failed(String),
+    Diverged(String),
     Interrupted,
 }
 
@@ -41,6 +43,7 @@ pub(crate) fn report(outcome: Result<String>, worker: &Worker, folder: &Path, ru
     let failure = match outcome {
         Ok(result) => return !worker.leads() || fs::write(folder.join(RESULT), result).is_ok(),
         Err(Error::Refused(message)) => Failure::Refused(message),
+        Err(Error::Diverged(message)) => Failure::Diverged(message),
         Err(Error::Interrupted) => Failure::Interrupted,
         Err(error) => Failure::Failed(format!("worker {}: {}", worker.rank, runtime.explain(&error))),
     };
@@ -52,9 +55,9 @@ pub(crate) fn report(outcome: Result<String>, worker: &Worker, folder: &Path, ru
 }
 
 /// Dropping it leaves no process.
-struct Crew(Vec<Child>);
+struct WorkerProcesses(Vec<Child>);
 
-impl Drop for Crew {
+impl Drop for WorkerProcesses {
     fn drop(&mut self) {
         self.0.iter_mut().for_each(|child| drop(child.kill()));
         self.0.iter_mut().for_each(|child| drop(child.wait()));
@@ -63,7 +66,7 @@ impl Drop for Crew {
 
 fn command_for(rank: usize, count: usize, arguments: &[OsString], folder: &Path, python: &Path) -> Command {
     let mut command = Command::new(python);
-    command.args(["-c", WORKER]).args(arguments).stdin(Stdio::null()).env(MEETING_PLACE, folder);
+    command.args(["-c", WORKER]).args(arguments).stdin(Stdio::null()).env(RENDEZVOUS, folder);
     for (name, number) in [("RANK", rank), ("LOCAL_RANK", rank), ("WORLD_SIZE", count), ("LOCAL_WORLD_SIZE", count)] {
         command.env(name, number.to_string());
     }
@@ -86,13 +89,14 @@ fn first_error(statuses: &[Option<ExitStatus>], folder: &Path) -> Error {
     match (killed, reported) {
         (None, Some(Failure::Refused(message))) => Error::Refused(message),
         (None, Some(Failure::Failed(message))) => Error::Failed(message),
+        (None, Some(Failure::Diverged(message))) => Error::Diverged(message),
         (_, Some(Failure::Interrupted)) => Error::Interrupted,
         _ => {
             let (rank, status) = killed.or(failed.next()).expect("some worker failed");
             let cause = if status.signal() == Some(Signal::KILL.as_raw()) {
                 ", which the kernel does when RAM runs out; lower --memory or --host-memory, and add --resume"
             } else {
-                "; add --resume to go on from the last checkpoint"
+                "; add --resume to resume from the last checkpoint"
             };
             Error::Failed(format!("worker {rank} died ({status}){cause}"))
         }
@@ -104,28 +108,28 @@ pub(crate) fn supervise(
     arguments: &[OsString],
     count: usize,
     runtime: &dyn Runtime,
-    audience: Option<&dyn Audience>,
+    callbacks: Option<&dyn Callbacks>,
 ) -> Result<String> {
     let cannot = |error: io::Error| Error::Failed(format!("cannot run the workers: {error}"));
     let (folder, python) = (tempfile::Builder::new().prefix("anybatch-").tempdir().map_err(cannot)?, runtime.python()?);
-    let (mut crew, mut listener) = (Crew(Vec::new()), None);
+    let (mut processes, mut listener) = (WorkerProcesses(Vec::new()), None);
     let (deferral, mut is_stopping) = (Deferral::begin(runtime, true)?, false);
     for rank in 0..count {
         let mut command = command_for(rank, count, arguments, folder.path(), &python);
-        if let Some(audience) = audience.filter(|_| rank == 0) {
-            listener = Some(Listener::attach(&mut command, audience).map_err(cannot)?);
+        if let Some(callbacks) = callbacks.filter(|_| rank == 0) {
+            listener = Some(Listener::attach(&mut command, callbacks).map_err(cannot)?);
         }
-        crew.0.push(command.spawn().map_err(cannot)?);
+        processes.0.push(command.spawn().map_err(cannot)?);
     }
     loop {
         match &mut listener {
             Some(listener) => listener.serve(POLL).map_err(cannot)?,
             None => thread::sleep(POLL),
         }
-        let statuses = crew.0.iter_mut().map(Child::try_wait).collect::<io::Result<Vec<_>>>().map_err(cannot)?;
+        let statuses = processes.0.iter_mut().map(Child::try_wait).collect::<io::Result<Vec<_>>>().map_err(cannot)?;
         if deferral.is_interrupted()? && !is_stopping {
             // Workers that are training save first. Before that there is nothing to save, and it ends them.
-            let living = crew.0.iter().zip(&statuses).filter(|(_, status)| status.is_none());
+            let living = processes.0.iter().zip(&statuses).filter(|(_, status)| status.is_none());
             living.for_each(|(child, _)| kill_process(Pid::from_child(child), Signal::TERM).unwrap_or(()));
             is_stopping = true;
         }

@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use anybatch_run::recipe::{Choices, Facts, Holds, Recipe};
-use anybatch_run::{Error, Result};
 use toml::Value;
+use anybatch_recipe::{Choices, Facts, Holds, Recipe};
+use anybatch_core::{Error, Result};
 
 use crate::own::{FLAGGED_KEYS, Own};
 use crate::translator::{Choice, Translator};

@@ -1,6 +1,6 @@
 //! Flags, as Python's `argparse` and `absl` read them.
 
-use anybatch_run::{Error, Result};
+use anybatch_core::{Error, Result};
 
 use crate::settings::{Setting, Settings};
 use crate::value;

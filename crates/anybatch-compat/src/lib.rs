@@ -9,7 +9,7 @@
 //! assert!(translation.command_line().starts_with("anybatch train clips --model tdan"));
 //! assert!(translation.arguments.windows(2).any(|pair| pair == ["--group", "32"]));
 //! assert!(translation.notes[0].to_string().starts_with("--gpu 0,1: "));
-//! # Ok::<(), anybatch_run::Error>(())
+//! # Ok::<(), anybatch_core::Error>(())
 //! ```
 //!
 //! A tool's module reads its flags and files into `settings`, and takes each through a `translator`: into a recipe key
@@ -33,7 +33,7 @@ mod yolo;
 use std::fmt;
 use std::str::FromStr;
 
-use anybatch_run::{Error, Result};
+use anybatch_core::{Error, Result};
 
 pub use crate::note::{Note, NoteKind};
 use crate::own::Own;

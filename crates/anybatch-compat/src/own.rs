@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anybatch_run::{Error, Result};
+use anybatch_core::{Error, Result};
 
 use crate::flags::{is_flag, split_attached};
 use crate::value;

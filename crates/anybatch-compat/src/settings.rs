@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::path::Path;
 
-use anybatch_run::{Error, Result};
+use anybatch_core::{Error, Result};
 
 /// Far more than any config, and little enough to go through at once.
 const LARGEST_CONFIG: u64 = 1 << 20;

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anybatch_run::Result;
+use anybatch_core::Result;
 
 use crate::NoteKind::{Differs, Translated};
 use crate::flags::Takes::{One, Several, Switch};
@@ -107,7 +107,7 @@ fn weights(t: &mut Translator<'_>) {
     } else if name == "--resume" {
         t.note(Translated, name, "as in pytorch-ssd, only weights are restored; `-- --resume` goes on with a run");
     }
-    t.set("weights", if is_to_download { "coco".into() } else { file }, name);
+    t.set("weights", if is_to_download { "pretrained".into() } else { file }, name);
 }
 
 fn rates(t: &mut Translator<'_>) {

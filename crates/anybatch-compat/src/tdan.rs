@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anybatch_run::Result;
+use anybatch_core::Result;
 
 use crate::NoteKind::{Differs, Translated};
 use crate::flags::Takes::{One, Switch};

@@ -1,15 +1,13 @@
 //! Where weights are published.
 
-use anybatch_memory::{Error, Result};
 use md5::{Digest, Md5};
 use ureq::http::Uri;
+use anybatch_core::{Error, Result};
 
 const DETECTRON2: &str = "https://dl.fbaipublicfiles.com/detectron2/";
-const ULTRALYTICS: &str = "https://github.com/ultralytics/assets/releases/download/";
-const PYTORCH_SSD: &str = "https://nvidia.box.com/shared/static/";
-
-/// The release of its assets that Ultralytics 8.4 takes.
-const ULTRALYTICS_RELEASE: &str = "v8.4.0";
+/// Where the source tools publish weights. A mirror stands in for these.
+const PUBLISHERS: [&str; 3] =
+    [DETECTRON2, "https://github.com/ultralytics/assets/releases/download/", "https://nvidia.box.com/shared/static/"];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Address {
@@ -47,39 +45,9 @@ impl Address {
         Ok(Self { place: format!("{}/{}", host.to_lowercase(), parts.join("/")), url })
     }
 
-    fn published(base: &str, name: &str) -> Self {
-        Self::parse(&format!("{base}{name}")).expect("a publisher's address is a URL")
-    }
-
-    /// R50-FPN after the 3x schedule on COCO.
-    pub fn detectron2_detector(with_masks: bool) -> Self {
-        let name = if with_masks {
-            "COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_3x/137849600/model_final_f10217.pkl"
-        } else {
-            "COCO-Detection/faster_rcnn_R_50_FPN_3x/137849458/model_final_280758.pkl"
-        };
-        Self::published(DETECTRON2, name)
-    }
-
-    /// MSRA's ResNet-50, trained on `ImageNet`.
-    pub fn detectron2_backbone() -> Self {
-        Self::published(DETECTRON2, "ImageNetPretrained/MSRA/R-50.pkl")
-    }
-
-    /// `model` is `yolov8n` to `yolov8x`.
-    pub fn ultralytics(model: &str) -> Self {
-        Self::published(ULTRALYTICS, &format!("{ULTRALYTICS_RELEASE}/{model}.pt"))
-    }
-
-    /// `mobilenet-v1-ssd-mp-0_675.pth`, which was trained on Pascal VOC.
-    pub fn pytorch_ssd() -> Self {
-        Self::published(PYTORCH_SSD, "djf5w54rjvpqocsiztzaandq1m3avr7c.pth")
-    }
-
     /// Whether it is one of the source tools' own, which a mirror stands in for.
     pub(crate) fn is_published(&self) -> bool {
-        let bases = [DETECTRON2, ULTRALYTICS, PYTORCH_SSD];
-        bases.iter().any(|base| self.place.starts_with(base.trim_start_matches("https://")))
+        PUBLISHERS.iter().any(|base| self.place.starts_with(base.trim_start_matches("https://")))
     }
 
     /// Detectron2's model zoo ends a detector's name with the start of its MD5. The others publish no hash.
@@ -108,9 +76,8 @@ mod tests {
     #[test]
     fn only_the_model_zoos_detectors_have_a_hash() {
         let zoo = "detectron2://COCO-Detection/faster_rcnn_R_50_FPN_3x/137849458/model_final_280758.pkl?matching=True";
-        assert_eq!(Address::parse(zoo).unwrap(), Address::detectron2_detector(false));
-        assert_eq!(Address::detectron2_detector(true).md5_prefix(), Some("f10217"));
-        assert_eq!(Address::detectron2_backbone().md5_prefix(), None);
+        assert_eq!(Address::parse(zoo).unwrap().md5_prefix(), Some("280758"));
+        assert_eq!(Address::parse("detectron2://ImageNetPretrained/MSRA/R-50.pkl").unwrap().md5_prefix(), None);
         assert_eq!(Address::parse("https://h.test/model_final_202401.pkl").unwrap().md5_prefix(), None);
     }
 }

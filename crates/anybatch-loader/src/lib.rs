@@ -36,7 +36,7 @@ pub use config::{Config, Fit, Share};
 pub use error::LoadError;
 pub use loader::Loader;
 pub use masks::Mask;
-pub use memory::Appetite;
+pub use memory::LoaderMemory;
 pub use order::Stream;
 pub use pool::Pixels;
 pub use ragged::{Ragged, holding, is_wide};

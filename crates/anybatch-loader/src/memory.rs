@@ -20,7 +20,7 @@ const OBJECT_BYTES: usize = 2 * size_of::<Placed>();
 
 /// The memory that loading a split takes, whatever the threads, the queue and the cache.
 #[derive(Clone, Copy, Debug)]
-pub struct Appetite {
+pub struct LoaderMemory {
     thread: usize,
     image: usize,
     annotations: usize,
@@ -31,7 +31,7 @@ pub struct Appetite {
     mosaic_reach: usize,
 }
 
-impl Appetite {
+impl LoaderMemory {
     /// It reads every image's header, since what decoding takes depends on the encoding.
     pub fn of(split: &Split, config: &Config, augment: &Augment) -> Self {
         let mut decoding = Footprint::default();

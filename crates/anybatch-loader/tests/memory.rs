@@ -1,4 +1,4 @@
-//! `Appetite::bytes` against what is really allocated. The allocator counts the whole process, so this binary
+//! `LoaderMemory::bytes` against what is really allocated. The allocator counts the whole process, so this binary
 //! has one test.
 
 #[allow(dead_code, reason = "shared with the other test binary")]
@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use anybatch_dataset::{Sample, Split};
-use anybatch_loader::{Appetite, Augment, Cache, Config, Fit, Loader, Stream};
+use anybatch_loader::{LoaderMemory, Augment, Cache, Config, Fit, Loader, Stream};
 use fixtures::{config, everything, real_data, unlabelled};
 use image::{ColorType, DynamicImage, Rgb, RgbImage};
 use jpeg_encoder::{Encoder, SamplingFactor};
@@ -61,7 +61,7 @@ fn check_with_cache(
     cache: (u64, bool),
 ) -> usize {
     let split: Arc<Split> = Arc::new([sample; 20].into_iter().collect());
-    let appetite = Appetite::of(&split, config, augment);
+    let appetite = LoaderMemory::of(&split, config, augment);
     let reuse = appetite.reuse_within(cache.0, config, cache.1);
     let bound = appetite.bytes(config, reuse) as f64;
     let before = LIVE.load(Relaxed);

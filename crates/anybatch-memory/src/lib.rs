@@ -2,10 +2,7 @@
 
 mod active_plan;
 mod allocator;
-mod bytes;
 mod cache;
-mod duration;
-mod error;
 #[cfg(any(test, feature = "example"))]
 pub mod example;
 mod gauge;
@@ -24,10 +21,8 @@ pub mod trace;
 
 pub use active_plan::{ActivePlan, Executor};
 pub use allocator::Lease;
-pub use bytes::{Bytes, MIB};
+use anybatch_core::{Bytes, Error, MIB, Result};
 pub use cache::measure_once;
-pub use duration::duration;
-pub use error::{Error, Result};
 pub use gauge::{Gauge, HostGauge};
 pub use live::{LiveBudget, Shortage, Traces};
 pub use measure::{Measurements, Phase, Probe, STAGES, Workload, measure};

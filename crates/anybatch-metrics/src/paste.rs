@@ -3,22 +3,22 @@
 use anybatch_dataset::Size;
 use anybatch_dataset::mask::{Runs, Span};
 
-/// A square grid of probabilities that is stretched over a detection's box.
+/// A grid of probabilities that is stretched over a rectangle, such as a detection's box.
 #[derive(Clone, Copy, Debug)]
 pub struct SoftMask<'a> {
     pub rows: &'a [f32],
-    pub side: usize,
+    pub grid: Size,
 }
 
 impl SoftMask<'_> {
     /// The pixels of `image` whose centres interpolate to a half or more, with zeros around the grid, as in Detectron2.
     pub fn paste(self, [left, top, right, bottom]: [f32; 4], image: Size) -> Runs {
-        let rows: Vec<_> = self.taps(top, bottom, image.height).collect();
+        let rows: Vec<_> = Self::taps(top, bottom, self.grid.height, image.height).collect();
         let mut spans = Vec::<Span>::new();
         // The grid at one column of pixels, with the zero above it and the one below.
-        let mut column = vec![0.0; self.side + 2];
-        for (x, before, weight) in self.taps(left, right, image.width) {
-            for (level, row) in column[1..].iter_mut().zip(self.rows.chunks(self.side)) {
+        let mut column = vec![0.0; self.grid.height as usize + 2];
+        for (x, before, weight) in Self::taps(left, right, self.grid.width, image.width) {
+            for (level, row) in column[1..].iter_mut().zip(self.rows.chunks(self.grid.width.max(1) as usize)) {
                 let cell = |index: usize| index.checked_sub(1).and_then(|index| row.get(index)).unwrap_or(&0.0);
                 *level = cell(before) * (1.0 - weight) + cell(before + 1) * weight;
             }
@@ -35,8 +35,8 @@ impl SoftMask<'_> {
     }
 
     /// Each pixel that the box touches, the cell before its centre, counting the zero border, and the next one's weight.
-    fn taps(self, from: f32, to: f32, pixels: u32) -> impl Iterator<Item = (u32, usize, f32)> {
-        let cells = self.side as f32;
+    fn taps(from: f32, to: f32, cells: u32, pixels: u32) -> impl Iterator<Item = (u32, usize, f32)> {
+        let cells = cells as f32;
         (from.floor() as u32..(to.ceil() as u32).min(pixels)).filter_map(move |pixel| {
             let place = (pixel as f32 + 0.5 - from) / (to - from) * cells + 0.5;
             (0.0..cells + 1.0).contains(&place).then_some((pixel, place as usize, place.fract()))
@@ -50,7 +50,7 @@ mod tests {
 
     fn drawn(rows: &[f32], xyxy: [f32; 4]) -> Vec<String> {
         let (size, mut pixels) = (Size::new(8, 5), [0; 40]);
-        SoftMask { rows, side: 2 }.paste(xyxy, size).paint(&mut pixels, size);
+        SoftMask { rows, grid: Size::new(2, 2) }.paste(xyxy, size).paint(&mut pixels, size);
         pixels.chunks(8).map(|row| row.iter().map(|&pixel| if pixel == 1 { '#' } else { '.' }).collect()).collect()
     }
 

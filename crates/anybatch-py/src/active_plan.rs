@@ -2,12 +2,11 @@
 
 use std::path::PathBuf;
 
-use anybatch_memory::pager::{Limits, check_folder};
-use anybatch_memory::{
-    ActivePlan, Bytes, Error, Executor, Lease, Phase, Plan, Probe, Profile, Request, Result, Workload, measure,
-};
-use anybatch_run::{Budget, Placement, Worker};
 use pyo3::prelude::*;
+use anybatch_memory::pager::{Limits, check_folder};
+use anybatch_memory::{ActivePlan, Executor, Lease, Phase, Plan, Probe, Profile, Request, Workload, measure};
+use anybatch_core::{Bytes, Error, Result};
+use anybatch_run::{Budget, Placement, Worker};
 
 use crate::backend::describe;
 use crate::errors::{in_python, out_of_memory, to_python};

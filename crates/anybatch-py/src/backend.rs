@@ -3,17 +3,16 @@
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use anybatch_memory::pager::{Backing, Limits};
-use anybatch_memory::{Executor, Phase, Plan, Profile, host};
-use anybatch_metrics::Detection;
-use anybatch_run::recipe::Recipe;
-use anybatch_run::{
-    Backend, DeviceInfo, Error, Export, Exported, Gradient, Images, Link, Loaded, Prediction, Rates, Result, Runtime,
-    TorchBuild, Worker,
-};
 use numpy::{PyReadonlyArray1, PyReadonlyArray2, PyReadonlyArray3};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict};
+use anybatch_memory::pager::{Backing, Limits};
+use anybatch_memory::{Executor, Phase, Plan, Profile, host};
+use anybatch_metrics::Detection;
+use anybatch_dataset::Size;
+use anybatch_recipe::{ModelCode, Recipe, Rates};
+use anybatch_run::{Backend, Collectives, DeviceMemory, Model, PredictedMask, DeviceInfo, Export, Exported, Gradient, Images, Link, Loaded, Prediction, Runtime, TorchBuild, Worker};
+use anybatch_core::{Error, Result};
 
 use crate::errors::in_python;
 use crate::executor::{PyExecutor, profile_from};
@@ -41,6 +40,12 @@ pub(crate) struct PyRuntime {
     device: OnceLock<Py<PyAny>>,
     /// A command defers interrupts once at most.
     deferral: OnceLock<Py<PyAny>>,
+}
+
+impl ModelCode for PyRuntime {
+    fn describe_model(&self, name: &str) -> Result<String> {
+        in_python(|py| py.import("anybatch.models.custom")?.call_method1("describe", (name,))?.extract())
+    }
 }
 
 impl Runtime for PyRuntime {
@@ -76,12 +81,12 @@ impl Runtime for PyRuntime {
 
     fn load(&self, recipe: &Recipe, budget: u64, backing: Backing, worker: &Worker) -> Result<Box<dyn Backend>> {
         let device = self.device.get().expect("a device is opened before a model is loaded");
-        let recipe = serde_json::to_string(recipe).expect("a recipe has string keys");
+        let recipe = recipe.to_json().to_string();
         in_python(|py| {
             if backing.host.is_some() {
                 device.call_method1(py, "cap", (budget,))?;
             }
-            let store = worker.meeting_place.as_ref().map(|folder| folder.join("store").into_os_string());
+            let store = worker.rendezvous.as_ref().map(|folder| folder.join("store").into_os_string());
             let join = || py.import("anybatch.step.distributed.communicator")?.call_method1("Communicator", (device, store));
             let communicator = (worker.ranks > 1).then(join).transpose()?;
             let trainer =
@@ -91,15 +96,15 @@ impl Runtime for PyRuntime {
         })
     }
 
-    fn export(&self, recipe: &Recipe, Export { format, path, size, opset }: &Export) -> Result<Exported> {
-        let recipe = serde_json::to_string(recipe).expect("a recipe has string keys");
+    fn export(&self, recipe: &Recipe, Export { format, path, size, trained_size, opset }: &Export) -> Result<Exported> {
+        let recipe = recipe.to_json().to_string();
         in_python(|py| {
             let recipe = py.import("json")?.call_method1("loads", (recipe,))?;
-            let size = size.map(|size| (size.width, size.height));
-            let arguments = (recipe, format.name(), path.as_os_str(), size, opset);
-            let (model, config): (Bound<'_, PyBytes>, _) =
-                py.import("anybatch.export")?.call_method1("serialise", arguments)?.extract()?;
-            Ok(Exported { model: model.as_bytes().to_vec(), config })
+            let [size, trained_size] = [size, trained_size].map(|size| size.map(|size| (size.width, size.height)));
+            let arguments = (recipe, format, path.as_os_str(), size, trained_size, opset);
+            let (model, config, warning): (Bound<'_, PyBytes>, _, _) =
+                py.import("anybatch.training.export")?.call_method1("serialise", arguments)?.extract()?;
+            Ok(Exported { model: model.as_bytes().to_vec(), config, warning })
         })
     }
 
@@ -150,19 +155,36 @@ fn detections((boxes, scores, classes): &Candidates<'_>) -> Vec<Detection> {
     (0..scores.len()).map(detection).collect()
 }
 
-/// The indices of the candidates, which come best first, that non-maximum suppression keeps.
-#[pyfunction(name = "suppress")]
+/// The indices of the candidates, which come best first, that NMS keeps.
+#[pyfunction(name = "nms")]
 #[expect(clippy::needless_pass_by_value, reason = "PyO3 extracts arguments by value")]
-pub(crate) fn py_suppress(candidates: Candidates<'_>, iou: f32, most: usize) -> Vec<usize> {
-    anybatch_run::suppress(&detections(&candidates), iou, most)
+pub(crate) fn py_nms(candidates: Candidates<'_>, iou: f32, most: usize) -> Vec<usize> {
+    anybatch_run::nms(&detections(&candidates), iou, most)
 }
 
-impl Backend for PyBackend {
-    fn loaded(&self) -> Result<Loaded> {
-        let (fresh, notes) = in_python(|py| self.trainer.getattr(py, "loaded")?.extract(py))?;
-        Ok(Loaded { fresh, notes })
-    }
+/// `anybatch.training.task.Prediction`.
+#[derive(FromPyObject)]
+struct PyPrediction<'py> {
+    detections: Option<Candidates<'py>>,
+    masks: Vec<([f32; 4], PyReadonlyArray2<'py, f32>)>,
+    image: Option<PyReadonlyArray3<'py, u8>>,
+}
 
+impl From<PyPrediction<'_>> for Prediction {
+    fn from(own: PyPrediction<'_>) -> Self {
+        let masks = own.masks.iter().map(|(xyxy, grid)| {
+            let (grid, (height, width)) = (grid.as_array(), grid.as_array().dim());
+            PredictedMask { xyxy: *xyxy, grid: Size::new(width as u32, height as u32), probabilities: grid.iter().copied().collect() }
+        });
+        Self {
+            detections: own.detections.as_ref().map(detections).unwrap_or_default(),
+            masks: masks.collect(),
+            image: own.image.map(|image| image.as_array().iter().copied().collect()).unwrap_or_default(),
+        }
+    }
+}
+
+impl DeviceMemory for PyBackend {
     fn peak(&mut self) -> Result<u64> {
         match self.executor.backing.host {
             Some(_) => in_python(|py| self.executor.device.call_method0(py, "peak")?.extract(py)),
@@ -182,12 +204,21 @@ impl Backend for PyBackend {
     fn time(&mut self, images: Arc<Images>, plan: &Plan) -> Result<f64> {
         in_python(|py| self.trainer.call_method1(py, "time", (PyImages(images), self.executor.wrap(plan)))?.extract(py))
     }
+}
+
+impl Model for PyBackend {
+    fn loaded(&self) -> Result<Loaded> {
+        in_python(|py| {
+            let (fresh, notes) = self.trainer.getattr(py, "loaded")?.extract(py)?;
+            Ok(Loaded { fresh, notes, fingerprint: self.trainer.getattr(py, "fingerprint")?.extract(py)? })
+        })
+    }
 
     fn differentiate(&mut self, images: Arc<Images>, loss_scale: f64) -> Result<Gradient> {
         in_python(|py| {
-            let (terms, finite): (Bound<'_, PyDict>, bool) =
+            let (terms, finite, warnings): (Bound<'_, PyDict>, bool, _) =
                 self.trainer.bind(py).call_method1("differentiate", (PyImages(images), loss_scale))?.extract()?;
-            Ok(Gradient { terms: terms.items().extract()?, finite })
+            Ok(Gradient { terms: terms.items().extract()?, finite, warnings })
         })
     }
 
@@ -199,30 +230,13 @@ impl Backend for PyBackend {
 
     fn predict(&mut self, images: Arc<Images>) -> Result<Vec<Prediction>> {
         in_python(|py| {
-            let found: Vec<(Candidates<'_>, PyReadonlyArray3<'_, f32>)> =
-                self.trainer.bind(py).call_method1("predict", (PyImages(images),))?.extract()?;
-            let predictions = found.iter().map(|(kept, masks)| {
-                let masks = masks.as_array();
-                Prediction {
-                    detections: detections(kept),
-                    masks: masks.iter().copied().collect(),
-                    mask_side: masks.dim().2,
-                }
-            });
-            Ok(predictions.collect())
+            let found: Vec<PyPrediction<'_>> = self.trainer.bind(py).call_method1("predict", (PyImages(images),))?.extract()?;
+            Ok(found.into_iter().map(Prediction::from).collect())
         })
     }
 
     fn save(&mut self, path: &Path) -> Result<()> {
         in_python(|py| self.trainer.call_method1(py, "save", (path.as_os_str(),)).map(drop))
-    }
-
-    fn enlarge(&mut self, clips: Arc<Images>) -> Result<Vec<Vec<u8>>> {
-        in_python(|py| {
-            let frames: Vec<PyReadonlyArray3<'_, u8>> =
-                self.trainer.bind(py).call_method1("predict", (PyImages(clips),))?.extract()?;
-            frames.iter().map(|frame| Ok(frame.as_slice()?.to_vec())).collect()
-        })
     }
 
     fn save_state(&mut self, folder: &Path) -> Result<()> {
@@ -232,13 +246,15 @@ impl Backend for PyBackend {
     fn load_state(&mut self, folder: &Path) -> Result<()> {
         in_python(|py| self.trainer.call_method1(py, "load_state", (folder.as_os_str(),)).map(drop))
     }
+}
 
-    fn exchange(&mut self, message: Vec<u8>) -> Result<Vec<Vec<u8>>> {
-        in_python(|py| self.trainer.call_method1(py, "exchange", (PyBytes::new(py, &message),))?.extract(py))
+impl Collectives for PyBackend {
+    fn all_gather(&mut self, message: Vec<u8>) -> Result<Vec<Vec<u8>>> {
+        in_python(|py| self.trainer.call_method1(py, "all_gather", (PyBytes::new(py, &message),))?.extract(py))
     }
 
-    fn follow_leader(&mut self) -> Result<()> {
-        in_python(|py| self.trainer.call_method0(py, "follow_leader").map(drop))
+    fn broadcast_state(&mut self) -> Result<()> {
+        in_python(|py| self.trainer.call_method0(py, "broadcast_state").map(drop))
     }
 
     fn measure_link(&mut self) -> Result<Link> {

@@ -1,9 +1,10 @@
 //! `anybatch.step.executor.Executor`, which runs the steps of both `train` and `Step`.
 
-use anybatch_memory::pager::Backing;
-use anybatch_memory::{Executor, Gauge, Plan, Profile, Result};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+use anybatch_memory::pager::Backing;
+use anybatch_memory::{Executor, Gauge, Plan, Profile};
+use anybatch_core::Result;
 
 use crate::errors::in_python;
 use crate::pager::gauge;

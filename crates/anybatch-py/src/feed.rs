@@ -4,12 +4,12 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use anybatch_loader::{Loader, Report, Stage};
-use anybatch_memory::Bytes;
-use anybatch_run::recipe::Choices;
-use anybatch_run::{Error, Event, Feed, FeedRequest, Images, Observer};
 use pyo3::prelude::*;
 use pyo3::types::IntoPyDict;
+use anybatch_loader::{Loader, Report, Stage};
+use anybatch_core::{Bytes, Error};
+use anybatch_recipe::Choices;
+use anybatch_run::{Event, Feed, FeedRequest, Images, Observer};
 
 use crate::backend::PyRuntime;
 use crate::errors::to_python;
@@ -64,7 +64,7 @@ impl PyFeed {
         let Settings { split, augment, keys, masks, shuffle, stride, rank, world_size, workers, between_epochs, cache } =
             settings;
         let open = || {
-            let mut choices = Choices::default();
+            let mut choices = Choices::for_loader();
             choices.set_augment(augment.parse().map_err(Error::Refused)?);
             keys.iter().try_for_each(|assignment| choices.assign(assignment))?;
             let cache_bytes = cache.map(|size| size.parse().map(|Bytes(bytes)| bytes)).transpose();
@@ -142,7 +142,7 @@ impl PyStream {
                 let batch = batch.expect("the stream has no end");
                 let mut batch = batch.map_err(|error| to_python(Error::Failed(error.to_string())))?;
                 let samples = std::mem::take(&mut batch.samples);
-                return Ok((PyImages(Arc::new(Images::new(batch, false))), samples));
+                return Ok((PyImages(Arc::new(Images::new(batch, None))), samples));
             }
             py.check_signals()?;
         }

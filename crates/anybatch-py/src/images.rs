@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use anybatch_run::Images;
 use numpy::ndarray::ArrayView4;
 use numpy::{PyArray1, PyArray2, PyArray4, PyArrayMethods};
 use pyo3::prelude::*;
+use anybatch_run::Images;
 
 use crate::masks::PyMasks;
 
@@ -18,33 +18,33 @@ impl PyImages {
     #[getter]
     #[expect(unsafe_code)]
     fn pixels<'py>(this: &Bound<'py, Self>) -> Bound<'py, PyArray4<u8>> {
-        let Images { pixels, canvas, counts, layers, .. } = &*this.get().0;
-        let shape = (counts.len(), layers * canvas.height as usize, canvas.width as usize, 3);
-        let view = ArrayView4::from_shape(shape, &pixels[..]).expect("a batch has an image for each count");
+        let Images { pixels, canvas, sizes, layers, .. } = &*this.get().0;
+        let shape = (sizes.len(), layers * canvas.height as usize, canvas.width as usize, 3);
+        let view = ArrayView4::from_shape(shape, &pixels[..]).expect("a batch has an image for each size");
         // SAFETY: the array keeps `this` alive, which is frozen and owns the pixels.
         unsafe { PyArray4::borrow_from_array(&view, this.clone().into_any()) }
     }
 
     #[getter]
     fn boxes<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyArray2<f32>>> {
-        PyArray1::from_slice(py, self.0.boxes.as_flattened()).reshape([self.0.boxes.len(), 4])
+        let edges: Vec<_> = self.0.annotations.iter().flat_map(|own| own.boxes.as_flattened()).copied().collect();
+        let count = edges.len() / 4;
+        PyArray1::from_vec(py, edges).reshape([count, 4])
     }
 
     #[getter]
     fn labels<'py>(&self, py: Python<'py>) -> Bound<'py, PyArray1<i64>> {
-        PyArray1::from_iter(py, self.0.labels.iter().map(|&label| i64::from(label)))
+        PyArray1::from_iter(py, self.0.annotations.iter().flat_map(|own| &own.labels).map(|&label| i64::from(label)))
     }
 
     fn masks(&self, start: usize, stop: usize) -> Vec<PyMasks> {
-        let Images { masks, counts, canvas, .. } = &*self.0;
-        let first: u32 = counts[..start].iter().sum();
-        PyMasks::by_image(&masks[first as usize..], &counts[start..stop], *canvas)
+        self.0.annotations[start..stop].iter().map(|own| PyMasks::of(own.masks.clone(), self.0.canvas)).collect()
     }
 
-    /// Small images of noise for the same model, one for each seed.
+    /// Small images of noise for a model of this stride, one for each seed.
     #[expect(clippy::needless_pass_by_value, reason = "PyO3 extracts lists as vectors")]
-    fn samples(&self, seeds: Vec<u64>) -> Self {
-        Self(Arc::new(self.0.samples(&seeds)))
+    fn samples(&self, seeds: Vec<u64>, stride: u32, classes: u32) -> Self {
+        Self(Arc::new(self.0.samples(&seeds, stride, classes)))
     }
 
     /// Each image's width and height.
@@ -60,7 +60,7 @@ impl PyImages {
 
     #[getter]
     fn ragged(&self) -> bool {
-        self.0.ragged
+        self.0.ragged_stride.is_some()
     }
 
     #[getter]
@@ -81,7 +81,7 @@ impl PyImages {
     }
 
     #[getter]
-    fn counts(&self) -> Vec<u32> {
-        self.0.counts.clone()
+    fn counts(&self) -> Vec<usize> {
+        self.0.annotations.iter().map(|own| own.boxes.len()).collect()
     }
 }

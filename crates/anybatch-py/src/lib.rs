@@ -1,7 +1,7 @@
 //! `anybatch._engine`: the engine as Python sees it, and Python as the engine sees it.
 
 mod active_plan;
-mod audience;
+mod callbacks;
 mod backend;
 mod errors;
 mod executor;
@@ -23,13 +23,13 @@ mod _engine {
 
     #[pymodule_export]
     use crate::active_plan::{PyActivePlan, PyPlacement, py_out_of_memory};
-    use crate::audience::PyAudience;
+    use crate::callbacks::PyCallbacks;
     use crate::backend::PyRuntime;
     #[pymodule_export]
-    use crate::backend::{PyRates, py_suppress};
+    use crate::backend::{PyRates, py_nms};
     use crate::errors::to_python;
     #[pymodule_export]
-    use crate::errors::{AnybatchError, InexactError, RefusedError, RunError};
+    use crate::errors::{AnybatchError, DivergenceError, InexactError, RefusedError, RunError};
     #[pymodule_export]
     use crate::feed::{PyFeed, PyReport, PyStream};
     #[pymodule_export]
@@ -68,11 +68,24 @@ mod _engine {
         py.detach(|| anybatch_cli::process_gpu_bytes(uuid))
     }
 
-    #[pyfunction(signature = (arguments, audience = None))]
+    /// `keywords` are those of `anybatch.train`, as a JSON object. Returns the run folder.
+    #[pyfunction]
+    fn train(py: Python<'_>, keywords: &str, callbacks: Py<PyAny>) -> PyResult<String> {
+        let callbacks = PyCallbacks(callbacks);
+        py.detach(|| anybatch_cli::train(keywords, &PyRuntime::default(), Some(&callbacks))).map_err(to_python)
+    }
+
+    /// The built-in models' specs, as a JSON list.
+    #[pyfunction]
+    fn model_specs() -> String {
+        serde_json::to_string(anybatch_recipe::built_in()).expect("a spec has string keys")
+    }
+
+    #[pyfunction(signature = (arguments, callbacks = None))]
     #[expect(clippy::needless_pass_by_value, reason = "PyO3 extracts arguments by value")]
-    fn call(py: Python<'_>, arguments: Vec<OsString>, audience: Option<Py<PyAny>>) -> PyResult<String> {
-        let audience = audience.map(PyAudience);
-        let audience = audience.as_ref().map(|audience| audience as _);
-        py.detach(|| anybatch_cli::call(&arguments, &PyRuntime::default(), audience)).map_err(to_python)
+    fn call(py: Python<'_>, arguments: Vec<OsString>, callbacks: Option<Py<PyAny>>) -> PyResult<String> {
+        let callbacks = callbacks.map(PyCallbacks);
+        let callbacks = callbacks.as_ref().map(|callbacks| callbacks as _);
+        py.detach(|| anybatch_cli::call(&arguments, &PyRuntime::default(), callbacks)).map_err(to_python)
     }
 }

@@ -14,10 +14,8 @@ pub(crate) struct PyMasks {
 }
 
 impl PyMasks {
-    /// One for each of `counts`.
-    pub(crate) fn by_image(mut masks: &[Option<Mask>], counts: &[u32], size: Size) -> Vec<Self> {
-        let own = |&count: &u32| Self { masks: masks.split_off(..count as usize).unwrap_or_default().to_vec(), size };
-        counts.iter().map(own).collect()
+    pub(crate) fn of(masks: Vec<Option<Mask>>, size: Size) -> Self {
+        Self { masks, size }
     }
 
     fn mask(&self, index: i64) -> PyResult<Option<&Mask>> {

@@ -1,63 +1,44 @@
-//! A training run: its recipe, its schedule, the loop over a [`Backend`], evaluation and the run folder; and
-//! predicting with it and exporting it.
+//! Training, evaluating, predicting and exporting, over a [`Backend`] that does the tensor work.
+//!
+//! A module imports only from those that are listed before it.
+
+mod distributed;
+
+mod events;
 
 mod backend;
-mod check;
-mod checkpoint;
-mod data;
-mod destination;
-mod device_setup;
-mod evaluate;
-mod event;
-mod export;
-mod feed;
-mod folder;
-mod forecast;
-mod framing;
-mod glimpses;
-mod gpu_precision;
-mod job;
-mod journal;
-mod pairing;
-mod placement;
-mod planned_model;
-mod predict;
-mod prepare;
-mod pretrained;
-mod probe;
-pub mod recipe;
-pub mod scenes;
-mod schedule;
-mod score_run;
-mod scores;
-mod shares;
-mod stall;
-mod start;
-mod stopping;
-mod suppress;
-mod trained;
-mod training;
-mod watch;
-mod worker;
-mod worker_plans;
 
-pub use anybatch_memory::{Error, Result, duration};
-pub use backend::{Backend, DeviceInfo, Gradient, Images, Link, Loaded, Prediction, Runtime, TorchBuild};
+mod store;
+
+mod placement;
+
+mod check;
+
+mod data;
+
+mod weights;
+
+mod tasks;
+
+mod report;
+
+mod evaluate;
+mod export;
+mod predict;
+mod train;
+
+pub use backend::{
+    Annotations, Backend, Deferral, DeviceInfo, DeviceMemory, Export, Exported, Gradient, Images, Loaded, Model,
+    PredictedMask, Prediction, Runtime, TorchBuild,
+};
 pub use check::{Report, check, convert};
-pub use event::{EvalRow, Event, Observer, StepRow};
-pub use export::{Export, ExportJob, Exported, Format, export};
-pub use feed::{Feed, FeedRequest};
-pub use forecast::Forecast;
-pub use gpu_precision::GpuModel;
-pub use job::Job;
-pub use pairing::{Origin, Pairing, StoredClasses, some_of};
-pub use placement::{Budget, Placement};
+pub use data::{Feed, FeedRequest};
+pub use distributed::{Collectives, Link, RENDEZVOUS, Worker};
+pub use evaluate::{EvalJob, evaluate_run};
+pub use events::{EvalRow, Event, FrameScores, ObjectScores, Observer, Scores, StepRow};
+pub use export::{ExportJob, export};
+pub use placement::{Budget, Forecast, GpuModel, Placement};
 pub use predict::{PredictJob, predict};
-pub use prepare::plan;
-pub use schedule::{Interval, Rates};
-pub use score_run::evaluate_run;
-pub use scores::{FrameScores, ObjectScores, Scores};
-pub use start::train;
-pub use stopping::Deferral;
-pub use suppress::suppress;
-pub use worker::{MEETING_PLACE, Worker};
+pub use tasks::nms;
+pub use train::{Job, demo, plan, train};
+pub use weights::{Guess, Pairing, StoredClasses, some_of};

@@ -1,28 +1,30 @@
-"""Models: the mathematics, with no word of placement."""
+"""Models: the mathematics, with no word of placement. Each family is one folder, which its spec.toml describes."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import json
+from functools import cache
+from pkgutil import resolve_name
 from typing import Any
 
-from .detector import Detector
-from .tdan import Tdan
+from .._engine import model_specs
+from . import custom
+from .base.model import Model, Recipe
 
 
-def build(recipe: Mapping[str, Any]) -> Detector | Tdan:
-    """The recipe's model. Weights that it does not download come from PyTorch's generator."""
-    name, classes = recipe["model"], len(recipe["classes"])
-    if name == "tdan":
-        return Tdan(**recipe["loss"])
-    if name == "ssd-mobilenet":
-        from .ssd import Ssd
+@cache
+def built_in() -> dict[str, dict[str, Any]]:
+    """The specs, by the value of `--model`."""
+    return {spec["name"]: spec for spec in json.loads(model_specs())}
 
-        return Ssd(classes, **recipe["loss"])
-    if name in ("faster-rcnn", "mask-rcnn"):
-        from .rcnn import FasterRcnn
 
-        pretrained = recipe["weights"] == "imagenet"
-        return FasterRcnn(classes, recipe["backbone"], pretrained, masks=name == "mask-rcnn", **recipe["rcnn"])
-    from .yolo import Yolo
+def families() -> list[type[Model]]:
+    return [resolve_name(entry) for entry in dict.fromkeys(spec["entry"] for spec in built_in().values())]
 
-    return Yolo(name, classes, **recipe["loss"])
+
+def build(recipe: Recipe) -> Model:
+    """The recipe's model. If it is the user's own, the engine has checked that its code may be imported."""
+    if recipe["model"] not in built_in():
+        return custom.build(recipe)
+    family: type[Model] = resolve_name(built_in()[recipe["model"]]["entry"])
+    return family.from_recipe(recipe)

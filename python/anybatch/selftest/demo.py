@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from .. import models
 from .._engine import out_of_memory
 from ..loader import Loader
-from ..models.detector import Target
-from ..models.tdan import Tdan
+from ..models.base.detector import Detector, Target
 from ..step.core.precision import computing_at
 from ..step.step import Step
 from ..step.core.terms import Terms
@@ -37,9 +36,9 @@ class Comparison:
     def _load(self, recipe: dict[str, Any], data: str, batch: int, side: int) -> None:
         torch.manual_seed(recipe["seed"])
         detector = models.build(recipe)
-        assert not isinstance(detector, Tdan)
-        _use_silu(detector.network)
-        self._detector, self._network = detector, detector.network.to(self._where)
+        assert isinstance(detector, Detector)
+        _use_silu(detector)
+        self._detector, self._network = detector, detector.saved_module().to(self._where)
         scenes = next(iter(Loader(data, batch=batch, imgsz=(side, side), cache=False, pin_memory=False)))
         self._images = scenes.images.contiguous().to(self._where)
         self._targets = [
@@ -48,7 +47,7 @@ class Comparison:
         ]
 
     def _loss(self, _: nn.Module, images: Tensor, targets: list[Target]) -> Terms:
-        return self._detector.loss(images.float(), targets)
+        return cast("Terms", self._detector.loss(images.float(), targets))
 
     def _plain_step(self, images: Tensor, targets: list[Target]) -> None:
         terms = self._loss(self._network, images, targets).values()

@@ -22,7 +22,7 @@ from .executor import Executor
 from .strategies.group import Values
 from .profiling.measuring import Measuring
 from .core.terms import Terms
-from .user_loss import PLAIN_LOSS, LossFunction, UserLoss
+from .user_loss import LossFunction, UserLoss
 
 # An image may grow by this factor before it is measured again.
 _GROWTH = 1.1
@@ -63,7 +63,7 @@ class _Measuring:
         return self._input.terms([self._order[image % len(self._order)] for image in images])
 
     def _obstacles(self) -> dict[bool, str]:
-        return self._executor.obstacles | ({False: PLAIN_LOSS} if self._input.loss.has_been_plain else {})
+        return self._executor.obstacles | self._input.loss.obstacles()
 
     def profile(self, count: int, settings: PagerSettings) -> str:
         return self.passes.profile(self._terms, count, settings, self._obstacles)

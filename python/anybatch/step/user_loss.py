@@ -31,7 +31,13 @@ class UserLoss:
 
     def terms(self, batch: Batch, images: Sequence[int], is_cut: bool = False) -> Terms:
         args, kwargs = batch.take(images)
-        result = self.function(self._model, *args, **kwargs)
+        return self.as_terms(self.function(self._model, *args, **kwargs), is_cut)
+
+    def obstacles(self) -> dict[bool, str]:
+        """As the executor's: why the loss cannot run per micro-batch."""
+        return {False: PLAIN_LOSS} if self.has_been_plain else {}
+
+    def as_terms(self, result: Term | Mapping[str, Term], is_cut: bool) -> Terms:
         self._returns_dict = isinstance(result, Mapping)
         terms = {}
         for name, term in (result if isinstance(result, Mapping) else {_ONLY_TERM: result}).items():

@@ -10,11 +10,8 @@ from torch import Tensor
 
 from .._engine import Images
 from ..masks import Masks
-from ..models.detector import Target
+from ..models.base.detector import Target
 from ..step.devices import Device
-
-# Ultralytics' grey. R-CNN clears its padding itself.
-_FILL = 114
 
 
 class Uploader(NamedTuple):
@@ -23,18 +20,26 @@ class Uploader(NamedTuple):
     device: Device
     dtype: torch.dtype
     memory_format: torch.memory_format
+    # These two are as in the `input` of a model's spec.
+    pad_value: int
+    pixel_max: float
 
     def __call__(self, array: NDArray[Any]) -> Tensor:
         return self.device.upload(torch.from_numpy(array))
 
     def pixels(self, images: Images, start: int, stop: int, extent: tuple[int, int]) -> Tensor:
         """N×3×H×W. Ragged images are padded to `extent`, a width and a height."""
+        pixels = self._unscaled(images, start, stop, extent)
+        return pixels if self.pixel_max == 255 else pixels.div_(255 / self.pixel_max)
+
+    def _unscaled(self, images: Images, start: int, stop: int, extent: tuple[int, int]) -> Tensor:
         shares = images.pixels[start:stop]
         if not images.ragged:
             return self(shares).permute(0, 3, 1, 2).to(self.dtype, memory_format=self.memory_format)
         shape = stop - start, 3, extent[1], extent[0]
         pixels = torch.empty(shape, dtype=self.dtype, device=self.device.torch, memory_format=self.memory_format)
-        for padded, share, (width, height) in zip(pixels.fill_(_FILL), shares, images.sizes[start:stop], strict=True):
+        pixels.fill_(self.pad_value)
+        for padded, share, (width, height) in zip(pixels, shares, images.sizes[start:stop], strict=True):
             own = self(share.reshape(-1)[: height * width * 3])
             padded[:, :height, :width] = own.view(height, width, 3).permute(2, 0, 1)
         return pixels

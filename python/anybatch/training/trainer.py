@@ -1,36 +1,42 @@
-"""The engine's `Backend` trait: measure, step, predict and save."""
+"""The engine's `Model`, `DeviceMemory` and `Collectives`, for one model on one device."""
 
 from __future__ import annotations
 
 import json
 import os
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 from .. import models
 from .._engine import Images, PagerSettings, Plan, Rates, RefusedError
-from ..models.detector import Model
-from ..models.tdan import Tdan
+from ..models import custom
+from ..models.base.detector import Detector, Loss
+from ..models.base.model import Model
+from ..models.base.upscaler import Upscaler
+from ..models.loading import Loaded, load
+from ..step.core.batch import Axis
+from ..step.core.precision import computing_at, weight_type
+from ..step.core.terms import Terms
+from ..step.devices import Device
 from ..step.distributed.communicator import Communicator
 from ..step.distributed.distributed_step import past_retrying
-from ..step.core.batch import Axis
-from ..step.devices import Device
 from ..step.equivalence import Samples
 from ..step.executor import Executor
 from ..step.profiling.measuring import Measuring
-from ..step.core.precision import computing_at, weight_type
 from ..step.profiling.profile import has_live_norms
-from ..step.core.terms import Terms
-from ..weights import Loaded, load
-from . import update, weights
-from .clips import Enlarging
-from .detections import Detecting
+from ..step.user_loss import UserLoss
+from ..weights import saving
+from . import update
+from .detection import Detection
 from .inputs import Uploader
+from .seeding import seeded
+from .super_resolution import SuperResolution
+from .task import Prediction, Task
 
 # Rounding can change which proposal or anchor a detector picks, so only a mismatch on all of these sets counts.
 _SAMPLE_SETS = [[0, 1, 2], [3, 4, 5], [6, 7, 8]]
@@ -39,8 +45,12 @@ _SAMPLE_SETS = [[0, 1, 2], [3, 4, 5], [6, 7, 8]]
 class _Input(NamedTuple):
     """The executor's `Input`."""
 
-    task: Detecting | Enlarging
+    task: Task
     images: Images
+    # From seeds to small made-up images.
+    make_up: Callable[[Sequence[int]], Images]
+    # `None` for a built-in model, whose loss is `Terms` already.
+    user_loss: UserLoss | None
 
     @property
     def size(self) -> int:
@@ -50,10 +60,20 @@ class _Input(NamedTuple):
         """`images` are consecutive. A probe may ask for more than there are."""
         if images[-1] >= self.size:
             return self._sample_terms(images)
-        return self.task.loss(self.images, images[0], images[-1] + 1)
+        return self._as_terms(self.task.loss(self.images, images[0], images[-1] + 1), is_cut)
 
     def _sample_terms(self, seeds: Sequence[int]) -> Terms:
-        return self.task.loss(self.images.samples(seeds), 0, len(seeds))
+        return self._as_terms(self.task.loss(self.make_up(seeds), 0, len(seeds)), False)
+
+    def _as_terms(self, loss: Loss, is_cut: bool) -> Terms:
+        if self.user_loss is None:
+            return cast("Terms", loss)
+        if isinstance(loss, Mapping) and "loss" in loss and len(loss) > 1:
+            raise RefusedError(
+                "the model's `loss` returned a dict with `loss` and other terms, and all terms are summed; return only "
+                "the parts, or rename that term"
+            )
+        return self.user_loss.as_terms(loss, is_cut)
 
     def spreads(self) -> dict[Axis, float]:
         """Images are padded to their group's size, whatever the micro-batch."""
@@ -64,23 +84,27 @@ class _Input(NamedTuple):
         return Samples(self._sample_terms, _SAMPLE_SETS)
 
 
-def _freeze(model: Model, patterns: Sequence[str]) -> list[nn.Module]:
+def _freeze(model: Model, words: Sequence[str]) -> list[nn.Module]:
     """Returns the modules whose statistics must stay as they are."""
-    modules = dict(model.network.named_modules())
+    modules = dict(model.saved_module().named_modules(remove_duplicate=False))
     frozen = []
-    for pattern in patterns:
-        names = [pattern] if pattern != "backbone" else model.backbone
-        if pattern.isdigit() and "model" in modules:
-            names = [f"model.{index}" for index in range(int(pattern))]
+    for word in words:
+        names = model.layers_to_freeze(word)
         if unknown := [name for name in names if name not in modules]:
-            example = model.backbone[0]
-            raise RefusedError(
-                f"--freeze {pattern}: there is no layer `{unknown[0]}`; give `backbone`, or a name like `{example}`"
-            )
+            backbone = model.backbone_names()
+            remedy = f"give {'`backbone`, or ' * bool(backbone)}a name like `{[*backbone, *filter(None, modules)][0]}`"
+            raise RefusedError(f"--freeze {word}: there is no layer `{unknown[0]}`; {remedy}")
         frozen += [modules[name].requires_grad_(False) for name in names]
-    if not any(parameter.requires_grad for parameter in model.network.parameters()):
-        raise RefusedError(f"--freeze {' '.join(patterns)} leaves nothing to train; freeze fewer layers")
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise RefusedError(f"--freeze {' '.join(words)} leaves nothing to train; freeze fewer layers")
     return frozen if model.freezes_statistics else []
+
+
+def _task_of(model: Model, upload: Uploader, recipe: Mapping[str, Any]) -> Task:
+    if isinstance(model, Upscaler):
+        return SuperResolution(model, upload)
+    assert isinstance(model, Detector)
+    return Detection(model, upload, recipe)
 
 
 class Trainer:
@@ -88,25 +112,44 @@ class Trainer:
         recipe: dict[str, Any] = json.loads(recipe_json)
         self._recipe, self._device, self._communicator = recipe, device, communicator
         self._precision = partial(computing_at, recipe["precision"], device.torch)
-        upload = Uploader(device, weight_type(recipe["precision"]), device.memory_format(recipe["precision"]))
+        spec, dtype, cpu = recipe["spec"], weight_type(recipe["precision"]), torch.device("cpu")
         # Made on the CPU in float32, so that a seed gives the same weights on every device and at every precision.
-        with torch.random.fork_rng(devices=[]), computing_at("fp32", torch.device("cpu")):
-            torch.default_generator.manual_seed(recipe["seed"])
+        with seeded(recipe["seed"], cpu), computing_at("fp32", cpu):
             self._model = model = models.build(recipe)
-            self._network = model.network.to(device.torch, upload.dtype)
-            is_file = recipe["weights"] not in ("none", "imagenet")
+            self._network = model.saved_module().to(device.torch, dtype)
+            is_file = recipe["weights"] not in ["none", *(published["name"] for published in spec["weights"])]
             self.loaded = load(model, recipe["weights"], recipe["classes"]) if is_file else Loaded([], [])
-        self._network.to(memory_format=upload.memory_format)
-        self._task = Enlarging(model, upload) if isinstance(model, Tdan) else Detecting(model, upload, recipe)
-        self._still = _freeze(self._model, recipe["freeze"])
-        self._average = update.WeightAverage(self._network) if recipe["ema_decay"] else None
-        self._optimizer = update.build_optimizer(self._model, recipe)
-        self.executor = Executor(self._network, device, communicator)
+        layout = device.memory_format(recipe["precision"]) if model.allows_channels_last else torch.contiguous_format
+        if model.allows_channels_last:
+            self._network.to(memory_format=layout)
+        upload = Uploader(device, dtype, layout, spec["input"]["pad_value"], spec["input"]["pixel_max"])
+        self._task = _task_of(model, upload, recipe)
+        # A user's own model gets the checks that `Step` gives a user's loss.
+        own_loss = model.loss if isinstance(model, Detector) and recipe["model"] not in models.built_in() else None
+        self._user_loss = UserLoss(model, own_loss) if own_loss else None
+        self.fingerprint = custom.fingerprint(model) if own_loss else ""
+        self._constants = {name for name, each in self._network.named_buffers() if own_loss and each.isinf().any()}
+        self._still = _freeze(model, recipe["freeze"])
+        self._ema = update.Ema(model) if recipe["ema_decay"] else None
+        self._optimizer = update.build_optimizer(model, recipe)
+        self.executor = Executor(self._network, device, communicator, own_loss)
         self._measuring: Measuring | None = None
         self._stand_ins: list[Tensor] = []
+        self._told: set[str] = set()
+
+    def _input(self, images: Images) -> _Input:
+        make_up = partial(images.samples, stride=self._recipe["probe_stride"], classes=len(self._recipe["classes"]))
+        return _Input(self._task, images, make_up, self._user_loss)
+
+    def _seeded(self, images: Images) -> AbstractContextManager[None]:
+        """A user's model draws from the global generators. A built-in one draws from each target's key."""
+        return seeded(next(iter(images.seeds), 0), self._device.torch) if self._user_loss else nullcontext()
+
+    def _obstacles(self) -> dict[bool, str]:
+        return self.executor.obstacles | self._user_loss.obstacles() if self._user_loss else {}
 
     def _set_training_mode(self) -> None:
-        self._network.train()
+        self._model.train()
         for module in self._still:
             module.eval()
 
@@ -115,23 +158,23 @@ class Trainer:
         self._set_training_mode()
         if self._measuring is None:
             self._optimizer.zero_grad()
-            self._measuring = Measuring(self.executor.runner)
+            self._measuring = Measuring(self.executor.runner, max(self._recipe["group"], 2) if self._user_loss else 2)
             # A group that is split keeps its own gradient beside the batch's.
             if self._recipe["group"] < self._recipe["batch"] and not has_live_norms(self._network):
                 self._stand_ins = [torch.ones_like(each) for each in self._network.parameters() if each.requires_grad]
         return self._measuring
 
     def profile(self, images: Images, training: bool, settings: PagerSettings) -> str:
-        batch = _Input(self._task, images)
+        batch = self._input(images)
         if not training:
-            # An untrained model is sure of nothing, but a trained one may fill every place.
+            # An untrained model is sure of nothing, but a trained one may pass the threshold with every box.
             return self._passes().profile_inference(partial(self.predict, images, True), batch.size, settings)
         with self._precision(), torch.enable_grad():
-            return self._passes().profile(batch.terms, batch.size, settings)
+            return self._passes().profile(batch.terms, batch.size, settings, self._obstacles)
 
     def time(self, images: Images, plan: Plan) -> float:
         with self._precision(), torch.enable_grad():
-            return self._passes().time(_Input(self._task, images).terms, len(images.counts), plan)
+            return self._passes().time(self._input(images).terms, len(images.counts), plan)
 
     def adopt(self, plan: Plan) -> None:
         if self._measuring:
@@ -139,13 +182,13 @@ class Trainer:
         self._measuring, self._stand_ins = None, []
         self.executor.adopt(plan)
 
-    def differentiate(self, images: Images, loss_scale: float) -> tuple[dict[str, float], bool]:
-        """The batch's terms, and whether its gradient is finite. One that is not changes nothing."""
+    def differentiate(self, images: Images, loss_scale: float) -> tuple[dict[str, float], bool, list[str]]:
+        """The batch's terms, whether its gradient is finite, and new warnings. One that is not changes nothing."""
         scale, finite = loss_scale * (self._recipe["batch"] if self._model.scales_with_batch else 1), False
         self._optimizer.zero_grad()
         self._set_training_mode()
-        with self._precision(), torch.enable_grad():
-            terms, snapshot = self.executor.attempt(_Input(self._task, images), scale)
+        with self._precision(), torch.enable_grad(), self._seeded(images):
+            terms, snapshot = self.executor.attempt(self._input(images), scale)
         try:
             with past_retrying() if self._communicator else nullcontext():
                 gradients = [each.grad for each in self._network.parameters() if each.grad is not None]
@@ -155,30 +198,32 @@ class Trainer:
         finally:
             if not finite:
                 snapshot.restore()
-        return dict(zip(terms, values, strict=True)), finite
+        warnings = sorted(self.executor.notes - self._told)
+        self._told.update(warnings)
+        return dict(zip(terms, values, strict=True)), finite, warnings
 
     def update(self, rates: Rates) -> None:
         update.apply_rates(self._optimizer, rates)
         self._optimizer.step()
-        if self._average:
-            self._average.update(rates.ema_decay)
+        if self._ema:
+            self._ema.update(rates.ema_decay)
 
-    def _final_network(self) -> nn.Module:
-        return self._average.network if self._average else self._network
+    def _final_model(self) -> Model:
+        return self._ema.model if self._ema else self._model
 
-    def predict(self, images: Images, fills_every_place: bool = False) -> list[object]:
+    def predict(self, images: Images, is_worst_case: bool = False) -> list[Prediction]:
         # Boxes decoded in half precision would be pixels out, so evaluation never uses autocast.
         with self._precision(), torch.autocast(self._device.torch.type, enabled=False), torch.no_grad():
-            return list(self._task.predict(self._final_network().eval(), images, fills_every_place))
+            return list(self._task.predict(self._final_model().eval(), images, is_worst_case))
 
     def save(self, path: str) -> None:
-        weights.save(self._final_network().state_dict(), path, self._recipe["classes"])
+        saving.save(self._final_model().saved_module().state_dict(), path, self._recipe["classes"], self._constants)
 
     def _state(self) -> dict[str, dict[str, Tensor]]:
         """All that a step changes, in sections no larger than the weights, since a file is made in memory."""
         sections = {"network": self._network.state_dict()}
-        if self._average:
-            sections["average"] = self._average.network.state_dict()
+        if self._ema:
+            sections["average"] = self._ema.model.saved_module().state_dict()
         for name, parameter in self._network.named_parameters():
             for key, value in self._optimizer.state.get(parameter, {}).items():
                 sections.setdefault(f"optimizer-{key}", {})[name] = value
@@ -186,16 +231,16 @@ class Trainer:
 
     def save_state(self, folder: str) -> None:
         for name, tensors in self._state().items():
-            weights.save(tensors, os.path.join(folder, f"{name}.safetensors"))
+            saving.save(tensors, os.path.join(folder, f"{name}.safetensors"), (), self._constants)
 
     def load_state(self, folder: str) -> None:
         for name, tensors in self._state().items():
-            weights.restore(tensors, os.path.join(folder, f"{name}.safetensors"))
+            saving.restore(tensors, os.path.join(folder, f"{name}.safetensors"))
 
-    def exchange(self, message: bytes) -> list[bytes]:
+    def all_gather(self, message: bytes) -> list[bytes]:
         return self._communicator.exchange(message) if self._communicator else [message]
 
-    def follow_leader(self) -> None:
+    def broadcast_state(self) -> None:
         if self._communicator:
             self._communicator.follow_leader(
                 tensor for section in self._state().values() for tensor in section.values()

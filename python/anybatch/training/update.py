@@ -1,8 +1,9 @@
-"""Turns a gradient into new weights, at the rates that the engine's schedule gives."""
+"""Turns a gradient into new weights, at the learning rates that the engine's schedule gives."""
 
 from __future__ import annotations
 
 import copy
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -10,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._engine import Rates
-from ..models.detector import Model
+from .._engine import Rates, RefusedError
+from ..models.base.model import Model
 from .._ultralytics import ultralytics
 from ..step.core import private
 
-# Ultralytics' settings for MuSGD: the weights of its two updates, and the class head's faster rate.
-_MUON_SHARE, _SGD_SHARE, _CLASS_HEAD_BOOST = 0.2, 1.0, 3.0
+# Ultralytics' settings for MuSGD: the weights of its two updates.
+_MUON_WEIGHT, _SGD_WEIGHT = 0.2, 1.0
 
 
 def within(name: str, modules: Iterable[str]) -> bool:
@@ -25,11 +26,13 @@ def within(name: str, modules: Iterable[str]) -> bool:
 
 def _parameter_groups(model: Model, recipe: Mapping[str, Any]) -> list[dict[str, Any]]:
     groups: dict[tuple[bool, bool, float], list[nn.Parameter]] = defaultdict(list)
-    for name, parameter in model.network.named_parameters():
+    backbone, factors = model.backbone_names(), model.lr_factors(recipe["optimizer"])
+    if recipe["backbone_lr_factor"] != 1 and not backbone:
+        raise RefusedError("`backbone_lr_factor` is set, but the model has no layer named `backbone`; name one so")
+    for name, parameter in model.saved_module().named_parameters():
         if parameter.requires_grad:
-            factor = recipe["backbone_lr_factor"] if within(name, model.backbone) else 1.0
-            if recipe["optimizer"] == "musgd" and not within(name, model.backbone) and ".cv3." in name:
-                factor *= _CLASS_HEAD_BOOST
+            factor = recipe["backbone_lr_factor"] if within(name, backbone) else 1.0
+            factor *= math.prod(own for layer, own in factors.items() if within(name, [layer]))
             groups[name.endswith("bias"), parameter.dim() > 1, factor].append(parameter)
     return [
         {
@@ -51,16 +54,16 @@ def _fresh_optimizer(model: Model, recipe: Mapping[str, Any]) -> torch.optim.Opt
     settings = {"lr": 0.0, "momentum": momentum, "nesterov": recipe["nesterov"] and momentum > 0}
     if recipe["optimizer"] == "sgd":
         return torch.optim.SGD(groups, fused=True, **settings)
-    optimizer: torch.optim.Optimizer = ultralytics("optim").MuSGD(groups, muon=_MUON_SHARE, sgd=_SGD_SHARE, **settings)
+    optimizer: torch.optim.Optimizer = ultralytics("optim").MuSGD(groups, muon=_MUON_WEIGHT, sgd=_SGD_WEIGHT, **settings)
     return optimizer
 
 
 def build_optimizer(model: Model, recipe: Mapping[str, Any]) -> torch.optim.Optimizer:
-    """Its rate is 0 until `apply_rates`. Its state exists already, so that an update cannot run out of memory."""
+    """Its learning rate is 0 until `apply_rates`. Its state exists already, so that an update cannot run out of memory."""
     optimizer = _fresh_optimizer(model, recipe)
-    for parameter in model.network.parameters():
+    for parameter in model.parameters():
         parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
-    # At rate 0 no weight moves, and zeros are where each of these optimizers starts.
+    # At learning rate 0 no weight moves, and zeros are where each of these optimizers starts.
     optimizer.step()
     for state in optimizer.state.values():
         for value in state.values():
@@ -86,14 +89,18 @@ def condition_gradients(gradients: list[Tensor], scaled_norm: float, loss_scale:
     return True
 
 
-class WeightAverage:
+class Ema:
     """An exponential moving average of weights and running statistics."""
 
-    def __init__(self, network: nn.Module) -> None:
-        self.network = copy.deepcopy(network).eval().requires_grad_(False)
-        pairs = list(zip(self.network.state_dict().values(), network.state_dict().values(), strict=True))
-        self._averaged = _unzip([pair for pair in pairs if pair[0].is_floating_point()])
-        self._copied = _unzip([pair for pair in pairs if not pair[0].is_floating_point()])
+    def __init__(self, model: Model) -> None:
+        self.model = copy.deepcopy(model).eval().requires_grad_(False)
+        own, followed = (each.saved_module().state_dict(keep_vars=True).values() for each in (self.model, model))
+        # A tied weight has several names, and is averaged once.
+        pairs = {id(one): (one.detach(), other.detach()) for one, other in zip(own, followed, strict=True)}.values()
+        # Averaging would turn an infinite constant, such as an attention mask, into NaN.
+        can_average = [one.is_floating_point() and bool(one.isfinite().all()) for one, _ in pairs]
+        self._averaged = _unzip([pair for pair, can in zip(pairs, can_average, strict=True) if can])
+        self._copied = _unzip([pair for pair, can in zip(pairs, can_average, strict=True) if not can])
 
     def update(self, decay: float) -> None:
         private.lerp_all(*self._averaged, 1 - decay)

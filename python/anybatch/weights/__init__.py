@@ -1,6 +1,1 @@
-"""Starting weights, from our own files and from those of the source tools."""
-
-from .files import metadata_for
-from .fitting import Loaded, load
-
-__all__ = ["Loaded", "load", "metadata_for"]
+"""Weights files: reading ours and other tools', without running any code, and writing ours."""

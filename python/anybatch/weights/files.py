@@ -3,28 +3,44 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator, Sequence
-from typing import IO, Any, Literal, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from safetensors import safe_open
 from torch import Tensor
 
 from .._engine import RefusedError
 from .pickles import Record, tensor_of, unpickle
-from .renaming import renamed
 
 # Under this key, our safetensors and our Detectron2 checkpoints name their classes.
 CLASSES = "classes"
-# Where a checkpoint keeps its weights. Ultralytics' average is better than its model.
+# Where a checkpoint keeps its weights. Ultralytics' EMA is better than its model.
 _SECTIONS = ("ema", "model", "state_dict", "model_state_dict", "blobs")
-_KINDS = "a .safetensors file, or a checkpoint of Ultralytics, pytorch-ssd, Detectron2 or TDAN"
+_KINDS = "a .safetensors file, or a PyTorch checkpoint such as .pt, .pth or .pkl"
+# What DataParallel and `torch.compile` put before every name.
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
+
+
+class Guess(NamedTuple):
+    """What the classes may be of a file that names none."""
+
+    names: list[str]
+    whose: str  # such as "COCO's"
+    is_weak: bool = False  # whether the tool writes files of the same form for users' own classes
 
 
 class WeightsFile(NamedTuple):
     path: str
-    kind: Literal["safetensors", "detectron2-zoo", "pytorch-ssd", "pickle"]
-    tensors: dict[str, Tensor]  # under our models' names
+    is_safetensors: bool
+    tensors: dict[str, Tensor]
     classes: list[str] | None  # without a background
+    author: object = None  # a checkpoint's `__author__`
+    guesses: Sequence[Guess] = ()  # the likeliest first
+
+
+def _unwrapped(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {_WRAPPERS.sub("", name): tensor for name, tensor in tensors.items()}
 
 
 def metadata_for(classes: Sequence[str]) -> dict[str, str] | None:
@@ -64,19 +80,14 @@ def _from_pickle(path: str, file: IO[bytes]) -> WeightsFile:
     else:
         raise ValueError("it holds no named tensors")
     classes = _names(_attributes(section).get("names", top.get(CLASSES)))
-    tensors = renamed(tensors)
-    if top.get("__author__") == "Detectron2 Model Zoo":
-        return WeightsFile(path, "detectron2-zoo", tensors, classes)
-    return WeightsFile(
-        path, "pytorch-ssd" if "classification_headers.0.bias" in tensors else "pickle", tensors, classes
-    )
+    return WeightsFile(path, False, _unwrapped(tensors), classes, top.get("__author__"))
 
 
 def _from_safetensors(path: str) -> WeightsFile:
     with safe_open(path, "pt") as file:
         tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         classes = _names(json.loads((file.metadata() or {}).get(CLASSES, "null")))
-    return WeightsFile(path, "safetensors", renamed(tensors), classes)
+    return WeightsFile(path, True, _unwrapped(tensors), classes)
 
 
 def _likely_cause(start: bytes) -> str | None:

@@ -154,7 +154,7 @@ def tensor_of(value: object) -> Tensor | None:
             return _from_storage(storage, offset, shape, strides)
         case "_rebuild_parameter" | "_rebuild_parameter_with_state" | "Parameter", (data, *_), _:
             return tensor_of(data)
-        # PyTorch 0.3, which TDAN was written for.
+        # PyTorch 0.3.
         case "Parameter" | "Variable", (), (data, *_):
             return tensor_of(data)
         case "_reconstruct", _, (_, shape, kind, is_fortran, values):

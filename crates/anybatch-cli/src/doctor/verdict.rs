@@ -1,7 +1,7 @@
 //! Whether a check's figures pass.
 
-use anybatch_memory::Bytes;
 use serde::{Deserialize, Serialize};
+use anybatch_core::Bytes;
 
 use super::checks::{Check, Precision, Strategy};
 use crate::selftest::StepPlan;

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anybatch_run::{Error, Result};
+use anybatch_core::{Error, Result};
 
 use super::zoo;
 use crate::settings::Settings;

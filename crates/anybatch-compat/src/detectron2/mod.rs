@@ -8,7 +8,7 @@ mod zoo;
 
 use std::path::Path;
 
-use anybatch_run::{Error, Result};
+use anybatch_core::{Error, Result};
 
 use crate::NoteKind::{Differs, Translated};
 use crate::flags::Takes::{One, Switch};

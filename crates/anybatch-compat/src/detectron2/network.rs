@@ -1,6 +1,6 @@
 //! `MODEL`: what must be as in R50-FPN, and what the recipe can vary.
 
-use anybatch_run::Result;
+use anybatch_core::Result;
 
 use crate::NoteKind::{Differs, Unneeded};
 use crate::translator::{Translator, amount};
@@ -61,10 +61,10 @@ pub(super) const HAS_NO_USE: &str = "this model has no use for it";
 /// A setting, its default, and the key that means the same.
 const SAME: [(&str, f64, &str); 8] = [
     ("MODEL.RPN.BATCH_SIZE_PER_IMAGE", 256.0, "rcnn.rpn_regions"),
-    ("MODEL.RPN.POSITIVE_FRACTION", 0.5, "rcnn.rpn_positive_share"),
+    ("MODEL.RPN.POSITIVE_FRACTION", 0.5, "rcnn.rpn_positive_fraction"),
     ("MODEL.RPN.NMS_THRESH", 0.7, "rcnn.rpn_nms_iou"),
     ("MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE", 512.0, "rcnn.roi_regions"),
-    ("MODEL.ROI_HEADS.POSITIVE_FRACTION", 0.25, "rcnn.roi_positive_share"),
+    ("MODEL.ROI_HEADS.POSITIVE_FRACTION", 0.25, "rcnn.roi_positive_fraction"),
     ("MODEL.ROI_HEADS.SCORE_THRESH_TEST", 0.05, "eval.conf"),
     ("MODEL.ROI_HEADS.NMS_THRESH_TEST", 0.5, "eval.iou"),
     ("TEST.DETECTIONS_PER_IMAGE", 100.0, "eval.max_det"),

@@ -1,6 +1,6 @@
 //! `model`. The network is replaced; how it samples, suppresses and resizes carries over.
 
-use anybatch_run::Result;
+use anybatch_core::Result;
 
 use crate::NoteKind::{Differs, Translated, Unneeded};
 use crate::translator::{Translator, amount};
@@ -14,11 +14,11 @@ const REPLACED: &str = "it describes the network that is replaced";
 /// A field, its default, and the key that means the same.
 const SAME: [(&str, f64, &str); 6] = [
     ("first_stage_minibatch_size", 256.0, "rcnn.rpn_regions"),
-    ("first_stage_positive_balance_fraction", 0.5, "rcnn.rpn_positive_share"),
+    ("first_stage_positive_balance_fraction", 0.5, "rcnn.rpn_positive_fraction"),
     ("first_stage_nms_iou_threshold", 0.7, "rcnn.rpn_nms_iou"),
     ("first_stage_max_proposals", 300.0, "rcnn.proposals"),
     ("second_stage_batch_size", 64.0, "rcnn.roi_regions"),
-    ("second_stage_balance_fraction", 0.25, "rcnn.roi_positive_share"),
+    ("second_stage_balance_fraction", 0.25, "rcnn.roi_positive_fraction"),
 ];
 
 const OF_THE_NETWORK: &str = "first_stage_atrous_rate first_stage_box_predictor_conv_hyperparams \
@@ -117,7 +117,7 @@ fn replace_network(t: &mut Translator<'_>) {
     };
     let text = format!("{extractor} is replaced: anybatch trains {network}{start}");
     t.note(Differs, &field("feature_extractor"), text);
-    t.set("weights", readable.unwrap_or("coco".into()), CHECKPOINT);
+    t.set("weights", readable.unwrap_or("pretrained".into()), CHECKPOINT);
     let restoring = "fine_tune_checkpoint_type fine_tune_checkpoint_version from_detection_checkpoint \
                      load_all_detection_checkpoint_vars run_fine_tune_checkpoint_dummy_computation";
     t.note_any(Unneeded, "train_config.", restoring, REPLACED);

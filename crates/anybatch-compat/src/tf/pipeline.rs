@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anybatch_dataset::pbtxt::{Token, tokens};
-use anybatch_run::Result;
+use anybatch_core::Result;
 
 use crate::settings::{Setting, Settings, dotted, read_config, refusal_at};
 use crate::value;

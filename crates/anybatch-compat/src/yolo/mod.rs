@@ -7,7 +7,7 @@ mod words;
 
 use std::path::{Path, PathBuf};
 
-use anybatch_run::Result;
+use anybatch_core::Result;
 
 use self::data::Data;
 use crate::NoteKind::{Differs, Translated};

@@ -71,7 +71,7 @@ fn weights(t: &mut Translator<'_>, given: Option<&str>) {
     let pretrained = t.text("pretrained").unwrap_or("True".into());
     match value::switch(&pretrained) {
         None if size_named(&pretrained) == size_named(model) && is_missing_but_published(&pretrained) => {
-            t.set("weights", "coco", "pretrained");
+            t.set("weights", "pretrained", "pretrained");
         }
         None => t.set("weights", pretrained, "pretrained"),
         Some(false) => t.set("weights", "none", "pretrained"),
@@ -79,9 +79,9 @@ fn weights(t: &mut Translator<'_>, given: Option<&str>) {
             t.set("weights", "none", "model");
             t.note(Translated, "model", "a layout has no weights, so training starts from scratch, as in Ultralytics");
         }
-        Some(true) if given.is_none_or(is_missing_but_published) => t.set("weights", "coco", "model"),
+        Some(true) if given.is_none_or(is_missing_but_published) => t.set("weights", "pretrained", "model"),
         Some(true) if is_family_name(model) && t.own.replaces("model") => {
-            t.set("weights", "coco", "model");
+            t.set("weights", "pretrained", "model");
             t.note(Differs, "model", "replaced by the --model after `--`, with that one's published weights");
         }
         Some(true) => t.set("weights", model, "model"),

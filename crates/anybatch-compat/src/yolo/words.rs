@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anybatch_run::{Error, Result};
+use anybatch_core::{Error, Result};
 
 use crate::settings::{Setting, Settings};
 use crate::{value, yaml};

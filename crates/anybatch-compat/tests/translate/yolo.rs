@@ -13,7 +13,7 @@ fn a_pair_is_read_in_the_datas_orientation() {
             let run = run(&format!(
                 "yolo train data={data} model=yolov8n.pt epochs=100 imgsz={pair} rect=True cache=False device=0"
             ));
-            run.assert_keys(&format!("imgsz='{wanted}' model='yolov8n' weights='coco' epochs=100 augment.mosaic=1.0"));
+            run.assert_keys(&format!("imgsz='{wanted}' model='yolov8n' weights='pretrained' epochs=100 augment.mosaic=1.0"));
             run.assert_noted(Translated, "imgsz", "the data's orientation");
             run.assert_noted(Differs, "rect", "mosaic=0");
             assert_eq!(["--no-cache", "--devices"].map(|name| run.flag(name).unwrap()), ["", "0"]);
@@ -67,7 +67,7 @@ fn the_model_names_the_size_and_the_weights() {
     let (published, best) = (scratch.write("yolov8s.pt", ""), scratch.write("run/weights/best.pt", ""));
     assert_eq!(weights(&format!("model={published}")), published);
     assert_eq!(weights("model=yolov8s.yaml"), "none");
-    assert_eq!(weights("model=yolov8s.yaml pretrained=yolov8s.pt"), "coco");
+    assert_eq!(weights("model=yolov8s.yaml pretrained=yolov8s.pt"), "pretrained");
     assert_eq!(weights("model=yolov8s.pt pretrained=False"), "none");
     assert_refused(&format!("yolo train data=d model={best}"), &["best.pt: ", "-- --model"]);
     assert_eq!(weights(&format!("model={best} -- --model yolov8m")), best);

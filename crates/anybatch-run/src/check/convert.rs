@@ -6,11 +6,12 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use anybatch_dataset::{Dataset, Format, Sample, Split, coco};
+use anybatch_core::{Error, Result};
 
 use super::{accept, inspect_whole};
-use crate::folder::keep_out_of_dataset;
-use crate::watch::Watch;
-use crate::{Error, Observer, Result, Runtime};
+use crate::store::keep_out_of_dataset;
+use crate::backend::{Watch, Runtime};
+use crate::events::Observer;
 
 const IMAGES: &str = "images";
 const NAMES: [&str; 4] = [IMAGES, "train.json", "val.json", "test.json"];

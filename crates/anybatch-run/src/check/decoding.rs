@@ -9,10 +9,11 @@ use std::path::PathBuf;
 
 use anybatch_dataset::{Finding, Sample, Split};
 use anybatch_memory::pager::cache_folder;
+use anybatch_core::Result;
 
-use crate::folder::keep_out_of_dataset;
-use crate::watch::Watch;
-use crate::{Observer, Result, Runtime};
+use crate::store::keep_out_of_dataset;
+use crate::backend::{Watch, Runtime};
+use crate::events::Observer;
 
 pub(crate) struct Decoding<'a> {
     /// The dataset's own.

@@ -9,14 +9,15 @@ use std::path::Path;
 
 use anybatch_dataset::{Dataset, Finding, Inspection, Options, Stage, counted, printable, summarise};
 use anybatch_memory::pager::cache_folder;
+use anybatch_recipe::{ImageSize, TaskName, default_model};
+use anybatch_core::{Error, Result};
 
 pub use self::convert::convert;
 pub(crate) use self::decoding::{Decoding, leave_out_undecodable};
 pub use self::report::Report;
 use crate::placement::default_threads;
-use crate::recipe::ImageSize;
-use crate::watch::Watch;
-use crate::{Error, Event, Observer, Result, Runtime};
+use crate::backend::{Watch, Runtime};
+use crate::events::{Event, Observer};
 
 /// A run lists this many of the errors that it skips.
 const MOST_SKIPPED_SHOWN: usize = 50;
@@ -33,7 +34,8 @@ pub fn check(
     if inspection.dataset.is_none() && anybatch_dataset::holds_only_frames(data) {
         inspection = inspect_whole(data, Some(true), runtime, observer)?;
         let message = "there are no labels, only numbered images, so they are read as clips of video";
-        let remedy = "train on them with --model tdan; for a detector, add labels";
+        let model = &default_model(TaskName::SuperResolution).name;
+        let remedy = format!("train on them with --model {model}; for a detector, add labels");
         inspection.findings.push(Finding::warning("no-labels", data, message, remedy));
     }
     let found = inspection.dataset.as_ref().map(|dataset| &dataset.classes[..]);

@@ -2,12 +2,12 @@
 
 use std::fmt;
 
-use anybatch_dataset::{Finding, Inspection, counted, grouped, printable};
 use serde::Serialize;
+use anybatch_dataset::{Finding, Inspection, counted, grouped, printable};
+use anybatch_recipe::ImageSize;
 
 use super::are_bearable;
 use super::summary::{SplitSummary, Spread, Summary, TINY_SIDE};
-use crate::recipe::ImageSize;
 
 /// Of more classes than this, only the most and the least frequent are shown.
 const MOST_CLASSES_SHOWN: usize = 30;

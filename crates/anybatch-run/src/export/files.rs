@@ -4,8 +4,9 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::{fs, iter};
 
-use crate::folder::{cannot_write, draft_in};
-use crate::{Error, Result};
+use anybatch_core::{Error, Result};
+
+use crate::store::{cannot_write, draft_in};
 
 fn says_otherwise(file: &Path, text: &str) -> bool {
     file.exists() && !fs::read_to_string(file).is_ok_and(|own| own.lines().eq(text.lines()))
@@ -33,7 +34,7 @@ pub(super) fn write(path: &Path, model: &[u8], beside: &[(PathBuf, String)]) -> 
     if let Some((other, _)) = beside.iter().find(|(other, text)| !path.exists() && says_otherwise(other, text)) {
         let other = other.display();
         return Err(Error::Refused(format!(
-            "{other} exists and says something else; remove it, or put --out in another folder"
+            "{other} exists with other content; remove it, or put --out in another folder"
         )));
     }
     let texts = beside.iter().map(|(other, text)| (other.as_path(), text.as_bytes()));

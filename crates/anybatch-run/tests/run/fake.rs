@@ -5,15 +5,13 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::{fs, io};
 
-use anybatch_memory::pager::{Backing, Limits};
-use anybatch_memory::{Coupling, Executor, MIB, Phase, Plan, Profile, example};
-use anybatch_metrics::Detection;
-use anybatch_run::recipe::{Choices, Recipe};
-use anybatch_run::{
-    Backend, Budget, DeviceInfo, Error, Event, Export, Exported, Format, Gradient, Images, Job, Link, Loaded, Observer,
-    Placement, Prediction, Rates, Result, Runtime, TorchBuild, Worker,
-};
 use tempfile::TempDir;
+use anybatch_memory::pager::{Backing, Limits};
+use anybatch_memory::{Coupling, Executor, Phase, Plan, Profile, example};
+use anybatch_core::{MIB, Error, Result};
+use anybatch_metrics::Detection;
+use anybatch_recipe::{Choices, ModelCode, Recipe, Rates};
+use anybatch_run::{Backend, Budget, DeviceInfo, Event, Export, Exported, Collectives, DeviceMemory, Model, Gradient, Images, Job, Link, Loaded, Observer, Placement, Prediction, Runtime, TorchBuild, Worker};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Outcome {
@@ -52,6 +50,12 @@ impl Observer for Fake {
     }
 }
 
+impl ModelCode for Fake {
+    fn describe_model(&self, _: &str) -> Result<String> {
+        unreachable!("the models are built in")
+    }
+}
+
 impl Runtime for Fake {
     fn check_interrupt(&self) -> Result<()> {
         Ok(())
@@ -76,8 +80,8 @@ impl Runtime for Fake {
         Ok(Box::new(self.clone()))
     }
     fn export(&self, _: &Recipe, export: &Export) -> Result<Exported> {
-        let model = export.size.map_or("no size".into(), |size| size.to_string()).into();
-        Ok(Exported { model, config: (export.format == Format::Detectron2).then(|| "VERSION: 2".into()) })
+        let model = export.size.or(export.trained_size).map_or("no size".into(), |size| size.to_string()).into();
+        Ok(Exported { model, config: (export.format == "detectron2").then(|| "VERSION: 2".into()), warning: None })
     }
     fn torch_build(&self) -> Option<TorchBuild> {
         None
@@ -103,10 +107,7 @@ impl Executor for Fake {
     }
 }
 
-impl Backend for Fake {
-    fn loaded(&self) -> Result<Loaded> {
-        Ok(Loaded::default())
-    }
+impl DeviceMemory for Fake {
     fn peak(&mut self) -> Result<u64> {
         Ok(0)
     }
@@ -117,17 +118,23 @@ impl Backend for Fake {
         Ok(example::chain(10, if phase == Phase::Train { 12 * MIB } else { MIB / 4 }, Coupling::Counts))
     }
     fn time(&mut self, images: Arc<Images>, _: &Plan) -> Result<f64> {
-        Ok(images.counts.len() as f64)
+        Ok(images.sizes.len() as f64)
+    }
+}
+
+impl Model for Fake {
+    fn loaded(&self) -> Result<Loaded> {
+        Ok(Loaded::default())
     }
     fn differentiate(&mut self, images: Arc<Images>, loss_scale: f64) -> Result<Gradient> {
         let log = &mut *self.0.lock().unwrap();
         log.attempts.push((images.seeds.clone(), loss_scale, log.micro_batch));
         match log.script.pop_front().unwrap_or(Outcome::Fine) {
             Outcome::NoMemory => Err(Error::OutOfMemory("scripted".into())),
-            Outcome::GpuFault => Err(Error::Foreign("CUDA error: unknown error".into())),
+            Outcome::GpuFault => Err(Error::DeviceFault("CUDA error: unknown error".into())),
             outcome => {
                 log.is_interrupted |= matches!(outcome, Outcome::Interrupt);
-                Ok(Gradient { terms: vec![("box_loss".into(), 1.0)], finite: !matches!(outcome, Outcome::Overflow) })
+                Ok(Gradient { terms: vec![("box_loss".into(), 1.0)], finite: !matches!(outcome, Outcome::Overflow), warnings: Vec::new() })
             }
         }
     }
@@ -137,18 +144,15 @@ impl Backend for Fake {
     }
     fn predict(&mut self, images: Arc<Images>) -> Result<Vec<Prediction>> {
         let log = self.0.lock().unwrap();
-        if images.counts.len() > log.largest_prediction {
+        if images.sizes.len() > log.largest_prediction {
             return Err(Error::OutOfMemory("scripted".into()));
         }
         let found =
             (log.updates == log.best_at).then_some(Detection { xyxy: [16.0, 16.0, 48.0, 48.0], score: 1.0, class: 0 });
-        Ok(vec![Prediction { detections: found.into_iter().collect(), ..Prediction::default() }; images.counts.len()])
+        Ok(vec![Prediction { detections: found.into_iter().collect(), ..Prediction::default() }; images.sizes.len()])
     }
     fn save(&mut self, path: &Path) -> Result<()> {
         fs::write(path, self.0.lock().unwrap().updates.to_string()).map_err(|error| Error::Failed(error.to_string()))
-    }
-    fn enlarge(&mut self, _: Arc<Images>) -> Result<Vec<Vec<u8>>> {
-        unreachable!("the data has no clips")
     }
     fn save_state(&mut self, folder: &Path) -> Result<()> {
         self.save(&folder.join("updates"))
@@ -158,10 +162,13 @@ impl Backend for Fake {
         self.0.lock().unwrap().updates = updates.map_err(|_| Error::Refused("damaged".into()))?;
         Ok(())
     }
-    fn exchange(&mut self, message: Vec<u8>) -> Result<Vec<Vec<u8>>> {
+}
+
+impl Collectives for Fake {
+    fn all_gather(&mut self, message: Vec<u8>) -> Result<Vec<Vec<u8>>> {
         Ok(vec![message])
     }
-    fn follow_leader(&mut self) -> Result<()> {
+    fn broadcast_state(&mut self) -> Result<()> {
         Ok(())
     }
     fn measure_link(&mut self) -> Result<Link> {
@@ -212,7 +219,7 @@ pub(crate) fn train_with(
     let (data, out) = (folder.path().join("data"), Some(folder.path().join("run")));
     let placement = Placement { memory: Budget::Bytes(4096 * MIB), ..Placement::default() };
     let [eval_every, checkpoint_every] = ["1ep", checkpoint_every].map(|interval| interval.parse().unwrap());
-    let job = Job { data, choices, placement, out, eval_every, checkpoint_every, resume };
+    let job = Job { data, choices, placement, out, eval_every, checkpoint_every, resume, trusts_code: false };
     let log = Log { script: script.iter().copied().collect(), best_at: 4, largest_prediction: 2, ..Log::default() };
     let fake = Fake(Arc::new(Mutex::new(log)));
     let outcome = anybatch_run::train(&job, &fake, &fake).map(drop);

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 from torch import Tensor, nn
 
 from ...step.core.terms import Terms
-from ..detector import Candidates, ClassLayer, Target
+from ...weights.files import WeightsFile
+from ..base.detector import Candidates, Detector, Target
+from ..base.export import Exported, ExportRequest
+from ..base.model import ClassLayer, Recipe
+from . import weights
 from .anchors import anchors_of
 from .backbone import Backbone, resnet50
 from .fpn import Pyramid
@@ -39,12 +43,11 @@ class Network(nn.Module):
         return maps
 
 
-class FasterRcnn:
+class FasterRcnn(Detector):
     """With `masks`, Mask R-CNN."""
 
-    backbone = ("backbone.bottom_up",)
-    scales_with_batch = False
     freezes_statistics = False
+    allows_channels_last = True
 
     def __init__(
         self,
@@ -56,33 +59,59 @@ class FasterRcnn:
         anchor_scale: float,
         freeze_at: int,
         rpn_regions: int,
-        rpn_positive_share: float,
+        rpn_positive_fraction: float,
         rpn_negative_iou: float,
         rpn_positive_iou: float,
         rpn_nms_iou: float,
         rpn_candidates: int,
         proposals: int,
         roi_regions: int,
-        roi_positive_share: float,
+        roi_positive_fraction: float,
         roi_positive_iou: float,
     ) -> None:
         """`backbone` is `resnet50`, for Detectron2's, or a timm name. `pretrained` takes timm's ImageNet weights."""
+        super().__init__()
         bottom_up = resnet50(freeze_at) if backbone == "resnet50" else timm_backbone(backbone, pretrained, freeze_at)
-        anchor_sampler = Sampler("anchors", rpn_regions, rpn_positive_share)
+        anchor_sampler = Sampler("anchors", rpn_regions, rpn_positive_fraction)
         self.network = Network(
             bottom_up,
             Rpn(RpnSettings(anchor_sampler, rpn_negative_iou, rpn_positive_iou, rpn_nms_iou, proposals)),
-            RoiHeads(classes, Sampler("regions", roi_regions, roi_positive_share), roi_positive_iou, masks),
+            RoiHeads(classes, Sampler("regions", roi_regions, roi_positive_fraction), roi_positive_iou, masks),
         )
-        self.class_layers = [
-            ClassLayer("roi_heads.box_predictor.cls_score", background="last"),
-            ClassLayer("roi_heads.box_predictor.bbox_pred", values=4),
-        ]
-        if masks:
-            self.class_layers.append(ClassLayer("roi_heads.mask_head.predictor"))
         self.anchor_scale = anchor_scale
         self._candidates_in_training = rpn_candidates
         self.candidates_in_evaluation = max(rpn_candidates // 2, 1)
+
+    @classmethod
+    def from_recipe(cls, recipe: Recipe) -> FasterRcnn:
+        pretrained, masks = recipe["weights"] == "imagenet", recipe["model"] == "mask-rcnn"
+        return cls(len(recipe["classes"]), recipe["backbone"], pretrained, masks=masks, **recipe["rcnn"])
+
+    def saved_module(self) -> nn.Module:
+        return self.network
+
+    def backbone_names(self) -> Sequence[str]:
+        return ["backbone.bottom_up"]
+
+    def class_output_layers(self) -> Sequence[ClassLayer]:
+        return [
+            ClassLayer("roi_heads.box_predictor.cls_score", background="last"),
+            ClassLayer("roi_heads.box_predictor.bbox_pred", values=4),
+            *[ClassLayer("roi_heads.mask_head.predictor")] * (self.network.roi_heads.mask_head is not None),
+        ]
+
+    def adapt_weights(self, file: WeightsFile) -> WeightsFile:
+        return weights.adapted(file)
+
+    @classmethod
+    def recognise_weights(cls, tensors: Mapping[str, Tensor]) -> str | None:
+        return "faster-rcnn or mask-rcnn, with its --backbone" if weights.are_ours(tensors) else None
+
+    def export_as(self, request: ExportRequest, recipe: Recipe) -> Exported:
+        from .detectron2 import as_checkpoint
+        from .onnx import as_onnx
+
+        return (as_onnx if request.format == "onnx" else as_checkpoint)(self, request, recipe)
 
     def loss(self, images: Tensor, targets: Sequence[Target]) -> Terms:
         rpn, heads = self.network.proposal_generator, self.network.roi_heads
@@ -95,9 +124,9 @@ class FasterRcnn:
         samples = [heads.sample(each, target) for each, target in zip(proposals, targets, strict=True)]
         return {**rpn_terms, **heads.loss(maps, samples, targets)}
 
-    def predict(self, network: nn.Module, images: Tensor, sizes: Sequence[tuple[int, int]]) -> Candidates:
+    def predict(self, images: Tensor, sizes: Sequence[tuple[int, int]] = ()) -> Candidates:
         """Boxes, N×regions×classes×4, and scores, N×regions×classes, which are 0 past an image's last region."""
-        assert isinstance(network, Network)
+        network, sizes = self.network, sizes or [(images.shape[3], images.shape[2])] * len(images)
         maps = network(images, sizes)
         anchors = anchors_of(maps, self.anchor_scale, images.dtype)
         proposals = network.proposal_generator.propose(maps, anchors, sizes, self.candidates_in_evaluation)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ...step.core.terms import Mean
-from ..detector import Target
+from ..base.detector import Target
 from .boxes import widened
 from .fpn import WIDTH, with_spread
 from .pooling import pool

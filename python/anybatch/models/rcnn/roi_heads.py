@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 from ...step.core.terms import Mean, Terms
-from ..detector import Target
+from ..base.detector import Target
 from .boxes import Coder, clipped, match, widened
 from .fpn import WIDTH, with_spread, with_unit_gain
 from .mask_head import MaskHead

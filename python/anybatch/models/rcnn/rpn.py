@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torchvision.ops import nms  # type: ignore[import-untyped]
 
 from ...step.core.terms import Mean, Terms
-from ..detector import Target
+from ..base.detector import Target
 from .anchors import ASPECTS, Anchors
 from .boxes import Coder, clipped, match, widened
 from .fpn import WIDTH, with_spread

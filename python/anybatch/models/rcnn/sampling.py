@@ -26,7 +26,7 @@ def _lots(identities: Tensor, key: int, purpose: str) -> Tensor:
 
 
 class Sampler(NamedTuple):
-    """Takes up to `positive_share` of `regions` from the positives, and fills up with negatives.
+    """Takes up to `positive_fraction` of `regions` from the positives, and fills up with negatives.
 
     The lowest lots win. So a candidate that comes or goes, with more padding or by rounding in suppression, changes
     at most one other choice of its kind, where a random permutation would change them all.
@@ -34,7 +34,7 @@ class Sampler(NamedTuple):
 
     purpose: str
     regions: int
-    positive_share: float
+    positive_fraction: float
 
     def draw(self, positive: Tensor, negative: Tensor, identities: Tensor, key: int) -> tuple[Tensor, Tensor]:
         """The indices of the chosen positives, and of the chosen negatives."""
@@ -44,5 +44,5 @@ class Sampler(NamedTuple):
             indices = eligible.nonzero()[:, 0]
             return indices[lots[indices].topk(min(most, len(indices)), largest=False).indices]
 
-        positives = winners(positive, int(self.regions * self.positive_share))
+        positives = winners(positive, int(self.regions * self.positive_fraction))
         return positives, winners(negative, self.regions - len(positives))

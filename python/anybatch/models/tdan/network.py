@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ...step.core.terms import Mean, Terms
+from ..base.model import Recipe
+from ..base.upscaler import CENTRE, FRAMES, Upscaler
 from .deformable import TAPS, DeformableConv
 
-FRAMES, CENTRE, SCALE = 5, 2, 4
 _WIDTH, _GROUPS = 64, 8
 # Each stage of alignment: the layer that predicts offsets, and the one that follows them.
 _STAGES = (("off2d_1", "dconv_1"), ("off2d_2", "deconv_2"), ("off2d_3", "deconv_3"), ("off2d", "dconv"))
@@ -57,7 +60,7 @@ class _Network(nn.Module):
         return frame
 
     def forward(self, frames: Tensor) -> tuple[Tensor, Tensor]:
-        """From N×5×3×H×W: the centre frame enlarged, and all five aligned with it."""
+        """From N×5×3×H×W: the centre frame upscaled, and all five aligned with it."""
         features = self.residual_layer(self.conv_first(frames.flatten(0, 1)).relu_())
         features = features.unflatten(0, frames.shape[:2]).unbind(1)
         each = [
@@ -68,32 +71,43 @@ class _Network(nn.Module):
         return self.up(self.recon_layer(self.fea_ex(aligned.flatten(1, 2)))), aligned
 
 
-def _centred(levels: Tensor) -> Tensor:
-    return levels / 255 - 0.5
+def _centred(pixels: Tensor) -> Tensor:
+    return pixels / 255 - 0.5
 
 
 def _squared_error(found: Tensor, wanted: Tensor, gain: float) -> Mean:
     return Mean(gain * F.mse_loss(found.to(wanted.dtype), wanted, reduction="sum"), wanted.numel())
 
 
-class Tdan:
-    """Frames are RGB from 0 to 255: `low` is N×5×3×H×W, and `high` N×3×4H×4W."""
-
-    scales_with_batch = freezes_statistics = False
-    backbone = ("conv_first", "residual_layer")
-    class_layers = ()
+class Tdan(Upscaler):
+    allows_channels_last = True
 
     def __init__(self, *, output: float, alignment: float) -> None:
+        super().__init__()
         self.network: nn.Module = _Network()
         self._output_gain, self._alignment_gain = output, alignment
 
+    @classmethod
+    def from_recipe(cls, recipe: Recipe) -> Tdan:
+        return cls(**recipe["loss"])
+
+    def saved_module(self) -> nn.Module:
+        return self.network
+
+    def backbone_names(self) -> Sequence[str]:
+        return ["conv_first", "residual_layer"]
+
+    @classmethod
+    def recognise_weights(cls, tensors: Mapping[str, Tensor]) -> str | None:
+        return "tdan" if any(name.startswith("recon_layer.") for name in tensors) else None
+
     def loss(self, low: Tensor, high: Tensor) -> Terms:
-        enlarged, aligned = self.network(low := _centred(low))
+        upscaled, aligned = self.network(low := _centred(low))
         return {
-            "output_loss": _squared_error(enlarged, _centred(high), self._output_gain),
+            "output_loss": _squared_error(upscaled, _centred(high), self._output_gain),
             "alignment_loss": _squared_error(aligned, low[:, CENTRE, None].expand_as(low), self._alignment_gain),
         }
 
-    def predict(self, network: nn.Module, low: Tensor) -> Tensor:
-        enlarged: Tensor = network(_centred(low))[0]
-        return (enlarged + 0.5) * 255
+    def predict(self, low: Tensor) -> Tensor:
+        upscaled: Tensor = self.network(_centred(low))[0]
+        return (upscaled + 0.5) * 255

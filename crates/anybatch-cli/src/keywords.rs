@@ -1,0 +1,109 @@
+//! The keywords of `anybatch.train`, as a job's arguments.
+//!
+//! They come as one JSON object, in which a keyword that was not given is missing. Workers get the same text.
+
+use std::fmt::Display;
+use std::str::FromStr;
+
+use anybatch_core::{Error, Result};
+use serde_json::{Map, Value};
+
+use crate::arguments::{CHECKPOINT_EVERY, EVAL_EVERY, MachineArgs, RecipeArgs, StepArgs, TrainArgs};
+
+/// Pairs of keywords that exclude each other.
+const RIVALS: [(&str, &str); 3] = [("epochs", "steps"), ("imgsz", "min_size"), ("imgsz", "max_size")];
+
+struct Keywords(Map<String, Value>);
+
+/// A number may be given as text, and text as a number.
+fn text_of(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
+}
+
+fn parse<T: FromStr<Err: Display>>(name: &str, text: &str) -> Result<T> {
+    text.parse().map_err(|why| Error::Refused(format!("{name}={text} is not valid: {why}")))
+}
+
+impl Keywords {
+    fn one<T: FromStr<Err: Display>>(&self, name: &str) -> Result<Option<T>> {
+        self.0.get(name).map(|value| parse(name, &text_of(value))).transpose()
+    }
+
+    fn one_or<T: FromStr<Err: Display>>(&self, name: &str, default: &str) -> Result<T> {
+        self.one(name)?.map_or_else(|| parse(name, default), Ok)
+    }
+
+    /// A list, one value, or values between commas. An empty list is as if none were given.
+    fn list<T: FromStr<Err: Display>>(&self, name: &str) -> Result<Option<Vec<T>>> {
+        let items = self.0.get(name).map(|value| value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice));
+        let text = items.filter(|items| !items.is_empty()).map(|items| items.iter().map(text_of).collect::<Vec<_>>());
+        text.map(|texts| texts.join(",").split(',').map(|text| parse(name, text)).collect()).transpose()
+    }
+
+    fn is_on(&self, name: &str) -> Result<bool> {
+        self.one_or(name, "false")
+    }
+
+    fn recipe(&self) -> Result<RecipeArgs> {
+        let entry = |(key, value): (&String, &Value)| match toml::Value::try_from(value) {
+            Ok(value) => Ok((key.clone(), value)),
+            Err(_) => Err(Error::Refused(format!("set: `{key}` is {value}, which a recipe cannot hold"))),
+        };
+        Ok(RecipeArgs {
+            model: self.one("model")?,
+            backbone: self.one("backbone")?,
+            weights: self.one("weights")?,
+            batch: self.one("batch")?,
+            group: self.one("group")?,
+            imgsz: self.list::<String>("imgsz")?.map(|sides| sides.join("x")),
+            min_size: self.list("min_size")?,
+            max_size: self.one("max_size")?,
+            epochs: self.one("epochs")?,
+            steps: self.one("steps")?,
+            patience: self.one("patience")?,
+            lr: self.one("lr")?,
+            lr_schedule: self.one("lr_schedule")?,
+            warmup: self.one("warmup")?,
+            optimizer: self.one("optimizer")?,
+            weight_decay: self.one("weight_decay")?,
+            freeze: self.list("freeze")?,
+            seed: self.one("seed")?,
+            augment: self.one("augment")?,
+            precision: self.one("precision")?,
+            skip_bad: self.is_on("skip_bad")?,
+            recipe: self.one("recipe")?,
+            set: Vec::new(),
+            keys: self.0.get("set").and_then(Value::as_object).into_iter().flatten().map(entry).collect::<Result<_>>()?,
+        })
+    }
+}
+
+pub(crate) fn train_arguments(json: &str) -> Result<TrainArgs> {
+    let given = Keywords(serde_json::from_str(json).map_err(|error| Error::Refused(error.to_string()))?);
+    for (one, other) in RIVALS {
+        if given.0.contains_key(one) && given.0.contains_key(other) {
+            return Err(Error::Refused(format!("{one} cannot be used with {other}; give one of them")));
+        }
+    }
+    Ok(TrainArgs {
+        data: given.one_or("data", "")?,
+        out: given.one("out")?,
+        eval_every: given.one_or("eval_every", EVAL_EVERY)?,
+        checkpoint_every: given.one_or("checkpoint_every", CHECKPOINT_EVERY)?,
+        resume: given.is_on("resume")?,
+        trust_code: given.is_on("trust_code")?,
+        recipe: given.recipe()?,
+        machine: MachineArgs {
+            devices: given.list("devices")?.unwrap_or_default(),
+            memory: given.list("memory")?.unwrap_or_default(),
+            workers: given.one("workers")?,
+        },
+        step: StepArgs {
+            host_memory: given.one("host_memory")?,
+            strategy: given.one_or("strategy", "auto")?,
+            micro_batch: given.one("micro_batch")?,
+            page_dir: given.one("page_dir")?,
+            no_cache: given.is_on("no_cache")?,
+        },
+    })
+}

@@ -1,0 +1,141 @@
+//! What the user chose: a recipe file, then flags, then `--set`, each over the last.
+
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use anybatch_core::{Error, Result};
+use toml::Value;
+
+use crate::keys::{self, Keys};
+use crate::registry::{self, ModelCode, current_name};
+use crate::spec::{Spec, TaskName};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AugmentPreset {
+    Default,
+    Flip,
+    None,
+}
+
+impl FromStr for AugmentPreset {
+    type Err = String;
+
+    fn from_str(text: &str) -> std::result::Result<Self, String> {
+        match text {
+            "default" => Ok(Self::Default),
+            "flip" => Ok(Self::Flip),
+            "none" => Ok(Self::None),
+            _ => Err(format!("`{text}` is not an augmentation; choose default, flip or none")),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Choices {
+    pub(crate) keys: Keys,
+    pub(crate) augment: Option<AugmentPreset>,
+    pub(crate) file: Option<PathBuf>,
+    /// A spec that the model's name alone does not give.
+    pub(crate) spec: Option<Spec>,
+    /// Whether the user named the model on this command. A model that a file names is data, until it is trusted.
+    names_model: bool,
+}
+
+impl Choices {
+    pub fn from_file(path: &Path) -> Result<Self> {
+        let mut keys = keys::read(path)?;
+        // These describe the file's data. A run records its own.
+        keys.retain(|key, _| key != "data" && key != "classes");
+        // A group that is the whole batch stays so when the batch changes.
+        if keys.get("group") == keys.get("batch") {
+            keys.remove("group");
+        }
+        // Under today's names, so that a later choice replaces the key by either name.
+        let mut choices = Self { file: Some(path.to_owned()), ..Self::default() };
+        choices.keys = keys.into_iter().map(|(key, value)| (current_name(&key).to_owned(), value)).collect();
+        Ok(choices)
+    }
+
+    /// For `anybatch.Loader`, which has no model.
+    pub fn for_loader() -> Self {
+        Self { spec: Some(registry::for_loader()), ..Self::default() }
+    }
+
+    /// A choice that the user makes on this command.
+    pub fn set(&mut self, key: &str, value: impl Into<Value>) {
+        self.names_model |= key == "model";
+        self.inherit(key, value);
+    }
+
+    /// A choice that comes from a file.
+    pub fn inherit(&mut self, key: &str, value: impl Into<Value>) {
+        let replaced: &[&str] = match key {
+            "epochs" => &["steps"],
+            "steps" => &["epochs"],
+            "imgsz" => &["min_size", "max_size"],
+            "min_size" | "max_size" => &["imgsz"],
+            _ => &[],
+        };
+        self.keys.retain(|other, _| !replaced.contains(&other.as_str()));
+        self.keys.insert(current_name(key).to_owned(), value.into());
+    }
+
+    /// These choices, and those of `base` that they do not replace.
+    pub fn over(self, mut base: Self) -> Self {
+        self.augment.into_iter().for_each(|preset| base.set_augment(preset));
+        self.keys.into_iter().for_each(|(key, value)| base.inherit(&key, value));
+        Self { file: base.file.or(self.file), names_model: self.names_model, ..base }
+    }
+
+    /// `KEY=VALUE`, where the value is TOML or a bare word.
+    pub fn assign(&mut self, assignment: &str) -> Result<()> {
+        let Some((key, text)) = assignment.split_once('=') else {
+            return Err(Error::Refused(format!("--set {assignment} has no value; write it like augment.mosaic=0.5")));
+        };
+        self.set(key.trim(), text.trim().parse::<Value>().unwrap_or_else(|_| text.trim().into()));
+        Ok(())
+    }
+
+    /// If the model is the user's own, imports it, and puts its `defaults` under these choices.
+    pub fn with_model_code(self, trusts_code: bool, code: &dyn ModelCode) -> Result<Self> {
+        let Some(name) = self.text("model").filter(|name| registry::names_code(name)) else { return Ok(self) };
+        let (spec, keys) = registry::describe(name, trusts_code || self.names_model, code)?;
+        let mut defaults = Self::default();
+        keys.into_iter().for_each(|(key, value)| defaults.inherit(&key, value));
+        Ok(Self { spec: Some(spec), ..self.over(defaults) })
+    }
+
+    /// `None` if the data is to decide.
+    pub(crate) fn chosen_spec(&self) -> Option<std::result::Result<Spec, String>> {
+        let name = self.keys.get("model").map(|name| name.as_str().map_or_else(|| name.to_string(), str::to_owned));
+        self.spec.clone().map(Ok).or_else(|| name.map(|name| registry::find(&name)))
+    }
+
+    /// The chosen model's task, if a model is chosen.
+    pub fn task(&self) -> Result<Option<TaskName>> {
+        self.chosen_spec().transpose().map(|spec| spec.map(|spec| spec.task)).map_err(|why| self.refusal(&why))
+    }
+
+    pub(crate) fn refusal(&self, why: &str) -> Error {
+        let source = self.file.as_ref().map(|file| format!(" (from {} and the flags)", file.display()));
+        Error::Refused(format!("in the recipe{}: {why}", source.unwrap_or_default()))
+    }
+
+    pub fn skips_bad(&self) -> bool {
+        self.keys.get("skip_bad").and_then(Value::as_bool).unwrap_or(false)
+    }
+
+    pub fn text(&self, key: &str) -> Option<&str> {
+        self.keys.get(key).and_then(Value::as_str)
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        self.keys.contains_key(key)
+    }
+
+    /// Replaces every augmentation chosen so far.
+    pub fn set_augment(&mut self, preset: AugmentPreset) {
+        self.keys.retain(|key, _| !key.starts_with("augment."));
+        self.augment = Some(preset);
+    }
+}

@@ -1,0 +1,22 @@
+//! Everything that decides a run's result, and nothing about where it runs. `docs/recipe.md` explains each key.
+
+mod check;
+mod choices;
+mod defaults;
+mod keys;
+mod recipe;
+mod registry;
+mod schedule;
+mod spec;
+#[cfg(test)]
+mod tests;
+mod values;
+
+pub use choices::{AugmentPreset, Choices};
+pub use defaults::{Facts, Holds};
+pub use keys::FORMAT_VERSION;
+pub use recipe::{Augment, Eval, Recipe};
+pub use registry::{ModelCode, built_in, default_model, names_code};
+pub use schedule::{Interval, Length, Rates, rates};
+pub use spec::{ExportFormat, Input, Nms, Resize, Spec, TaskName, Weights};
+pub use values::{Degradation, ImageSize, LrSchedule, Optimizer, Precision, Span, word};

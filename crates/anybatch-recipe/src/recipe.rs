@@ -1,0 +1,228 @@
+//! A complete recipe, as a run folder stores it.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anybatch_core::{Error, Result};
+use anybatch_dataset::Size;
+use serde::{Deserialize, Serialize};
+use toml::{Table, Value};
+
+use crate::check;
+use crate::keys::{self, FORMAT_VERSION, Keys, flatten, nest, number};
+use crate::registry::{self, ModelCode, current_name};
+use crate::spec::{ExportFormat, Spec, Weights, holds, migrate_weights};
+use crate::values::{Degradation, ImageSize, LrSchedule, Optimizer, Precision, Span};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Recipe {
+    pub format_version: u32,
+    pub data: PathBuf,
+    pub classes: Vec<String>,
+    #[serde(default)]
+    pub skip_bad: bool,
+    pub model: String,
+    #[serde(skip)]
+    pub spec: Arc<Spec>,
+    pub backbone: Option<String>,
+    pub weights: String,
+    /// Either this is set, or `min_size` and `max_size` are.
+    pub imgsz: Option<ImageSize>,
+    pub min_size: Option<Vec<u32>>,
+    pub max_size: Option<u32>,
+    pub aspect_grouping: Option<bool>,
+    pub degradation: Option<Degradation>,
+    pub batch: usize,
+    pub group: usize,
+    /// Exactly one of `epochs` and `steps` is set.
+    pub epochs: Option<u64>,
+    pub steps: Option<u64>,
+    /// Evaluations in a row without a better score that end the run. 0, as in files that lack it, is no limit.
+    #[serde(default)]
+    pub patience: u32,
+    pub seed: u64,
+    pub precision: Precision,
+    pub freeze: Vec<String>,
+    pub optimizer: Optimizer,
+    pub lr: f64,
+    pub backbone_lr_factor: f64,
+    pub momentum: f64,
+    pub nesterov: bool,
+    pub weight_decay: f64,
+    pub decay_norms_and_biases: bool,
+    pub clip_norm: f64,
+    pub lr_schedule: LrSchedule,
+    pub lr_final: f64,
+    pub lr_period: Span,
+    pub lr_milestones: Vec<Span>,
+    pub lr_gamma: f64,
+    pub warmup: Span,
+    pub warmup_lr_factor: f64,
+    pub warmup_momentum: f64,
+    pub warmup_bias_lr: f64,
+    pub ema_decay: f64,
+    pub ema_ramp: f64,
+    pub augment: Augment,
+    /// The model's own sections, such as `loss` and `options`.
+    #[serde(flatten)]
+    pub sections: Table,
+    pub eval: Option<Eval>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Augment {
+    pub mosaic: f64,
+    pub close_mosaic: Span,
+    pub degrees: f64,
+    pub translate: f64,
+    pub scale: f64,
+    pub shear: f64,
+    pub hue: f64,
+    pub saturation: f64,
+    pub value: f64,
+    pub flip: f64,
+    pub flip_vertical: f64,
+    pub transpose: f64,
+    pub photometric: f64,
+    pub expand: f64,
+    pub expand_max: f64,
+    pub crop: f64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Eval {
+    pub conf: f64,
+    pub iou: f64,
+    pub max_det: usize,
+}
+
+/// The spec follows from the model's name.
+impl PartialEq for Recipe {
+    fn eq(&self, other: &Self) -> bool {
+        self.keys() == other.keys()
+    }
+}
+
+impl Recipe {
+    pub(crate) fn from_keys(mut keys: Keys, spec: Arc<Spec>) -> std::result::Result<Self, String> {
+        keys.insert("format_version".into(), FORMAT_VERSION.into());
+        for (key, default) in flatten(spec.defaults.clone()) {
+            if let (Value::Float(_), Some(value @ &mut Value::Integer(whole))) = (default, keys.get_mut(&key)) {
+                *value = Value::Float(whole as f64);
+            }
+        }
+        let recipe = Self { spec, ..nest(keys).try_into().map_err(|error| check::describe(&error))? };
+        check::recipe(&recipe).map(|()| recipe)
+    }
+
+    /// A run's recipe, migrated to today's format. No code is imported: see [`Recipe::with_model_code`].
+    pub fn read(path: &Path) -> Result<Self> {
+        let mut keys: Keys =
+            keys::read(path)?.into_iter().map(|(key, value)| (current_name(&key).to_owned(), value)).collect();
+        migrate_weights(&mut keys);
+        let spec = registry::find(keys.get("model").and_then(Value::as_str).unwrap_or_default());
+        let recipe = spec.and_then(|spec| Self::from_keys(keys, spec.into()));
+        recipe.map_err(|why| Error::Refused(format!("{}: {why}", path.display())))
+    }
+
+    /// If the model is the user's own, imports it for its spec.
+    pub fn with_model_code(self, trusts_code: bool, code: &dyn ModelCode) -> Result<Self> {
+        if !registry::names_code(&self.model) {
+            return Ok(self);
+        }
+        Ok(Self { spec: registry::describe(&self.model, trusts_code, code)?.0.into(), ..self })
+    }
+
+    pub(crate) fn keys(&self) -> Keys {
+        flatten(Table::try_from(self).unwrap_or_default())
+    }
+
+    /// For the tensor side: the recipe, with its spec under `spec`.
+    pub fn to_json(&self) -> serde_json::Value {
+        let mut json = serde_json::json!(self);
+        json["spec"] = serde_json::json!(*self.spec);
+        json["probe_stride"] = self.probe_stride().into();
+        json
+    }
+
+    /// The planner's probes are smaller than real images, in multiples of this. A fixed size is never made smaller.
+    pub fn probe_stride(&self) -> u32 {
+        let fixed = self.size_limit().filter(|_| self.spec.input.is_fixed);
+        fixed.map_or(self.spec.input.stride, |size| size.width.max(size.height))
+    }
+
+    pub fn to_toml(&self) -> Result<String> {
+        toml::to_string(self).map_err(|error| Error::Refused(format!("the recipe cannot be written down: {error}")))
+    }
+
+    /// With its backbone, if it has a choice of them.
+    pub fn model_name(&self) -> String {
+        let model = registry::portable(&self.model);
+        self.backbone.as_ref().map_or_else(|| model.to_owned(), |backbone| format!("{model} on {backbone}"))
+    }
+
+    /// The model's name in the names of folders and files.
+    pub fn short_model_name(&self) -> String {
+        registry::short_name(&self.model)
+    }
+
+    /// The rectangle that `imgsz` resizes images to fit in, if there is one.
+    pub fn size_limit(&self) -> Option<Size> {
+        self.imgsz?.limit()
+    }
+
+    /// The spec's weights that suit this recipe. The first with a name is the one that the name means.
+    pub fn published_weights(&self) -> Vec<&Weights> {
+        let keys = self.keys();
+        self.spec.weights.iter().filter(|weights| holds(&weights.when, &keys)).collect()
+    }
+
+    /// The spec's formats that suit this recipe.
+    pub fn export_formats(&self) -> Vec<&ExportFormat> {
+        let keys = self.keys();
+        self.spec.exports.iter().filter(|format| holds(&format.when, &keys)).collect()
+    }
+
+    /// How many objects an image must have so that the model takes the most memory. 0 if only the data decides.
+    pub fn worst_case_objects(&self) -> usize {
+        let keys = self.keys();
+        let factors = self.spec.worst_case_objects.iter().filter_map(|key| number(keys.get(key)?));
+        factors.reduce(|product, factor| product * factor).unwrap_or(0.0) as usize
+    }
+
+    /// The keys in which `other` differs, with both values. The folders of the data and of a model's file may differ.
+    pub fn differences(&self, other: &Self) -> Vec<String> {
+        let [own, other] = [self, other].map(|recipe| {
+            let mut keys = recipe.keys();
+            keys.remove("data");
+            keys.insert("model".into(), registry::portable(&recipe.model).into());
+            keys
+        });
+        let shown = |value: Option<&Value>| value.map_or("unset".into(), ToString::to_string);
+        let keys: BTreeSet<_> = own.keys().chain(other.keys()).collect();
+        let mut differing: Vec<_> = keys.into_iter().filter(|key| own.get(*key) != other.get(*key)).collect();
+        // Most defaults follow from the model.
+        if own.get("model") != other.get("model") {
+            differing.retain(|key| *key == "model");
+        }
+        differing
+            .into_iter()
+            .map(|key| format!("{key} is {}, not {}", shown(own.get(key)), shown(other.get(key))))
+            .collect()
+    }
+
+    /// With `other`'s length and patience, where those make the run longer.
+    pub fn lengthened_to(&self, other: &Self) -> Self {
+        let longer = |own: Option<u64>, other: Option<u64>| own.map(|own| own.max(other.unwrap_or(0)));
+        let patience = if self.patience == 0 || other.patience == 0 { 0 } else { self.patience.max(other.patience) };
+        Self {
+            patience,
+            epochs: longer(self.epochs, other.epochs),
+            steps: longer(self.steps, other.steps),
+            ..self.clone()
+        }
+    }
+}

@@ -1,0 +1,43 @@
+//! What a model gives for one image.
+
+use anybatch_dataset::Size;
+use anybatch_dataset::mask::Runs;
+use anybatch_loader::Frame;
+use anybatch_metrics::{Detection, SoftMask};
+
+/// In the pixels of the model's input. A task fills in the parts that it has.
+#[derive(Clone, Debug, Default)]
+pub struct Prediction {
+    /// Best first, after NMS.
+    pub detections: Vec<Detection>,
+    /// One for each detection, or none.
+    pub masks: Vec<PredictedMask>,
+    /// A restored image, as RGB.
+    pub image: Vec<u8>,
+}
+
+/// A grid of probabilities that is stretched over a rectangle.
+#[derive(Clone, Debug)]
+pub struct PredictedMask {
+    pub xyxy: [f32; 4],
+    pub grid: Size,
+    pub probabilities: Vec<f32>,
+}
+
+impl PredictedMask {
+    /// As pixels of an image of this size. `moved` takes a rectangle into that image.
+    pub(crate) fn paste(&self, moved: impl FnOnce([f32; 4]) -> [f32; 4], image: Size) -> Runs {
+        SoftMask { rows: &self.probabilities, grid: self.grid }.paste(moved(self.xyxy), image)
+    }
+}
+
+impl Prediction {
+    /// The detections in the pixels of the image's file.
+    pub(crate) fn detections_on_source(&self, frame: Frame) -> Vec<Detection> {
+        self.detections.iter().map(|found| Detection { xyxy: frame.to_source(found.xyxy), ..*found }).collect()
+    }
+
+    pub(crate) fn masks_on_source(&self, frame: Frame, source: Size) -> impl Iterator<Item = Runs> {
+        self.masks.iter().map(move |mask| mask.paste(|xyxy| frame.to_source(xyxy), source))
+    }
+}

@@ -1,0 +1,173 @@
+//! A dataset, made ready for a run.
+
+mod feed;
+mod preprocessing;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use rand::rngs::ChaCha8Rng;
+use rand::{Rng, SeedableRng};
+use anybatch_loader::Augment;
+use anybatch_dataset::{Dataset, Object, Role, Sample, Split, counted};
+use anybatch_recipe::{Holds, Recipe, TaskName};
+use anybatch_core::{Error, Result};
+
+pub use self::feed::{Feed, FeedRequest};
+pub(crate) use self::preprocessing::Preprocessing;
+use crate::check::{self, Decoding};
+use crate::events::Observer;
+use crate::backend::Runtime;
+
+/// Keeps the hold-out's draws apart from every other use of the seed.
+const HOLD_OUT_STREAM: u64 = 0x686f_6c64;
+
+/// The recipe's augmentation, as the loader takes it.
+pub(crate) fn augmentation(recipe: &Recipe, mosaic_until_step: u64) -> Augment {
+    let anybatch_recipe::Augment { mosaic, degrees, translate, scale, shear, hue, saturation, value, .. } = recipe.augment;
+    let anybatch_recipe::Augment { flip, flip_vertical, transpose, photometric, expand, expand_max, crop, .. } = recipe.augment;
+    Augment { mosaic, mosaic_until_step, degrees, translate, scale, shear, hue, saturation, value, flip, flip_vertical, transpose, photometric, expand, expand_max, crop }
+}
+
+pub(crate) struct Data {
+    pub(crate) path: PathBuf,
+    pub(crate) classes: Vec<String>,
+    pub(crate) train: Arc<Split>,
+    pub(crate) val: Arc<Split>,
+    pub(crate) test: Arc<Split>,
+    pub(crate) folders: Vec<PathBuf>,
+    format: String,
+    skips_bad: bool,
+}
+
+impl Data {
+    /// Without a `task`, all that could decide on one is read.
+    pub(crate) fn open(
+        path: &Path,
+        task: Option<TaskName>,
+        skips_bad: bool,
+        runtime: &dyn Runtime,
+        observer: &dyn Observer,
+    ) -> Result<Self> {
+        let (masks, clips) = (task.is_none_or(TaskName::has_masks), task.map(TaskName::has_clips));
+        let inspection = check::inspect(path, masks, clips, runtime, observer)?;
+        let Dataset { format, classes, train, val, test, folders, .. } =
+            check::accept(inspection, skips_bad, observer)?;
+        let path = path.canonicalize().or_else(|_| std::path::absolute(path)).unwrap_or_else(|_| path.to_owned());
+        let (train, val, test) = (train.into(), val.into(), test.into());
+        Ok(Self { path, classes, train, val, test, folders, format: format.to_string(), skips_bad })
+    }
+
+    /// Decodes each image that is not known to be good. Call it before [`Data::hold_out`], which depends on what is left.
+    pub(crate) fn decode(&mut self, threads: usize, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<()> {
+        let splits = [&mut self.train, &mut self.val, &mut self.test].map(Arc::make_mut);
+        let decoding = Decoding { folders: &self.folders, threads, trusts_memory: true };
+        let errors = check::leave_out_undecodable(splits, &decoding, runtime, observer)?;
+        if !errors.is_empty() && (!self.skips_bad || self.train.is_empty()) {
+            return Err(check::refuse(&errors));
+        }
+        check::tell(&errors, observer);
+        Ok(())
+    }
+
+    /// The split with this name. If data that comes in one piece is `meant_whole`, that piece stands for `val`.
+    pub(crate) fn split(&self, name: &str, meant_whole: bool) -> Result<(&'static str, &Arc<Split>)> {
+        let mut splits = [("train", &self.train), ("val", &self.val), ("test", &self.test)].to_vec();
+        splits.retain(|(_, images)| !images.is_empty());
+        let chosen = splits.iter().find(|(own, _)| *own == name || (meant_whole && name == "val" && splits.len() == 1));
+        chosen.copied().ok_or_else(|| {
+            let names: Vec<_> = splits.iter().map(|(name, _)| *name).collect();
+            Error::Refused(format!("{} has no {name} split; choose {}", self.path.display(), names.join(" or ")))
+        })
+    }
+
+    pub(crate) fn holds(&self) -> Holds {
+        match self.train.samples().next().and_then(|sample| sample.clip) {
+            Some(clip) if clip.low.is_empty() => Holds::Clips,
+            Some(_) => Holds::ClipsWithSmallFrames,
+            None if 2 * self.train.masks() > self.train.objects().len() => Holds::Masks,
+            None => Holds::Boxes,
+        }
+    }
+
+    /// Equal wherever the same training and validation data lies. Masks count only for a model that uses them, since
+    /// for another they may or may not have been read.
+    pub(crate) fn digest(&self, recipe: &Recipe) -> String {
+        let with_masks = recipe.spec.task.has_masks();
+        format!("{:016x}{:016x}", self.train.digest(with_masks), self.val.digest(with_masks))
+    }
+
+    /// Which half of two digests differs, the first if both do.
+    pub(crate) fn changed_split(before: &str, now: &str) -> &'static str {
+        if before.get(..before.len() / 2) == now.get(..now.len() / 2) { "validation" } else { "training" }
+    }
+
+    /// `instead` is what to do without masks.
+    pub(crate) fn require_masks(&self, split: &Split, instead: &str) -> Result<()> {
+        if split.masks() == 0 && !split.objects().is_empty() {
+            let (path, count) = (self.path.display(), split.objects().len());
+            return Err(Error::Refused(format!(
+                "none of the {count} objects in {path} has a mask; add masks, or {instead}"
+            )));
+        }
+        Ok(())
+    }
+
+    /// Without a validation split, moves a tenth of the training images into one. Returns how many.
+    pub(crate) fn hold_out(&mut self, seed: u64) -> usize {
+        if !self.val.is_empty() || self.train.len() < 2 {
+            return 0;
+        }
+        let mut random = ChaCha8Rng::seed_from_u64(seed);
+        random.set_stream(HOLD_OUT_STREAM);
+        let mut lots: Vec<(u64, usize)> = (0..self.train.len()).map(|index| (random.next_u64(), index)).collect();
+        lots.sort_unstable();
+        let (val, train) = lots.split_at_mut(self.train.len().div_ceil(10));
+        let [val, train] = [val, train].map(|lots| {
+            lots.sort_unstable_by_key(|&(_, index)| index);
+            Arc::new(lots.iter().map(|&(_, index)| self.train.sample(index)).collect::<Split>())
+        });
+        (self.val, self.train) = (val, train);
+        self.val.len()
+    }
+
+    pub(crate) fn describe(&self) -> String {
+        let Self { format, classes, train, val, .. } = self;
+        if self.holds().task().has_clips() {
+            return format!("{format}; train {}, val {}", counted(train.len(), "clip"), val.len());
+        }
+        let set_aside = train.objects().iter().filter(|object| object.role != Role::Ordinary).count();
+        let objects = match (counted(train.objects().len() - set_aside, "object"), set_aside) {
+            (objects, 0) => objects,
+            (objects, 1) => format!("{objects}; 1 more is a crowd or difficult, and not trained on"),
+            (objects, _) => format!("{objects}; {set_aside} more are crowds or difficult, and not trained on"),
+        };
+        let plural = if classes.len() == 1 { "" } else { "es" };
+        let masks = if train.masks() > 0 { " with masks" } else { "" };
+        format!(
+            "{format}{masks}, {} class{plural}; train {} ({objects}), val {}",
+            classes.len(),
+            counted(train.len(), "image"),
+            val.len()
+        )
+    }
+
+    /// `split` with its classes numbered as in `classes`.
+    pub(crate) fn renumbered(&self, split: &Split, classes: &[String]) -> Result<Split> {
+        let numbers: Vec<_> = self.classes.iter().map(|name| classes.iter().position(|known| known == name)).collect();
+        let mut renumbered = Split::default();
+        for sample in split.samples() {
+            let objects = sample.objects.iter().map(|object| match numbers[object.class as usize] {
+                _ if self.classes == classes => Ok(*object),
+                Some(class) => Ok(Object { class: class as u32, ..*object }),
+                None => Err(Error::Refused(format!(
+                    "{sample} has an object of class `{}`, and the run knows only {}; evaluate on data with the run's classes",
+                    self.classes[object.class as usize],
+                    classes.join(", ")
+                ))),
+            });
+            renumbered.push(Sample { objects: &objects.collect::<Result<Vec<_>>>()?, ..sample });
+        }
+        Ok(renumbered)
+    }
+}

@@ -1,0 +1,128 @@
+//! `anybatch predict`: a run's model on pictures and videos. As in training, all that can be refused is refused first.
+
+use std::cell::Cell;
+use std::path::{Path, PathBuf};
+
+use anybatch_dataset::Split;
+use anybatch_loader::Reuse;
+use anybatch_media::{Ids, Inputs, Results};
+use anybatch_recipe::{Eval, Recipe};
+use anybatch_core::{Error, Result};
+
+use crate::store::{self, next_vacant_in, resolved, trained};
+use crate::tasks::{Needs, Output, Session, split_of, task_of};
+use crate::placement::{DeviceSetup, Placement, Work, WorstCase};
+use crate::events::{Event, Observer};
+use crate::backend::{Runtime, Watch};
+
+/// Ultralytics' threshold for showing a box. A recipe's own is for scoring, and lets through what nobody wants to see.
+const DEFAULT_CONF: f64 = 0.25;
+/// The planner predicts half of a batch at once, and more than eight images gain a GPU little.
+const LARGEST_BATCH: usize = 16;
+
+#[derive(Clone, Debug, Default)]
+pub struct PredictJob {
+    pub run: PathBuf,
+    pub inputs: Vec<PathBuf>,
+    pub out: Option<PathBuf>,
+    pub conf: Option<f64>,
+    pub iou: Option<f64>,
+    pub max_det: Option<usize>,
+    /// A COCO file whose ids the results take.
+    pub ids: Option<PathBuf>,
+    pub results_only: bool,
+    pub trusts_code: bool,
+    pub placement: Placement,
+}
+
+impl PredictJob {
+    fn recipe(&self, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<Recipe> {
+        let mut recipe = trained::recipe_of(&self.run, self.trusts_code, runtime, observer)?;
+        let Self { conf, iou, max_det, results_only, .. } = *self;
+        let model = recipe.model_name();
+        if iou.is_some() && !recipe.spec.nms.enabled {
+            return Err(Error::Refused(format!("--iou is the IoU threshold of NMS, and {model} has `nms = False`")));
+        } else if let Some(eval) = &mut recipe.eval {
+            let (iou, max_det) = (iou.unwrap_or(eval.iou), max_det.unwrap_or(eval.max_det));
+            *eval = Eval { conf: conf.unwrap_or(DEFAULT_CONF), iou, max_det };
+        } else if conf.or(iou).is_some() || max_det.is_some() || self.ids.is_some() || results_only {
+            let flags = "--conf, --iou, --max-det, --ids and --results-only";
+            return Err(Error::Refused(format!("{model} detects no objects; leave out {flags}")));
+        }
+        Ok(recipe)
+    }
+
+    /// Decides on the folder without making it. It may have files, but none that would be written.
+    fn folder(&self, recipe: &Recipe, inputs: &Inputs) -> Result<PathBuf> {
+        let out = self.out.clone().unwrap_or_else(|| next_vacant_in(&self.run, "predict"));
+        if let Some(input) = inputs.folders.iter().find(|input| resolved(&out).starts_with(input)) {
+            let (out, input) = (out.display(), input.display());
+            return Err(Error::Refused(format!("{out} is inside the input {input}; choose another --out")));
+        }
+        let copies = inputs.pictures.iter().map(|input| &*input.output);
+        let copies = copies.chain(inputs.videos.iter().map(|input| &*input.output)).filter(|_| !self.results_only);
+        let mut written: Vec<_> = copies.chain(Results::FILES.map(Path::new)).map(|name| out.join(name)).collect();
+        if let Some(taken) = written.iter().find(|path| path.symlink_metadata().is_ok()) {
+            let taken = taken.display();
+            return Err(Error::Refused(format!("{taken} exists, and nothing is overwritten; choose another --out")));
+        }
+        // A folder's copies have its subfolders, which may lead from `out` back among the originals.
+        written.dedup_by(|next, kept| next.parent() == kept.parent());
+        written.iter().try_for_each(|path| store::keep_out_of_dataset(path, "--out", &inputs.folders))?;
+        trained::keep_out_of_its_data(&written, &self.run, recipe).map(|()| out)
+    }
+}
+
+/// Decodes every picture, so that a damaged one is found before anything is written.
+fn verify(pictures: &Split, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<()> {
+    let watch = Watch::new(runtime, observer);
+    let progress = |done| watch.progress("checking", done, pictures.len());
+    // One thread, since no plan yet says how many decoded pictures there is room for.
+    let errors = anybatch_loader::verify(pictures, &(0..pictures.len()).collect::<Vec<_>>(), 1, &progress);
+    watch.finish()?;
+    let lines: Vec<_> = errors.iter().map(|(_, error)| format!("{}: {}", error.path.display(), error.reason)).collect();
+    match lines.len() {
+        0 => Ok(()),
+        count => Err(Error::Refused(format!(
+            "{count} of the images cannot be decoded; replace or remove them:\n  {}",
+            lines.join("\n  ")
+        ))),
+    }
+}
+
+/// Writes annotated copies and COCO results, or upscaled frames, and returns their folder.
+pub fn predict(job: &PredictJob, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<PathBuf> {
+    let recipe = job.recipe(runtime, observer)?;
+    let (task, draws) = (task_of(&recipe), !job.results_only);
+    let inputs = Inputs::find(&job.inputs, recipe.spec.task.has_clips())?;
+    if let [first, ..] = &inputs.unread[..] {
+        let (count, first) = (inputs.unread.len(), first.display());
+        observer
+            .on(Event::Warning(&format!("skipping images in unsupported formats: {count}, such as {first}")));
+    }
+    let ids = job.ids.as_ref().map(|file| Ids::of_file(file, &inputs, &recipe.classes)).transpose()?;
+    let (out, pictures) = (job.folder(&recipe, &inputs)?, split_of(&inputs.pictures));
+    let needs = task.prediction_needs(&recipe, &inputs, &pictures, draws)?;
+    verify(&pictures, runtime, observer)?;
+
+    let total = pictures.len() + inputs.videos.iter().map(|input| input.source.frames.unwrap_or(0)).sum::<usize>();
+    // A video's container may not say how many frames it has.
+    let most_at_once = if inputs.videos.is_empty() { total.min(LARGEST_BATCH) } else { LARGEST_BATCH };
+    let batch = if task.predicts_batches() { most_at_once } else { 1 };
+    let recipe = Recipe { batch, group: batch, ..recipe };
+    let Needs { canvas, layers, bytes_an_image, bytes } = needs;
+    let planned = DeviceSetup::open(&job.placement, Work::default(), runtime, observer)?.place(
+        &recipe,
+        WorstCase::without_training(&recipe, canvas, layers),
+        |feeding, _, _| bytes + bytes_an_image * feeding.threads.min(batch.div_ceil(2)) as u64,
+        |_, _, _| Reuse::default(),
+    )?;
+
+    store::make(&out)?;
+    let mut session = Session { recipe: &recipe, planned, out: &out, runtime, observer, done: Cell::new(0), total };
+    let outcome = task.write_predictions(&mut session, &inputs, Output { ids, draws })?;
+    let done = session.done.get();
+    observer.on(Event::Progress { task: "predicting", done, total: done });
+    observer.on(Event::Fact("images", &format!("{done}, {outcome}")));
+    Ok(out)
+}

@@ -1,0 +1,54 @@
+//! A run that has weights, as it is evaluated, predicted with and exported.
+
+use std::path::{Path, PathBuf};
+
+use anybatch_dataset::Options;
+use anybatch_memory::pager::cache_folder;
+use anybatch_recipe::{ModelCode, Optimizer, Recipe};
+use anybatch_core::{Error, Result};
+
+use super::{self, resolved};
+use crate::events::{Event, Observer};
+
+/// A dataset may have a recipe in it too, but no metrics.
+pub(crate) fn is_run(path: &Path) -> bool {
+    [store::RECIPE, store::METRICS].iter().all(|name| path.join(name).is_file())
+}
+
+/// The run's best weights, or its last if it has no best.
+pub(crate) fn weights_of(run: &Path) -> Result<PathBuf> {
+    if !run.join(store::RECIPE).is_file() {
+        let remedy = match run.parent().filter(|parent| run.is_file() && is_run(parent)) {
+            Some(parent) => format!("give its folder, {}", Path::new(".").join(parent).display()),
+            None => "give the folder that `anybatch train` printed".into(),
+        };
+        let (run, recipe) = (run.display(), store::RECIPE);
+        return Err(Error::Refused(format!("{run} is not a run folder, since it has no {recipe}; {remedy}")));
+    }
+    let weights = [store::BEST, store::LAST].into_iter().map(|name| run.join(name)).find(|path| path.exists());
+    weights.ok_or_else(|| Error::Refused(format!("{} has no weights yet", run.display())))
+}
+
+/// The run's recipe, with its own weights.
+pub(crate) fn recipe_of(run: &Path, trusts_code: bool, code: &dyn ModelCode, observer: &dyn Observer) -> Result<Recipe> {
+    let (weights, stored) = (weights_of(run)?, Recipe::read(&run.join(store::RECIPE))?);
+    let stored = stored.with_model_code(trusts_code, code)?;
+    observer.on(Event::Fact("weights", &weights.display().to_string()));
+    // Nothing is trained, so no memory should go to an EMA or to an optimizer's state.
+    let weights = weights.to_string_lossy().into_owned();
+    Ok(Recipe { weights, ema_decay: 0.0, optimizer: Optimizer::Sgd, momentum: 0.0, ..stored })
+}
+
+/// Refuses to write files inside the data that the run was trained on. Only reading that data tells where all of it lies.
+pub(crate) fn keep_out_of_its_data(files: &[PathBuf], run: &Path, recipe: &Recipe) -> Result<()> {
+    if files.iter().all(|file| resolved(file).starts_with(resolved(run))) {
+        return Ok(());
+    }
+    let (cache, clips) = (cache_folder(), Some(recipe.spec.task.has_clips()));
+    let folders: Vec<PathBuf> =
+        match anybatch_dataset::open(&recipe.data, &Options { clips, cache: Some(&cache), ..Options::default() }) {
+            Ok(dataset) => dataset.folders,
+            Err(_) => recipe.data.canonicalize().into_iter().collect(),
+        };
+    files.iter().try_for_each(|file| store::keep_out_of_dataset(file, "--out", &folders))
+}

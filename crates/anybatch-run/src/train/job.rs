@@ -1,0 +1,122 @@
+//! What a user asks to have trained, and all that can be refused of it before PyTorch loads.
+
+use std::path::{Path, PathBuf};
+
+use anybatch_recipe::{Choices, Facts, Precision, Recipe, Interval};
+use anybatch_core::{Error, Result};
+
+use super::destination;
+use crate::data::Data;
+use crate::events::{Event, Observer};
+use crate::placement::{Placement, default_threads, gpu_precision};
+use crate::backend::Runtime;
+use crate::store::{self, trained};
+use crate::weights;
+use crate::tasks::task_of;
+
+#[derive(Clone, Debug)]
+pub struct Job {
+    pub data: PathBuf,
+    pub choices: Choices,
+    pub placement: Placement,
+    pub out: Option<PathBuf>,
+    pub eval_every: Interval,
+    pub checkpoint_every: Interval,
+    pub resume: bool,
+    /// Whether the code may be imported that a run folder or a recipe file names.
+    pub trusts_code: bool,
+}
+
+impl Job {
+    /// Fills in what is left unsaid from a run folder that stands for the data, or for the weights.
+    pub fn completed_from_runs(mut self) -> Result<Self> {
+        if trained::is_run(&self.data) {
+            let (run, file) = (self.data.clone(), self.data.join(store::RECIPE));
+            if !self.resume || self.out.is_some_and(|out| store::resolved(&out) != store::resolved(&run)) {
+                return Err(Error::Refused(format!(
+                    "{0} is a run folder; to resume it, pass --resume and no --out; to fine-tune it, give a dataset and --weights {0}",
+                    run.display()
+                )));
+            }
+            self.choices = self.choices.over(Choices::from_file(&file)?);
+            (self.data, self.out) = (Recipe::read(&file)?.data, Some(run));
+        }
+        let earlier = self.choices.text("weights").map(Path::new).filter(|run| trained::is_run(run));
+        if let Some(run) = earlier.filter(|_| !self.choices.has("model")) {
+            let Recipe { model, backbone, sections, .. } = Recipe::read(&run.join(store::RECIPE))?;
+            // These decide which layers the weights are for.
+            let mut layout = Choices::default();
+            layout.inherit("model", model);
+            backbone.into_iter().for_each(|name| layout.inherit("backbone", name));
+            let options = sections.get("options").and_then(toml::Value::as_table).into_iter().flatten();
+            options.for_each(|(name, value)| layout.inherit(&format!("options.{name}"), value.clone()));
+            self.choices = self.choices.over(layout);
+        }
+        Ok(self)
+    }
+
+    /// torchrun does not tell a machine that joins again that the run is an old one, so there every run may be.
+    pub(crate) fn may_resume(&self) -> bool {
+        self.resume || self.placement.worker.restarts
+    }
+
+    fn resolve(&self, choices: &Choices, data: &Data) -> Result<Recipe> {
+        let facts = Facts {
+            data: &data.path,
+            classes: &data.classes,
+            train_images: data.train.len(),
+            holds: data.holds(),
+            on_gpu: self.placement.is_on_gpu(),
+        };
+        let mut recipe = choices.resolve(&facts)?;
+        weights::check(&mut recipe, self.may_resume())?;
+        Ok(recipe)
+    }
+
+    /// The default depends on the GPUs, which may have changed since a run began, so a resumed run's own comes first.
+    fn instead_of_default_fp16(&self, recipe: &Recipe, data: &Data, observer: &dyn Observer) -> Precision {
+        let stored = destination::resumed_recipe(self, recipe, data).map(|stored| stored.precision);
+        if let Some(precision @ (Precision::Fp16 | Precision::Fp32)) = stored {
+            return precision;
+        }
+        let Placement { gpus, worker, .. } = &self.placement;
+        let Some(gpu) = gpu_precision::unreliable_in_fp16(gpus) else { return Precision::Fp16 };
+        let why = format!("the default precision is fp32, since fp16 can give NaN losses on the {}", gpu.name);
+        if worker.ranks == worker.local_ranks {
+            observer.on(Event::Fact("note", &format!("{why}; --precision fp16 overrides that")));
+        } else if worker.local_rank == 0 {
+            // Other machines cannot see this GPU. If their default differs, the workers refuse to start.
+            observer.on(Event::Trouble(&format!("{why}; give every machine --precision fp32")));
+        }
+        Precision::Fp32
+    }
+
+    /// Reads and checks the data, and completes the recipe. What is quick to find out is refused first.
+    pub(crate) fn open(&self, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<(Data, Recipe)> {
+        let Self { data: path, placement, .. } = self;
+        let choices = &self.choices.clone().with_model_code(self.trusts_code, runtime)?;
+        let mut data = Data::open(path, choices.task()?, choices.skips_bad(), runtime, observer)?;
+        if data.train.is_empty() {
+            return Err(Error::Refused(format!("{} has no training images; name a train split", path.display())));
+        }
+        let draft = self.resolve(choices, &data)?;
+        task_of(&draft).check_labels(&data)?;
+        store::keep_out_of_dataset(&placement.page_folder(), "--page-dir", &data.folders)?;
+        data.decode(placement.workers.unwrap_or_else(default_threads), runtime, observer)?;
+        match data.hold_out(draft.seed) {
+            0 if data.val.is_empty() => observer.on(Event::Warning("the data has one image, so the run has no evaluation")),
+            0 => {}
+            held => {
+                observer.on(Event::Warning(&format!("there is no val split, so {held} training images are held out for validation")));
+            }
+        }
+        // A schedule's defaults depend on the images that are left.
+        let mut recipe = self.resolve(choices, &data)?;
+        if recipe.precision == Precision::Fp16 && !choices.has("precision") {
+            recipe.precision = self.instead_of_default_fp16(&recipe, &data, observer);
+        }
+        observer.on(Event::Fact("data", &data.describe()));
+        task_of(&recipe).check_training(&recipe, &data, observer)?;
+        Ok((data, recipe))
+    }
+}

@@ -1,0 +1,111 @@
+//! From a recipe's `weights` to what the tensor side loads. The recipe keeps the word or the URL, which mean the same
+//! on every machine.
+
+mod pairing;
+
+use std::path::{Path, PathBuf};
+use std::{env, io};
+
+use anybatch_download::{Address, Download, MIRROR};
+use anybatch_memory::pager::cache_folder;
+use anybatch_recipe::{Recipe, built_in};
+use anybatch_core::{Error, Result};
+
+pub use self::pairing::{Guess, Pairing, StoredClasses, some_of};
+use crate::store::{resolved, trained};
+use crate::events::{Event, Observer};
+use crate::backend::Runtime;
+
+const NONE: &str = "none";
+
+/// Whether `weights` is a word for published weights, of any model, and so not a file's name.
+fn is_word(weights: &str) -> bool {
+    built_in().iter().flat_map(|spec| &spec.weights).any(|published| published.name == weights)
+}
+
+fn other_choices(recipe: &Recipe) -> String {
+    let mut others: Vec<_> = recipe.published_weights().iter().map(|weights| &weights.name).collect();
+    others.retain(|name| **name != recipe.weights);
+    others.dedup();
+    let others: Vec<_> = others.iter().map(|name| format!(", or --weights {name}")).collect();
+    let hint = recipe.spec.weights_hint.as_ref().map(|hint| format!(". {hint}")).unwrap_or_default();
+    format!("pass --weights none to start from scratch, or --weights FILE{}{hint}", others.concat())
+}
+
+/// `None` unless the weights are ours to download. A model's own code may fetch some.
+fn address(recipe: &Recipe) -> Result<Option<Address>> {
+    let (weights, published) = (recipe.weights.as_str(), recipe.published_weights());
+    let url = match published.iter().find(|published| published.name == weights) {
+        Some(published) => published.url.as_deref(),
+        None if is_word(weights) => {
+            let (model, others) = (recipe.model_name(), other_choices(recipe));
+            return Err(Error::Refused(format!("--weights {weights}: none are published for {model}; {others}")));
+        }
+        None => Some(weights).filter(|weights| weights.contains("://")),
+    };
+    url.map(Address::parse).transpose().map_err(|refusal| Error::Refused(format!("--weights {refusal}")))
+}
+
+fn unreadable(recipe: &Recipe, error: &io::Error) -> Error {
+    Error::Refused(format!("--weights {}: {error}; {}", recipe.weights, other_choices(recipe)))
+}
+
+fn is_file(recipe: &Recipe) -> Result<bool> {
+    Ok(address(recipe)?.is_none() && recipe.weights != NONE && !is_word(&recipe.weights))
+}
+
+/// Refuses weights that cannot exist, and replaces a file or a run folder with the file's absolute path. A run that
+/// `may_resume` may not need the file.
+pub(crate) fn check(recipe: &mut Recipe, may_resume: bool) -> Result<()> {
+    if is_file(recipe)? {
+        let given = Path::new(&recipe.weights);
+        let file = &if given.is_dir() { trained::weights_of(given)? } else { given.to_owned() };
+        let found = file.canonicalize().or_else(|error| if may_resume { Ok(resolved(file)) } else { Err(error) });
+        recipe.weights = found.map_err(|error| unreadable(recipe, &error))?.to_string_lossy().into_owned();
+    }
+    Ok(())
+}
+
+/// The recipe as it is loaded for measuring, which no download is worth: weights hardly change what a step takes.
+pub(crate) fn without_download(recipe: &Recipe) -> Result<Recipe> {
+    let weights = if address(recipe)?.is_some() { NONE } else { &recipe.weights };
+    Ok(Recipe { weights: weights.to_owned(), ..recipe.clone() })
+}
+
+/// The recipe as it is loaded for training: weights that have an address are a file in the cache. Where a checkpoint will
+/// replace them, they only give the layers their shapes, so if they are not at hand the run's own `stand_in` serves.
+pub(crate) fn for_training(
+    recipe: &Recipe,
+    stand_in: Option<PathBuf>,
+    runtime: &dyn Runtime,
+    observer: &dyn Observer,
+) -> Result<Recipe> {
+    let stand_in = stand_in.map(|file| Recipe { weights: file.to_string_lossy().into_owned(), ..recipe.clone() });
+    let Some(address) = address(recipe)? else {
+        if is_file(recipe)? {
+            if let Err(error) = Path::new(&recipe.weights).metadata() {
+                return stand_in.ok_or_else(|| unreadable(recipe, &error));
+            }
+            observer.on(Event::Fact("weights", &recipe.weights));
+        }
+        return Ok(recipe.clone());
+    };
+    let download = Download::new(address, &cache_folder().join("weights"), env::var(MIRROR).ok().as_deref());
+    if !download.is_cached() {
+        if let Some(own) = stand_in {
+            return Ok(own);
+        }
+        observer.on(Event::Fact("download", &download.origin()));
+        let show = |done, total| observer.on(Event::Progress { task: "downloading MiB", done, total });
+        let watch = |done: u64, total: Option<u64>| {
+            let done = (done >> 20) as usize;
+            show(done, (total.unwrap_or(0).div_ceil(1 << 20) as usize).max(done + 1));
+            runtime.check_interrupt()
+        };
+        download.fetch(&watch, &format!("Otherwise {}", other_choices(recipe)))?;
+        show(0, 0);
+    }
+    let weights = download.path.to_string_lossy().into_owned();
+    observer.on(Event::Fact("weights", &weights));
+    Ok(Recipe { weights, ..recipe.clone() })
+}

@@ -1,0 +1,113 @@
+"""Between a user's class and its name in a recipe: `file.py:Name` or `package.module:Name`."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import reduce
+from hashlib import sha256
+from pathlib import Path
+from types import ModuleType
+
+from ._engine import RefusedError
+
+# The classes that `anybatch.train` was given. One from a notebook or from inside a function cannot be imported.
+_given: dict[str, type] = {}
+# The file or module that is being imported for its model.
+being_imported: ContextVar[str | None] = ContextVar("being_imported", default=None)
+
+
+def _is_installed(file: Path) -> bool:
+    return any(file.is_relative_to(Path(sysconfig.get_path(kind)).resolve()) for kind in ("purelib", "platlib"))
+
+
+def name_of(model: type) -> str:
+    """Until the process ends, this name gives the same class without an import."""
+    source = getattr(sys.modules.get(model.__module__), "__file__", None)
+    file = Path(source).resolve() if source and source.endswith(".py") else None
+    place = str(file) if file and not _is_installed(file) else model.__module__
+    name = f"{place}:{model.__qualname__.replace('<locals>', 'locals')}"
+    _given[name] = model
+    return name
+
+
+def absolute(name: str) -> str:
+    """The name as a recipe stores it, which does not depend on the working directory."""
+    place, _, attribute = name.rpartition(":")
+    return f"{Path(place).expanduser().resolve()}:{attribute}" if place.endswith(".py") else name
+
+
+def _import_file(file: Path) -> ModuleType:
+    """As `python file.py` would, the file can import its neighbours. Inside a package it can import relatively."""
+    root = file.parent
+    while (root / "__init__.py").is_file():
+        root = root.parent
+    for folder in {str(root), str(file.parent)} - set(sys.path):
+        sys.path.append(folder)
+    if root != file.parent:
+        parts = file.relative_to(root).with_suffix("").parts
+        module = importlib.import_module(".".join(part for part in parts if part != "__init__"))
+        if Path(module.__file__ or "").resolve() == file:
+            return module
+    # Not the file's own name, which may be a library's. An edited file is imported again.
+    name = f"anybatch_model_{sha256(bytes(file) + file.read_bytes()).hexdigest()[:12]}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, file)
+        assert spec is not None
+        assert spec.loader is not None
+        sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _import_module(place: str) -> ModuleType:
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        return importlib.import_module(place)
+    except ModuleNotFoundError as error:
+        if not f"{place}.".startswith(f"{error.name}."):
+            raise
+        raise RefusedError(
+            f"the model's module `{place}` cannot be found; install it, or name its file as file.py:Name"
+        ) from None
+
+
+@contextmanager
+def _importing(place: str) -> Iterator[None]:
+    token = being_imported.set(place)
+    try:
+        yield
+    finally:
+        being_imported.reset(token)
+
+
+def find(name: str) -> object:
+    """What the name stands for. This runs the user's code, so the user must have named or trusted it."""
+    if (name := absolute(name)) in _given:
+        return _given[name]
+    place, _, attribute = name.rpartition(":")
+    if place == "__main__" or "locals" in attribute.split("."):
+        raise RefusedError(
+            f"the model {name} was defined in a notebook or inside a function, so another process cannot import it; "
+            "move the class to the top level of a .py file"
+        )
+    if place.endswith(".py") and not os.path.isfile(place):
+        raise RefusedError(f"the model's file {place} does not exist; correct --model, or `model` in the recipe")
+    with _importing(place):
+        module = _import_file(Path(place)) if place.endswith(".py") else _import_module(place)
+    try:
+        return reduce(getattr, attribute.split("."), module)
+    except AttributeError:
+        own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
+        raise RefusedError(f"{place} has no `{attribute}`; it defines {', '.join(own) or 'no class'}") from None

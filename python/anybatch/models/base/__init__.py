@@ -1,0 +1,1 @@
+"""The interface that every model has, whether it is built in or the user's own."""

@@ -1,0 +1,30 @@
+"""What the engine asks an export for, and what it gets to write."""
+
+from __future__ import annotations
+
+import io
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+Size = tuple[int, int]  # width and height
+
+
+class ExportRequest(NamedTuple):
+    format: str
+    path: Path  # where the engine will write the model
+    size: Size | None  # the input of an ONNX file
+    trained_size: Size | None  # what the run resized images to fit in, if that was one size
+    opset: int | None
+
+
+class Exported(NamedTuple):
+    model: bytes
+    config: str | None = None  # YAML, for a tool that builds its model from one
+    warning: str | None = None  # what the other tool cannot know or do
+
+
+def saved_by_pytorch(checkpoint: object) -> bytes:
+    torch.save(checkpoint, buffer := io.BytesIO())
+    return buffer.getvalue()

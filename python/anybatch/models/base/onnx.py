@@ -1,0 +1,110 @@
+"""From a module to an ONNX file."""
+
+from __future__ import annotations
+
+import io
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import onnx
+import torch
+from torch import Tensor, nn
+
+from ..._engine import RefusedError
+from .export import ExportRequest
+
+# TensorRT 8.2, the last for the first Jetson Nano, reads opsets up to 13.
+OLDEST_OPSET = 11
+_NEWEST_OPSET = 20
+# The first with all that torchvision's detectors and attention layers need.
+_OPSET_OF_PREDICTIONS = 17
+
+
+class Signature(NamedTuple):
+    input: str
+    outputs: Sequence[str]
+    oldest_opset: int = OLDEST_OPSET
+    rows: str | None = None  # names the outputs' first axis, if its length varies
+
+
+def traced(
+    graph: nn.Module, signature: Signature, request: ExportRequest, metadata: Mapping[str, str], example: Tensor | None = None
+) -> bytes:
+    """`graph` takes one image of the request's size. Its operations must not depend on the pixels' values."""
+    assert request.size is not None
+    size, opset = request.size, signature.oldest_opset if request.opset is None else request.opset
+    if not signature.oldest_opset <= opset <= _NEWEST_OPSET:
+        raise RefusedError(
+            f"--opset {opset}: this model takes an opset from {signature.oldest_opset} to {_NEWEST_OPSET}"
+        )
+    buffer = io.BytesIO()
+    with warnings.catch_warnings():
+        # They are about the exporter's age and about sizes taken as constants, neither of which a user can act on.
+        warnings.simplefilter("ignore")
+        try:
+            torch.onnx.export(
+                graph.eval(),
+                (torch.zeros(1, 3, size[1], size[0]) if example is None else example,),
+                buffer,  # type: ignore[arg-type]
+                input_names=[signature.input],
+                output_names=signature.outputs,
+                opset_version=opset,
+                dynamic_axes={name: {0: signature.rows} for name in signature.outputs if signature.rows},
+                # The newer exporter starts at opset 18.
+                dynamo=False,
+            )
+        except torch.onnx.OnnxExporterError as error:
+            reason = str(error).partition("\n")[0]
+            raise RefusedError(
+                f"this model cannot be written at opset {opset} ({reason}); try a higher --opset"
+            ) from error
+    model = onnx.load_from_string(buffer.getvalue())
+    onnx.helper.set_model_props(model, dict(metadata))
+    content: bytes = model.SerializeToString()
+    return content
+
+
+class _Predictions(nn.Module):
+    """A detector's `predict` for one image, as a tuple of tensors."""
+
+    def __init__(self, model: nn.Module, predict: Callable[[Tensor], Any], names: Sequence[str]) -> None:
+        super().__init__()
+        self.model, self._predict, self._names = model, predict, names
+
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        # A copy, since `predict` may change its input.
+        found = self._predict(images.clone())
+        if hasattr(found, "scores"):
+            return found.boxes[0], found.scores[0]
+        return tuple(found[0][name] for name in self._names)
+
+
+def _check_trace(graph: nn.Module, example: Tensor) -> None:
+    """A trace keeps only the branch that the example took, and only the Python numbers that it gave."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        trace = torch.jit.trace(graph, (example,), check_trace=False)
+        for other in (example.flip(2, 3).square(), torch.zeros_like(example)):
+            try:
+                torch.testing.assert_close(trace(other), graph(other), rtol=1e-3, atol=1e-3, equal_nan=True)
+            except (AssertionError, RuntimeError) as error:
+                raise RefusedError(
+                    "`predict` gives other results when it is traced, so an ONNX file would be wrong; remove what "
+                    "depends on a tensor's values in Python, such as `if`, `len`, `.item()` and NumPy"
+                ) from error
+
+
+def traced_predictions(
+    model: nn.Module, predict: Callable[[Tensor], Any], has_masks: bool, request: ExportRequest
+) -> bytes:
+    """From one image, RGB from 0 to 1, to what `predict` returns for it."""
+    assert request.size is not None
+    # Smooth patches, on which a trained model finds more than on noise or on black.
+    example = nn.functional.interpolate(torch.rand(1, 3, 8, 8), request.size[::-1], mode="bilinear")
+    names = ["boxes", "scores", "labels", *["masks"] * has_masks]
+    graph = _Predictions(model, predict, names).eval()
+    outputs = names[: len(graph(example))]
+    _check_trace(graph, example)
+    request = request._replace(opset=_OPSET_OF_PREDICTIONS if request.opset is None else request.opset)
+    return traced(graph, Signature("images", outputs, rows="detections"), request, {}, example)

@@ -1,0 +1,31 @@
+"""What the trainer asks of a task, and what a task gives the engine for one image."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._engine import Images
+from ..models.base.detector import Loss
+from ..models.base.model import Model
+
+# Boxes, scores and classes, best first.
+Detections = tuple[NDArray[np.float32], NDArray[np.float32], NDArray[np.int64]]
+# A rectangle, as left, top, right and bottom, and a grid of probabilities that is stretched over it.
+PredictedMask = tuple[Sequence[float], NDArray[np.float32]]
+
+
+class Prediction(NamedTuple):
+    detections: Detections | None = None
+    masks: Sequence[PredictedMask] = ()
+    image: NDArray[np.uint8] | None = None  # H×W×3
+
+
+class Task(Protocol):
+    def loss(self, images: Images, start: int, stop: int) -> Loss: ...
+
+    def predict(self, model: Model, images: Images, is_worst_case: bool) -> Iterator[Prediction]:
+        """By `model`, which may be the EMA. In the worst case, no confidence threshold applies."""
