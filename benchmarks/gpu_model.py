@@ -27,7 +27,7 @@ from unittest import mock
 
 import anybatch
 import torch
-from anybatch.models.detector import Target
+from anybatch.models.base.detector import Target
 from anybatch.models.yolo import Yolo
 from anybatch.step.strategies.paging import Paging
 from anybatch.step.strategies.saved_tensors import SavedTensors
@@ -124,7 +124,8 @@ def modelled(model: str, card: Card, **options: Any) -> Modelled:
             [Target(boxes, labels, (WIDTH, HEIGHT), key) for key in images],
             (len(images), HEIGHT, WIDTH, 3),
         )
-        return detector.loss(torch.empty(shape, dtype=torch.uint8, device="meta").permute(0, 3, 1, 2).float(), targets)
+        pixels = torch.empty(shape, dtype=torch.uint8, device="meta").permute(0, 3, 1, 2)
+        return detector.loss(pixels.float().div_(255), targets)
 
     def plain(images: list[int]) -> None:
         sum(term.total / term.count for term in loss_fn(network, images).values()).backward()

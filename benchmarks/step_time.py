@@ -29,7 +29,7 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-RECIPES = Path(__file__).parents[1] / "crates" / "anybatch-run" / "src" / "recipe"
+FAMILIES = Path(__file__).parents[1] / "python" / "anybatch" / "models"
 OBJECTS = 24
 MIB = 1 << 20
 FULL_HD = (1920, 1088)
@@ -88,11 +88,12 @@ CASES = {
 def workload(model: str, size: tuple[int, int], batch: int, device: str) -> tuple[Any, Any, Any, tuple[Any, Any]]:
     """A detector, its loss function, its plain step, and their arguments."""
     import torch
-    from anybatch.models import build
-    from anybatch.models.detector import Target
+    from anybatch.models import build, built_in
+    from anybatch.models.base.detector import Target
 
     torch.manual_seed(0)
-    defaults = tomllib.loads((RECIPES / ("rcnn.toml" if model == "faster-rcnn" else "yolo.toml")).read_text())
+    spec = tomllib.loads((FAMILIES / ("rcnn" if model == "faster-rcnn" else "yolo") / "spec.toml").read_text())
+    defaults, divisor = spec["defaults"], 255 / built_in()[model]["input"]["pixel_max"]
     detector = build(defaults | {"model": model, "classes": "abcd", "backbone": "resnet18", "weights": "none"})
     detector.network.to(device)
     images = torch.randint(256, (batch, 3, *size[::-1]), dtype=torch.uint8, device=device)
@@ -101,7 +102,7 @@ def workload(model: str, size: tuple[int, int], batch: int, device: str) -> tupl
     targets = [Target(torch.cat([each, each + 50], 1), labels, size, key) for key, each in enumerate(corners)]
 
     def loss_fn(_: torch.nn.Module, images: torch.Tensor, targets: list[Target]) -> Any:
-        return detector.loss(images.float(), targets)
+        return detector.loss(images.float().div_(divisor), targets)
 
     def plain(*batch: Any) -> None:
         sum(term.total / max(term.count, 1) for term in loss_fn(detector.network, *batch).values()).backward()

@@ -8,8 +8,8 @@ import contextlib
 from unittest import mock
 
 import torch
-from anybatch.step.micro_batching import batch_norm_kernels
 from anybatch.step.core import private
+from anybatch.step.micro_batching import batch_norm_kernels
 
 _LIBRARY = torch.library.Library("aten", "IMPL")
 _INT32_MAX = 2**31 - 1

@@ -22,8 +22,8 @@ from detectron2.structures import Boxes, Instances, PolygonMasks
 from detectron2.utils.events import EventStorage
 
 
-def first_of_each_kind(labels, regions, positive_share, background):
-    positives = ((labels != -1) & (labels != background)).nonzero()[:, 0][: int(regions * positive_share)]
+def first_of_each_kind(labels, regions, positive_fraction, background):
+    positives = ((labels != -1) & (labels != background)).nonzero()[:, 0][: int(regions * positive_fraction)]
     negatives = (labels == background).nonzero()[:, 0]
     return positives, negatives[:: max(len(negatives) // regions, 1)][: regions - len(positives)]
 

@@ -15,11 +15,11 @@ import anybatch
 import cuda_kernels
 import pytest
 import torch
+from anybatch.step.devices import device_of
 from anybatch.step.distributed.buckets import Buckets
 from anybatch.step.distributed.communicator import Communicator
 from anybatch.step.distributed.sync_group import SyncGroup
 from anybatch.step.micro_batching.batch_norm import SyncBatchNormMode
-from anybatch.step.devices import device_of
 from anybatch.step.micro_batching.micro_batches import MicroBatchThreads
 from anybatch.step.state.statistics import Statistics
 from support import assert_same_step, randn

@@ -1,7 +1,7 @@
 """The reference step of each model family: plain PyTorch on a whole group, with no code of anybatch's step."""
 
 import torch
-from anybatch.models import ssd
+from anybatch.models.ssd import priors as ssd
 from torch.nn import functional as F
 from torchvision.ops import box_convert
 

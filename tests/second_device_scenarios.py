@@ -12,9 +12,9 @@ import anybatch
 import cuda_kernels
 import torch
 from anybatch.step.core import private
-from anybatch.step.strategies import saved_tensors
 from anybatch.step.cutting import Cutting
 from anybatch.step.devices import Device
+from anybatch.step.strategies import saved_tensors
 from anybatch.training.inputs import Uploader
 from anybatch.training.trainer import Trainer
 from families import FAMILIES, data_for, narrow_rcnn
@@ -42,7 +42,7 @@ def recipe_and_images(family, folder):
     """As the engine gives them to the trainer. The images are those of the equivalence check, which have objects."""
 
     def caught(trainer, images, *_):
-        raise _CaughtError(trainer, images.samples(range(BATCH)))
+        raise _CaughtError(trainer, images.samples(range(BATCH), stride=32, classes=2))
 
     with mock.patch.object(Trainer, "profile", caught):
         try:
@@ -57,7 +57,7 @@ def outcome(trainer, images, plan):
     network = trainer.executor.model
     buffers = [each.clone() for each in network.buffers()]
     trainer.adopt(plan)
-    terms, finite = trainer.differentiate(images, 1.0)
+    terms, finite, _ = trainer.differentiate(images, 1.0)
     assert finite
     parts = gradients_of(network), *statistics_of(network), {name: torch.tensor(each) for name, each in terms.items()}
     for buffer, before in zip(network.buffers(), buffers, strict=True):

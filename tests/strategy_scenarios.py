@@ -8,14 +8,15 @@ from pathlib import Path
 import anybatch
 import torch
 import torchvision
+from anybatch.step.core.precision import computing_at
 from anybatch.step.distributed.communicator import Communicator
 from anybatch.step.distributed.distributed_step import DistributedStep
 from anybatch.step.state.gradients import Gradients
-from anybatch.step.core.precision import computing_at
 from anybatch.step.strategies.runner import Runner
 from support import MIXES, assert_same_step, plan_of, randn
 from test_exactness import CPU, FAMILIES, batch_of, detector_of, reference
 from test_step import LABELS, classify, tdan, value_of, vision_transformer
+from trained import scaled
 
 RANK = int(os.environ["RANK"])
 OWN = slice(0, 2) if RANK == 0 else slice(2, 3)
@@ -30,7 +31,7 @@ def check_family(family, communicator):
         detector = detector_of(family)
 
         def loss(start, stop, detector=detector):
-            return detector.loss(images[start:stop].clone(), targets[start:stop])
+            return detector.loss(scaled(detector, images[start:stop]), targets[start:stop])
 
         step = DistributedStep(communicator, Runner(detector.network, CPU))
         assert step.divide([2, 1], 3)

@@ -28,7 +28,7 @@ def real_data(name):
 
 
 def rust_example(name):
-    crates = ["--workspace", "--exclude=anybatch-py", "--exclude=anybatch-fuzz"]
+    crates = ["--profile=bench", "--workspace", "--exclude=anybatch-fuzz"]
     command = ["cargo", "build", *crates, "--example", name, "--message-format=json"]
     messages = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout.splitlines()
     return next(path for message in messages if (path := json.loads(message).get("executable")))

@@ -6,12 +6,12 @@ from support import MIB, python
 
 DEMO_THAT_STOPS = """
 import sys, anybatch
-from anybatch.callbacks import Audience
+from anybatch.callbacks import Callbacks
 
 def stop(row):
     raise anybatch.StopTraining
 
-print(anybatch._engine.call(["demo", "--out", sys.argv[1]], Audience([stop])))
+print(anybatch._engine.call(["demo", "--out", sys.argv[1]], Callbacks([stop])))
 """
 
 

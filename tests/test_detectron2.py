@@ -9,9 +9,9 @@ import anybatch
 import pytest
 import torch
 from anybatch import _engine, models
-from anybatch.models.detector import Target
+from anybatch.models.base.detector import Target
+from anybatch.models.loading import load
 from anybatch.models.rcnn.sampling import Sampler
-from anybatch.weights import load
 from support import gradients_of, relative_error
 from torch.nn import functional as F
 from trained import CLASSES, caffe2_backbone, detect, exported, pictures, recipe_for, saved, trained
@@ -54,7 +54,7 @@ def inputs(tmp_path):
 @pytest.fixture(autouse=True)
 def _sample_as_the_other_side_does(monkeypatch):
     def draw(sampler, positive, negative, *_):
-        positives = positive.nonzero()[: int(sampler.regions * sampler.positive_share), 0]
+        positives = positive.nonzero()[: int(sampler.regions * sampler.positive_fraction), 0]
         negatives = negative.nonzero()[:, 0]
         return positives, negatives[:: max(len(negatives) // sampler.regions, 1)][: sampler.regions - len(positives)]
 

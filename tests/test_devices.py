@@ -11,8 +11,8 @@ from anybatch import RefusedError
 from anybatch._engine import out_of_memory
 from anybatch.models.tdan import Tdan
 from anybatch.step.core.batch import tensors_in
-from anybatch.step.devices.cuda_support import check_kernels
 from anybatch.step.core.precision import computing_at
+from anybatch.step.devices.cuda_support import check_kernels
 from support import python
 from test_exactness import batch_of, detector_of
 from torch._subclasses import FakeTensorMode
@@ -296,5 +296,5 @@ def test_a_detector_makes_no_tensor_on_the_default_device(family):
     with computing_at("fp64", torch.device("cpu")), torch.device("meta"):
         sum(term.total for term in detector.loss(images.clone(), targets).values()).backward()
         with torch.no_grad():
-            found = detector.predict(detector.network.eval(), images, [each.size for each in targets])
+            found = detector.eval().predict(images)
     assert {each.device.type for each in (found.boxes[0], found.scores[0])} == {"cpu"}

@@ -8,13 +8,14 @@ import pytest
 import references
 import torch
 from anybatch import Masks, _engine, models
-from anybatch.models.detector import Target
+from anybatch.models.base.detector import Target
+from anybatch.step.core.precision import computing_at, weight_type
 from anybatch.step.devices import Device
 from anybatch.step.state.gradients import Gradients
-from anybatch.step.core.precision import computing_at, weight_type
 from anybatch.step.strategies.runner import Runner
 from support import MIXES, assert_same_step, gradients_of, plan_of, relative_error, statistics_of
 from torch.nn import functional as F
+from trained import scaled
 
 CPU = Device(torch.device("cpu"))
 WIDTH, HEIGHT = 96, 64
@@ -22,7 +23,7 @@ RCNN = {
     "anchor_scale": 0.5,
     "freeze_at": 1,
     "rpn_regions": 32,
-    "rpn_positive_share": 0.5,
+    "rpn_positive_fraction": 0.5,
     "rpn_negative_iou": 0.3,
     "rpn_positive_iou": 0.7,
     "rpn_nms_iou": 0.7,
@@ -30,7 +31,7 @@ RCNN = {
     # Fewer than `roi_regions`, so the second stage's count varies with the image and cannot be guessed.
     "proposals": 12,
     "roi_regions": 16,
-    "roi_positive_share": 0.25,
+    "roi_positive_fraction": 0.25,
     "roi_positive_iou": 0.5,
 }
 FAMILIES = {
@@ -40,7 +41,7 @@ FAMILIES = {
         ["model.0", "model.2", "model.9", "model.15", "model.22.cv2.0"],
     ),
     "ssd": (
-        {"model": "ssd-mobilenet", "loss": {"box": 1, "cls": 1, "match_iou": 0.5, "negatives_a_positive": 3}},
+        {"model": "ssd-mobilenet", "loss": {"box": 1, "cls": 1, "match_iou": 0.5, "neg_pos_ratio": 3}},
         references.ssd_loss,
         ["base_net.0", "base_net.1", "base_net.11", "extras.0"],
     ),
@@ -120,7 +121,7 @@ def run(family, objects, micro_batch, *, group=None, precision="fp64", frozen_no
     plan = plan_of(group, micro_batch, syncs, FAMILIES[family][2], **strategies)
 
     def loss(start, stop):
-        return detector.loss(images[start:stop].clone(), targets[start:stop])
+        return detector.loss(scaled(detector, images[start:stop]), targets[start:stop])
 
     with computing_at(precision, CPU.torch):
         (runner := Runner(detector.network, CPU)).backward(loss, len(objects), plan, Gradients((), complete=False))
@@ -194,7 +195,7 @@ def test_float32(family):
 def test_half_precision(family, precision, monkeypatch):
     # Two negatives that tie in half precision move SSD's gradient by 0.26, in the plain step too. So all are mined.
     monkeypatch.setattr(references, "NEGATIVES_PER_POSITIVE", 1000)
-    monkeypatch.setattr(_built("ssd"), "_negatives_a_positive", 1000)
+    monkeypatch.setattr(_built("ssd"), "_neg_pos_ratio", 1000)
     objects, mix = (2, 1, 3), {"rebuild": True, "recompute": True, "precision": precision}
     exact, plain = reference(family, objects), reference(family, objects, precision=precision)
     assert_same_step(run(family, objects, 3, offload=True, **mix), plain, 1e-6)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from anybatch import RefusedError
 from anybatch._ultralytics import ultralytics
+from anybatch.training.export import serialise
 from torchvision.ops import batched_nms
 from trained import CLASSES, detect, exported, pictures, recipe_for, saved, trained
 
@@ -54,7 +55,7 @@ def test_ssd_in_onnx_is_what_jetson_inference_expects(ssd, tmp_path):
     images = pictures(1, 300, 300, seed=1)
     found = session_of(path)(input_0=(images - 127) / 128)
     with torch.no_grad():
-        wanted = model.predict(model.network, images, [(300, 300)])
+        wanted = model.predict(images)
     torch.testing.assert_close(found["scores"][..., 1:], wanted.scores, rtol=0, atol=1e-4)
     torch.testing.assert_close(found["boxes"] * 300, wanted.boxes, rtol=0, atol=0.02)
 
@@ -62,7 +63,7 @@ def test_ssd_in_onnx_is_what_jetson_inference_expects(ssd, tmp_path):
 def assert_ultralytics_finds(path, model, recipe):
     images = pictures(1, 128, 96, seed=1)
     with torch.no_grad():
-        found = model.predict(model.network, images.clone(), [(128, 96)])
+        found = model.predict(images / 255)
     scores, classes = found.scores[0].max(dim=1)
     kept = batched_nms(found.boxes[0], scores, classes, 0.4)
     boxes, scores, classes = (each[kept[scores[kept] > 0.2]] for each in (found.boxes[0], scores, classes))
@@ -88,7 +89,8 @@ def test_yolo_in_onnx_gives_our_outputs(yolo, tmp_path):
 
 def test_ultralytics_opens_its_checkpoint(yolo, tmp_path):
     model, recipe = yolo
-    path = exported(recipe, "ultralytics", tmp_path / "yolo.pt", (128, 96))
+    path = exported(recipe, "ultralytics", tmp_path / "yolo.pt", trained_size=(128, 90))
+    assert torch.load(path, weights_only=False)["train_args"]["imgsz"] == [96, 128]
     assert_ultralytics_finds(path, model, recipe)
 
 
@@ -118,3 +120,9 @@ def test_an_old_opset_and_weights_of_other_classes_are_refused(ssd, tmp_path):
         exported(ssd[1], "onnx", tmp_path / "a.onnx", (300, 300), 9)
     with pytest.raises(RefusedError, match="lacks classification_headers"):
         exported(ssd[1] | {"classes": ["cat"]}, "pytorch-ssd", tmp_path / "a.pth")
+
+
+def test_ssd_keeps_the_priors_that_it_was_trained_with(ssd, tmp_path):
+    with pytest.raises(RefusedError, match="other priors at 300x300"):
+        exported(ssd[1], "onnx", tmp_path / "a.onnx", (512, 512), trained_size=(300, 300))
+    assert "--resolution 200" in serialise(ssd[1], "pytorch-ssd", "a.pth", None, (200, 200), None).warning

@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import anybatch
 import pytest
 import torch
-from anybatch.models.detector import Target
+from anybatch.models.base.detector import Target
 from anybatch.models.ssd import Ssd
 from safetensors.torch import load_file
 from support import MIB, ROOT, assert_same_step, command, python, randn, relative_error, write_clips, write_scenes
@@ -100,7 +100,7 @@ def test_step_over_nccl(scenes, tmp_path):
 @pytest.mark.parametrize(("strategy", "micro_batch"), [("offload", 24), ("page", 2)])
 def test_a_detector_whose_tensors_go_to_a_file_gives_the_plain_gradient(strategy, micro_batch):
     torch.manual_seed(0)
-    own = Ssd(2, box=1, cls=1, match_iou=0.5, negatives_a_positive=3)
+    own = Ssd(2, box=1, cls=1, match_iou=0.5, neg_pos_ratio=3)
     own.network.to(DEVICE, torch.float64)
     reference, images = copy.deepcopy(own), (randn(24, 3, 160, 160) * 50 + 127).to(DEVICE)
     box, label = images.new_tensor([[20, 30, 110, 120]]), torch.ones(1, dtype=torch.int64, device=DEVICE)

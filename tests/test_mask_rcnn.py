@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 from anybatch import _engine
-from anybatch.models.detector import Target
+from anybatch.models.base.detector import Target
 from anybatch.models.rcnn.mask_head import MaskHead
 from anybatch.models.rcnn.pooling import pool
+from anybatch.training.task import Prediction
 from anybatch.training.trainer import Trainer
 from support import command, randn, real_data, write_scenes
 from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredictor
@@ -48,7 +49,10 @@ def test_mask_ap_follows_the_predicted_masks(tmp_path, monkeypatch):
         def predict(_, images, filled=filled, **__):
             ends, grid = np.cumsum(images.counts)[:-1], np.float32(np.arange(28) < filled)
             pairs = zip(np.split(images.boxes, ends), np.split(images.labels, ends), strict=True)
-            return [((b, np.ones(len(b), np.float32), c), np.tile(grid, (len(b), 28, 1))) for b, c in pairs]
+            return [
+                Prediction((b, np.ones(len(b), np.float32), c), [(box, np.tile(grid, (28, 1))) for box in b.tolist()])
+                for b, c in pairs
+            ]
 
         monkeypatch.setattr(Trainer, "predict", predict)
         scores.append(anybatch.train(data, out=tmp_path / str(filled), **RECIPE | {"steps": 1}).metrics[-1]["eval"])

@@ -13,7 +13,7 @@ import anybatch
 import numpy as np
 import pytest
 import torch
-from anybatch.models.detector import Candidates
+from anybatch.models.base.detector import Candidates
 from anybatch.models.rcnn import FasterRcnn
 from anybatch.models.ssd import Ssd
 from anybatch.models.tdan import Tdan
@@ -53,9 +53,9 @@ def runs(tmp_path_factory):
 def _finds_red(monkeypatch):
     """Class 1 for the red pixels' box, and 0 for it shifted a little. A mask is the box's left half."""
 
-    def predict(model, _network, images, _sizes):
+    def predict(model, images):
         boxes = []
-        for red in images[:, 0] - images[:, 1] > 110:
+        for red in images[:, 0] - images[:, 1] > (110 / 255 if isinstance(model, Yolo) else 110):
             rows, columns = (red.nonzero() if red.any() else torch.zeros(1, 2)).T
             boxes.append([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1])
         boxes = torch.tensor(boxes, dtype=torch.float32)[:, None] + torch.tensor([[0.0], [1.0], [3.0]])
@@ -202,7 +202,7 @@ def tdan(runs):
     def enlarged(frames):
         padded = np.pad(np.stack(frames), [(2, 2), (0, 0), (0, 0), (0, 0)], "reflect")
         windows = torch.tensor(padded).permute(0, 3, 1, 2).float().unfold(0, 5, 1).movedim(-1, 1)
-        return model.predict(model.network, windows).clamp(0, 255).permute(0, 2, 3, 1).numpy()
+        return model.predict(windows).clamp(0, 255).permute(0, 2, 3, 1).numpy()
 
     return runs("tdan"), enlarged
 

@@ -6,9 +6,9 @@ from importlib import import_module
 import pytest
 import torch
 from anybatch import models
-from anybatch.models.detector import Target
-from anybatch.models.ssd import priors
-from anybatch.weights import load
+from anybatch.models.base.detector import Target
+from anybatch.models.loading import load
+from anybatch.models.ssd.priors import priors
 from support import gradients_of, relative_error
 from trained import CLASSES, exported, pictures, recipe_for, saved, trained
 
@@ -27,7 +27,7 @@ def assert_same_predictions(ours, theirs):
     images = pictures(2, 300, 300, seed=1)
     with torch.no_grad():
         scores, boxes = theirs.eval()((images - 127) / 128)
-        found = ours.predict(ours.network.eval(), images, [(300, 300)] * 2)
+        found = ours.eval().predict(images)
     torch.testing.assert_close([found.scores, found.boxes / 300], [scores[..., 1:], boxes], rtol=0, atol=1e-5)
 
 

@@ -14,8 +14,8 @@ import anybatch
 import pytest
 import torch
 from anybatch.models.ssd import Ssd
-from anybatch.step.distributed import communicator
 from anybatch.step.devices import Device
+from anybatch.step.distributed import communicator
 from safetensors.torch import load_file
 from support import ROOT, command, python, relative_error, write_clips, write_scenes
 
@@ -99,7 +99,7 @@ from safetensors.torch import load_file
 torch.distributed.init_process_group("gloo")
 torch.set_default_dtype(torch.float64)
 folder, rank = sys.argv[1], torch.distributed.get_rank()
-detector = Ssd(2, box=1, cls=1, match_iou=0.5, negatives_a_positive=3)
+detector = Ssd(2, box=1, cls=1, match_iou=0.5, neg_pos_ratio=3)
 (network := detector.network).load_state_dict(load_file(f"{folder}/start/last.safetensors"))
 wrapped = torch.nn.parallel.DistributedDataParallel(network)
 # DDP must see the forward pass, and the loss also needs the network's own attributes.

@@ -6,7 +6,7 @@ import itertools
 import pytest
 import torch
 from anybatch import RunError, Step
-from anybatch.training.detections import Detecting
+from anybatch.training.detection import Detection
 from anybatch.training.trainer import Trainer
 from safetensors.torch import load_file
 from support import ROOT, assert_same_step, python, relative_error
@@ -32,7 +32,7 @@ def test_a_run_recovers_in_a_step_and_in_evaluation(scenes, tmp_path, monkeypatc
     options = {"precision": "fp64", "steps": 3, "imgsz": 160}
     start, calm = (train(scenes, tmp_path / str(steps), "ssd", **options | {"steps": steps}) for steps in (0, 3))
     # The measurements are cached by now, so every call is a step's.
-    monkeypatch.setattr(Detecting, "loss", failing(Detecting.loss, {2, 3}))
+    monkeypatch.setattr(Detection, "loss", failing(Detection.loss, {2, 3}))
     monkeypatch.setattr(Trainer, "predict", failing(Trainer.predict, {1}))
     troubled = train(scenes, tmp_path / "troubled", "ssd", **options)
     messages = capfd.readouterr().err

@@ -1,9 +1,9 @@
 """A run that is stopped, by a person or by a fault, goes on to the same weights."""
 
+import json
 import os
 import re
 import resource
-import shlex
 import shutil
 import signal
 import subprocess
@@ -57,8 +57,9 @@ def test_a_signal_saves_and_the_printed_command_goes_on(scenes, calm, tmp_path, 
         anybatch.train(scenes, callbacks=[at_step(3, lambda: signal.raise_signal(number))], **RECIPE)
     assert signal.getsignal(number) is handler
     said = capsys.readouterr().err
-    assert "saved    after step 3" in said
-    run = anybatch.load(anybatch._engine.call(shlex.split(said.partition("resume   anybatch")[2])))
+    assert "saved    a checkpoint after step 3" in said
+    out = json.loads(re.search(r"resume   call anybatch.train again with out=(.*), resume=True", said)[1])
+    run = anybatch.train(scenes, out=out, resume=True, **RECIPE)
     assert outcome(run) == outcome(calm)
 
 

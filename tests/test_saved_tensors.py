@@ -6,8 +6,8 @@ import weakref
 import pytest
 import torch
 from anybatch import RefusedError, Step
-from anybatch.step.strategies import rebuild
 from anybatch.step.devices import Device
+from anybatch.step.strategies import rebuild
 from anybatch.step.strategies.offload import Offloader
 from anybatch.step.strategies.saved_tensors import SavedTensors, Segment
 from support import ROOT, assert_same_step, randn

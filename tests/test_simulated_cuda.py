@@ -13,10 +13,10 @@ import cuda_kernels
 import pytest
 import simulated_cuda
 import torch
-from anybatch.step.strategies import paging
 from anybatch.step.devices import Cuda, cuda, pinned_store
 from anybatch.step.devices.host_store import HostStore
 from anybatch.step.state.gradients import Gradients
+from anybatch.step.strategies import paging
 from anybatch.step.strategies.offload import Offloaded
 from anybatch.step.strategies.runner import Runner
 from simulated_cuda import CONTEXT, Card, SimulatedCuda

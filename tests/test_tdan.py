@@ -9,7 +9,7 @@ import pytest
 import torch
 from anybatch.models.tdan import Tdan
 from anybatch.models.tdan.deformable import DeformableConv
-from anybatch.training.clips import Enlarging
+from anybatch.training.super_resolution import SuperResolution
 from PIL import Image
 from scipy import ndimage
 from skimage.color import rgb2ycbcr
@@ -48,7 +48,7 @@ def test_the_deformable_convolution_is_torchvisions_with_tdans_borders():
 @pytest.fixture
 def seen(monkeypatch):
     """The clips that the model is given, in training and in evaluation. Its prediction is the nearest small pixel."""
-    clips, frames = {True: [], False: []}, Enlarging._frames
+    clips, frames = {True: [], False: []}, SuperResolution._frames
 
     def recorded(self, images, start, stop):
         low, high = frames(self, images, start, stop)
@@ -59,8 +59,8 @@ def seen(monkeypatch):
             )
         return low, high
 
-    monkeypatch.setattr(Enlarging, "_frames", recorded)
-    monkeypatch.setattr(Tdan, "predict", lambda _, __, low: F.interpolate(low[:, 2], scale_factor=4))
+    monkeypatch.setattr(SuperResolution, "_frames", recorded)
+    monkeypatch.setattr(Tdan, "predict", lambda _, low: F.interpolate(low[:, 2], scale_factor=4))
     return clips
 
 

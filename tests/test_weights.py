@@ -13,7 +13,7 @@ import torch
 from anybatch import RefusedError, models
 from anybatch._engine import pair_classes
 from anybatch._ultralytics import ultralytics
-from anybatch.weights import load
+from anybatch.models.loading import load
 from anybatch.weights.files import read
 from safetensors.torch import load_file, save_file
 from torch import nn

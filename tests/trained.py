@@ -1,11 +1,13 @@
 """Detectors whose random weights behave like trained ones: every layer matters, and scores are spread out."""
 
+import numpy as np
 import torch
 from anybatch import models
-from anybatch.export import serialise
+from anybatch.models.base.detector import run_predict
 from anybatch.models.rcnn.frozen_norm import FrozenNorm
-from anybatch.training import weights
-from anybatch.training.detections import detections_of
+from anybatch.training.detection import Limits, predictions_of
+from anybatch.training.export import serialise
+from anybatch.weights import saving
 from torch import nn
 from torch.nn import functional as F
 
@@ -14,18 +16,18 @@ _RCNN = {
     "anchor_scale": 0.5,
     "freeze_at": 2,
     "rpn_regions": 64,
-    "rpn_positive_share": 0.5,
+    "rpn_positive_fraction": 0.5,
     "rpn_negative_iou": 0.3,
     "rpn_positive_iou": 0.7,
     "rpn_nms_iou": 0.6,
     "rpn_candidates": 100,
     "proposals": 40,
     "roi_regions": 24,
-    "roi_positive_share": 0.25,
+    "roi_positive_fraction": 0.25,
     "roi_positive_iou": 0.5,
 }
 _LOSSES = {
-    "ssd-mobilenet": {"box": 1, "cls": 1, "match_iou": 0.5, "negatives_a_positive": 3},
+    "ssd-mobilenet": {"box": 1, "cls": 1, "match_iou": 0.5, "neg_pos_ratio": 3},
     "yolov8n": {"box": 7.5, "cls": 0.5, "dfl": 1.5},
     "tdan": {"output": 1, "alignment": 0.25},
 }
@@ -87,24 +89,30 @@ def trained(recipe, seed=0):
 
 def saved(model, recipe, folder):
     """The recipe of a run that ended with these weights."""
-    weights.save(model.network.state_dict(), path := str(folder / "last.safetensors"), recipe["classes"])
+    saving.save(model.network.state_dict(), path := str(folder / "last.safetensors"), recipe["classes"])
     return recipe | {"weights": path}
 
 
-def exported(recipe, format, path, size=None, opset=None):
+def exported(recipe, format, path, size=None, opset=None, trained_size=None):
     """Writes the model to `path`, and any config beside it, as the engine would."""
-    model, config = serialise(recipe, format, str(path), size, opset)
+    model, config, _ = serialise(recipe, format, str(path), size, trained_size or size, opset)
     path.write_bytes(model)
     if config:
         path.with_suffix(".yaml").write_text(config)
     return str(path)
 
 
+def scaled(model, images):
+    """A copy of pixel values from 0 to 255, in the range that the model's spec gives it."""
+    spec = next(each for each in models.built_in().values() if each["entry"].endswith(f":{type(model).__name__}"))
+    return images / (255 / spec["input"]["pixel_max"])
+
+
 @torch.no_grad()
 def detect(model, images, sizes, settings):
     """Each image's boxes, scores, classes and masks, as evaluation finds them."""
-    found = detections_of(model.predict(model.network, images.clone(), sizes), **settings)
-    return [[torch.from_numpy(each) for each in (*arrays, masks)] for arrays, masks in found]
+    found = predictions_of(run_predict(model, scaled(model, images), sizes), sizes, Limits(**settings))
+    return [[*map(torch.from_numpy, (*own.detections, np.float32([grid for _, grid in own.masks])))] for own in found]
 
 
 def caffe2_backbone(has_statistics):

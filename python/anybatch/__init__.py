@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 from . import _environment
 from ._engine import VERSION as __version__  # noqa: N811
 from ._engine import AnybatchError, DivergenceError, LoaderReport, Plan, RefusedError, RunError
+from ._train import train
 from .callbacks import StopTraining
 from .run import Predictions, Run, load
-from ._train import train
 
 _environment.prepare()
 
@@ -32,8 +32,8 @@ if TYPE_CHECKING:
     from .loader import Batch, Loader
     from .masks import Masks
     from .models.base.detector import Candidates, Detector, Target
-    from .step.step import Step
     from .step.core.terms import Mean
+    from .step.step import Step
     from .wrapping.wrap import plan_of, wrap
 else:
 

@@ -192,7 +192,12 @@ class LiveBudget:
     def refusal(self, subject: str, at_start: int, largest: int, unallocated: int) -> RefusedError: ...
 
 def pair_classes(
-    file: str, is_safetensors: bool, count: int, names: Sequence[str] | None, guesses: Sequence[tuple[list[str], str, bool]], wanted: Sequence[str]
+    file: str,
+    is_safetensors: bool,
+    count: int,
+    names: Sequence[str] | None,
+    guesses: Sequence[tuple[list[str], str, bool]],
+    wanted: Sequence[str],
 ) -> tuple[list[tuple[int, int]], str | None]: ...
 def some_of(names: Sequence[str]) -> str: ...
 def out_of_memory(error: BaseException) -> str | None: ...

@@ -5,11 +5,11 @@
 use std::num::NonZero;
 use std::path::PathBuf;
 
-use clap::{ArgAction, Args, Parser, Subcommand};
 use anybatch_core::{Bytes, Error, Result};
 use anybatch_memory::Strategy;
 use anybatch_recipe::{AugmentPreset, Choices, Interval};
 use anybatch_run::{Budget, Job, Placement, Worker};
+use clap::{ArgAction, Args, Parser, Subcommand};
 
 use crate::export::ExportArgs;
 use crate::predict::PredictArgs;
@@ -339,13 +339,25 @@ impl TrainArgs {
         let Self { data, out, eval_every, checkpoint_every, resume, trust_code, recipe, step, .. } = self;
         let placement = Placement {
             host_memory: step.host_memory.map(|Bytes(bytes)| bytes),
-            strategy: (step.strategy != "auto").then(|| step.strategy.parse::<Strategy>()).transpose().map_err(Error::Refused)?,
+            strategy: (step.strategy != "auto")
+                .then(|| step.strategy.parse::<Strategy>())
+                .transpose()
+                .map_err(Error::Refused)?,
             micro_batch: step.micro_batch.map(NonZero::get),
             page_dir: step.page_dir,
             no_cache: step.no_cache,
             ..placement
         };
-        Job { data, choices: recipe.choices()?, placement, out, eval_every, checkpoint_every, resume, trusts_code: trust_code }
-            .completed_from_runs()
+        Job {
+            data,
+            choices: recipe.choices()?,
+            placement,
+            out,
+            eval_every,
+            checkpoint_every,
+            resume,
+            trusts_code: trust_code,
+        }
+        .completed_from_runs()
     }
 }

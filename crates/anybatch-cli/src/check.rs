@@ -3,10 +3,10 @@
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use clap::Args;
-use anybatch_recipe::ImageSize;
 use anybatch_core::{Error, Result};
+use anybatch_recipe::ImageSize;
 use anybatch_run::Runtime;
+use clap::Args;
 
 use crate::console::Console;
 

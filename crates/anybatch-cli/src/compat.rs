@@ -2,9 +2,9 @@
 
 use std::ffi::OsString;
 
-use clap::Args;
 use anybatch_compat::{Tool, Translation, translate};
 use anybatch_core::{Error, Result};
+use clap::Args;
 
 #[derive(Args)]
 #[command(

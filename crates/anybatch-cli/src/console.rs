@@ -7,11 +7,11 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use indicatif::{ProgressBar, ProgressStyle};
-use serde::Serialize;
 use anybatch_compat::command_line;
 use anybatch_core::{Bytes, duration};
 use anybatch_run::{Event, FrameScores, Observer, Scores, StepRow, Worker};
+use indicatif::{ProgressBar, ProgressStyle};
+use serde::Serialize;
 
 use crate::Callbacks;
 
@@ -130,7 +130,9 @@ impl<'a> Console<'a> {
 
     fn tell_callbacks(&self, row: &impl Serialize) {
         let callbacks = self.callbacks.filter(|_| self.worker.leads());
-        if callbacks.is_some_and(|callbacks| callbacks.on_row(&serde_json::to_string(row).expect("rows have string keys"))) {
+        if callbacks
+            .is_some_and(|callbacks| callbacks.on_row(&serde_json::to_string(row).expect("rows have string keys")))
+        {
             self.is_asked_to_stop.store(true, Ordering::Relaxed);
         }
     }
@@ -142,7 +144,7 @@ impl<'a> Console<'a> {
                 let out = serde_json::Value::from(run.to_string_lossy());
                 format!("call anybatch.train again with out={out}, resume=True")
             }
-            Resume::Recipe => command_line([&*run.to_string_lossy(), "--resume"]),
+            Resume::Recipe => command_line([&*run.to_string_lossy(), "--resume"].into_iter()),
         };
         self.line(&format!("saved    a checkpoint after step {step}"));
         self.line(&format!("resume   {how}"));

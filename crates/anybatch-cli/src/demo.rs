@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
-use serde::Deserialize;
-use serde_json::json;
-use anybatch_core::{Bytes, MIB, Error, Result};
+use anybatch_core::{Bytes, Error, MIB, Result};
 use anybatch_memory::host;
 use anybatch_run::{Budget, Event, Job, Observer, Runtime, demo};
+use serde::Deserialize;
+use serde_json::json;
 
 use crate::selftest::{SelfTest, StepPlan};
 

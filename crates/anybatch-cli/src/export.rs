@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use clap::Args;
-use clap::builder::PossibleValuesParser;
+use anybatch_core::Result;
 use anybatch_recipe::{ImageSize, built_in};
 use anybatch_run::{ExportJob, Runtime};
-use anybatch_core::Result;
+use clap::Args;
+use clap::builder::PossibleValuesParser;
 
 use crate::console::Console;
 

@@ -73,7 +73,14 @@ impl Keywords {
             skip_bad: self.is_on("skip_bad")?,
             recipe: self.one("recipe")?,
             set: Vec::new(),
-            keys: self.0.get("set").and_then(Value::as_object).into_iter().flatten().map(entry).collect::<Result<_>>()?,
+            keys: self
+                .0
+                .get("set")
+                .and_then(Value::as_object)
+                .into_iter()
+                .flatten()
+                .map(entry)
+                .collect::<Result<_>>()?,
         })
     }
 }

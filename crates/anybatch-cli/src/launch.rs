@@ -12,10 +12,10 @@ use std::path::{self, Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::{env, iter};
 
-use clap::Args;
 use anybatch_core::{Bytes, Error, Result};
 use anybatch_memory::pager::check_folder;
 use anybatch_run::Runtime;
+use clap::Args;
 
 /// Prints the package's folder as the last line. It imports nothing from the working directory.
 const FIND_PACKAGE: &str = "import sys; sys.path[:] = filter(None, sys.path); import os, anybatch; \

@@ -23,17 +23,17 @@ use std::ffi::OsString;
 use std::fmt::Write as _;
 use std::io::{self, Write};
 
-use clap::Parser;
 use anybatch_core::{Error, Result};
-use anybatch_run::{Event, FrameScores, ObjectScores, Observer, Placement, Runtime, Scores, Worker, EvalJob};
+use anybatch_run::{EvalJob, Event, FrameScores, ObjectScores, Observer, Placement, Runtime, Scores, Worker};
+use clap::Parser;
 
-pub use crate::callbacks::Callbacks;
-pub use crate::nvml::process_gpu_bytes;
 use crate::arguments::{Cli, Command, EvalArgs, MachineArgs, PlanArgs, TRAIN_KEYWORDS};
+pub use crate::callbacks::Callbacks;
 use crate::callbacks::Relay;
 use crate::compat::{CompatArgs, Translated};
 use crate::console::{Console, Resume};
 use crate::machine::Machine;
+pub use crate::nvml::process_gpu_bytes;
 
 const FAILED: u8 = 1;
 const REFUSED: u8 = 2;
@@ -78,7 +78,9 @@ pub fn main(arguments: &[OsString], runtime: &dyn Runtime) -> Result<u8> {
 fn complain(error: Error) -> Result<u8> {
     let (status, message) = match error {
         Error::Refused(message) => (REFUSED, format!("error: {}", message.trim_start_matches("error: "))),
-        Error::Failed(_) | Error::Diverged(_) | Error::DeviceFault(_) | Error::OutOfMemory(_) | Error::Inexact(_) => (FAILED, format!("error: {error}")),
+        Error::Failed(_) | Error::Diverged(_) | Error::DeviceFault(_) | Error::OutOfMemory(_) | Error::Inexact(_) => {
+            (FAILED, format!("error: {error}"))
+        }
         Error::Interrupted => (INTERRUPTED, "interrupted".to_owned()),
         Error::Foreign(_) => return Err(error),
     };

@@ -5,11 +5,11 @@ use std::num::NonZero;
 use std::path::Path;
 use std::{env, fs, thread};
 
-use nvml_wrapper::Device;
-use serde::Serialize;
 use anybatch_core::Bytes;
 use anybatch_memory::host;
 use anybatch_run::{GpuModel, TorchBuild};
+use nvml_wrapper::Device;
+use serde::Serialize;
 
 use crate::nvml::nvml;
 

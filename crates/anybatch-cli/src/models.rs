@@ -13,7 +13,8 @@ pub(crate) fn table() -> String {
     let heading = ["--model", "task", "licence", "--weights"].map(String::from);
     let rows: Vec<_> = [heading].into_iter().chain(built_in().iter().map(row)).collect();
     let [a, b, c] = [0, 1, 2].map(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
-    let lines = rows.iter().map(|[name, task, licence, weights]| format!("{name:a$}  {task:b$}  {licence:c$}  {weights}"));
+    let lines =
+        rows.iter().map(|[name, task, licence, weights]| format!("{name:a$}  {task:b$}  {licence:c$}  {weights}"));
     let own = "To train your own model, subclass anybatch.Detector and pass --model file.py:Name.";
     format!("{}\n\n{own}", lines.collect::<Vec<_>>().join("\n"))
 }

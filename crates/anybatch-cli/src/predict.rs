@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use clap::{Args, value_parser};
 use anybatch_run::{Placement, PredictJob};
+use clap::{Args, value_parser};
 
 use crate::arguments::MachineArgs;
 
@@ -53,6 +53,17 @@ fn share(text: &str) -> Result<f64, &'static str> {
 impl PredictArgs {
     pub(crate) fn job(self, placement: Placement) -> PredictJob {
         let Self { run, inputs, out, conf, iou, max_det, ids, results_only, trust_code, .. } = self;
-        PredictJob { run, inputs, out, conf, iou, max_det: max_det.map(usize::from), ids, results_only, trusts_code: trust_code, placement }
+        PredictJob {
+            run,
+            inputs,
+            out,
+            conf,
+            iou,
+            max_det: max_det.map(usize::from),
+            ids,
+            results_only,
+            trusts_code: trust_code,
+            placement,
+        }
     }
 }

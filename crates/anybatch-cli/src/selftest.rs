@@ -8,11 +8,11 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use anybatch_core::{Error, Result, duration};
+use anybatch_run::Runtime;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use anybatch_core::{Error, Result, duration};
-use anybatch_run::Runtime;
 
 /// Unlike `-m`, this imports nothing from the working directory.
 const SERVER: &str =

@@ -10,10 +10,10 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::Duration;
 use std::{env, fs, io, thread};
 
+use anybatch_core::{Error, Result};
+use anybatch_run::{Deferral, RENDEZVOUS, Runtime, Worker};
 use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal};
 use serde::{Deserialize, Serialize};
-use anybatch_run::{Deferral, RENDEZVOUS, Runtime, Worker};
-use anybatch_core::{Error, Result};
 
 use crate::callbacks::{Callbacks, Listener};
 

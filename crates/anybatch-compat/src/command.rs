@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use toml::Value;
-use anybatch_recipe::{Choices, Facts, Holds, Recipe};
 use anybatch_core::{Error, Result};
+use anybatch_recipe::{Choices, Facts, Holds, Recipe};
+use toml::Value;
 
 use crate::own::{FLAGGED_KEYS, Own};
 use crate::translator::{Choice, Translator};

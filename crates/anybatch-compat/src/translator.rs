@@ -7,8 +7,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::path::Path;
 
-use toml::Value;
 use anybatch_core::Error;
+use toml::Value;
 
 use crate::own::Own;
 use crate::settings::Settings;

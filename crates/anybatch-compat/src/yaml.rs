@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use serde_saphyr::granit_parser::{Event, Parser, Tag};
 use anybatch_core::{Error, Result};
+use serde_saphyr::granit_parser::{Event, Parser, Tag};
 
 use crate::settings::{DEEPEST_NESTING, Setting, Settings, dotted, read_config, refusal_at};
 use crate::value;

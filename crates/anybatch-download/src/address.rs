@@ -1,8 +1,8 @@
 //! Where weights are published.
 
+use anybatch_core::{Error, Result};
 use md5::{Digest, Md5};
 use ureq::http::Uri;
-use anybatch_core::{Error, Result};
 
 const DETECTRON2: &str = "https://dl.fbaipublicfiles.com/detectron2/";
 /// Where the source tools publish weights. A mirror stands in for these.

@@ -12,8 +12,8 @@ use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::thread;
 use std::time::Duration;
 
-use md5::{Digest, Md5};
 use anybatch_core::{Error, Result};
+use md5::{Digest, Md5};
 
 pub use crate::address::Address;
 use crate::transfer::Origin;

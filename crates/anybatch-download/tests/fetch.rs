@@ -7,9 +7,9 @@ use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Mutex, Once};
 use std::{fs, thread};
 
-use tempfile::TempDir;
-use anybatch_download::{Address, Download};
 use anybatch_core::{Error, Result};
+use anybatch_download::{Address, Download};
+use tempfile::TempDir;
 
 /// RFC 1321 gives its MD5 as f96b697d7cb7938d525a2f31aaf161d0.
 const BODY: &str = "message digest";

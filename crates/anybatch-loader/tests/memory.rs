@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use anybatch_dataset::{Sample, Split};
-use anybatch_loader::{LoaderMemory, Augment, Cache, Config, Fit, Loader, Stream};
+use anybatch_loader::{Augment, Cache, Config, Fit, Loader, LoaderMemory, Stream};
 use fixtures::{config, everything, real_data, unlabelled};
 use image::{ColorType, DynamicImage, Rgb, RgbImage};
 use jpeg_encoder::{Encoder, SamplingFactor};

@@ -5,10 +5,10 @@ use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 
+use anybatch_core::{Error, Result};
+use anybatch_dataset::Size;
 use serde::Deserialize;
 use serde_json::Value;
-use anybatch_dataset::Size;
-use anybatch_core::{Error, Result};
 
 use crate::{Inputs, Picture};
 

@@ -4,9 +4,9 @@ use std::collections::HashSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use anybatch_core::{Error, Result};
 use image::ImageReader;
 use walkdir::{DirEntry, WalkDir};
-use anybatch_core::{Error, Result};
 
 use crate::{Picture, Video};
 

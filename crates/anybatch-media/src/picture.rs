@@ -4,12 +4,12 @@ use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
+use anybatch_core::{Error, Result};
+use anybatch_dataset::{Finding, Sample, Size, header};
 use image::codecs::bmp::BmpEncoder;
 use image::codecs::jpeg::JpegEncoder;
 use image::codecs::png::PngEncoder;
 use image::{ExtendedColorType, ImageEncoder, ImageFormat, ImageResult};
-use anybatch_dataset::{Finding, Sample, Size, header};
-use anybatch_core::{Error, Result};
 
 /// High enough that thin lines and small text stay clean.
 const JPEG_QUALITY: u8 = 92;

@@ -4,11 +4,11 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use serde_json::{Value, json};
+use anybatch_core::{Error, Result};
 use anybatch_dataset::Size;
 use anybatch_dataset::mask::{Runs, rle};
-use anybatch_core::{Error, Result};
 use anybatch_metrics::Detection;
+use serde_json::{Value, json};
 
 use crate::Ids;
 

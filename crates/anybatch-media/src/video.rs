@@ -5,9 +5,9 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 use std::process::{ChildStdout, Stdio};
 
-use serde_json::Value;
-use anybatch_dataset::Size;
 use anybatch_core::{Error, MIB, Result};
+use anybatch_dataset::Size;
+use serde_json::Value;
 
 use crate::ffmpeg::{self, Process};
 use crate::rgb_bytes;

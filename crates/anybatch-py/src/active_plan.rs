@@ -2,11 +2,11 @@
 
 use std::path::PathBuf;
 
-use pyo3::prelude::*;
+use anybatch_core::{Bytes, Error, Result};
 use anybatch_memory::pager::{Limits, check_folder};
 use anybatch_memory::{ActivePlan, Executor, Lease, Phase, Plan, Probe, Profile, Request, Workload, measure};
-use anybatch_core::{Bytes, Error, Result};
 use anybatch_run::{Budget, Placement, Worker};
+use pyo3::prelude::*;
 
 use crate::backend::describe;
 use crate::errors::{in_python, out_of_memory, to_python};

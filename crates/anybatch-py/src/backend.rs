@@ -3,16 +3,19 @@
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use numpy::{PyReadonlyArray1, PyReadonlyArray2, PyReadonlyArray3};
-use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyDict};
+use anybatch_core::{Error, Result};
+use anybatch_dataset::Size;
 use anybatch_memory::pager::{Backing, Limits};
 use anybatch_memory::{Executor, Phase, Plan, Profile, host};
 use anybatch_metrics::Detection;
-use anybatch_dataset::Size;
-use anybatch_recipe::{ModelCode, Recipe, Rates};
-use anybatch_run::{Backend, Collectives, DeviceMemory, Model, PredictedMask, DeviceInfo, Export, Exported, Gradient, Images, Link, Loaded, Prediction, Runtime, TorchBuild, Worker};
-use anybatch_core::{Error, Result};
+use anybatch_recipe::{ModelCode, Rates, Recipe};
+use anybatch_run::{
+    Backend, Collectives, DeviceInfo, DeviceMemory, Export, Exported, Gradient, Images, Link, Loaded, Model,
+    PredictedMask, Prediction, Runtime, TorchBuild, Worker,
+};
+use numpy::{PyReadonlyArray1, PyReadonlyArray2, PyReadonlyArray3};
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyDict};
 
 use crate::errors::in_python;
 use crate::executor::{PyExecutor, profile_from};
@@ -87,7 +90,8 @@ impl Runtime for PyRuntime {
                 device.call_method1(py, "cap", (budget,))?;
             }
             let store = worker.rendezvous.as_ref().map(|folder| folder.join("store").into_os_string());
-            let join = || py.import("anybatch.step.distributed.communicator")?.call_method1("Communicator", (device, store));
+            let join =
+                || py.import("anybatch.step.distributed.communicator")?.call_method1("Communicator", (device, store));
             let communicator = (worker.ranks > 1).then(join).transpose()?;
             let trainer =
                 py.import("anybatch.training.trainer")?.call_method1("Trainer", (recipe, device, communicator))?;
@@ -174,7 +178,11 @@ impl From<PyPrediction<'_>> for Prediction {
     fn from(own: PyPrediction<'_>) -> Self {
         let masks = own.masks.iter().map(|(xyxy, grid)| {
             let (grid, (height, width)) = (grid.as_array(), grid.as_array().dim());
-            PredictedMask { xyxy: *xyxy, grid: Size::new(width as u32, height as u32), probabilities: grid.iter().copied().collect() }
+            PredictedMask {
+                xyxy: *xyxy,
+                grid: Size::new(width as u32, height as u32),
+                probabilities: grid.iter().copied().collect(),
+            }
         });
         Self {
             detections: own.detections.as_ref().map(detections).unwrap_or_default(),
@@ -230,7 +238,8 @@ impl Model for PyBackend {
 
     fn predict(&mut self, images: Arc<Images>) -> Result<Vec<Prediction>> {
         in_python(|py| {
-            let found: Vec<PyPrediction<'_>> = self.trainer.bind(py).call_method1("predict", (PyImages(images),))?.extract()?;
+            let found: Vec<PyPrediction<'_>> =
+                self.trainer.bind(py).call_method1("predict", (PyImages(images),))?.extract()?;
             Ok(found.into_iter().map(Prediction::from).collect())
         })
     }

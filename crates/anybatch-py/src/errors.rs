@@ -1,10 +1,10 @@
 //! The engine's errors as exceptions, and back. Each keeps its kind on the way.
 
+use anybatch_core::{Error, Result};
+use anybatch_memory::out_of_memory_cause;
 use pyo3::create_exception;
 use pyo3::exceptions::{PyException, PyKeyboardInterrupt, PyMemoryError, PyRuntimeError};
 use pyo3::prelude::*;
-use anybatch_memory::out_of_memory_cause;
-use anybatch_core::{Error, Result};
 
 create_exception!(anybatch, AnybatchError, PyException, "The base of anybatch's own exceptions.");
 create_exception!(anybatch, RefusedError, AnybatchError, "The request cannot be met as given; nothing was begun.");

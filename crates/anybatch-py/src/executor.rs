@@ -1,10 +1,10 @@
 //! `anybatch.step.executor.Executor`, which runs the steps of both `train` and `Step`.
 
-use pyo3::exceptions::PyValueError;
-use pyo3::prelude::*;
+use anybatch_core::Result;
 use anybatch_memory::pager::Backing;
 use anybatch_memory::{Executor, Gauge, Plan, Profile};
-use anybatch_core::Result;
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
 
 use crate::errors::in_python;
 use crate::pager::gauge;

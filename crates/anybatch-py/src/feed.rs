@@ -4,12 +4,12 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use pyo3::prelude::*;
-use pyo3::types::IntoPyDict;
-use anybatch_loader::{Loader, Report, Stage};
 use anybatch_core::{Bytes, Error};
+use anybatch_loader::{Loader, Report, Stage};
 use anybatch_recipe::Choices;
 use anybatch_run::{Event, Feed, FeedRequest, Images, Observer};
+use pyo3::prelude::*;
+use pyo3::types::IntoPyDict;
 
 use crate::backend::PyRuntime;
 use crate::errors::to_python;

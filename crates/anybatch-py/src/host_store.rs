@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 use std::{ptr, slice};
 
-use pyo3::prelude::*;
 use anybatch_memory::FreeRanges;
 use anybatch_memory::pager::PageFile;
+use pyo3::prelude::*;
 
 use crate::errors::to_python;
 

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
+use anybatch_run::Images;
 use numpy::ndarray::ArrayView4;
 use numpy::{PyArray1, PyArray2, PyArray4, PyArrayMethods};
 use pyo3::prelude::*;
-use anybatch_run::Images;
 
 use crate::masks::PyMasks;
 

@@ -1,8 +1,8 @@
 //! `anybatch._engine`: the engine as Python sees it, and Python as the engine sees it.
 
 mod active_plan;
-mod callbacks;
 mod backend;
+mod callbacks;
 mod errors;
 mod executor;
 mod feed;
@@ -23,10 +23,10 @@ mod _engine {
 
     #[pymodule_export]
     use crate::active_plan::{PyActivePlan, PyPlacement, py_out_of_memory};
-    use crate::callbacks::PyCallbacks;
     use crate::backend::PyRuntime;
     #[pymodule_export]
     use crate::backend::{PyRates, py_nms};
+    use crate::callbacks::PyCallbacks;
     use crate::errors::to_python;
     #[pymodule_export]
     use crate::errors::{AnybatchError, DivergenceError, InexactError, RefusedError, RunError};

@@ -1,10 +1,10 @@
 //! Planning for `anybatch.wrap` and `anybatch run`, inside the user's own loop.
 
-use pyo3::prelude::*;
-use anybatch_memory::pager::Limits;
 use anybatch_core::Error;
+use anybatch_memory::pager::Limits;
 use anybatch_memory::{Gauge, LiveBudget, Shortage, Traces, host};
 use anybatch_run::Budget;
+use pyo3::prelude::*;
 
 use crate::active_plan::{PyPlacement, in_keywords};
 use crate::backend::describe;

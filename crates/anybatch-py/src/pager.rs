@@ -2,11 +2,11 @@
 
 use std::path::PathBuf;
 
-use pyo3::intern;
-use pyo3::prelude::*;
+use anybatch_core::{MIB, Result};
 use anybatch_memory::pager::{self, Backing, Limits, PageId, Pager, Storages};
 use anybatch_memory::{Gauge, HostGauge};
-use anybatch_core::{MIB, Result};
+use pyo3::intern;
+use pyo3::prelude::*;
 
 use crate::errors::{in_python, to_python};
 

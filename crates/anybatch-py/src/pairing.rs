@@ -4,8 +4,8 @@
 
 use std::path::PathBuf;
 
-use pyo3::prelude::*;
 use anybatch_run::{Guess, Pairing, StoredClasses};
+use pyo3::prelude::*;
 
 /// Pairs of an index into `wanted` and one into the file's classes, and a note for the user.
 #[pyfunction]
@@ -18,7 +18,8 @@ pub(crate) fn pair_classes(
     wanted: Vec<String>,
 ) -> (Vec<(usize, usize)>, Option<String>) {
     let guesses = guesses.into_iter().map(|(names, whose, is_weak)| Guess { names, whose, is_weak }).collect();
-    let Pairing { sources, note } = StoredClasses { file: &file, is_safetensors, count, names, guesses }.pair_with(&wanted);
+    let Pairing { sources, note } =
+        StoredClasses { file: &file, is_safetensors, count, names, guesses }.pair_with(&wanted);
     (sources, note)
 }
 

@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use pyo3::prelude::*;
 use anybatch_memory::pager::{Backing, cache_folder};
 use anybatch_memory::{Plan, Segment};
+use pyo3::prelude::*;
 
 use crate::pager::PagerSettings;
 

@@ -1,9 +1,9 @@
 //! The CPU allocator by itself, so that a plain step can be measured under the one that `Step` uses.
 
-use pyo3::prelude::*;
-use pyo3::types::PyTuple;
 use anybatch_memory::{Lease, host};
 use anybatch_run::{DeviceInfo, Placement};
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
 
 /// A context manager. When the last user of the pool leaves, free memory goes back to the kernel.
 #[pyclass(module = "anybatch._engine")]

@@ -101,7 +101,9 @@ impl Choices {
         let Some(name) = self.text("model").filter(|name| registry::names_code(name)) else { return Ok(self) };
         let (spec, keys) = registry::describe(name, trusts_code || self.names_model, code)?;
         let mut defaults = Self::default();
-        keys.into_iter().for_each(|(key, value)| defaults.inherit(&key, value));
+        for (key, value) in keys {
+            defaults.inherit(&key, value);
+        }
         Ok(Self { spec: Some(spec), ..self.over(defaults) })
     }
 

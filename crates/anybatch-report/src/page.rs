@@ -1,8 +1,8 @@
 //! The page itself.
 
+use anybatch_core::{Bytes, duration};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use serde_json::Value;
-use anybatch_core::{Bytes, duration};
 
 use crate::chart::{Line, chart};
 use crate::history::{Best, Curves};

@@ -3,17 +3,17 @@
 use std::cell::Cell;
 use std::path::{Path, PathBuf};
 
+use anybatch_core::{Error, Result};
 use anybatch_dataset::Split;
 use anybatch_loader::Reuse;
 use anybatch_media::{Ids, Inputs, Results};
 use anybatch_recipe::{Eval, Recipe};
-use anybatch_core::{Error, Result};
 
+use crate::backend::{Runtime, Watch};
+use crate::events::{Event, Observer};
+use crate::placement::{DeviceSetup, Placement, Work, WorstCase};
 use crate::store::{self, next_vacant_in, resolved, trained};
 use crate::tasks::{Needs, Output, Session, split_of, task_of};
-use crate::placement::{DeviceSetup, Placement, Work, WorstCase};
-use crate::events::{Event, Observer};
-use crate::backend::{Runtime, Watch};
 
 /// Ultralytics' threshold for showing a box. A recipe's own is for scoring, and lets through what nobody wants to see.
 const DEFAULT_CONF: f64 = 0.25;
@@ -97,8 +97,7 @@ pub fn predict(job: &PredictJob, runtime: &dyn Runtime, observer: &dyn Observer)
     let inputs = Inputs::find(&job.inputs, recipe.spec.task.has_clips())?;
     if let [first, ..] = &inputs.unread[..] {
         let (count, first) = (inputs.unread.len(), first.display());
-        observer
-            .on(Event::Warning(&format!("skipping images in unsupported formats: {count}, such as {first}")));
+        observer.on(Event::Warning(&format!("skipping images in unsupported formats: {count}, such as {first}")));
     }
     let ids = job.ids.as_ref().map(|file| Ids::of_file(file, &inputs, &recipe.classes)).transpose()?;
     let (out, pictures) = (job.folder(&recipe, &inputs)?, split_of(&inputs.pictures));

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from ..step.core.precision import computing_at, weight_type
-from ..step.step import Step
 from ..step.core.terms import Mean
+from ..step.step import Step
 from .measure import Record, describe, distance, from_rest, record
 from .network import Network, images_of, total_loss
 from .peak import Meter

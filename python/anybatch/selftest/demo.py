@@ -13,8 +13,8 @@ from .._engine import out_of_memory
 from ..loader import Loader
 from ..models.base.detector import Detector, Target
 from ..step.core.precision import computing_at
-from ..step.step import Step
 from ..step.core.terms import Terms
+from ..step.step import Step
 from .measure import describe, distance, from_rest, gradients_of
 from .peak import Meter
 

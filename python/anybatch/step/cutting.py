@@ -8,12 +8,12 @@ from typing import Protocol
 
 from .._engine import Plan, out_of_memory
 from .core.batch import Axis
-from .micro_batching.draws import Draws, Rules
-from .equivalence import EquivalenceCheck, Samples
-from .micro_batching.micro_batches import RetryError
-from .strategies.runner import Runner
 from .core.terms import Terms
+from .equivalence import EquivalenceCheck, Samples
+from .micro_batching.draws import Draws, Rules
+from .micro_batching.micro_batches import RetryError
 from .micro_batching.watch import DRAWS, Behaviour
+from .strategies.runner import Runner
 
 # A spread of sizes may grow by this factor before cutting is checked again.
 _LEEWAY = 1.1

@@ -11,17 +11,17 @@ from torch import Tensor, nn
 
 from .._engine import AnybatchError, Plan, out_of_memory
 from .core import private
+from .core.precision import tf32
+from .core.terms import Mean, Terms, values_of
 from .micro_batching.calls import replacing_call
 from .micro_batching.comparison import HIGH_DRAW, LOW_DRAW, SteadyKernels, Tolerances, error, projection, thinned
 from .micro_batching.draws import Draws, Rules, UnkeyedError, rules_from
-from .state.gradients import Gradients
 from .micro_batching.micro_batches import DivergedError
-from .strategies.paging import Paging
-from .core.precision import tf32
+from .state.gradients import Gradients
 from .state.reachable import Reachable
-from .strategies.runner import Runner
 from .state.snapshot import Snapshot
-from .core.terms import Mean, Terms, values_of
+from .strategies.paging import Paging
+from .strategies.runner import Runner
 
 # A running mean can be all rounding, as it is after another norm, so its error is relative to at least this.
 _STATE_FLOOR = 1e-2

@@ -12,18 +12,18 @@ from functools import partial
 from torch import nn
 
 from .._engine import InexactError, Plan
-from .distributed.communicator import Communicator
-from .distributed.distributed_step import DistributedStep
+from .core.terms import Terms
 from .cutting import Cutting, Input
 from .devices import Device
+from .distributed.communicator import Communicator
+from .distributed.distributed_step import DistributedStep
 from .micro_batching.draws import UnkeyedError
-from .state.gradients import Gradients
-from .strategies.group import Values
 from .micro_batching.micro_batches import DivergedError, RetryError
-from .strategies.runner import Runner
-from .state.snapshot import Snapshot
-from .core.terms import Terms
 from .micro_batching.watch import UserWatch
+from .state.gradients import Gradients
+from .state.snapshot import Snapshot
+from .strategies.group import Values
+from .strategies.runner import Runner
 
 # Libraries load their kernels during a plan's first steps.
 _STEPS_THAT_LOAD = 2

@@ -14,14 +14,14 @@ import torch
 from torch import nn
 
 from .._engine import ActivePlan, AnybatchError, InexactError, PagerSettings, Placement, Plan, RefusedError
-from .distributed.communicator import Communicator, rank_and_count
 from .core.batch import Axis, Batch
+from .core.terms import Terms
 from .devices import Device, device_of
+from .distributed.communicator import Communicator, rank_and_count
 from .equivalence import Samples
 from .executor import Executor
-from .strategies.group import Values
 from .profiling.measuring import Measuring
-from .core.terms import Terms
+from .strategies.group import Values
 from .user_loss import LossFunction, UserLoss
 
 # An image may grow by this factor before it is measured again.

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from .._engine import RefusedError
 from .core.batch import Batch
-from .micro_batching.micro_batches import DivergedError
 from .core.terms import Mean, Terms
+from .micro_batching.micro_batches import DivergedError
 
 Term = Mean | Tensor
 LossFunction = Callable[..., Term | Mapping[str, Term]]

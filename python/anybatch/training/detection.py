@@ -92,7 +92,9 @@ def _fault_in_dict(found: object, pixels: torch.Size, classes: int, has_masks: b
     shapes["masks"] = [(count, *pixels), (count, 1, *pixels)]
     for key in keys:
         if found[key].shape not in shapes[key]:
-            return f"returned `{key}` of shape {tuple(found[key].shape)}; with {count} scores it must be {shapes[key][0]}"
+            return (
+                f"returned `{key}` of shape {tuple(found[key].shape)}; with {count} scores it must be {shapes[key][0]}"
+            )
     if wrong := labels[(labels < 0) | (labels >= classes) | (labels != labels.long())].tolist():
         return f"returned the label {wrong[0]}; labels are whole numbers from 0 to {classes - 1}, with no background"
     return None

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from .._engine import Rates, RefusedError
-from ..models.base.model import Model
 from .._ultralytics import ultralytics
+from ..models.base.model import Model
 from ..step.core import private
 
 # Ultralytics' settings for MuSGD: the weights of its two updates.
@@ -54,7 +54,9 @@ def _fresh_optimizer(model: Model, recipe: Mapping[str, Any]) -> torch.optim.Opt
     settings = {"lr": 0.0, "momentum": momentum, "nesterov": recipe["nesterov"] and momentum > 0}
     if recipe["optimizer"] == "sgd":
         return torch.optim.SGD(groups, fused=True, **settings)
-    optimizer: torch.optim.Optimizer = ultralytics("optim").MuSGD(groups, muon=_MUON_WEIGHT, sgd=_SGD_WEIGHT, **settings)
+    optimizer: torch.optim.Optimizer = ultralytics("optim").MuSGD(
+        groups, muon=_MUON_WEIGHT, sgd=_SGD_WEIGHT, **settings
+    )
     return optimizer
 
 

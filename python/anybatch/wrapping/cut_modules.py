@@ -16,17 +16,17 @@ from torch import Tensor, nn
 
 from .._engine import Plan
 from ..step.core import private
+from ..step.core.precision import tf32
+from ..step.devices import Device
 from ..step.micro_batching.calls import Rows, replacing_forward
 from ..step.micro_batching.comparison import SteadyKernels, error, projection, thinned
-from ..step.devices import Device
+from ..step.profiling.profile import Profiler, has_live_norms
+from ..step.state.reachable import Reachable
+from ..step.state.snapshot import Snapshot
 from ..step.strategies.group import Surrounding
 from ..step.strategies.offload import Offloader
 from ..step.strategies.paging import strided_in
-from ..step.core.precision import tf32
-from ..step.profiling.profile import Profiler, has_live_norms
-from ..step.state.reachable import Reachable
 from ..step.strategies.saved_tensors import SavedTensors, Segment
-from ..step.state.snapshot import Snapshot
 
 # Shares of the room. A module is looked at if its inputs take the first, and cut if one of its tensors would take the
 # second, since backward holds several such. A micro-batch's largest tensor then takes the third.

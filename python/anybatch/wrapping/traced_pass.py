@@ -16,9 +16,9 @@ from torch.overrides import TorchFunctionMode
 from .._engine import AnybatchError, LiveBudget, out_of_memory
 from ..step.core import private
 from ..step.devices import Device
+from ..step.profiling.profile import Profiler
 from ..step.strategies.offload import DeferredOffloader
 from ..step.strategies.paging import strided_in
-from ..step.profiling.profile import Profiler
 from ..step.strategies.saved_tensors import SavedTensors, Segment
 from .cut_modules import CutFinder
 from .inputs import Forward, tensors_within

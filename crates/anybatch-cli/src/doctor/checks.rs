@@ -1,9 +1,9 @@
 //! Which checks there are, and how each one is run.
 
+use anybatch_core::MIB;
 use clap::ValueEnum;
 use serde::Serialize;
 use serde_json::{Value, json};
-use anybatch_core::MIB;
 
 /// It does not divide the batch, so the last micro-batch is smaller than the others.
 const MICRO_BATCH: usize = 3;

@@ -7,12 +7,12 @@ mod verdict;
 use std::fs;
 use std::io::{self, Write};
 
+use anybatch_core::{Error, Result};
+use anybatch_run::{Event, Observer, Runtime};
 use clap::{ArgAction, Args, ValueEnum};
 use nvml_wrapper::Nvml;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
-use anybatch_core::{Error, Result};
-use anybatch_run::{Event, Observer, Runtime};
 
 use self::checks::{Check, Precision, Strategy, name_of};
 use self::report::{Report, Row};

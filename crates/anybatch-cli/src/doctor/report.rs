@@ -2,9 +2,9 @@
 
 use std::fmt;
 
+use anybatch_core::{Bytes, MIB};
 use serde::Serialize;
 use serde_json::{Map, Value};
-use anybatch_core::{Bytes, MIB};
 
 use super::checks::{Case, Check, Strategy};
 use super::verdict::{self, Figures, Limits};

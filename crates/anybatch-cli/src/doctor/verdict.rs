@@ -1,7 +1,7 @@
 //! Whether a check's figures pass.
 
-use serde::{Deserialize, Serialize};
 use anybatch_core::Bytes;
+use serde::{Deserialize, Serialize};
 
 use super::checks::{Check, Precision, Strategy};
 use crate::selftest::StepPlan;

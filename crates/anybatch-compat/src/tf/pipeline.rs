@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use anybatch_dataset::pbtxt::{Token, tokens};
 use anybatch_core::Result;
+use anybatch_dataset::pbtxt::{Token, tokens};
 
 use crate::settings::{Setting, Settings, dotted, read_config, refusal_at};
 use crate::value;

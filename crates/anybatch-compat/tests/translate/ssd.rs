@@ -6,7 +6,9 @@ use crate::support::{Scratch, assert_refused, run};
 fn three_gpus_become_three_groups() {
     let run = run("train_ssd --dataset-type=voc --data=DIR --model-dir=OUT --batch-size=12 --epochs=400 --workers=0 \
                    --use-cuda=True --gpu-devices 0 1 2");
-    run.assert_keys("data='DIR' model='ssd-mobilenet' weights='pretrained' batch=12 group=4 epochs=400 lr_period='100%'");
+    run.assert_keys(
+        "data='DIR' model='ssd-mobilenet' weights='pretrained' batch=12 group=4 epochs=400 lr_period='100%'",
+    );
     assert_eq!(["--out", "--devices", "--workers"].map(|name| run.flag(name).unwrap()), ["OUT", "0 1 2", "0"]);
     run.assert_noted(Differs, "--t-max", "rises again");
     run.assert_noted(Unneeded, "--dataset-type", "detected");

@@ -1,9 +1,9 @@
 use std::fs;
 use std::path::Path;
 
-use tempfile::TempDir;
 use anybatch_compat::{NoteKind, Translation, translate};
 use anybatch_recipe::{Choices, Facts, Holds, Recipe};
+use tempfile::TempDir;
 
 /// Flags of `anybatch train` that are no part of the recipe.
 const PLACEMENT: [&str; 8] =

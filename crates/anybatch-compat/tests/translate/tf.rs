@@ -68,7 +68,9 @@ fn inception_is_replaced_and_the_queues_are_gone() {
         "{} --num_clones=6 --num_workers=6 --ps_tasks=1 --train_dir out --logtostderr",
         line(&scratch, "", "")
     ));
-    run.assert_keys("model='mask-rcnn' backbone='resnet50' weights='pretrained' imgsz='native' batch=12 group=2 steps=5000");
+    run.assert_keys(
+        "model='mask-rcnn' backbone='resnet50' weights='pretrained' imgsz='native' batch=12 group=2 steps=5000",
+    );
     run.assert_keys("lr=0.004 lr_milestones=['3000step','4000step'] lr_gamma=0.2 warmup='0step' weight_decay=0.0");
     run.assert_keys(
         "clip_norm=10.0 rcnn.proposals=200 rcnn.roi_regions=64 eval.iou=0.55 eval.max_det=80 eval.conf=0.0",

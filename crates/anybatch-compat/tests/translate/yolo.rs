@@ -13,7 +13,9 @@ fn a_pair_is_read_in_the_datas_orientation() {
             let run = run(&format!(
                 "yolo train data={data} model=yolov8n.pt epochs=100 imgsz={pair} rect=True cache=False device=0"
             ));
-            run.assert_keys(&format!("imgsz='{wanted}' model='yolov8n' weights='pretrained' epochs=100 augment.mosaic=1.0"));
+            run.assert_keys(&format!(
+                "imgsz='{wanted}' model='yolov8n' weights='pretrained' epochs=100 augment.mosaic=1.0"
+            ));
             run.assert_noted(Translated, "imgsz", "the data's orientation");
             run.assert_noted(Differs, "rect", "mosaic=0");
             assert_eq!(["--no-cache", "--devices"].map(|name| run.flag(name).unwrap()), ["", "0"]);

@@ -49,7 +49,18 @@ impl Images {
             masks: masks.by_ref().take(count as usize).collect(),
         });
         let (pixels, annotations) = (Box::new(pixels), annotations.collect());
-        Self { pixels, canvas, ragged_stride, sizes, first, all_sizes, layers, seeds, annotations, best_class_only: false }
+        Self {
+            pixels,
+            canvas,
+            ragged_stride,
+            sizes,
+            first,
+            all_sizes,
+            layers,
+            seeds,
+            annotations,
+            best_class_only: false,
+        }
     }
 
     /// `count` images that fill the canvas and have no objects.

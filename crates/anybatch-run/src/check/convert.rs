@@ -5,13 +5,13 @@ use std::io::{self, BufWriter};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
-use anybatch_dataset::{Dataset, Format, Sample, Split, coco};
 use anybatch_core::{Error, Result};
+use anybatch_dataset::{Dataset, Format, Sample, Split, coco};
 
 use super::{accept, inspect_whole};
-use crate::store::keep_out_of_dataset;
-use crate::backend::{Watch, Runtime};
+use crate::backend::{Runtime, Watch};
 use crate::events::Observer;
+use crate::store::keep_out_of_dataset;
 
 const IMAGES: &str = "images";
 const NAMES: [&str; 4] = [IMAGES, "train.json", "val.json", "test.json"];

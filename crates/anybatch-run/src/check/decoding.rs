@@ -7,13 +7,13 @@ use std::io::{Read, Seek, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
+use anybatch_core::Result;
 use anybatch_dataset::{Finding, Sample, Split};
 use anybatch_memory::pager::cache_folder;
-use anybatch_core::Result;
 
-use crate::store::keep_out_of_dataset;
-use crate::backend::{Watch, Runtime};
+use crate::backend::{Runtime, Watch};
 use crate::events::Observer;
+use crate::store::keep_out_of_dataset;
 
 pub(crate) struct Decoding<'a> {
     /// The dataset's own.

@@ -7,17 +7,17 @@ mod summary;
 
 use std::path::Path;
 
+use anybatch_core::{Error, Result};
 use anybatch_dataset::{Dataset, Finding, Inspection, Options, Stage, counted, printable, summarise};
 use anybatch_memory::pager::cache_folder;
 use anybatch_recipe::{ImageSize, TaskName, default_model};
-use anybatch_core::{Error, Result};
 
 pub use self::convert::convert;
 pub(crate) use self::decoding::{Decoding, leave_out_undecodable};
 pub use self::report::Report;
-use crate::placement::default_threads;
-use crate::backend::{Watch, Runtime};
+use crate::backend::{Runtime, Watch};
 use crate::events::{Event, Observer};
+use crate::placement::default_threads;
 
 /// A run lists this many of the errors that it skips.
 const MOST_SKIPPED_SHOWN: usize = 50;

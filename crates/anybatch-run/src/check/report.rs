@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-use serde::Serialize;
 use anybatch_dataset::{Finding, Inspection, counted, grouped, printable};
 use anybatch_recipe::ImageSize;
+use serde::Serialize;
 
 use super::are_bearable;
 use super::summary::{SplitSummary, Spread, Summary, TINY_SIDE};

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use serde::Serialize;
 use anybatch_dataset::{Dataset, Role, Sample, Size, Split};
 use anybatch_recipe::ImageSize;
+use serde::Serialize;
 
 /// An object with a side under this many pixels is smaller than a cell of any of the detectors' feature maps.
 pub(super) const TINY_SIDE: f32 = 4.0;

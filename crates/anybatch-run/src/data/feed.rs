@@ -4,16 +4,16 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use anybatch_core::{Error, Result};
 use anybatch_dataset::{Size, Split};
-use anybatch_loader::{LoaderMemory, Augment, Cache, Config, Fit, Loader, Ragged, Share, Stream, holding};
+use anybatch_loader::{Augment, Cache, Config, Fit, Loader, LoaderMemory, Ragged, Share, Stream, holding};
 use anybatch_memory::host;
 use anybatch_recipe::{Choices, Facts, Holds, ImageSize, TaskName};
-use anybatch_core::{Error, Result};
 
 use super::{Data, augmentation};
-use crate::placement::default_threads;
-use crate::events::Observer;
 use crate::backend::Runtime;
+use crate::events::Observer;
+use crate::placement::default_threads;
 
 /// Unless a size is given, the ranks of a machine keep images in this share of its free memory.
 const DEFAULT_CACHE_SHARE: u64 = 4;

@@ -6,27 +6,46 @@ mod preprocessing;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use anybatch_core::{Error, Result};
+use anybatch_dataset::{Dataset, Object, Role, Sample, Split, counted};
+use anybatch_loader::Augment;
+use anybatch_recipe::{Holds, Recipe, TaskName};
 use rand::rngs::ChaCha8Rng;
 use rand::{Rng, SeedableRng};
-use anybatch_loader::Augment;
-use anybatch_dataset::{Dataset, Object, Role, Sample, Split, counted};
-use anybatch_recipe::{Holds, Recipe, TaskName};
-use anybatch_core::{Error, Result};
 
 pub use self::feed::{Feed, FeedRequest};
 pub(crate) use self::preprocessing::Preprocessing;
+use crate::backend::Runtime;
 use crate::check::{self, Decoding};
 use crate::events::Observer;
-use crate::backend::Runtime;
 
 /// Keeps the hold-out's draws apart from every other use of the seed.
 const HOLD_OUT_STREAM: u64 = 0x686f_6c64;
 
 /// The recipe's augmentation, as the loader takes it.
 pub(crate) fn augmentation(recipe: &Recipe, mosaic_until_step: u64) -> Augment {
-    let anybatch_recipe::Augment { mosaic, degrees, translate, scale, shear, hue, saturation, value, .. } = recipe.augment;
-    let anybatch_recipe::Augment { flip, flip_vertical, transpose, photometric, expand, expand_max, crop, .. } = recipe.augment;
-    Augment { mosaic, mosaic_until_step, degrees, translate, scale, shear, hue, saturation, value, flip, flip_vertical, transpose, photometric, expand, expand_max, crop }
+    let anybatch_recipe::Augment { mosaic, degrees, translate, scale, shear, hue, saturation, value, .. } =
+        recipe.augment;
+    let anybatch_recipe::Augment { flip, flip_vertical, transpose, photometric, expand, expand_max, crop, .. } =
+        recipe.augment;
+    Augment {
+        mosaic,
+        mosaic_until_step,
+        degrees,
+        translate,
+        scale,
+        shear,
+        hue,
+        saturation,
+        value,
+        flip,
+        flip_vertical,
+        transpose,
+        photometric,
+        expand,
+        expand_max,
+        crop,
+    }
 }
 
 pub(crate) struct Data {

@@ -40,7 +40,9 @@ impl Preprocessing {
             padded(sizes().filter(|&size| wanted(size)).map(|size| config.largest_size(size)), stride)
         };
         match (input.resize, recipe.imgsz) {
-            (Resize::Stretch, _) => Self { canvas: limit.unwrap_or(own.canvas), fit: Fit::Stretch, ragged: None, ..own },
+            (Resize::Stretch, _) => {
+                Self { canvas: limit.unwrap_or(own.canvas), fit: Fit::Stretch, ragged: None, ..own }
+            }
             (Resize::Letterbox, Some(ImageSize::Inside(size))) => {
                 Self { canvas: padded([size], stride), ragged: None, ..own }
             }

@@ -5,9 +5,9 @@ mod shares;
 use std::env;
 use std::path::PathBuf;
 
+use anybatch_core::{Error, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use anybatch_core::{Error, Result};
 
 pub(crate) use self::shares::{Division, Offer};
 
@@ -65,7 +65,6 @@ pub struct Link {
     pub gradient: f64,
 }
 
-
 /// Every worker must call each of these together.
 pub trait Collectives {
     /// Every worker's message, by rank.
@@ -78,7 +77,10 @@ pub trait Collectives {
 }
 
 /// Every worker's message, by rank.
-pub(crate) fn exchange<T: Serialize + DeserializeOwned>(collectives: &mut dyn Collectives, message: &T) -> Result<Vec<T>> {
+pub(crate) fn exchange<T: Serialize + DeserializeOwned>(
+    collectives: &mut dyn Collectives,
+    message: &T,
+) -> Result<Vec<T>> {
     let messages = collectives.all_gather(serde_json::to_vec(message).expect("messages have string keys"))?;
     let read = |bytes: &Vec<u8>| {
         serde_json::from_slice(bytes).map_err(|error| {
@@ -89,6 +91,9 @@ pub(crate) fn exchange<T: Serialize + DeserializeOwned>(collectives: &mut dyn Co
 }
 
 /// The leader's message.
-pub(crate) fn hear_leader<T: Serialize + DeserializeOwned>(collectives: &mut dyn Collectives, message: &T) -> Result<T> {
+pub(crate) fn hear_leader<T: Serialize + DeserializeOwned>(
+    collectives: &mut dyn Collectives,
+    message: &T,
+) -> Result<T> {
     Ok(exchange(collectives, message)?.swap_remove(0))
 }

@@ -5,8 +5,8 @@
 
 use std::ops::Range;
 
-use serde::{Deserialize, Serialize};
 use anybatch_loader::Share;
+use serde::{Deserialize, Serialize};
 
 /// What a worker would take.
 #[derive(Clone, Debug, Serialize, Deserialize)]

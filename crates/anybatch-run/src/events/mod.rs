@@ -34,7 +34,19 @@ pub struct StepRow {
 
 impl StepRow {
     /// A row's other keys, and the key that marks an evaluation's row.
-    const TAKEN: [&str; 11] = ["step", "epoch", "images", "lr", "step_seconds", "data_wait_seconds", "peak_bytes", "strategy", "micro_batch", "skipped", "eval"];
+    const TAKEN: [&str; 11] = [
+        "step",
+        "epoch",
+        "images",
+        "lr",
+        "step_seconds",
+        "data_wait_seconds",
+        "peak_bytes",
+        "strategy",
+        "micro_batch",
+        "skipped",
+        "eval",
+    ];
 
     /// The loss terms under keys of their own. A term named `loss` is the only one, and so equals the row's `loss`.
     pub(crate) fn terms(terms: Vec<(String, f64)>) -> Map<String, Value> {

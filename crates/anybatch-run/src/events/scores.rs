@@ -1,9 +1,9 @@
 //! An evaluation's scores under their names.
 
+use anybatch_metrics::Statistics;
 use serde::Serialize;
 use serde::ser::{SerializeMap, Serializer};
 use serde_json::{Map, Value};
-use anybatch_metrics::Statistics;
 
 /// In pycocotools' order.
 const NAMES: [&str; 12] = [

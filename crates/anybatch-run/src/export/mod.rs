@@ -4,13 +4,13 @@ mod files;
 
 use std::path::PathBuf;
 
+use anybatch_core::{Error, Result};
 use anybatch_dataset::Size;
 use anybatch_recipe::{ExportFormat, ImageSize, Recipe, Resize};
-use anybatch_core::{Error, Result};
 
-use crate::backend::{padded, Export, Exported, Runtime};
-use crate::store::{self, resolved, trained};
+use crate::backend::{Export, Exported, Runtime, padded};
 use crate::events::{Event, Observer};
+use crate::store::{self, resolved, trained};
 
 /// The one format whose input has a fixed size.
 const ONNX: &str = "onnx";
@@ -30,7 +30,9 @@ impl ExportJob {
         let (name, formats) = (&self.format, recipe.export_formats());
         let Some(format) = formats.iter().find(|format| format.name == *name) else {
             let remedy = match formats.iter().map(|format| &*format.name).collect::<Vec<_>>().join(" or ") {
-                names if names.is_empty() => format!("{} has the weights under their source tool's names", recipe.weights),
+                names if names.is_empty() => {
+                    format!("{} has the weights under their source tool's names", recipe.weights)
+                }
                 names => format!("choose {names}"),
             };
             return Err(Error::Refused(format!("--format {name} cannot hold {}; {remedy}", recipe.model_name())));
@@ -70,7 +72,8 @@ impl ExportJob {
         } else if format.needs_extension && path.extension().is_none_or(|own| own != extension) {
             let path = path.display();
             return Err(Error::Refused(format!(
-                "{} would not open {path}; give --out a name that ends in .{extension}", format.name
+                "{} would not open {path}; give --out a name that ends in .{extension}",
+                format.name
             )));
         } else if path.exists() && !resolved(&path).starts_with(resolved(&self.run)) {
             return Err(Error::Refused(format!("{} exists; delete it, or choose another --out", path.display())));

@@ -1,16 +1,16 @@
 //! Puts a model on its device, and plans how it will run there.
 
-use serde::{Deserialize, Serialize};
+use anybatch_core::{Error, Result};
 use anybatch_loader::{Cache, Reuse, Share};
 use anybatch_memory::pager::cache_folder;
 use anybatch_memory::{ActivePlan, Measurements, Request, measure_once};
 use anybatch_recipe::Recipe;
-use anybatch_core::{Error, Result};
+use serde::{Deserialize, Serialize};
 
-use super::{Feeding, PlannedModel, WorstCase, Placement};
 use super::probe::Probed;
-use crate::distributed::{Division, Offer, exchange, Collectives};
+use super::{Feeding, Placement, PlannedModel, WorstCase};
 use crate::backend::{DeviceInfo, Loaded, Runtime};
+use crate::distributed::{Collectives, Division, Offer, exchange};
 use crate::events::{Event, Observer};
 
 /// What the workers must have in common, beside the recipe.

@@ -3,11 +3,11 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use serde_json::{Value, json};
+use anybatch_core::{Bytes, duration};
 use anybatch_dataset::counted;
 use anybatch_memory::{ActivePlan, Plan, Strategy};
-use anybatch_core::{Bytes, duration};
 use anybatch_recipe::{Precision, Recipe, word};
+use serde_json::{Value, json};
 
 use super::WorkerPlans;
 
@@ -129,7 +129,10 @@ impl Forecast {
             lines = workers.lines().collect();
         }
         if plan.filed_bytes > 0 {
-            lines.push(("disk", format!("offloading writes {} per step to {}", Bytes(plan.filed_bytes), self.page_folder.display())));
+            lines.push((
+                "disk",
+                format!("offloading writes {} per step to {}", Bytes(plan.filed_bytes), self.page_folder.display()),
+            ));
         }
         let (step, run) = (duration(self.step_seconds()), duration(self.step_seconds() * *steps as f64));
         let beside_plain = if plan.strategy == Strategy::Whole || self.workers.is_some() {
@@ -137,7 +140,10 @@ impl Forecast {
         } else {
             format!(" ({:.2}x the plain step)", plan.slowdown())
         };
-        lines.push(("time", format!("about {step} per step{beside_plain}, and {run} for all steps, without evaluation")));
+        lines.push((
+            "time",
+            format!("about {step} per step{beside_plain}, and {run} for all steps, without evaluation"),
+        ));
         lines.extend(plan.notes.iter().map(|note| ("note", note.clone())));
         lines.extend(self.workers.iter().filter_map(WorkerPlans::advice).map(|advice| ("faster", advice)));
         let at = if plan.slowdown() > PAINFUL { 0 } else { lines.len() };
@@ -182,9 +188,9 @@ impl fmt::Display for Forecast {
 
 #[cfg(test)]
 mod tests {
+    use anybatch_core::MIB;
     use anybatch_memory::pager::Backing;
     use anybatch_memory::{Coupling, Measurements, Profile, Request, Speeds, example};
-    use anybatch_core::MIB;
     use anybatch_recipe::{Choices, Facts, Holds};
 
     use super::*;

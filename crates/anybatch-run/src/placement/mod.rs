@@ -11,9 +11,9 @@ use std::num::NonZero;
 use std::path::PathBuf;
 use std::thread;
 
+use anybatch_core::{Bytes, Error, Result};
 use anybatch_loader::Config;
 use anybatch_memory::pager::{self, Backing};
-use anybatch_core::{Bytes, Error, Result};
 use anybatch_memory::{Gauge, HostGauge, Measurements, Plan, Request, Strategy, host};
 
 pub(crate) use self::device_setup::{DeviceSetup, Work};
@@ -89,9 +89,14 @@ impl Placement {
             None => room.saturating_add(HostGauge::new()?.usage()?),
         };
         Ok(match self.memory {
-            Budget::Bytes(asked) if asked > free => {
-                (free, Some(format!("--memory is {}, but only {} is free, so the budget is the free memory", Bytes(asked), Bytes(free))))
-            }
+            Budget::Bytes(asked) if asked > free => (
+                free,
+                Some(format!(
+                    "--memory is {}, but only {} is free, so the budget is the free memory",
+                    Bytes(asked),
+                    Bytes(free)
+                )),
+            ),
             Budget::Bytes(asked) => (asked, None),
             Budget::Free => (free, None),
         })

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
+use anybatch_core::{Error, Result};
 use anybatch_loader::{Cache, Share};
 use anybatch_memory::{ActivePlan, Phase, Plan};
-use anybatch_core::{Error, Result};
 
 use super::Feeding;
-use crate::backend::{Backend, Model, Gradient, Images};
+use crate::backend::{Backend, Gradient, Images, Model};
 use crate::events::{Event, Observer};
 
 pub(crate) struct PlannedModel {
@@ -43,7 +43,8 @@ impl PlannedModel {
         loss_scale: f64,
         observer: &dyn Observer,
     ) -> Result<Gradient> {
-        let gradient = self.run(Phase::Train, observer, |backend, _| backend.differentiate(Arc::clone(images), loss_scale))?;
+        let gradient =
+            self.run(Phase::Train, observer, |backend, _| backend.differentiate(Arc::clone(images), loss_scale))?;
         gradient.warnings.iter().for_each(|warning| observer.on(Event::Trouble(warning)));
         Ok(gradient)
     }

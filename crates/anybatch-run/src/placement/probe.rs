@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use rand::rngs::ChaCha8Rng;
-use rand::{Rng, SeedableRng};
+use anybatch_core::Result;
 use anybatch_dataset::mask::Shape;
 use anybatch_dataset::{Sample, Size, Split};
 use anybatch_loader::Mask;
 use anybatch_memory::pager::Limits;
 use anybatch_memory::{Phase, Plan, Probe, Profile, STAGES, Workload};
 use anybatch_recipe::Recipe;
-use anybatch_core::Result;
+use rand::rngs::ChaCha8Rng;
+use rand::{Rng, SeedableRng};
 
 use crate::backend::{Annotations, DeviceMemory, Images};
 use crate::events::{Event, Observer};
@@ -143,7 +143,10 @@ impl Workload for Probed<'_> {
 
     fn report(&self, done: usize) {
         if done == 0 {
-            self.observer.on(Event::Fact("measure", "measuring the model's memory and speed; the result is cached for this model and image size"));
+            self.observer.on(Event::Fact(
+                "measure",
+                "measuring the model's memory and speed; the result is cached for this model and image size",
+            ));
         }
         self.observer.on(Event::Progress { task: "measuring", done, total: STAGES });
     }

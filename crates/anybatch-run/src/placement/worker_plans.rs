@@ -1,11 +1,11 @@
 //! What several workers' plans come to together.
 
-use serde::{Deserialize, Serialize};
 use anybatch_core::{Bytes, Result, duration};
 use anybatch_recipe::Recipe;
+use serde::{Deserialize, Serialize};
 
 use super::PlannedModel;
-use crate::distributed::{exchange, Link};
+use crate::distributed::{Link, exchange};
 
 /// All-reduces for BatchNorm that take this share of a step are worth a word.
 const NOTABLE_SYNC: f64 = 0.1;
@@ -69,7 +69,10 @@ impl WorkerPlans {
                 1 => format!("1 image, {method}"),
                 _ => format!("{images} images, {method}"),
             };
-            ("worker", format!("{rank} on {device}: {work}; peak {} of a {} budget", Bytes(*peak_bytes), Bytes(*budget_bytes)))
+            (
+                "worker",
+                format!("{rank} on {device}: {work}; peak {} of a {} budget", Bytes(*peak_bytes), Bytes(*budget_bytes)),
+            )
         })
     }
 

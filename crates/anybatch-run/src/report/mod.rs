@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use serde_json::{Value, json};
 use anybatch_report::{Events, Figure, Page};
+use serde_json::{Value, json};
 
-use crate::store::{METRICS, REPORT};
 use crate::events::{Event, Observer};
+use crate::store::{METRICS, REPORT};
 
 const REFRESH: Duration = Duration::from_secs(30);
 const MOST_WARNINGS: usize = 200;

@@ -5,10 +5,10 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use serde::{Deserialize, Serialize};
+use anybatch_core::{Error, Result};
 use anybatch_memory::Method;
 use anybatch_recipe::{FORMAT_VERSION, Precision, Recipe};
-use anybatch_core::{Error, Result};
+use serde::{Deserialize, Serialize};
 
 use super::{BEST, CHECKPOINTS, cannot_write};
 use crate::backend::Model;
@@ -205,7 +205,9 @@ impl Checkpoints {
         for (_, checkpoint) in &found {
             let loaded = read_verified(checkpoint).map(|manifest| manifest.progress).map_err(Error::Refused);
             match loaded.and_then(|progress| model.load_state(checkpoint).map(|()| progress)) {
-                Err(Error::Refused(why)) => observer.on(Event::Warning(&format!("{why}, so this checkpoint is skipped"))),
+                Err(Error::Refused(why)) => {
+                    observer.on(Event::Warning(&format!("{why}, so this checkpoint is skipped")));
+                }
                 outcome => return outcome.and_then(|progress| self.restore_best(checkpoint).map(|()| Some(progress))),
             }
         }

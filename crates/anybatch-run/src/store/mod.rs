@@ -9,10 +9,10 @@ use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path, PathBuf};
 
+use anybatch_core::{Error, Result};
+use anybatch_recipe::Recipe;
 use serde::Serialize;
 use tempfile::NamedTempFile;
-use anybatch_recipe::Recipe;
-use anybatch_core::{Error, Result};
 
 pub(crate) use self::checkpoint::{Checkpoints, Progress};
 pub(crate) use self::naming::{highest_numbered, is_vacant, next_vacant, next_vacant_in};

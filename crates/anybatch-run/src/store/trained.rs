@@ -2,36 +2,41 @@
 
 use std::path::{Path, PathBuf};
 
+use anybatch_core::{Error, Result};
 use anybatch_dataset::Options;
 use anybatch_memory::pager::cache_folder;
 use anybatch_recipe::{ModelCode, Optimizer, Recipe};
-use anybatch_core::{Error, Result};
 
-use super::{self, resolved};
+use super::{BEST, LAST, METRICS, RECIPE, keep_out_of_dataset, resolved};
 use crate::events::{Event, Observer};
 
 /// A dataset may have a recipe in it too, but no metrics.
 pub(crate) fn is_run(path: &Path) -> bool {
-    [store::RECIPE, store::METRICS].iter().all(|name| path.join(name).is_file())
+    [RECIPE, METRICS].iter().all(|name| path.join(name).is_file())
 }
 
 /// The run's best weights, or its last if it has no best.
 pub(crate) fn weights_of(run: &Path) -> Result<PathBuf> {
-    if !run.join(store::RECIPE).is_file() {
+    if !run.join(RECIPE).is_file() {
         let remedy = match run.parent().filter(|parent| run.is_file() && is_run(parent)) {
             Some(parent) => format!("give its folder, {}", Path::new(".").join(parent).display()),
             None => "give the folder that `anybatch train` printed".into(),
         };
-        let (run, recipe) = (run.display(), store::RECIPE);
+        let (run, recipe) = (run.display(), RECIPE);
         return Err(Error::Refused(format!("{run} is not a run folder, since it has no {recipe}; {remedy}")));
     }
-    let weights = [store::BEST, store::LAST].into_iter().map(|name| run.join(name)).find(|path| path.exists());
+    let weights = [BEST, LAST].into_iter().map(|name| run.join(name)).find(|path| path.exists());
     weights.ok_or_else(|| Error::Refused(format!("{} has no weights yet", run.display())))
 }
 
 /// The run's recipe, with its own weights.
-pub(crate) fn recipe_of(run: &Path, trusts_code: bool, code: &dyn ModelCode, observer: &dyn Observer) -> Result<Recipe> {
-    let (weights, stored) = (weights_of(run)?, Recipe::read(&run.join(store::RECIPE))?);
+pub(crate) fn recipe_of(
+    run: &Path,
+    trusts_code: bool,
+    code: &dyn ModelCode,
+    observer: &dyn Observer,
+) -> Result<Recipe> {
+    let (weights, stored) = (weights_of(run)?, Recipe::read(&run.join(RECIPE))?);
     let stored = stored.with_model_code(trusts_code, code)?;
     observer.on(Event::Fact("weights", &weights.display().to_string()));
     // Nothing is trained, so no memory should go to an EMA or to an optimizer's state.
@@ -50,5 +55,5 @@ pub(crate) fn keep_out_of_its_data(files: &[PathBuf], run: &Path, recipe: &Recip
             Ok(dataset) => dataset.folders,
             Err(_) => recipe.data.canonicalize().into_iter().collect(),
         };
-    files.iter().try_for_each(|file| store::keep_out_of_dataset(file, "--out", &folders))
+    files.iter().try_for_each(|file| keep_out_of_dataset(file, "--out", &folders))
 }

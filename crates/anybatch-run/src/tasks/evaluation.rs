@@ -111,7 +111,9 @@ impl<'a> Evaluation<'a> {
         let (message, mut whole) = (own.evaluator.to_bytes(), self.task.evaluator(self.recipe));
         drop(own);
         for message in collectives.all_gather(message)? {
-            whole.append(&message).map_err(|error| Error::Failed(format!("cannot read a worker's scores ({error})")))?;
+            whole
+                .append(&message)
+                .map_err(|error| Error::Failed(format!("cannot read a worker's scores ({error})")))?;
         }
         Ok(whole.finish())
     }

@@ -4,16 +4,16 @@ use std::cell::Cell;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use anybatch_core::{Error, Result};
 use anybatch_dataset::{Size, Split};
-use anybatch_loader::{LoaderMemory, Augment, Config, Fit, Loader, Pixels, Reuse};
+use anybatch_loader::{Augment, Config, Fit, Loader, LoaderMemory, Pixels, Reuse};
 use anybatch_media::{FrameReader, Ids, Input, Inputs, Picture, rgb_bytes};
 use anybatch_recipe::Recipe;
-use anybatch_core::{Error, Result};
 
-use crate::store;
+use crate::backend::Runtime;
 use crate::events::{Event, Observer};
 use crate::placement::PlannedModel;
-use crate::backend::Runtime;
+use crate::store;
 
 /// What the user wants written.
 pub(crate) struct Output {

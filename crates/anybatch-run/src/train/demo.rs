@@ -4,11 +4,11 @@ use std::fmt::Write;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use anybatch_core::{Error, Result};
+use anybatch_recipe::{AugmentPreset, Choices, Facts, Holds, Interval, Recipe, Span};
 use image::{Rgb, RgbImage};
 use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
-use anybatch_recipe::{AugmentPreset, Choices, Facts, Holds, Recipe, Span, Interval};
-use anybatch_core::{Error, Result};
 
 use super::{Job, destination};
 use crate::placement::Placement;

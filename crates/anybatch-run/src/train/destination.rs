@@ -4,13 +4,16 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use anybatch_core::{Error, Result};
 use anybatch_dataset::counted;
 use anybatch_recipe::Recipe;
-use anybatch_core::{Error, Result};
 
-use crate::store::{Checkpoints, Progress, METRICS, highest_numbered, is_vacant, next_vacant, RECIPE, keep_out_of_dataset, locked_metrics, resolved};
-use crate::data::Data;
 use super::Job;
+use crate::data::Data;
+use crate::store::{
+    Checkpoints, METRICS, Progress, RECIPE, highest_numbered, is_vacant, keep_out_of_dataset, locked_metrics,
+    next_vacant, resolved,
+};
 
 /// Where runs go unless `--out` says.
 pub(crate) const RUNS: &str = "runs";
@@ -73,7 +76,11 @@ impl Destination {
 
 fn default_name(recipe: &Recipe) -> String {
     let named_by = if recipe.data.is_dir() { Some(recipe.data.as_path()) } else { recipe.data.parent() };
-    format!("{}-{}", named_by.and_then(Path::file_name).unwrap_or_default().to_string_lossy(), recipe.short_model_name())
+    format!(
+        "{}-{}",
+        named_by.and_then(Path::file_name).unwrap_or_default().to_string_lossy(),
+        recipe.short_model_name()
+    )
 }
 
 /// The recipe of the run that the job is told to resume. Unlike [`choose`], this takes no lock, so any worker may ask.

@@ -2,17 +2,17 @@
 
 use std::path::{Path, PathBuf};
 
-use anybatch_recipe::{Choices, Facts, Precision, Recipe, Interval};
 use anybatch_core::{Error, Result};
+use anybatch_recipe::{Choices, Facts, Interval, Precision, Recipe};
 
 use super::destination;
+use crate::backend::Runtime;
 use crate::data::Data;
 use crate::events::{Event, Observer};
 use crate::placement::{Placement, default_threads, gpu_precision};
-use crate::backend::Runtime;
 use crate::store::{self, trained};
-use crate::weights;
 use crate::tasks::task_of;
+use crate::weights;
 
 #[derive(Clone, Debug)]
 pub struct Job {
@@ -47,7 +47,9 @@ impl Job {
             // These decide which layers the weights are for.
             let mut layout = Choices::default();
             layout.inherit("model", model);
-            backbone.into_iter().for_each(|name| layout.inherit("backbone", name));
+            if let Some(name) = backbone {
+                layout.inherit("backbone", name);
+            }
             let options = sections.get("options").and_then(toml::Value::as_table).into_iter().flatten();
             options.for_each(|(name, value)| layout.inherit(&format!("options.{name}"), value.clone()));
             self.choices = self.choices.over(layout);
@@ -104,10 +106,14 @@ impl Job {
         store::keep_out_of_dataset(&placement.page_folder(), "--page-dir", &data.folders)?;
         data.decode(placement.workers.unwrap_or_else(default_threads), runtime, observer)?;
         match data.hold_out(draft.seed) {
-            0 if data.val.is_empty() => observer.on(Event::Warning("the data has one image, so the run has no evaluation")),
+            0 if data.val.is_empty() => {
+                observer.on(Event::Warning("the data has one image, so the run has no evaluation"));
+            }
             0 => {}
             held => {
-                observer.on(Event::Warning(&format!("there is no val split, so {held} training images are held out for validation")));
+                observer.on(Event::Warning(&format!(
+                    "there is no val split, so {held} training images are held out for validation"
+                )));
             }
         }
         // A schedule's defaults depend on the images that are left.

@@ -11,8 +11,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anybatch_recipe::{Interval, Length, Recipe};
 use anybatch_core::Result;
+use anybatch_recipe::{Interval, Length, Recipe};
 
 use self::destination::Destination;
 pub use self::job::Job;
@@ -20,13 +20,13 @@ pub use self::prepare::plan;
 use self::prepare::{Prepared, prepare};
 use self::stopping::Ending;
 use self::training_loop::Training;
-use crate::store::{self, Checkpoints, Progress, RunFolder};
 use crate::backend::{Backend, Deferral, Runtime};
-use crate::distributed::{Collectives, exchange, hear_leader};
 use crate::data::Data;
-use crate::tasks::Evaluation;
+use crate::distributed::{Collectives, exchange, hear_leader};
 use crate::events::{Event, Observer, stall};
 use crate::report::Journal;
+use crate::store::{self, Checkpoints, Progress, RunFolder};
+use crate::tasks::Evaluation;
 use crate::weights;
 
 /// A run has stalled once it has been silent for this many predicted steps, and at least this long.
@@ -96,7 +96,8 @@ fn accept(job: &Job, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<A
     let destination =
         job.placement.worker.leads().then(|| destination::choose(job, &recipe, steps, &data)).transpose()?;
     if let Some(Destination { path, resumes: false, .. }) = destination.as_ref().filter(|_| job.resume) {
-        observer.on(Event::Fact("note", &format!("there is no run in {} to resume, so a new run starts", path.display())));
+        observer
+            .on(Event::Fact("note", &format!("there is no run in {} to resume, so a new run starts", path.display())));
     }
     let run = destination.as_ref().map(|own| &own.path).or(job.out.as_ref());
     let loaded = weights::for_training(&recipe, run.and_then(|run| stand_in(run)), runtime, observer)?;
@@ -123,7 +124,9 @@ fn agree_on_folder(destination: Option<&Destination>, collectives: &mut dyn Coll
 
 fn open_folder(job: &Job, destination: &Destination, recipe: &Recipe, observer: &dyn Observer) -> Result<RunFolder> {
     if let Some(shorter) = destination.outgrown_length(recipe) {
-        observer.on(Event::Warning(&format!("the run had {shorter}; from here on, the learning rate follows the schedule of the longer run")));
+        observer.on(Event::Warning(&format!(
+            "the run had {shorter}; from here on, the learning rate follows the schedule of the longer run"
+        )));
     }
     RunFolder::open(&destination.path, destination.resumes, recipe, job.checkpoint_every != Interval::Never)
 }

@@ -2,19 +2,21 @@
 
 use std::sync::Arc;
 
+use anybatch_core::Result;
 use anybatch_dataset::counted;
-use anybatch_loader::{LoaderMemory, Augment, Config, Loader, Stream};
+use anybatch_loader::{Augment, Config, Loader, LoaderMemory, Stream};
 use anybatch_memory::Method;
 use anybatch_recipe::{Length, Precision, Recipe, word};
-use anybatch_core::Result;
 
 use super::Job;
-use crate::data::{Data, Preprocessing, augmentation};
-use crate::placement::{DeviceSetup, Feeding, Forecast, PlannedModel, Work, WorkerPlans, WorstCase, most_coverage, gpu_precision};
-use crate::tasks::{Evaluation, task_of};
-use crate::events::{Event, Observer};
 use crate::backend::Runtime;
+use crate::data::{Data, Preprocessing, augmentation};
 use crate::distributed::hear_leader;
+use crate::events::{Event, Observer};
+use crate::placement::{
+    DeviceSetup, Feeding, Forecast, PlannedModel, Work, WorkerPlans, WorstCase, gpu_precision, most_coverage,
+};
+use crate::tasks::{Evaluation, task_of};
 use crate::weights;
 
 fn describe_recipe(recipe: &Recipe, input: &Preprocessing, length: Length) -> String {
@@ -59,7 +61,10 @@ pub(crate) fn prepare(
     observer.on(Event::Fact("recipe", &describe_recipe(recipe, &input, length)));
     if recipe.batch > data.train.len() {
         let (batch, images) = (recipe.batch, counted(data.train.len(), "image"));
-        observer.on(Event::Fact("note", &format!("the batch is {batch} and the data has {images}, so images repeat in a batch")));
+        observer.on(Event::Fact(
+            "note",
+            &format!("the batch is {batch} and the data has {images}, so images repeat in a batch"),
+        ));
     }
     if recipe.precision == Precision::Tf32 && !job.placement.is_on_gpu() {
         observer.on(Event::Warning("a CPU has no tf32, so the run computes in fp32"));

@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
-use serde::{Deserialize, Serialize};
 use anybatch_core::{Bytes, Error, Result};
+use serde::{Deserialize, Serialize};
 
-use crate::report::Journal;
-use crate::events::{Event, Observer};
 use crate::backend::Deferral;
+use crate::events::{Event, Observer};
+use crate::report::Journal;
 
 /// Where workers differ, the later one here counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

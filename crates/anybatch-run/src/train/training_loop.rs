@@ -3,20 +3,20 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use anybatch_core::{Error, Result};
 use anybatch_dataset::Split;
 use anybatch_loader::{LoadError, Loader};
 use anybatch_recipe::{Interval, Length, Precision, Recipe, rates};
-use anybatch_core::{Error, Result};
 
 use super::stopping::Stop;
-use crate::store::{BEST, LAST, Progress, RunFolder};
-use crate::tasks::{Evaluation, PREVIEWS, Shown, task_of};
 use crate::backend::{Deferral, Gradient, Images};
-use crate::events::{EvalRow, Event, Observer, StepRow};
-use crate::report::Journal;
-use crate::placement::PlannedModel;
 use crate::data::Preprocessing;
 use crate::distributed::{exchange, hear_leader};
+use crate::events::{EvalRow, Event, Observer, StepRow};
+use crate::placement::PlannedModel;
+use crate::report::Journal;
+use crate::store::{BEST, LAST, Progress, RunFolder};
+use crate::tasks::{Evaluation, PREVIEWS, Shown, task_of};
 
 /// As in PyTorch's `GradScaler`, the loss scale halves on overflow, and doubles after this many steps without one.
 const STEPS_TO_DOUBLE: u64 = 2000;
@@ -57,7 +57,8 @@ impl Training<'_> {
             self.observer.on(Event::Warning("--patience has no effect, since this run has no evaluations"));
         }
         let mut clocks = Clocks { evaluated: Instant::now(), checkpointed: Instant::now() };
-        let mut stop = if progress.owes_evaluation { self.save_and_evaluate(&mut progress, None, &mut clocks)? } else { None };
+        let mut stop =
+            if progress.owes_evaluation { self.save_and_evaluate(&mut progress, None, &mut clocks)? } else { None };
         let mut has_warned = false;
         while stop.is_none() && progress.step < self.length.steps && !progress.is_out_of_patience(self.recipe) {
             let row = self.step(&mut loader, &mut progress)?;
@@ -76,9 +77,10 @@ impl Training<'_> {
         }
         let why = match stop {
             Some(Stop::Asked) => Some("a callback raised StopTraining".to_owned()),
-            None if progress.step < self.length.steps => {
-                Some(format!("early stopping, since the score has not improved and --patience is {}", self.recipe.patience))
-            }
+            None if progress.step < self.length.steps => Some(format!(
+                "early stopping, since the score has not improved and --patience is {}",
+                self.recipe.patience
+            )),
             _ => None,
         };
         why.inspect(|why| self.observer.on(Event::Fact("stopped", &format!("after step {}: {why}", progress.step))));
@@ -88,7 +90,11 @@ impl Training<'_> {
 
     /// Each worker has its own signals, clock and plan. All stop if one must, and evaluate when the leader would.
     fn synchronise(&mut self, progress: &mut Progress) -> Result<Option<Stop>> {
-        let own = (Stop::requested(self.deferral, self.observer)?, progress.owes_evaluation, self.planned.active.plan().method());
+        let own = (
+            Stop::requested(self.deferral, self.observer)?,
+            progress.owes_evaluation,
+            self.planned.active.plan().method(),
+        );
         let all = exchange(self.planned.backend.as_mut(), &own)?;
         let stop = all.iter().filter_map(|(stop, ..)| *stop).max();
         progress.owes_evaluation = all[0].1;

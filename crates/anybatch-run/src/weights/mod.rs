@@ -6,15 +6,15 @@ mod pairing;
 use std::path::{Path, PathBuf};
 use std::{env, io};
 
+use anybatch_core::{Error, Result};
 use anybatch_download::{Address, Download, MIRROR};
 use anybatch_memory::pager::cache_folder;
 use anybatch_recipe::{Recipe, built_in};
-use anybatch_core::{Error, Result};
 
 pub use self::pairing::{Guess, Pairing, StoredClasses, some_of};
-use crate::store::{resolved, trained};
-use crate::events::{Event, Observer};
 use crate::backend::Runtime;
+use crate::events::{Event, Observer};
+use crate::store::{resolved, trained};
 
 const NONE: &str = "none";
 

@@ -62,8 +62,7 @@ fn by_name(names: &[String], wanted: &[String]) -> Vec<(usize, usize)> {
 impl StoredClasses<'_> {
     fn guess(&self, wanted: &[String]) -> Option<&Guess> {
         // With as many other classes in the data, the file is more likely for those.
-        let is_likely =
-            |names| wanted.len() != self.count || by_name(names, wanted).len() == self.count;
+        let is_likely = |names| wanted.len() != self.count || by_name(names, wanted).len() == self.count;
         self.guesses.iter().find(|guess| guess.names.len() == self.count && (!guess.is_weak || is_likely(&guess.names)))
     }
 

@@ -3,9 +3,9 @@
 use std::fs;
 use std::path::PathBuf;
 
-use tempfile::TempDir;
-use anybatch_run::{ExportJob, export};
 use anybatch_core::Result;
+use anybatch_run::{ExportJob, export};
+use tempfile::TempDir;
 
 use crate::fake::{Fake, train_with, write_data};
 
@@ -26,7 +26,14 @@ impl Run {
     /// Each file's name and content.
     fn export(&self, format: &str, out: &str, imgsz: Option<&str>) -> Result<Vec<String>> {
         let imgsz = imgsz.map(|size| size.parse().unwrap());
-        let job = ExportJob { run: self.path("run"), format: format.into(), out: Some(self.path(out)), imgsz, opset: None, trusts_code: false };
+        let job = ExportJob {
+            run: self.path("run"),
+            format: format.into(),
+            out: Some(self.path(out)),
+            imgsz,
+            opset: None,
+            trusts_code: false,
+        };
         let shown = |file: &PathBuf| {
             format!("{}: {}", file.strip_prefix(self.0.path()).unwrap().display(), fs::read_to_string(file).unwrap())
         };

@@ -5,13 +5,16 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::{fs, io};
 
-use tempfile::TempDir;
+use anybatch_core::{Error, MIB, Result};
 use anybatch_memory::pager::{Backing, Limits};
 use anybatch_memory::{Coupling, Executor, Phase, Plan, Profile, example};
-use anybatch_core::{MIB, Error, Result};
 use anybatch_metrics::Detection;
-use anybatch_recipe::{Choices, ModelCode, Recipe, Rates};
-use anybatch_run::{Backend, Budget, DeviceInfo, Event, Export, Exported, Collectives, DeviceMemory, Model, Gradient, Images, Job, Link, Loaded, Observer, Placement, Prediction, Runtime, TorchBuild, Worker};
+use anybatch_recipe::{Choices, ModelCode, Rates, Recipe};
+use anybatch_run::{
+    Backend, Budget, Collectives, DeviceInfo, DeviceMemory, Event, Export, Exported, Gradient, Images, Job, Link,
+    Loaded, Model, Observer, Placement, Prediction, Runtime, TorchBuild, Worker,
+};
+use tempfile::TempDir;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Outcome {
@@ -134,7 +137,11 @@ impl Model for Fake {
             Outcome::GpuFault => Err(Error::DeviceFault("CUDA error: unknown error".into())),
             outcome => {
                 log.is_interrupted |= matches!(outcome, Outcome::Interrupt);
-                Ok(Gradient { terms: vec![("box_loss".into(), 1.0)], finite: !matches!(outcome, Outcome::Overflow), warnings: Vec::new() })
+                Ok(Gradient {
+                    terms: vec![("box_loss".into(), 1.0)],
+                    finite: !matches!(outcome, Outcome::Overflow),
+                    warnings: Vec::new(),
+                })
             }
         }
     }

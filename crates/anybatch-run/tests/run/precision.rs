@@ -2,10 +2,10 @@
 
 use std::sync::{Arc, Mutex};
 
-use tempfile::TempDir;
 use anybatch_core::MIB;
 use anybatch_recipe::{Choices, Precision, Recipe};
 use anybatch_run::{Budget, GpuModel, Job, Placement};
+use tempfile::TempDir;
 
 use crate::fake::{Fake, Log, write_data};
 
@@ -23,7 +23,16 @@ fn train_on(folder: &TempDir, name: &str, settings: &[&str]) -> Precision {
     let gpus = vec![GpuModel { name: name.into(), compute_capability: Some((7, 5)) }];
     let placement = Placement { gpus, memory: Budget::Bytes(4096 * MIB), ..Placement::default() };
     let [eval_every, checkpoint_every] = ["never", "1ep"].map(|interval| interval.parse().unwrap());
-    let job = Job { data, choices, placement, out: Some(run.clone()), eval_every, checkpoint_every, resume: true, trusts_code: false };
+    let job = Job {
+        data,
+        choices,
+        placement,
+        out: Some(run.clone()),
+        eval_every,
+        checkpoint_every,
+        resume: true,
+        trusts_code: false,
+    };
     let fake = Fake(Arc::new(Mutex::new(Log { largest_prediction: 8, ..Log::default() })));
     anybatch_run::train(&job, &fake, &fake).unwrap();
     Recipe::read(&run.join("recipe.toml")).unwrap().precision

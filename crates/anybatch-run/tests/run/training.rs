@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use tempfile::TempDir;
 use anybatch_core::{Error, Result};
+use tempfile::TempDir;
 
 use crate::fake::{Log, Outcome, train, train_in, train_with, write_data};
 

@@ -29,7 +29,11 @@ class Signature(NamedTuple):
 
 
 def traced(
-    graph: nn.Module, signature: Signature, request: ExportRequest, metadata: Mapping[str, str], example: Tensor | None = None
+    graph: nn.Module,
+    signature: Signature,
+    request: ExportRequest,
+    metadata: Mapping[str, str],
+    example: Tensor | None = None,
 ) -> bytes:
     """`graph` takes one image of the request's size. Its operations must not depend on the pixels' values."""
     assert request.size is not None

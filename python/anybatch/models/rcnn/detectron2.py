@@ -6,14 +6,14 @@ import pickle
 
 import yaml  # type: ignore[import-untyped]
 
-from .faster import FasterRcnn
-from .anchors import ASPECTS, side_of
-from .fpn import LEVELS
-from .mask_head import MASK_CROP_SIDE
-from .roi_heads import BOX_CROP_SIDE
 from ...weights.files import CLASSES
 from ..base.export import Exported, ExportRequest, saved_by_pytorch
 from ..base.model import Recipe
+from .anchors import ASPECTS, side_of
+from .faster import FasterRcnn
+from .fpn import LEVELS
+from .mask_head import MASK_CROP_SIDE
+from .roi_heads import BOX_CROP_SIDE
 
 
 def _model(model: FasterRcnn, recipe: Recipe) -> dict[str, object]:

@@ -12,9 +12,9 @@ from torchvision.ops import nms  # type: ignore[import-untyped]
 from ..base.export import Exported, ExportRequest
 from ..base.model import Recipe
 from ..base.onnx import Signature, traced
-from .faster import FasterRcnn
 from .anchors import anchors_of
 from .boxes import clipped
+from .faster import FasterRcnn
 from .fpn import LEVELS
 from .mask_head import MASK_CROP_SIDE
 from .pooling import pool

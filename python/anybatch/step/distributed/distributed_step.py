@@ -17,11 +17,11 @@ from torch import distributed as dist
 
 from ..._engine import Plan, RunError, out_of_memory
 from ..core import private
-from ..state.gradients import Gradients
-from ..strategies.group import Loss, Values
 from ..micro_batching.micro_batches import DivergedError, RetryError
-from ..strategies.runner import Part, Runner, release_graph
+from ..state.gradients import Gradients
 from ..state.statistics import Statistics
+from ..strategies.group import Loss, Values
+from ..strategies.runner import Part, Runner, release_graph
 from .buckets import Buckets, Flat
 from .communicator import Communicator, communicating
 from .sync_group import SyncGroup

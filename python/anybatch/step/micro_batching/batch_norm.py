@@ -18,10 +18,10 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.overrides import TorchFunctionMode
 
+from ..state.statistics import Statistics
 from . import batch_norm_kernels
 from .batch_norm_kernels import GradientSums, Kernels, Layer, Moments, Running, constant, memory_format_of
 from .micro_batches import Participant
-from ..state.statistics import Statistics
 
 # The count that a rank without values sends. It changes no sum, and the fused merge would divide by a count of 0.
 _NEGLIGIBLE_COUNT = 1e-30

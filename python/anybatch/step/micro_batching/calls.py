@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from ..core import private
-from .micro_batches import DivergedError
 from ..state.reachable import magnitude
+from .micro_batches import DivergedError
 
 # It gets the module, what it stands in for, and the call's arguments.
 Replacement = Callable[..., Any]

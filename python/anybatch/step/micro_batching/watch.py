@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from ..core import private
-from .calls import Rows
+from ..core.terms import Terms
 from ..devices import Device
 from ..state.gradients import nodes_behind
-from .micro_batches import DivergedError
 from ..state.reachable import Reachable, magnitude
-from ..core.terms import Terms
+from .calls import Rows
+from .micro_batches import DivergedError
 
 # How often each thing was done.
 Behaviour = Counter[object]

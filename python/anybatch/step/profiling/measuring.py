@@ -12,12 +12,12 @@ from torch.utils.checkpoint import checkpoint
 
 from ..._engine import AnybatchError, PagerSettings, Plan, RefusedError, out_of_memory
 from ..core import private
+from ..core.terms import Terms
 from ..state.gradients import Gradients
 from ..strategies.paging import Paging
-from .profile import Hooks, Profiler
 from ..strategies.runner import Runner, paged, release_graph
 from ..strategies.saved_tensors import SavedTensors, Segment
-from ..core.terms import Terms
+from .profile import Hooks, Profiler
 
 TermsOf = Callable[[Sequence[int]], Terms]
 # Says after a probe why the batch cannot be cut, as the executor's `obstacles` do.

@@ -15,8 +15,8 @@ from torch.overrides import TorchFunctionMode
 
 from ..core import chunks, private
 from ..core.batch import tensors_in
-from ..micro_batching.calls import CONSTANTS, Rows
 from ..devices import Device
+from ..micro_batching.calls import CONSTANTS, Rows
 from ..state.reachable import generator_positions
 from ..strategies.saved_tensors import SavedTensors
 from .trace_saves import SaveTracer

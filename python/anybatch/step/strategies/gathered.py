@@ -17,16 +17,16 @@ import torch
 from torch import Tensor, nn
 
 from ..core import private
+from ..core.terms import values_of
 from ..micro_batching.batch_norm import SyncBatchNormMode
 from ..micro_batching.calls import Rows, replacing_call
 from ..micro_batching.comparison import real_valued
 from ..micro_batching.draws import Draws
-from ..state.gradients import nodes_behind
-from .group import Group, Span, Surrounding, Values, entered, spans_of
 from ..micro_batching.micro_batches import NOT_RETURNED, DivergedError, MicroBatchThreads, Participant
+from ..state.gradients import nodes_behind
 from ..state.snapshot import Attributes
 from ..state.statistics import Statistics
-from ..core.terms import values_of
+from .group import Group, Span, Surrounding, Values, entered, spans_of
 
 # Two runs on the same rows may differ by this many roundings of their type, since some kernels add in any order.
 _ROUNDINGS = 16

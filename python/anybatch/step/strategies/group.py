@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 
 from ..core import private
-from ..micro_batching.batch_norm import SyncBatchNormMode
-from ..devices import Device
-from ..micro_batching.draws import Draws
-from ..state.gradients import Gradients
-from ..micro_batching.micro_batches import AllReduce, DivergedError, MicroBatchThreads, Participant
-from .paging import Paging
-from ..state.statistics import Statistics
 from ..core.terms import Terms, common_ratio, counts_of, divisors_of, shares_of, values_of
+from ..devices import Device
+from ..micro_batching.batch_norm import SyncBatchNormMode
+from ..micro_batching.draws import Draws
+from ..micro_batching.micro_batches import AllReduce, DivergedError, MicroBatchThreads, Participant
 from ..micro_batching.watch import Watch
+from ..state.gradients import Gradients
+from ..state.statistics import Statistics
+from .paging import Paging
 
 # Images `start` to `stop` of the batch.
 Span = tuple[int, int]

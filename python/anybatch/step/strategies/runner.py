@@ -14,16 +14,16 @@ from ..._engine import Plan, out_of_memory
 from ..core import private
 from ..devices import Device
 from ..micro_batching.draws import Draws
-from .gathered import GatheredGroup
-from ..state.gradients import Gradients
-from .group import Group, Loss, Values, add_values, spans_of
 from ..micro_batching.micro_batches import AllReduce, MicroBatchThreads
-from .paging import Paging
+from ..micro_batching.watch import Watch
+from ..state.gradients import Gradients
 from ..state.reachable import Reachable
 from ..state.snapshot import Snapshot
 from ..state.statistics import Statistics
+from .gathered import GatheredGroup
+from .group import Group, Loss, Values, add_values, spans_of
+from .paging import Paging
 from .uncut import UncutStrategies
-from ..micro_batching.watch import Watch
 
 # The runners that are in a step. `wrap` leaves what they call alone.
 running: set[Runner] = set()

@@ -6,19 +6,19 @@ use std::path::Path;
 use std::sync::Arc;
 use std::{fs, thread};
 
+use anybatch_core::{Error, Result};
 use anybatch_dataset::mask::Runs;
 use anybatch_dataset::{Sample, Size, Split};
 use anybatch_loader::Loader;
 use anybatch_media::{Input, Inputs, Pen, Picture, Results, Source, Video, rgb_bytes};
 use anybatch_metrics::Detection;
 use anybatch_recipe::Recipe;
-use anybatch_core::{Error, Result};
 
 use super::max_det;
+use crate::backend::{Images, Prediction};
+use crate::events::Event;
 use crate::tasks::prediction::{Needs, Session, originals, sizes_among, split_of, unscaled};
 use crate::tasks::task_of;
-use crate::events::Event;
-use crate::backend::{Images, Prediction};
 
 /// A mask as runs, for each column of its picture: a few spans, in a vector that may have doubled.
 const MASK_BYTES_A_COLUMN: u64 = 64;

@@ -3,13 +3,13 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use anybatch_core::{Error, Result};
 use anybatch_dataset::{Clip, Size, Split};
 use anybatch_loader::{Clips, enlarged};
 use anybatch_media::{Input, Inputs, Picture, rgb_bytes};
-use anybatch_core::{Error, Result};
 
-use crate::tasks::prediction::{Needs, Session, originals, sizes_among, split_of, unscaled};
 use crate::backend::Images;
+use crate::tasks::prediction::{Needs, Session, originals, sizes_among, split_of, unscaled};
 
 /// The frames on each side of the one that is upscaled.
 const REACH: usize = Clip::WINDOW / 2;
