@@ -148,7 +148,7 @@ def test_the_report_blames_a_stage_only_if_the_loop_waits(make):
     time.sleep(0.1)
     assert report.wait_share == busy.report().wait_share
     assert report.culprit == max(report.stage_seconds, key=report.stage_seconds.get)
-    assert "of their time, so give the loader more cores" in str(report)
+    assert "of the loader's time, so give the loader more cores" in str(report)
 
 
 @pytest.mark.parametrize(

@@ -91,7 +91,7 @@ def test_later_steps_write_ahead_and_prefetch(syncs):
 
 
 def test_pages_are_never_put_in_memory():
-    with pytest.raises(RefusedError, match="kept in memory"), paged(no_room("/dev/shm")):
+    with pytest.raises(RefusedError, match="is in RAM"), paged(no_room("/dev/shm")):
         evict(torch.ones(100_000))
 
 

@@ -54,7 +54,7 @@ def assert_complete(page, run):
     assert set(NAMES) < set(page.texts)
     assert any(text.startswith("<b>1&amp;.png: 3 labels") for text in page.texts)
     assert any("train/1.txt" in text for text in page.texts)
-    assert {"finished", "Where the time went", "Memory, in GiB", "Predictions beside the truth"} < set(page.texts)
+    assert {"finished", "Where the time went", "Memory, in GiB", "Predictions and ground truth"} < set(page.texts)
     assert not page.all("script")
     assert not [each for _, each in page.tags if "href" in each or not each.get("src", "data:").startswith("data:")]
     # Three validation images twice, and three batches of three.

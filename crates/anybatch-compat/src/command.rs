@@ -20,7 +20,7 @@ pub(crate) fn assemble(mut translator: Translator<'_>) -> Result<Translation> {
     // Objections to the tool's settings come first, since what else the recipe refuses may follow from them.
     translator.verdict()?;
     let wanted = checked?;
-    let data = translator.dataset().ok_or_else(|| Error::Refused("no dataset is named; add `-- DATA`".into()))?;
+    let data = translator.dataset().ok_or_else(|| Error::Refused("no dataset is given; add `-- DATA`".into()))?;
     let mut arguments = vec![if data.starts_with('-') { format!("./{data}") } else { data.to_owned() }];
 
     let Translator { own, mut keys, flags, mut notes, .. } = translator;

@@ -79,7 +79,7 @@ impl FromStr for Tool {
     fn from_str(name: &str) -> Result<Self> {
         Self::ALL.into_iter().find(|tool| tool.name() == name).ok_or_else(|| {
             let names = Self::ALL.map(Self::name).join(", ");
-            Error::Refused(format!("`{name}` is not a tool whose commands are read; choose from {names}"))
+            Error::Refused(format!("`{name}` is not a supported tool; choose from {names}"))
         })
     }
 }

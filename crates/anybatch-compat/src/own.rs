@@ -50,9 +50,9 @@ fn name_of(flag: &str) -> Result<String> {
     match flag.trim_start_matches('-') {
         "batch-size" => Ok("batch".into()),
         "device" | "gpu-devices" => Ok("devices".into()),
-        "recipe" => {
-            Err(Error::Refused("--recipe would lose to every translated flag; give its keys by --set KEY=VALUE".into()))
-        }
+        "recipe" => Err(Error::Refused(
+            "every translated flag would override --recipe; give its keys with --set KEY=VALUE".into(),
+        )),
         name => Ok(name.replace('-', "_")),
     }
 }
@@ -64,7 +64,9 @@ impl Own {
         while let Some(word) = words.next() {
             if !is_flag(word) {
                 if let Some(first) = own.data.replace(word.clone()) {
-                    return Err(Error::Refused(format!("both `{first}` and `{word}` stand for the dataset; give one")));
+                    return Err(Error::Refused(format!(
+                        "both `{first}` and `{word}` are given as the dataset; give only one"
+                    )));
                 }
                 continue;
             }

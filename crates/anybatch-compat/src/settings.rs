@@ -50,11 +50,7 @@ pub(crate) fn refusal_at(file: &Path, line: impl Display, why: impl Display) -> 
 pub(crate) fn dotted(sections: &[&str], key: &str) -> std::result::Result<String, &'static str> {
     let name = [sections, &[key]].concat().join(".");
     let is_too_long = name.len() > LONGEST_NAME || sections.len() > DEEPEST_NESTING;
-    if is_too_long {
-        Err("this is nested too deeply, or named at too great a length, to be a setting")
-    } else {
-        Ok(name)
-    }
+    if is_too_long { Err("this setting is nested too deeply, or its name is too long") } else { Ok(name) }
 }
 
 pub(crate) fn read_config(file: &Path) -> Result<String> {

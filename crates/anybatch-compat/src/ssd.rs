@@ -51,7 +51,7 @@ pub(crate) fn translate<'a>(words: &[String], own: &'a Own) -> Result<Translator
     data(&mut t);
     network(&mut t);
     weights(&mut t);
-    rates(&mut t);
+    learning_rates(&mut t);
     schedule(&mut t);
     placement(&mut t);
     Ok(t)
@@ -70,8 +70,8 @@ fn data(t: &mut Translator<'_>) {
         list.metadata().is_ok_and(|file| file.len() > 0)
     };
     if has_list("trainval") && (has_list("train") || has_list("val")) {
-        let text = "pytorch-ssd trains on trainval.txt and validates on test.txt; anybatch does so only where \
-                    train.txt and val.txt are absent, and here follows those";
+        let text = "pytorch-ssd trains on trainval.txt and validates on test.txt; anybatch does that only if \
+                    train.txt and val.txt are absent, so here it uses train.txt and val.txt";
         t.note(Differs, "--datasets", text);
     }
 }
@@ -79,12 +79,12 @@ fn data(t: &mut Translator<'_>) {
 fn network(t: &mut Translator<'_>) {
     t.only("--net", "mb1-ssd", "anybatch's SSD is the one on MobileNet v1");
     t.set("model", "ssd-mobilenet", "--net");
-    t.unneeded("--mb2-width-mult", "mb1-ssd has no use for it");
+    t.unneeded("--mb2-width-mult", "mb1-ssd does not use it");
     t.copy("--resolution", 300.0, "imgsz");
     let (base, all_but_heads) = (t.switch("--freeze-base-net", false), t.switch("--freeze-net", false));
     if base {
         t.set("freeze", vec!["backbone"], "--freeze-base-net");
-        t.unneeded("--freeze-net", "pytorch-ssd ignores it beside --freeze-base-net");
+        t.unneeded("--freeze-net", "pytorch-ssd ignores it together with --freeze-base-net");
     } else if all_but_heads {
         t.set("freeze", vec!["backbone", "extras"], "--freeze-net");
     }
@@ -94,7 +94,7 @@ fn weights(t: &mut Translator<'_>) {
     let by_precedence = ["--resume", "--base-net", "--pretrained-ssd"];
     let given: Vec<_> = by_precedence.into_iter().filter_map(|name| Some((name, t.text(name)?))).collect();
     for (name, _) in given.iter().skip(1) {
-        t.unneeded(name, &format!("pytorch-ssd ignores it beside {}", given[0].0));
+        t.unneeded(name, &format!("pytorch-ssd ignores it together with {}", given[0].0));
     }
     let (name, file) = match given.into_iter().next() {
         Some(first) => first,
@@ -103,14 +103,14 @@ fn weights(t: &mut Translator<'_>) {
     };
     let is_to_download = file.ends_with(PUBLISHED) && !Path::new(&file).exists();
     if is_to_download && t.has(name) {
-        t.note(Translated, name, "there is no such file, so the published one is downloaded");
+        t.note(Translated, name, "there is no such file, so the pretrained weights are downloaded");
     } else if name == "--resume" {
-        t.note(Translated, name, "as in pytorch-ssd, only weights are restored; `-- --resume` goes on with a run");
+        t.note(Translated, name, "as in pytorch-ssd, only weights are restored; `-- --resume` resumes a run");
     }
     t.set("weights", if is_to_download { "pretrained".into() } else { file }, name);
 }
 
-fn rates(t: &mut Translator<'_>) {
+fn learning_rates(t: &mut Translator<'_>) {
     t.set("optimizer", "sgd", "--lr");
     t.set("warmup", "0step", "--lr");
     t.copy("--momentum", 0.9, "momentum");
@@ -120,14 +120,17 @@ fn rates(t: &mut Translator<'_>) {
     if lr > 0.0 {
         t.set("backbone_lr_factor", amount(backbone_lr / lr), "--base-net-lr");
     } else if lr == 0.0 && backbone_lr != 0.0 {
-        t.refuse("--lr", "the backbone's rate is a multiple of this one; raise it, or set --base-net-lr to 0 too");
+        t.refuse(
+            "--lr",
+            "the backbone's learning rate is set as a multiple of --lr; raise it, or set --base-net-lr to 0 too",
+        );
     }
-    t.only("--extra-layers-lr", &lr.to_string(), "the extra layers share the heads' rate");
+    t.only("--extra-layers-lr", &lr.to_string(), "the extra layers use the same learning rate as the heads");
 }
 
 fn schedule(t: &mut Translator<'_>) {
     let epochs = t.copy("--num-epochs", 30.0, "epochs");
-    t.unneeded("--gamma", "pytorch-ssd ignores it and takes 0.1; `-- --set lr_gamma=X` is followed");
+    t.unneeded("--gamma", "pytorch-ssd ignores it and uses 0.1; to change the factor, add `-- --set lr_gamma=X`");
     if t.word("--scheduler", &["cosine", "multi-step"]) == "multi-step" {
         let milestones = t.counts("--milestones").unwrap_or(vec![80, 100]);
         t.set_milestones(&milestones, "ep", 0.1, "--milestones");
@@ -139,11 +142,14 @@ fn schedule(t: &mut Translator<'_>) {
     t.set("lr_schedule", "cosine", "--scheduler");
     if t.own.get("steps").is_some() {
         t.set("lr_period", "100%", "--t-max");
-        return t.note(Differs, "--t-max", "the cosine falls over the --steps after `--`");
+        return t.note(Differs, "--t-max", "the cosine schedule lasts for the --steps after `--`");
     }
     if epochs > period {
         t.set("lr_period", "100%", "--t-max");
-        let text = format!("pytorch-ssd's cosine rises again after {period} epochs; this one falls over all {epochs}");
+        let text = format!(
+            "pytorch-ssd's cosine schedule rises again after {period} epochs; anybatch's decays over all {epochs} \
+             epochs"
+        );
         t.note(Differs, "--t-max", text);
     } else {
         t.set("lr_period", format!("{period}ep"), "--t-max");
@@ -153,7 +159,7 @@ fn schedule(t: &mut Translator<'_>) {
 fn placement(t: &mut Translator<'_>) {
     let mut gpus = t.counts("--gpu-devices").unwrap_or_default();
     if t.switch("--use-cuda", true) {
-        t.unneeded("--use-cuda", "a GPU is used where there is one");
+        t.unneeded("--use-cuda", "a GPU is used if there is one");
     } else {
         gpus.clear();
         t.flag("devices", ["cpu"], "--use-cuda");

@@ -25,20 +25,20 @@ const FLAGS: &[Flag] = &[
 ];
 
 const EPOCHS_TO_HALVE: u32 = 200;
-/// By then the rate is 2^-64 of the first.
+/// By then the learning rate is 2^-64 of the first.
 const MOST_HALVINGS: u32 = 64;
 
 pub(crate) fn translate<'a>(words: &[String], own: &'a Own) -> Result<Translator<'a>> {
     let mut t = Translator::new(flags::read_all(words, FLAGS)?, own);
-    t.only("--model", "TDAN", "anybatch has no other of its networks");
-    t.only("--scale", "4", "the network enlarges four times");
+    t.only("--model", "TDAN", "anybatch has only the TDAN network");
+    t.only("--scale", "4", "the network upscales by 4");
     t.set("model", "tdan", "--model");
     let data = t.text("--train-set").unwrap_or("data/VSR_data/train".into());
     t.set_data(data, "--train-set");
     if let Some(clips) = t.text("--test-set") {
         let text = format!(
-            "training evaluates on the dataset's val split, or on a tenth that it holds out; afterwards, score these \
-             clips by `anybatch eval RUN {clips}`"
+            "training evaluates on the dataset's val split, or on a held-out 10% of the clips; after training, score \
+             these clips with `anybatch eval RUN {clips}`"
         );
         t.note(Differs, "--test-set", text);
     }
@@ -57,7 +57,7 @@ pub(crate) fn translate<'a>(words: &[String], own: &'a Own) -> Result<Translator
         t.set("weights", folder.join("model.pt").display().to_string(), "--fine-tune");
         t.set("weight_decay", 0, "--fine-tune");
         t.set("lr_schedule", "constant", "--fine-tune");
-        let text = "as in TDAN, the rate is constant and there is no weight decay; the run gets a new folder";
+        let text = "as in TDAN, the learning rate is constant and there is no weight decay; the run gets a new folder";
         t.note(Translated, "--fine-tune", text);
     } else {
         let halvings = (1..=MOST_HALVINGS).map(|count| count * EPOCHS_TO_HALVE).filter(|&at| at < epochs);

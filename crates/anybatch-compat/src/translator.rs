@@ -157,7 +157,7 @@ impl Translator<'_> {
         number
     }
 
-    /// The rate is multiplied by `gamma` at each of `milestones`, which are in `unit`.
+    /// The learning rate is multiplied by `gamma` at each of `milestones`, which are in `unit`.
     pub(crate) fn set_milestones(&mut self, milestones: &[u32], unit: &str, gamma: f64, source: &str) {
         self.set("lr_schedule", if milestones.is_empty() { "constant" } else { "step" }, source);
         if !milestones.is_empty() {
@@ -185,7 +185,7 @@ impl Translator<'_> {
             self.note(
                 NoteKind::Differs,
                 source,
-                format!("it has files already, so the run goes into {}", own.display()),
+                format!("the folder is not empty, so the run goes into {}", own.display()),
             );
         }
         self.flag("out", [own.display()], source);
@@ -213,10 +213,12 @@ impl Translator<'_> {
             self.note(
                 NoteKind::Differs,
                 devices_source,
-                format!("a batch of {batch} leaves some of the {devices} idle"),
+                format!("a batch of {batch} leaves some of the {devices} devices idle"),
             );
         } else if devices > 1 {
-            let text = format!("each of the {devices} held {group} images, which --group {group} keeps on any devices");
+            let text = format!(
+                "each of the {devices} devices had {group} images; --group {group} keeps that on any number of devices"
+            );
             self.note(NoteKind::Translated, devices_source, text);
         }
     }
@@ -305,7 +307,7 @@ impl Translator<'_> {
         match &lines[..] {
             [] => Ok(()),
             [only] => Err(Error::Refused(only.clone())),
-            _ => Err(Error::Refused(format!("these settings cannot be followed:\n  {}", lines.join("\n  ")))),
+            _ => Err(Error::Refused(format!("these settings cannot be translated:\n  {}", lines.join("\n  ")))),
         }
     }
 }

@@ -50,7 +50,7 @@ pub(crate) fn read(file: &Path) -> Result<Settings> {
         return Err(refusal_at(file, 1, "this file has no `KEY: value` lines; give a config"));
     };
     if reader.node(0)?.is_some_and(|node| !matches!(node, Node::Text(text) if value::is_nothing(&text))) {
-        return Err(reader.refusal("a second document ends here; keep one in a file"));
+        return Err(reader.refusal("a second YAML document ends here; keep one document per file"));
     }
     Ok(entries
         .into_iter()
@@ -83,7 +83,9 @@ impl Reader<'_> {
             Event::MappingStart { .. } => self.map(depth + 1)?,
             Event::Alias { anchor_id, .. } => {
                 let node = self.anchors.get(anchor_id).cloned();
-                self.counted(node.ok_or_else(|| self.refusal("this alias is inside its own anchor; write it out"))?)?
+                self.counted(
+                    node.ok_or_else(|| self.refusal("this alias is inside its own anchor; replace it with its value"))?,
+                )?
             }
             _ => return Ok(None),
         };
@@ -102,7 +104,7 @@ impl Reader<'_> {
             }
         };
         if self.copied > MOST_COPIED {
-            Err(self.refusal("the aliases expand to too much; write them out"))
+            Err(self.refusal("the aliases expand to too much text; replace them with their values"))
         } else {
             Ok(copy)
         }
@@ -125,7 +127,7 @@ impl Reader<'_> {
             let refuse = |why: &str| refusal_at(self.file, line, why);
             // Python keeps the last, and so loses a whole section that is written twice.
             if let Some(first) = lines.insert(key.clone(), line) {
-                return Err(refuse(&format!("`{key}` is also on line {first}; make them one")));
+                return Err(refuse(&format!("`{key}` is also on line {first}; merge the two")));
             }
             match self.node(depth)? {
                 Some(Node::Map(inner)) if key == "<<" => merged = inner,

@@ -90,7 +90,7 @@ impl Download {
             match outcome.recv_timeout(POLL) {
                 Ok(Ok(())) => return Ok(()),
                 Ok(Err(error)) => break error.to_string(),
-                Err(RecvTimeoutError::Disconnected) => break "a bug stopped it".to_owned(),
+                Err(RecvTimeoutError::Disconnected) => break "a bug stopped the download".to_owned(),
                 Err(RecvTimeoutError::Timeout) => {
                     let done = fs::metadata(self.draft()).map_or(0, |file| file.len());
                     let total = fs::read_to_string(self.lock()).ok().and_then(|text| text.parse().ok());
@@ -104,7 +104,7 @@ impl Download {
     fn refusal(&self, why: &str, otherwise: &str) -> Error {
         let mirror = if self.address.is_published() { format!(", or set {MIRROR} to a mirror") } else { String::new() };
         Error::Refused(format!(
-            "cannot download {}: {why}\nFetch\n  {}\nby other means and save it as\n  {}\nor check HTTPS_PROXY{mirror}. \
+            "cannot download {}: {why}\nDownload\n  {}\nyourself and save it as\n  {}\nor check HTTPS_PROXY{mirror}. \
              {otherwise}",
             self.origin,
             Origin::Url(self.address.url.clone()),
@@ -125,7 +125,10 @@ impl Download {
     fn fetch_once(&self, abandoned: &AtomicBool) -> io::Result<()> {
         let folder = self.path.parent().expect("the file is in the cache");
         let unwritable = |error: io::Error| {
-            io::Error::other(format!("{} cannot be written ({error}), and XDG_CACHE_HOME moves it", folder.display()))
+            io::Error::other(format!(
+                "{} cannot be written ({error}); set XDG_CACHE_HOME to use another folder",
+                folder.display()
+            ))
         };
         fs::create_dir_all(folder).map_err(unwritable)?;
         let mut lock = File::options().append(true).create(true).open(self.lock()).map_err(unwritable)?;
@@ -159,12 +162,12 @@ impl Download {
         File::open(draft)?.take(SNIFFED_BYTES).read_to_end(&mut start)?;
         let start = start.trim_ascii_start().to_ascii_lowercase();
         let why = match self.address.md5_prefix() {
-            _ if start.is_empty() => "the answer is empty".to_owned(),
+            _ if start.is_empty() => "the response is empty".to_owned(),
             _ if start.starts_with(b"<!doctype") || start.starts_with(b"<html") => {
-                "the answer is a web page".to_owned()
+                "the response is a web page".to_owned()
             }
             Some(prefix) if !md5.starts_with(prefix) => {
-                format!("its MD5 is {md5}, and its publisher's begins {prefix}")
+                format!("its MD5 is {md5}, but the published MD5 begins with {prefix}")
             }
             _ => return Ok(()),
         };

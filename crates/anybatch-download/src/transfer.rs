@@ -11,7 +11,7 @@ use ureq::Agent;
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
 /// How long a server may be silent.
-const PATIENCE: Option<Duration> = Some(Duration::from_secs(30));
+const TIMEOUT: Option<Duration> = Some(Duration::from_secs(30));
 
 #[derive(Clone, Debug)]
 pub(crate) enum Origin {
@@ -30,7 +30,7 @@ fn agent() -> Agent {
         .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
     let config =
         Agent::config_builder().tls_config(tls.build()).user_agent(concat!("anybatch/", env!("CARGO_PKG_VERSION")));
-    config.timeout_resolve(PATIENCE).timeout_connect(PATIENCE).timeout_per_read(PATIENCE).build().new_agent()
+    config.timeout_resolve(TIMEOUT).timeout_connect(TIMEOUT).timeout_per_read(TIMEOUT).build().new_agent()
 }
 
 impl Origin {

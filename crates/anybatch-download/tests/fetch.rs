@@ -86,7 +86,7 @@ fn a_mirror_is_asked_by_host_and_path_and_may_redirect() {
 fn a_bad_answer_leaves_nothing_and_says_what_to_fetch_and_where_to_put_it() {
     for (reply, in_the_zoo, words) in [
         (answer("404 Not Found", 0, ""), true, "404"),
-        (whole("another message"), true, "its publisher's begins f96b69"),
+        (whole("another message"), true, "the published MD5 begins with f96b69"),
         (answer("200 OK", 100, BODY), false, "cannot download"),
         (whole("\n<!DOCTYPE html>Sign in"), false, "a web page"),
         (whole(""), false, "empty"),

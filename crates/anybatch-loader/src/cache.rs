@@ -59,7 +59,7 @@ struct Entry {
 }
 
 #[derive(Default)]
-struct Shelves {
+struct Store {
     limits: Reuse,
     lasting: HashMap<Name, Entry>,
     /// It also counts images that are still being made.
@@ -70,41 +70,41 @@ struct Shelves {
 
 /// For the loaders of one split. Clones share their images.
 #[derive(Clone, Default)]
-pub struct Cache(Arc<Mutex<Shelves>>);
+pub struct Cache(Arc<Mutex<Store>>);
 
 impl Cache {
     pub fn new(limits: Reuse) -> Self {
-        Self(Arc::new(Mutex::new(Shelves { limits, ..Shelves::default() })))
+        Self(Arc::new(Mutex::new(Store { limits, ..Store::default() })))
     }
 
     /// Frees every image, and keeps none from now on.
     pub fn close(&self) {
-        *self.shelves() = Shelves::default();
+        *self.store() = Store::default();
     }
 
-    fn shelves(&self) -> MutexGuard<'_, Shelves> {
+    fn store(&self) -> MutexGuard<'_, Store> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(crate) fn is_open(&self) -> bool {
-        self.shelves().limits != Reuse::default()
+        self.store().limits != Reuse::default()
     }
 
     pub(crate) fn holds_recent(&self) -> bool {
-        self.shelves().limits.recent_images > 0
+        self.store().limits.recent_images > 0
     }
 
     /// An image that `is_wanted_soon` becomes the newest of the recent ones.
     pub(crate) fn get(&self, name: Name, stamp: Stamp, is_wanted_soon: bool) -> Option<Arc<Held>> {
-        let mut shelves = self.shelves();
-        if let Some(entry) = shelves.lasting.get(&name).filter(|entry| entry.stamp == stamp) {
+        let mut store = self.store();
+        if let Some(entry) = store.lasting.get(&name).filter(|entry| entry.stamp == stamp) {
             return Some(Arc::clone(&entry.held));
         }
-        let place = shelves.recent.iter().rposition(|(kept, entry)| *kept == name && entry.stamp == stamp)?;
-        let held = Arc::clone(&shelves.recent[place].1.held);
+        let place = store.recent.iter().rposition(|(kept, entry)| *kept == name && entry.stamp == stamp)?;
+        let held = Arc::clone(&store.recent[place].1.held);
         if is_wanted_soon {
-            let entry = shelves.recent.remove(place)?;
-            shelves.recent.push_back(entry);
+            let entry = store.recent.remove(place)?;
+            store.recent.push_back(entry);
         }
         Some(held)
     }
@@ -119,32 +119,32 @@ impl Cache {
         fill: impl FnOnce(&mut Held),
     ) -> Option<Arc<Held>> {
         let bytes = (bytes + ENTRY_BYTES) as u64;
-        let mut shelves = self.shelves();
-        let lasts = shelves.lasting_bytes + bytes <= shelves.limits.lasting_bytes;
+        let mut store = self.store();
+        let lasts = store.lasting_bytes + bytes <= store.limits.lasting_bytes;
         let mut held = Held::default();
         if lasts {
-            shelves.lasting_bytes += bytes;
+            store.lasting_bytes += bytes;
         } else if !is_wanted_soon {
             return None;
-        } else if shelves.recent.len() >= shelves.limits.recent_images {
+        } else if store.recent.len() >= store.limits.recent_images {
             // The oldest image gives up its buffer, unless a thread is still painting from it.
-            let (_, oldest) = shelves.recent.pop_front()?;
+            let (_, oldest) = store.recent.pop_front()?;
             held = Arc::into_inner(oldest.held).unwrap_or_default();
         }
-        drop(shelves);
+        drop(store);
         fill(&mut held);
 
         let held = Arc::new(held);
         let entry = Entry { stamp, held: Arc::clone(&held) };
-        let mut shelves = self.shelves();
-        let was_closed = shelves.limits == Reuse::default();
+        let mut store = self.store();
+        let was_closed = store.limits == Reuse::default();
         if !lasts {
-            shelves.recent.push_back((name, entry));
-            let excess = shelves.recent.len().saturating_sub(shelves.limits.recent_images);
-            shelves.recent.drain(..excess);
-        } else if !was_closed && shelves.lasting.insert(name, entry).is_some() {
+            store.recent.push_back((name, entry));
+            let excess = store.recent.len().saturating_sub(store.limits.recent_images);
+            store.recent.drain(..excess);
+        } else if !was_closed && store.lasting.insert(name, entry).is_some() {
             // Two threads made it at once, or its file changed.
-            shelves.lasting_bytes = shelves.lasting_bytes.saturating_sub(bytes);
+            store.lasting_bytes = store.lasting_bytes.saturating_sub(bytes);
         }
         Some(held)
     }

@@ -5,6 +5,11 @@ use anybatch_dataset::Size;
 /// Left, top, right, bottom.
 pub(crate) type Xyxy = [f64; 4];
 
+/// The bytes of an 8-bit RGB image.
+pub(crate) fn rgb_bytes(size: Size) -> usize {
+    size.pixels() as usize * 3
+}
+
 /// Whole pixels, right and bottom excluded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Rect {

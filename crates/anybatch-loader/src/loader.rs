@@ -8,17 +8,16 @@ use std::time::{Duration, Instant};
 
 use anybatch_dataset::{Size, Split};
 
-use crate::augment::Augment;
 use crate::batch::Batch;
 use crate::cache::Cache;
-use crate::config::Config;
+use crate::config::{Augment, Config, holding};
 use crate::error::LoadError;
 use crate::order::{Order, Stream};
 use crate::pool::{Lent, Pool};
-use crate::ragged::holding;
 use crate::random::Key;
 use crate::report::{Clocks, ConsumerClock, Report};
-use crate::workers::{Job, Reply, Source, Workers};
+use crate::source::Source;
+use crate::workers::{Job, Reply, Workers};
 
 /// An iterator over batches that threads make ahead of time.
 ///
@@ -78,8 +77,8 @@ impl Loader {
         Self::new(split, config, Augment::default(), &stream, Cache::default())
     }
 
-    /// Waits for the next batch, but no longer than `patience`. Returns whether `next` would answer at once.
-    pub fn wait(&mut self, patience: Duration) -> bool {
+    /// Waits for the next batch, but no longer than `timeout`. Returns whether `next` would answer at once.
+    pub fn wait(&mut self, timeout: Duration) -> bool {
         self.clock.resume();
         self.top_up();
         let Some(batch) = self.started.front_mut() else { return true };
@@ -93,7 +92,7 @@ impl Loader {
             self.is_late = true;
             self.workers.double();
         }
-        let waited = batch.wait(patience);
+        let waited = batch.wait(timeout);
         self.clock.add_wait(waited);
         batch.is_complete()
     }
@@ -184,11 +183,11 @@ impl StartedBatch {
         self.replies.len() == self.samples.len()
     }
 
-    /// Takes replies until it has all of them or `patience` runs out, and returns how long that took.
-    fn wait(&mut self, patience: Duration) -> Duration {
+    /// Takes replies until it has all of them or `timeout` runs out, and returns how long that took.
+    fn wait(&mut self, timeout: Duration) -> Duration {
         let since = Instant::now();
         while !self.is_complete()
-            && let Ok(reply) = self.receiver.recv_timeout(patience.saturating_sub(since.elapsed()))
+            && let Ok(reply) = self.receiver.recv_timeout(timeout.saturating_sub(since.elapsed()))
         {
             self.replies.push(reply);
         }
@@ -218,7 +217,7 @@ mod tests {
 
     use super::*;
 
-    const PATIENCE: Duration = Duration::from_millis(2);
+    const TIMEOUT: Duration = Duration::from_millis(2);
 
     fn loader_in(folder: &Path) -> Loader {
         let path = folder.join("black.bmp");
@@ -243,7 +242,7 @@ mod tests {
         let (sender, receiver) = channel();
         batch.receiver = receiver;
         for _ in 0..2 {
-            assert!(!loader.wait(PATIENCE));
+            assert!(!loader.wait(TIMEOUT));
         }
         sender.send(withheld).unwrap();
         loader.next().unwrap().unwrap();
@@ -272,6 +271,6 @@ mod tests {
             assert_eq!(loader.report().threads, threads);
         }
         let report = loader.report();
-        assert!(6 * PATIENCE <= report.waited && report.waited <= report.elapsed, "{report:?}");
+        assert!(6 * TIMEOUT <= report.waited && report.waited <= report.elapsed, "{report:?}");
     }
 }

@@ -8,7 +8,7 @@ use crate::polygon::{Point, clip, clip_edge, corners, edges, encloses, is_inside
 
 /// A mask that comes no further into view than this many pixels only touches the border.
 const GRAZE: f64 = 1e-6;
-/// Bounds are rounded to this many steps a pixel, which is coarse enough to take [`GRAZE`] out again.
+/// Bounds are rounded to this many steps per pixel, which is coarse enough to take [`GRAZE`] out again.
 const BOUNDS_STEPS: f64 = 4096.0;
 
 /// An object's mask, as its dataset has it, and the way from there to the canvas.
@@ -163,11 +163,11 @@ impl Columns {
         let [x, y] = point.map(|coordinate| coordinate - 0.5);
         let (left, across) = (x.floor() as i64, x - x.floor());
         // Interpolating down a column is measuring how much of a pixel's height, from `y` on, its spans cover.
-        let level = |x| -> f64 {
+        let value = |x| -> f64 {
             let covered = |span: &Span| (f64::from(span.bottom).min(y + 1.0) - f64::from(span.top).max(y)).max(0.0);
             self.column(x).iter().map(covered).sum()
         };
-        level(left) * (1.0 - across) + level(left + 1) * across >= 0.5
+        value(left) * (1.0 - across) + value(left + 1) * across >= 0.5
     }
 }
 

@@ -2,12 +2,13 @@
 
 use anybatch_dataset::{Size, Split};
 
-use crate::augment::{Augment, most_objects};
+use crate::augment::most_objects;
 use crate::cache::{ENTRY_BYTES, Reuse};
-use crate::config::{Config, rgb_bytes};
+use crate::config::{Augment, Config};
 use crate::decode::Footprint;
+use crate::geometry::rgb_bytes;
 use crate::render::scaler_bytes;
-use crate::scene::Placed;
+use crate::scene::CanvasObject;
 
 /// The used part of a thread's stack, its scene and its share of the channels.
 const THREAD_BYTES: usize = 128 << 10;
@@ -16,7 +17,7 @@ const BATCH_BYTES: usize = 8 << 10;
 /// An image's job, reply and frame.
 const IMAGE_BYTES: usize = 640;
 /// In a vector that may have doubled.
-const OBJECT_BYTES: usize = 2 * size_of::<Placed>();
+const OBJECT_BYTES: usize = 2 * size_of::<CanvasObject>();
 
 /// The memory that loading a split takes, whatever the threads, the queue and the cache.
 #[derive(Clone, Copy, Debug)]

@@ -4,9 +4,7 @@ use std::ops::Range;
 
 use anybatch_dataset::Split;
 
-use crate::augment::Augment;
-use crate::config::Config;
-use crate::ragged::is_wide;
+use crate::config::{Augment, Config, is_wide};
 use crate::random::{Key, Purpose, Shuffles};
 
 /// Which batches a loader makes. An epoch is `ceil(images / batch)` steps.
@@ -88,9 +86,9 @@ impl Order {
     }
 
     fn companions(&mut self, split: &Split, key: Key) -> [usize; 3] {
-        let mut dice = key.dice(Purpose::Companions);
+        let mut rng = key.rng(Purpose::Companions);
         [(); 3].map(|()| {
-            let position = key.position - dice.index(self.mosaic_reach.min(key.position + 1) as usize) as u64;
+            let position = key.position - rng.index(self.mosaic_reach.min(key.position + 1) as usize) as u64;
             match &mut self.shuffles {
                 Some(shuffles) => shuffles.sample_at(position),
                 None => self.listed_at(split, position) % split.len(),

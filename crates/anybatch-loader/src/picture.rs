@@ -2,7 +2,7 @@
 
 use anybatch_dataset::Size;
 
-use crate::config::rgb_bytes;
+use crate::geometry::rgb_bytes;
 use crate::pool::Scratch;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

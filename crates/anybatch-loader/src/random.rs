@@ -35,11 +35,11 @@ pub(crate) struct Key {
 impl Key {
     /// For what a model draws about this image. It has 63 bits, as PyTorch's generators take.
     pub(crate) fn model_seed(self) -> u64 {
-        self.dice(Purpose::Model).0.random::<u64>() >> 1
+        self.rng(Purpose::Model).0.random::<u64>() >> 1
     }
 
-    pub(crate) fn dice(self, purpose: Purpose) -> Dice {
-        Dice(generator([self.seed, self.position, self.sample as u64, purpose as u64]))
+    pub(crate) fn rng(self, purpose: Purpose) -> Rng {
+        Rng(generator([self.seed, self.position, self.sample as u64, purpose as u64]))
     }
 }
 
@@ -50,9 +50,9 @@ fn generator(words: [u64; 4]) -> ChaCha8Rng {
 }
 
 /// Draws that accept empty ranges and probabilities outside 0 to 1, which `rand` panics on.
-pub(crate) struct Dice(ChaCha8Rng);
+pub(crate) struct Rng(ChaCha8Rng);
 
-impl Dice {
+impl Rng {
     pub(crate) fn chance(&mut self, probability: f64) -> bool {
         self.0.random::<f64>() < probability
     }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-/// A consumer that waits for less than this share of its time has little to gain.
+/// A consumer that waits for less than this fraction of its time has little to gain.
 const NOTABLE_WAIT: f64 = 0.1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,9 +28,9 @@ impl Stage {
         match self {
             Self::Read => ("reading files", "put the dataset on a faster disk, or leave memory for the image cache"),
             Self::Decode => ("decoding images", "give the loader more cores, or leave memory for the image cache"),
-            Self::Scale => ("scaling images", "give the loader more cores"),
+            Self::Scale => ("resizing images", "give the loader more cores"),
             Self::Augment => ("augmenting images", "give the loader more cores"),
-            Self::Labels => ("moving boxes and masks", "give the loader more cores"),
+            Self::Labels => ("transforming boxes and masks", "give the loader more cores"),
         }
     }
 }
@@ -131,11 +131,11 @@ impl Report {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let threads = format!("{} loader thread{}", self.threads, if self.threads == 1 { "" } else { "s" });
-        write!(f, "{:.1}% of the time went in waiting for data, from {threads}", self.wait_share() * 100.0)?;
+        write!(f, "{:.1}% of the time was spent waiting for data, with {threads}", self.wait_share() * 100.0)?;
         self.culprit().map_or(Ok(()), |stage| {
-            let share = self.stages[stage as usize].div_duration_f64(self.stages.iter().sum());
+            let fraction = self.stages[stage as usize].div_duration_f64(self.stages.iter().sum());
             let (work, remedy) = stage.work_and_remedy();
-            write!(f, "; {work} takes {:.0}% of their time, so {remedy}", share * 100.0)
+            write!(f, "; {work} takes {:.0}% of the loader's time, so {remedy}", fraction * 100.0)
         })
     }
 }
@@ -153,6 +153,6 @@ mod tests {
             threads: 2,
         };
         assert_eq!([9, 11].map(|seconds| after_waiting(seconds).culprit()), [None, Some(Stage::Decode)]);
-        assert!(after_waiting(11).to_string().contains("decoding images takes 60% of their time"));
+        assert!(after_waiting(11).to_string().contains("decoding images takes 60% of the loader's time"));
     }
 }

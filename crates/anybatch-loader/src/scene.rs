@@ -8,7 +8,7 @@ use anybatch_dataset::{Object, Role, Sample, Size, Split};
 use crate::batch::Frame;
 use crate::geometry::{Affine, Rect, Xyxy, sides};
 use crate::masks::Mask;
-use crate::render::Recolour;
+use crate::recolour::Recolour;
 
 /// A box whose edge is further than this many pixels from where it would be uncut has been cut, and not just rounded.
 const LEAST_CUT: f64 = 1e-3;
@@ -47,7 +47,7 @@ pub(crate) struct Scene {
 }
 
 /// An object that shows on the canvas.
-pub(crate) struct Placed {
+pub(crate) struct CanvasObject {
     pub xyxy: [f32; 4],
     pub class: u32,
     pub mask: Option<Mask>,
@@ -65,7 +65,7 @@ impl Scene {
         Rect::around(self.plane_to_canvas.bounds(on_plane.xyxy()), 0.0)
     }
 
-    pub(crate) fn objects(&self, split: &Split) -> Vec<Placed> {
+    pub(crate) fn objects(&self, split: &Split) -> Vec<CanvasObject> {
         let mut objects = Vec::new();
         for tile in &self.tiles {
             let sample = split.sample(tile.sample);
@@ -81,7 +81,7 @@ impl Scene {
                 let mask = sample.mask(index).cloned().map(place_mask);
                 let on_plane = self.plane.clip(to_plane.bounds(tile.crop.clip(source)));
                 let xyxy = self.box_on_canvas(on_plane, to_canvas.bounds(source), mask.as_ref());
-                objects.extend(xyxy.map(|xyxy| Placed { xyxy, class: object.class, mask }));
+                objects.extend(xyxy.map(|xyxy| CanvasObject { xyxy, class: object.class, mask }));
             }
         }
         objects

@@ -5,38 +5,20 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::JoinHandle;
 
-use anybatch_dataset::{Size, Split};
+use anybatch_dataset::Size;
 
-use crate::augment::Augment;
 use crate::batch::Frame;
-use crate::cache::Cache;
-use crate::config::{Config, rgb_bytes};
 use crate::error::{LoadError, blame};
-use crate::geometry::{Affine, Rect};
+use crate::geometry::{Affine, Rect, rgb_bytes};
 use crate::pool::Part;
 use crate::random::Key;
 use crate::render::{Renderer, View};
-use crate::report::{Clocks, Stage, Stopwatch};
-use crate::scene::{Placed, Tile};
-
-/// With a [`Key`], the first three decide an image.
-pub(crate) struct Source {
-    pub split: Arc<Split>,
-    pub config: Config,
-    pub augment: Augment,
-    pub cache: Cache,
-    pub clocks: Clocks,
-}
-
-impl Source {
-    /// The size at which a tile's image is worth keeping, if it has that size every time.
-    pub(crate) fn lasting_size(&self, tile: &Tile) -> Option<Size> {
-        self.config.scales_alike(&self.augment).then(|| tile.place.size())
-    }
-}
+use crate::report::{Stage, Stopwatch};
+use crate::scene::CanvasObject;
+use crate::source::Source;
 
 pub(crate) struct Annotations {
-    pub objects: Vec<Placed>,
+    pub objects: Vec<CanvasObject>,
     pub frame: Frame,
     pub size: Size,
 }

@@ -11,7 +11,7 @@ const MASK_OPACITY: f32 = 0.45;
 /// A line's width and the text's height in pixels: at least, and for each pixel of the picture's longer side.
 const LINE: (f32, f32) = (1.0, 1.0 / 500.0);
 const TEXT: (f32, f32) = (12.0, 1.0 / 80.0);
-/// Steps of this share of the colour circle never bring two classes together, and keep the first few far apart.
+/// Steps of this fraction of the colour circle never bring two classes together, and keep the first few far apart.
 const HUE_STEP: f32 = 0.381_966;
 
 type Colour = [u8; 3];
@@ -19,8 +19,8 @@ type Colour = [u8; 3];
 pub fn colour_of(class: u32) -> [u8; 3] {
     let sextant = (class as f32 * HUE_STEP).fract() * 6.0;
     [0.0, 4.0, 2.0].map(|shift: f32| {
-        let level = (((sextant + shift) % 6.0 - 3.0).abs() - 1.0).clamp(0.0, 1.0);
-        (40.0 + 215.0 * level) as u8
+        let value = (((sextant + shift) % 6.0 - 3.0).abs() - 1.0).clamp(0.0, 1.0);
+        (40.0 + 215.0 * value) as u8
     })
 }
 
@@ -41,15 +41,15 @@ impl Canvas<'_> {
     fn tint(&mut self, across: Range<i64>, down: Range<i64>, colour: Colour, opacity: f32) {
         for y in down.start.max(0)..down.end.min(self.height) {
             for x in across.start.max(0)..across.end.min(self.width) {
-                for (level, wanted) in self.pixels[(y * self.width + x) as usize].iter_mut().zip(colour) {
-                    *level = (f32::from(*level) * (1.0 - opacity) + f32::from(wanted) * opacity).round() as u8;
+                for (value, wanted) in self.pixels[(y * self.width + x) as usize].iter_mut().zip(colour) {
+                    *value = (f32::from(*value) * (1.0 - opacity) + f32::from(wanted) * opacity).round() as u8;
                 }
             }
         }
     }
 
-    fn scaled(&self, (least, share): (f32, f32)) -> f32 {
-        (self.width.max(self.height) as f32 * share).round().max(least)
+    fn scaled(&self, (least, fraction): (f32, f32)) -> f32 {
+        (self.width.max(self.height) as f32 * fraction).round().max(least)
     }
 
     /// The line straddles the box's edge, so that a small object stays in sight.
@@ -104,7 +104,10 @@ impl Pen {
             |(number, name): (u32, &String)| if is_drawable(name) { name.clone() } else { format!("#{number}") };
         let names: Vec<_> = (1..).zip(classes).map(shown).collect();
         let warning = classes.iter().zip(&names).find(|(own, shown)| own != shown).map(|(own, shown)| {
-            format!("pictures show a class by its number where the font lacks its letters, such as {shown} for {own}")
+            format!(
+                "the font cannot draw some class names, so annotated images show their numbers, such as {shown} for \
+                 {own}"
+            )
         });
         (Self { font, names }, warning)
     }

@@ -1,4 +1,4 @@
-//! Runs ffmpeg's programs, and hears what they complain of.
+//! Runs ffmpeg's programs, and collects their error output.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -7,9 +7,9 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
-/// A damaged video has a complaint a frame, and the first few say as much as all.
-const COMPLAINT_BYTES: u64 = 2000;
-const COMPLAINT_LINES: usize = 3;
+/// A damaged video has an error per frame, and the first few say as much as all.
+const STDERR_BYTES: u64 = 2000;
+const STDERR_LINES: usize = 3;
 
 pub(crate) fn command(program: &str) -> Command {
     let mut command = Command::new(program);
@@ -38,28 +38,27 @@ pub(crate) fn lists(arguments: &[&str], word: &str) -> bool {
 pub(crate) struct Process {
     pub(crate) child: Child,
     /// A file, since a pipe that nobody reads would fill and stop the program.
-    complaints: File,
+    stderr: File,
 }
 
 impl Process {
     pub(crate) fn start(command: &mut Command) -> Result<Self, String> {
         let program = command.get_program().to_string_lossy().into_owned();
-        let complaints = tempfile::tempfile().map_err(|error| format!("cannot make a temporary file ({error})"))?;
-        match complaints.try_clone().and_then(|file| command.stderr(file).spawn()) {
-            Ok(child) => Ok(Self { child, complaints }),
+        let stderr = tempfile::tempfile().map_err(|error| format!("cannot make a temporary file ({error})"))?;
+        match stderr.try_clone().and_then(|file| command.stderr(file).spawn()) {
+            Ok(child) => Ok(Self { child, stderr }),
             Err(error) if error.kind() == io::ErrorKind::NotFound => Err(format!("{program} is not on the PATH")),
             Err(error) => Err(format!("{program} does not start ({error})")),
         }
     }
 
-    /// Closes its input and waits for it. Either way the text is what it complained of, which may be nothing.
+    /// Closes its input and waits for it. Either way the text is its error output, which may be nothing.
     pub(crate) fn finish(&mut self) -> Result<String, String> {
         let status = self.child.wait().map_err(|error| error.to_string())?;
         let mut bytes = Vec::new();
-        let read =
-            self.complaints.rewind().and_then(|()| (&self.complaints).take(COMPLAINT_BYTES).read_to_end(&mut bytes));
+        let read = self.stderr.rewind().and_then(|()| (&self.stderr).take(STDERR_BYTES).read_to_end(&mut bytes));
         read.map_err(|error| error.to_string())?;
-        let text = String::from_utf8_lossy(&bytes).lines().take(COMPLAINT_LINES).collect::<Vec<_>>().join(" / ");
+        let text = String::from_utf8_lossy(&bytes).lines().take(STDERR_LINES).collect::<Vec<_>>().join(" / ");
         match (status.success(), text.is_empty()) {
             (true, _) => Ok(text),
             (false, true) => Err(format!("ffmpeg ended with {status}")),

@@ -25,7 +25,7 @@ struct Listed {
     height: Value,
 }
 
-/// The annotations are passed over as they are read.
+/// The annotations are skipped as they are read.
 #[derive(Deserialize)]
 struct Index {
     images: Vec<Listed>,
@@ -56,7 +56,7 @@ impl Ids {
         let refuse = |why: String| Error::Refused(format!("--ids {}: {why}", path.display()));
         if let Some(video) = inputs.videos.first() {
             return Err(refuse(format!(
-                "frames of {} have no file names; predict it apart",
+                "frames of {} have no file names; predict on the video in a separate run, without --ids",
                 video.source.path.display()
             )));
         }
@@ -82,8 +82,11 @@ impl Ids {
             }
             let [(_, Listed { id, width, height, .. })] = alike[..] else {
                 return Err(refuse(match alike.len() {
-                    0 => format!("it does not list {}; predict on its own images only, or drop --ids", own.display()),
-                    count => format!("{count} of its images are {}; list it once", own.display()),
+                    0 => format!(
+                        "it does not list {}; predict only on the images that it lists, or drop --ids",
+                        own.display()
+                    ),
+                    count => format!("{count} of its entries match {}; list the image once", own.display()),
                 }));
             };
             let sides =
@@ -91,7 +94,7 @@ impl Ids {
             // Either way round, since it may be the size before EXIF's turn.
             if let Some(other) = sides.filter(|sides| sides.pixels() > 0 && sides.pixels() != size.pixels()) {
                 return Err(refuse(format!(
-                    "its image {id} is {other}, but {} is {size}; give that image",
+                    "its image {id} is {other}, but {} is {size}; give the original image",
                     own.display()
                 )));
             }

@@ -12,7 +12,7 @@ use crate::{Picture, Video};
 
 const JPEGS: [&str; 4] = ["jpg", "jpeg", "jfif", "mpo"];
 const OTHER_PICTURES: [&str; 5] = ["png", "bmp", "webp", "tif", "tiff"];
-/// Reported rather than passed over in silence.
+/// Reported rather than skipped silently.
 const UNREAD_PICTURES: [&str; 4] = ["heic", "avif", "jp2", "dng"];
 const VIDEOS: [&str; 19] = [
     "mp4", "m4v", "mov", "mkv", "webm", "avi", "mpg", "mpeg", "ts", "mts", "m2ts", "wmv", "asf", "flv", "ogv", "3gp",
@@ -71,7 +71,10 @@ impl Inputs {
             } else if extension_among(path, &VIDEOS) || is_named_as_picture(path) || begins_as_picture(path) {
                 inputs.add_file(path, path.file_name().unwrap_or_default().as_ref())?;
             } else {
-                return Err(unreadable(path, "it is not a JPEG, PNG, WebP, BMP or TIFF image, nor named as a video"));
+                return Err(unreadable(
+                    path,
+                    "it is not a JPEG, PNG, WebP, BMP or TIFF image, and has no video extension",
+                ));
             }
         }
         Ok(inputs)

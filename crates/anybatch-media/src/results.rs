@@ -23,7 +23,7 @@ pub struct Source<'a> {
     pub output: Option<&'a Path>,
 }
 
-/// A JSON array with an element a line. Its file gets its name once it is whole.
+/// A JSON array with one element per line. Its file gets its name once it is whole.
 struct Array {
     file: BufWriter<File>,
     draft: PathBuf,

@@ -17,10 +17,10 @@ const THREADS: &str = "2";
 /// Allowances for ffmpeg's resident memory: its libraries, and for each pixel of a frame, the reference frames and
 /// queues of a decoder and of x264.
 const PROGRAM_BYTES: u64 = 80 * MIB;
-const DECODER_BYTES_A_PIXEL: u64 = 50;
-const ENCODER_BYTES_A_PIXEL: u64 = 110;
+const DECODER_BYTES_PER_PIXEL: u64 = 50;
+const ENCODER_BYTES_PER_PIXEL: u64 = 110;
 /// ffmpeg's own assumption for a stream that states no rate.
-const DEFAULT_RATE: (u32, u32) = (25, 1);
+const DEFAULT_FRAME_RATE: (u32, u32) = (25, 1);
 
 #[derive(Clone, Debug)]
 pub struct Video {
@@ -30,7 +30,7 @@ pub struct Video {
     /// As the container has it, if it does.
     pub frames: Option<usize>,
     /// Frames in so many seconds, on average.
-    rate: (u32, u32),
+    frame_rate: (u32, u32),
     /// A pixel's width and height as it is shown.
     pixel_shape: (u32, u32),
     /// What this ffmpeg calls the option that keeps it from repeating and dropping frames.
@@ -64,14 +64,16 @@ impl Video {
             path: path.to_owned(),
             size: Size::default(),
             frames: stream["nb_frames"].as_str().and_then(|count| count.parse().ok()),
-            rate: ratio(&stream["avg_frame_rate"]).or(ratio(&stream["r_frame_rate"])).unwrap_or(DEFAULT_RATE),
+            frame_rate: ratio(&stream["avg_frame_rate"])
+                .or(ratio(&stream["r_frame_rate"]))
+                .unwrap_or(DEFAULT_FRAME_RATE),
             pixel_shape: ratio(&stream["sample_aspect_ratio"]).unwrap_or((1, 1)),
             pacing_option: if ffmpeg::lists(&["-h", "long"], "-fps_mode") { "-fps_mode" } else { "-vsync" },
         };
         let mut reader = video.decode().map_err(|why| refuse(format!("{why}; install ffmpeg")))?;
         let Ok(Some(size)) = reader.next_size() else {
             let why = reader.process.finish().unwrap_or_else(|why| why);
-            return Err(refuse(format!("no frame of it can be decoded ({why}); replace the file")));
+            return Err(refuse(format!("no frame can be decoded ({why}); replace the file")));
         };
         video.size = size;
         if stream["width"] != size.width {
@@ -84,7 +86,7 @@ impl Video {
         let mut command = ffmpeg::command("ffmpeg");
         command.args(["-nostdin", "-filter_threads", "1", "-threads", THREADS]).args(ffmpeg::input(&self.path));
         command.args(["-map", "0:V:0", self.pacing_option, "passthrough", "-threads", "1"]);
-        // Numbered afresh, frames whose times collide draw no complaint.
+        // Numbered again, frames whose times collide cause no error.
         command.args(["-vf", "setpts=N/TB", "-pix_fmt", "rgb24", "-c:v", "ppm", "-f", "image2pipe", "pipe:1"]);
         let mut process = Process::start(command.stdout(Stdio::piped()))?;
         let frames = BufReader::new(process.child.stdout.take().expect("it is piped"));
@@ -98,15 +100,16 @@ impl Video {
 
     /// What ffmpeg's processes take to read it, and to write a video of `written`.
     pub fn memory_bytes(&self, written: Option<Size>) -> u64 {
-        let writing = written.map_or(0, |size| PROGRAM_BYTES + ENCODER_BYTES_A_PIXEL * size.pixels());
-        PROGRAM_BYTES + DECODER_BYTES_A_PIXEL * self.size.pixels() + writing
+        let writing = written.map_or(0, |size| PROGRAM_BYTES + ENCODER_BYTES_PER_PIXEL * size.pixels());
+        PROGRAM_BYTES + DECODER_BYTES_PER_PIXEL * self.size.pixels() + writing
     }
 
     /// Begins a new MP4 file with this video's pace and sound.
     pub fn write_like(&self, path: &Path, size: Size) -> Result<FrameWriter> {
-        let (rate, (pixel_width, pixel_height)) = (format!("{}/{}", self.rate.0, self.rate.1), self.pixel_shape);
+        let (fps, (pixel_width, pixel_height)) =
+            (format!("{}/{}", self.frame_rate.0, self.frame_rate.1), self.pixel_shape);
         let mut command = ffmpeg::command("ffmpeg");
-        command.args(["-n", "-filter_threads", "1", "-f", "rawvideo", "-pixel_format", "rgb24", "-framerate", &rate]);
+        command.args(["-n", "-filter_threads", "1", "-f", "rawvideo", "-pixel_format", "rgb24", "-framerate", &fps]);
         command.args(["-video_size", &size.to_string(), "-i", "pipe:0"]).args(ffmpeg::input(&self.path));
         command.args(["-map", "0:v", "-map", "1:a?", "-c:a", "aac", "-threads", THREADS]);
         // What players take: chroma at half size, which needs even sides, and colours that say how they were made.
@@ -139,7 +142,7 @@ pub struct FrameReader {
 }
 
 impl FrameReader {
-    /// Reads a header: the format, the size and the largest level, on a line each.
+    /// Reads a header: the format, the size and the largest pixel value, on a line each.
     fn next_size(&mut self) -> io::Result<Option<Size>> {
         let header = (&mut self.frames).lines().take(3).collect::<io::Result<Vec<_>>>()?;
         let size = header.get(1).and_then(|line| line.split_once(' '));
@@ -158,9 +161,9 @@ impl FrameReader {
     /// After the last frame. Returns a warning if ffmpeg got past damage.
     pub fn finish(mut self) -> Result<Option<String>> {
         let path = &self.video.path;
-        let complaints = self.process.finish().map_err(|why| cannot_decode(path, &why))?;
-        let warning = format!("{} is damaged, so frames may be missing or spoilt: {complaints}", path.display());
-        Ok((!complaints.is_empty()).then_some(warning))
+        let stderr = self.process.finish().map_err(|why| cannot_decode(path, &why))?;
+        let warning = format!("{} is damaged, so frames may be missing or corrupted: {stderr}", path.display());
+        Ok((!stderr.is_empty()).then_some(warning))
     }
 }
 

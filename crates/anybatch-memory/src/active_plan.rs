@@ -7,12 +7,12 @@ use crate::{Bytes, Error, Measurements, Method, Phase, Plan, Request, Result, pl
 
 /// A plan that is kept for a resumed run is worth a word if it takes this many times as long as the fastest.
 const NOTABLY_SLOWER: f64 = 1.1;
-/// After a repeated failure, a step gets this share of the room that it had.
+/// After a repeated failure, a step gets this fraction of the room that it had.
 const REPLAN_TO: f64 = 0.7;
 /// An error that may not be about memory is tried again at most this often.
-const MOST_DOUBTFUL_TRIES: u32 = 3;
+const MOST_AMBIGUOUS_RETRIES: u32 = 3;
 /// Each manner of cutting can prove inexact once, here or on another rank. Past this, cutting is not the cause.
-const MOST_OBJECTIONS: u32 = 16;
+const MOST_INEXACT_RETRIES: u32 = 16;
 /// Tensors are refused this far below the budget. The rest of [`SAFETY`] is theirs, if a plan was too hopeful.
 pub(crate) const REFUSAL_MARGIN: u64 = SAFETY / 3;
 
@@ -74,7 +74,8 @@ impl ActivePlan {
         let Some(mut kept) = plan_by(&self.request, &self.measured, method).filter(|_| is_free) else { return };
         if kept.step_seconds > NOTABLY_SLOWER * self.plan.step_seconds {
             kept.notes.push(format!(
-                "This is the checkpoint's plan, which rounds as before; --strategy {} would be {:.1}x as fast",
+                "The checkpoint's plan is kept, so that floating-point rounding stays the same; --strategy {} would \
+                 be {:.1}x as fast",
                 self.plan.strategy,
                 kept.step_seconds / self.plan.step_seconds
             ));
@@ -98,7 +99,7 @@ impl ActivePlan {
         mut work: impl FnMut(&mut E, &Plan) -> Result<T>,
         mut warn: impl FnMut(String),
     ) -> Result<T> {
-        let mut objections = 0;
+        let mut inexact_retries = 0;
         loop {
             self.enforce(true);
             let outcome = work(executor, &self.plan);
@@ -110,9 +111,9 @@ impl ActivePlan {
                     self.failures_in_a_row += 1;
                     warn(format!("memory ran out; {}", self.recover(executor.usage()?, phase, &cause)?));
                 }
-                Err(Error::Inexact(why)) if objections == MOST_OBJECTIONS => return Err(Error::Failed(why)),
+                Err(Error::Inexact(why)) if inexact_retries == MOST_INEXACT_RETRIES => return Err(Error::Failed(why)),
                 Err(Error::Inexact(why)) => {
-                    objections += 1;
+                    inexact_retries += 1;
                     let train = &mut self.measured.train;
                     // If only the network was cut, cutting the loss with it has yet to be tried.
                     if self.plan.network.is_empty() || train.loss_obstacle.is_some() {
@@ -144,10 +145,10 @@ impl ActivePlan {
     fn recover(&mut self, usage: u64, phase: Phase, cause: &str) -> Result<String> {
         match (phase, self.failures_in_a_row) {
             (_, 1) => {}
-            (_, tries) if tries > MOST_DOUBTFUL_TRIES && may_have_other_causes(cause) => {
+            (_, tries) if tries > MOST_AMBIGUOUS_RETRIES && may_have_other_causes(cause) => {
                 return Err(Error::Failed(format!(
-                    "{cause}. cuDNN says this when memory runs out, but {MOST_DOUBTFUL_TRIES} tries in less memory did \
-                     not help; try --precision fp32, or a PyTorch that suits this GPU"
+                    "{cause}. cuDNN says this when memory runs out, but {MOST_AMBIGUOUS_RETRIES} retries with smaller \
+                     plans did not help; try --precision fp32, or a PyTorch build that supports this GPU"
                 )));
             }
             (Phase::Train, _) => self.replan(usage, cause)?,
@@ -178,8 +179,8 @@ impl ActivePlan {
 
     fn exhausted(&self, cause: &str) -> Error {
         Error::Failed(format!(
-            "out of memory even with the smallest plan ({}); raise --memory from {}, or free what else uses the \
-             device. The cause: {cause}",
+            "out of memory even with the smallest plan ({}); raise --memory from {}, or stop other programs that use \
+             the device. The cause: {cause}",
             self.plan.summary(),
             Bytes(self.budget)
         ))

@@ -18,7 +18,7 @@ pub trait Gauge: Send + Sync {
 /// Touching a few mebibytes of fresh memory takes this long, which bounds what sampling can miss.
 const SAMPLE_EVERY: Duration = Duration::from_millis(1);
 /// The most that a process is taken to grow by between two such samples.
-const GROWTH_A_SAMPLE: u64 = 8 * MIB;
+const GROWTH_PER_SAMPLE: u64 = 8 * MIB;
 /// Growth outside the tensor pool up to this is a library's compiled kernel or the heap's rounding, and no workspace.
 const NOISE: u64 = MIB;
 /// In intervals of [`SAMPLE_EVERY`].
@@ -63,7 +63,7 @@ fn sample_until_dropped(shared: &Weak<Shared>) {
             shared.is_pausing.store(false, Ordering::SeqCst);
             thread::sleep(SAMPLE_EVERY);
         } else {
-            let intervals = (reading.headroom / GROWTH_A_SAMPLE).clamp(1, LONGEST_PAUSE);
+            let intervals = (reading.headroom / GROWTH_PER_SAMPLE).clamp(1, LONGEST_PAUSE);
             thread::park_timeout(SAMPLE_EVERY * intervals as u32);
         }
     }

@@ -65,7 +65,7 @@ pub fn total() -> u64 {
 }
 
 /// The least from the process's group up to the root. A container sees its own group as the
-/// root, so levels that do not exist are passed over.
+/// root, so levels that do not exist are skipped.
 fn least_of_cgroups(mount: &Path, membership: &str, of_level: fn(&Path) -> Option<u64>) -> Option<u64> {
     let levels = membership.lines().filter_map(|line| {
         let (controllers, group) = line.split_once(':')?.1.split_once(':')?;

@@ -9,14 +9,14 @@ use crate::pager::{self, check_folder};
 use crate::planner::{SAFETY, plain_peak, with_margin};
 use crate::{Bytes, Error, MIB, Measurements, Plan, Profile, Request, Result, Speeds, Strategy, plan};
 
-/// A trace serves for inputs from this share of its own volume, up to this multiple. Others are traced themselves.
+/// A trace serves for inputs from this fraction of its own volume, up to this multiple. Others are traced themselves.
 const SERVED_VOLUMES: (f64, f64) = (0.6, 1.2);
 /// Larger inputs are planned for in steps of this factor, so that few plans serve many shapes.
 const GROWTH_STEP: f64 = 1.05;
 /// A plan leaves one part in this many of the room unused, so that it outlasts a small rise in usage.
-const SLACK_SHARE: u64 = 32;
+const SLACK_DIVISOR: u64 = 32;
 /// It is kept until usage falls by one part in this many of the room.
-const STALE_SHARE: u64 = 8;
+const STALE_DIVISOR: u64 = 8;
 const MOST_PLANS: usize = 32;
 /// Backward may hold this many tensors of the largest size at once: input, output, their gradients, and workspace.
 const LARGEST_AT_ONCE: u64 = 6;
@@ -141,8 +141,8 @@ impl LiveBudget {
         let is_first = std::mem::replace(&mut self.margin, excess + SAFETY) == 0;
         is_first.then(|| {
             format!(
-                "the process has reached {}, past its budget of {}; later steps leave more room, but evaluation, data \
-                 loading and code outside the model take what they need",
+                "the process has reached {}, over its budget of {}; later steps keep more memory free, but the budget \
+                 does not limit evaluation, data loading or code outside the model",
                 Bytes(peak),
                 Bytes(self.request.budget)
             )
@@ -170,7 +170,7 @@ impl LiveBudget {
         let (subject, planned_for) = ((traced.volume, own), self.request.ceiling() - share);
         let suits = |planned: &Planned| {
             let is_unhooked = planned.plan.segments.is_empty() && planned.plan.recomputed.is_empty();
-            let is_fresh = (planned_for..=planned_for + share / STALE_SHARE).contains(&planned.usage);
+            let is_fresh = (planned_for..=planned_for + share / STALE_DIVISOR).contains(&planned.usage);
             planned.subject == subject && if is_plain { is_unhooked } else { is_fresh }
         };
         let at = if let Some(at) = traces.plans.iter().position(suits) {
@@ -181,7 +181,7 @@ impl LiveBudget {
                 let (cached_file, disk) = file.unzip();
                 self.speeds = Some(Speeds { pace, bus, cached_file, disk, ..Speeds::default() });
             }
-            let slack = if is_plain { 0 } else { share / SLACK_SHARE };
+            let slack = if is_plain { 0 } else { share / SLACK_DIVISOR };
             let plan = self.make(traced, volume, usage, (planned_for + slack).saturating_sub(usage), is_plain)?;
             traces.plans.truncate(MOST_PLANS - 1);
             traces.plans.insert(0, Planned { subject, usage: planned_for + slack, plan });
@@ -226,7 +226,9 @@ impl LiveBudget {
             chosen.strategy = chosen.strategy.max(Strategy::Split);
             (chosen.network, chosen.micro_batch) = (traced.profile.network.clone(), traced.micro_batch);
         } else if self.request.strategy == Some(Strategy::Split) {
-            chosen.notes.push("The strategy split does not apply, since no module can be cut exactly".into());
+            chosen.notes.push(
+                "The strategy split does not apply, because no module gives the same result in micro-batches".into(),
+            );
         }
         Ok(chosen)
     }
@@ -270,8 +272,8 @@ impl LiveBudget {
         };
         Error::Refused(format!(
             "{subject} does not fit in {budget}: {} was in use before the forward pass, {} more cannot be offloaded, \
-             and the operation needs room for its workspace and for tensors of up to {}. What should fit is --memory \
-             {enough}{smaller}. anybatch.Step can page and cut a batch, and may fit in less",
+             and the operation needs memory for its workspace and for tensors of up to {}. What should fit is --memory \
+             {enough}{smaller}. anybatch.Step may need less memory, because it can page tensors and use micro-batches",
             Bytes(*at_start),
             Bytes(usage.saturating_sub(*at_start)),
             Bytes(*largest),

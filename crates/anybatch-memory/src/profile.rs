@@ -5,14 +5,15 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use crate::pager::SMALLEST_PAGE;
+use crate::speeds::Speeds;
 use crate::trace::{Event, Operation, Storage, Trace};
 
 /// A module is worth checkpointing if it saves at least one part in this many of all that is saved.
-const SMALLEST_BLOCK_SHARE: u64 = 500;
+const SMALLEST_BLOCK_DIVISOR: u64 = 500;
 /// Checkpointing a module that saves more than one part in this many would need too much back at once.
-const LARGEST_BLOCK_SHARE: u64 = 4;
+const LARGEST_BLOCK_DIVISOR: u64 = 4;
 /// A segment ends at the next module once it has saved one part in this many.
-const SEGMENT_SHARE: u64 = 48;
+const SEGMENT_DIVISOR: u64 = 48;
 
 /// How the images of a group affect one another.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -67,6 +68,18 @@ impl Default for Profile {
             allows_hooks: true,
         }
     }
+}
+
+/// All that the planner knows of a model and its device.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Measurements {
+    /// Bytes in use between steps: libraries, weights, gradients, the optimizer's state and the EMA.
+    pub fixed: u64,
+    pub train: Profile,
+    pub evaluate: Profile,
+    pub speeds: Speeds,
+    /// Whether the budget cut the measuring short, so that a larger budget should measure again.
+    pub is_partial: bool,
 }
 
 /// A trace's tables for some number of full-size images. Sizes are bytes.
@@ -255,14 +268,14 @@ impl Outline {
         let mut segment_start = 0;
         for (index, (call, span)) in trace.calls.iter().zip(&spans).enumerate() {
             let is_block = call.repeatable
-                && before[span.end] - before[span.start] <= total / LARGEST_BLOCK_SHARE
-                && freed_by(span) > total / SMALLEST_BLOCK_SHARE;
+                && before[span.end] - before[span.start] <= total / LARGEST_BLOCK_DIVISOR
+                && freed_by(span) > total / SMALLEST_BLOCK_DIVISOR;
             if is_block {
                 outline.block_of[index] = Some(outline.blocks.len());
                 outline.blocks.push(Block { call: index, events: span.clone() });
             }
             if !call.module.is_empty()
-                && (is_block || call.once && before[span.start] - segment_start > total / SEGMENT_SHARE)
+                && (is_block || call.once && before[span.start] - segment_start > total / SEGMENT_DIVISOR)
             {
                 outline.segment_of[index] = Some(outline.segments.len());
                 outline.segments.push(call.module.clone());

@@ -5,8 +5,8 @@ use crate::protocol::{RECALL_LEVELS, recall_level};
 
 pub(crate) struct Curve {
     objects: u64,
-    right: u64,
-    wrong: u64,
+    true_positives: u64,
+    false_positives: u64,
     /// The highest recall level reached so far.
     level: usize,
     /// The best precision seen while each level was the highest reached.
@@ -15,21 +15,21 @@ pub(crate) struct Curve {
 
 impl Curve {
     pub(crate) fn new(objects: u64) -> Self {
-        Self { objects, right: 0, wrong: 0, level: 0, best: [0.0; RECALL_LEVELS] }
+        Self { objects, true_positives: 0, false_positives: 0, level: 0, best: [0.0; RECALL_LEVELS] }
     }
 
-    /// Verdicts must come best score first. Precision peaks only at a right detection, so only those are sampled.
+    /// Verdicts must come best score first. Precision peaks only at a true positive, so only those are sampled.
     pub(crate) fn push(&mut self, verdict: Verdict) {
         match verdict {
             Verdict::Ignored => {}
-            Verdict::Wrong => self.wrong += 1,
-            Verdict::Right => {
-                self.right += 1;
-                let recall = self.right as f64 / self.objects as f64;
+            Verdict::FalsePositive => self.false_positives += 1,
+            Verdict::TruePositive => {
+                self.true_positives += 1;
+                let recall = self.true_positives as f64 / self.objects as f64;
                 while self.level + 1 < RECALL_LEVELS && recall >= recall_level(self.level + 1) {
                     self.level += 1;
                 }
-                let precision = self.right as f64 / (self.right + self.wrong) as f64;
+                let precision = self.true_positives as f64 / (self.true_positives + self.false_positives) as f64;
                 self.best[self.level] = self.best[self.level].max(precision);
             }
         }
@@ -45,6 +45,6 @@ impl Curve {
     }
 
     pub(crate) fn recall(&self) -> Option<f64> {
-        (self.objects > 0).then(|| self.right as f64 / self.objects as f64)
+        (self.objects > 0).then(|| self.true_positives as f64 / self.objects as f64)
     }
 }

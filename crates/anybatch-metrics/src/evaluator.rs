@@ -20,7 +20,7 @@ type ClassStats = [Option<f64>; 12];
 #[derive(Clone, Default, Serialize, Deserialize)]
 struct Tally {
     objects: [u64; AREAS],
-    /// Right verdicts over all thresholds, among each image's first few detections.
+    /// True positives over all thresholds, among each image's first few detections.
     right_within: [u64; RECALL_LIMITS.len()],
     ledger: Ledger,
 }
@@ -37,8 +37,8 @@ impl Evaluator {
     }
 
     /// The most memory that an evaluator takes from `new` to the end of `finish`, for images of up to 10,000 objects.
-    pub fn memory_bytes(images: usize, detections_an_image: usize, classes: usize) -> u64 {
-        let (images, detections, classes) = (images as u64, detections_an_image as u64, classes as u64);
+    pub fn memory_bytes(images: usize, detections_per_image: usize, classes: usize) -> u64 {
+        let (images, detections, classes) = (images as u64, detections_per_image as u64, classes as u64);
         let kept = |classes: u64| images.saturating_mul(detections.min(classes.saturating_mul(MOST_DETECTIONS as u64)));
         let parts = [
             Ledger::memory_bytes(kept(classes), classes, kept(1)),
@@ -113,9 +113,10 @@ impl Tally {
         let mut matcher = Matcher::new(targets);
         for (position, candidate) in candidates.iter().take(MOST_DETECTIONS).enumerate() {
             let verdicts = matcher.judge(candidate);
-            let right = verdicts[ALL_AREAS].unpack().iter().filter(|&&verdict| verdict == Verdict::Right).count();
+            let true_positives =
+                verdicts[ALL_AREAS].unpack().iter().filter(|&&verdict| verdict == Verdict::TruePositive).count();
             for (total, limit) in self.right_within.iter_mut().zip(RECALL_LIMITS) {
-                *total += if position < limit { right as u64 } else { 0 };
+                *total += if position < limit { true_positives as u64 } else { 0 };
             }
             self.ledger.push(Record { rank: candidate.rank, verdicts });
         }
@@ -125,8 +126,8 @@ impl Tally {
         for (objects, more) in self.objects.iter_mut().zip(later.objects) {
             *objects += more;
         }
-        for (right, more) in self.right_within.iter_mut().zip(later.right_within) {
-            *right += more;
+        for (true_positives, more) in self.right_within.iter_mut().zip(later.right_within) {
+            *true_positives += more;
         }
         self.ledger.append(later.ledger);
     }
@@ -146,7 +147,8 @@ impl Tally {
         let [ap_loose, ap_strict] =
             REPORTED_THRESHOLDS.map(|threshold| curves[ALL_AREAS][threshold].average_precision());
         let chances = self.objects[ALL_AREAS] * THRESHOLDS as u64;
-        let [with_one, with_ten] = self.right_within.map(|right| (chances > 0).then(|| right as f64 / chances as f64));
+        let [with_one, with_ten] =
+            self.right_within.map(|true_positives| (chances > 0).then(|| true_positives as f64 / chances as f64));
         [ap, ap_loose, ap_strict, ap_small, ap_medium, ap_large, with_one, with_ten, recall, small, medium, large]
     }
 }

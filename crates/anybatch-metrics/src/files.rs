@@ -68,7 +68,7 @@ fn mask_of(file: &Path, annotation: &Annotation, image: Option<Size>) -> Result<
     match mask.size.filter(|&size| size != image) {
         Some(size) => {
             let message = format!("a mask is for a {size} image, but its image is {image}");
-            Err(error("size-mismatch", message, "encode it at the original image's size"))
+            Err(error("size-mismatch", message, "encode the mask at the original image's size"))
         }
         None => Ok(Region::of_runs(mask.shape.runs(image))),
     }

@@ -11,7 +11,7 @@ pub(crate) struct Record {
     pub(crate) verdicts: [Verdicts; AREAS],
 }
 
-/// Records a block. Fixed blocks never move or double, so the memory held is the memory used.
+/// Records per block. Fixed blocks never move or double, so the memory held is the memory used.
 const BLOCK: usize = 512;
 /// A block, its allocator's header, and its entry in a list that may be doubling.
 const BLOCK_BYTES: u64 = (BLOCK * size_of::<Record>() + 16 + 4 * size_of::<Vec<Record>>()) as u64;

@@ -1,6 +1,6 @@
 //! PSNR and SSIM, and COCO average precision for boxes and masks, equal to pycocotools' and computed as images arrive.
 //!
-//! Each image is matched when it is added, and only twelve bytes a detection are kept. Evaluation has to be planned
+//! Each image is matched when it is added, and only twelve bytes per detection are kept. Evaluation has to be planned
 //! inside a run's memory budget, which is why this is not hotcoco: that keeps about twenty, and a record for each image
 //! and class, with no bound that could be promised.
 

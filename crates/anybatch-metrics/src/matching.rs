@@ -68,8 +68,8 @@ pub(crate) struct Candidate {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Verdict {
     Ignored,
-    Right,
-    Wrong,
+    TruePositive,
+    FalsePositive,
 }
 
 /// A verdict at each threshold, as the digits of a number in base 3: ten of them just fit 16 bits.
@@ -84,7 +84,7 @@ impl Verdicts {
     pub(crate) fn unpack(self) -> [Verdict; THRESHOLDS] {
         let mut digits = self.0;
         std::array::from_fn(|_| {
-            let verdict = [Verdict::Ignored, Verdict::Right, Verdict::Wrong][usize::from(digits % 3)];
+            let verdict = [Verdict::Ignored, Verdict::TruePositive, Verdict::FalsePositive][usize::from(digits % 3)];
             digits /= 3;
             verdict
         })
@@ -96,7 +96,7 @@ pub(crate) struct Matcher<'a> {
     targets: &'a [Target],
     /// For each target, whether an earlier candidate has it.
     taken: Vec<[[bool; THRESHOLDS]; AREAS]>,
-    /// The targets that the current candidate overlaps enough for any threshold, with the overlap.
+    /// The targets that the current candidate overlaps enough for any threshold, with the IoU.
     near: Vec<(usize, f64)>,
 }
 
@@ -107,34 +107,34 @@ impl<'a> Matcher<'a> {
 
     /// Candidates must come best first.
     pub(crate) fn judge(&mut self, candidate: &Candidate) -> [Verdicts; AREAS] {
-        let overlaps = self.targets.iter().map(|target| overlap(&candidate.region, target)).enumerate();
+        let ious = self.targets.iter().map(|target| iou(&candidate.region, target)).enumerate();
         self.near.clear();
-        self.near.extend(overlaps.filter(|(_, overlap)| *overlap >= iou_threshold(0)));
+        self.near.extend(ious.filter(|(_, iou)| *iou >= iou_threshold(0)));
 
         std::array::from_fn(|area| {
             let is_other_size =
                 candidate.area < *AREA_RANGES[area].start() || candidate.area > *AREA_RANGES[area].end();
-            let unmatched = if is_other_size { Verdict::Ignored } else { Verdict::Wrong };
+            let unmatched = if is_other_size { Verdict::Ignored } else { Verdict::FalsePositive };
             Verdicts::pack(std::array::from_fn(|threshold| self.take(area, threshold).unwrap_or(unmatched)))
         })
     }
 
-    /// Takes the free target with most overlap, the last of equals. One that counts beats any that does not.
+    /// Takes the free target with the highest IoU, the last of equals. One that counts beats any that does not.
     fn take(&mut self, area: usize, threshold: usize) -> Option<Verdict> {
         let (counts, _, index) = self
             .near
             .iter()
-            .filter(|&&(index, overlap)| overlap >= iou_threshold(threshold) && !self.taken[index][area][threshold])
-            .map(|&(index, overlap)| (self.targets[index].counts_in(area), overlap, index))
+            .filter(|&&(index, iou)| iou >= iou_threshold(threshold) && !self.taken[index][area][threshold])
+            .map(|&(index, iou)| (self.targets[index].counts_in(area), iou, index))
             .max_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)))?;
         // A crowd absorbs any number of detections.
         self.taken[index][area][threshold] = self.targets[index].role != Role::Crowd;
-        Some(if counts { Verdict::Right } else { Verdict::Ignored })
+        Some(if counts { Verdict::TruePositive } else { Verdict::Ignored })
     }
 }
 
 /// Intersection over union; for a crowd, over the detection alone.
-fn overlap(found: &Region, target: &Target) -> f64 {
+fn iou(found: &Region, target: &Target) -> f64 {
     let area = match (found, &target.region) {
         // An object without a mask is compared by boxes.
         (Region::Mask { xywh, .. }, Region::Box(_)) => Region::Box(*xywh).area(),

@@ -18,9 +18,9 @@ impl SoftMask<'_> {
         // The grid at one column of pixels, with the zero above it and the one below.
         let mut column = vec![0.0; self.grid.height as usize + 2];
         for (x, before, weight) in Self::taps(left, right, self.grid.width, image.width) {
-            for (level, row) in column[1..].iter_mut().zip(self.rows.chunks(self.grid.width.max(1) as usize)) {
+            for (value, row) in column[1..].iter_mut().zip(self.rows.chunks(self.grid.width.max(1) as usize)) {
                 let cell = |index: usize| index.checked_sub(1).and_then(|index| row.get(index)).unwrap_or(&0.0);
-                *level = cell(before) * (1.0 - weight) + cell(before + 1) * weight;
+                *value = cell(before) * (1.0 - weight) + cell(before + 1) * weight;
             }
             for &(y, above, weight) in &rows {
                 if column[above] * (1.0 - weight) + column[above + 1] * weight >= 0.5 {

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 pub(crate) const THRESHOLDS: usize = 10;
-/// The thresholds at which AP is also reported: those of an overlap of 0.5 and of 0.75.
+/// The thresholds at which AP is also reported: those of an IoU of 0.5 and of 0.75.
 pub(crate) const REPORTED_THRESHOLDS: [usize; 2] = [0, 5];
 pub(crate) const RECALL_LEVELS: usize = 101;
 

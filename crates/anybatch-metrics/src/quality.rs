@@ -1,4 +1,4 @@
-//! PSNR and SSIM of an enlarged frame's luma, as super-resolution is scored.
+//! PSNR and SSIM of an upscaled frame's luma, as super-resolution is scored.
 
 use anybatch_dataset::{Clip, Size};
 use serde::{Deserialize, Serialize};

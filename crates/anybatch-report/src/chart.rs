@@ -30,8 +30,8 @@ impl Axis {
     }
 
     fn place(&self, value: f64, from: f64, to: f64) -> f64 {
-        let share = (value - self.first) / (self.spacing * f64::from(self.intervals));
-        ((from + (to - from) * share.clamp(0.0, 1.0)) * 10.0).round() / 10.0
+        let fraction = (value - self.first) / (self.spacing * f64::from(self.intervals));
+        ((from + (to - from) * fraction.clamp(0.0, 1.0)) * 10.0).round() / 10.0
     }
 
     fn ticks(&self) -> impl Iterator<Item = (f64, String)> {

@@ -39,8 +39,8 @@ impl Thumbnail {
     /// `pixels` are columns and rows within [`Thumbnail::size`].
     pub fn tint(&mut self, pixels: impl Iterator<Item = [u32; 2]>, colour: [u8; 3]) {
         for [x, y] in pixels {
-            for (level, wanted) in self.image[(x, y)].0.iter_mut().zip(colour) {
-                *level = level.midpoint(wanted);
+            for (value, wanted) in self.image[(x, y)].0.iter_mut().zip(colour) {
+                *value = value.midpoint(wanted);
             }
         }
     }

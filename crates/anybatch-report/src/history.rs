@@ -8,7 +8,7 @@ use crate::curve::Curve;
 const NOT_LOSSES: [&str; 8] =
     ["step", "epoch", "images", "lr", "step_seconds", "data_wait_seconds", "peak_bytes", "micro_batch"];
 /// The first that an evaluation has is the one that chooses the best weights.
-const MERITS: [&str; 3] = ["psnr", "mask_ap", "box_ap"];
+const RANKING_METRICS: [&str; 3] = ["psnr", "mask_ap", "box_ap"];
 const CHARTED_SCORES: [&str; 6] = ["box_ap", "box_ap50", "mask_ap", "mask_ap50", "psnr", "bicubic_psnr"];
 
 /// Named, in the order in which they first came.
@@ -29,7 +29,7 @@ impl Curves {
 pub(crate) struct Best {
     pub(crate) step: u64,
     pub(crate) name: &'static str,
-    pub(crate) merit: f64,
+    pub(crate) metric: f64,
     pub(crate) scores: Map<String, Value>,
 }
 
@@ -39,7 +39,7 @@ pub struct History {
     pub(crate) images: f64,
     pub(crate) losses: Curves,
     pub(crate) scores: Curves,
-    pub(crate) rate: Curve,
+    pub(crate) learning_rate: Curve,
     pub(crate) peak: Curve,
     pub(crate) peak_bytes: u64,
     pub(crate) best: Option<Best>,
@@ -66,16 +66,16 @@ impl History {
             for (name, value) in numbers(&row["eval"]).filter(|(name, _)| CHARTED_SCORES.contains(name)) {
                 self.scores.push(name, step, value);
             }
-            let merit = MERITS.into_iter().find_map(|name| Some((name, row["eval"][name].as_f64()?)));
-            if let Some((name, merit)) =
-                merit.filter(|(_, own)| self.best.as_ref().is_none_or(|best| *own >= best.merit))
+            let metric = RANKING_METRICS.into_iter().find_map(|name| Some((name, row["eval"][name].as_f64()?)));
+            if let Some((name, metric)) =
+                metric.filter(|(_, own)| self.best.as_ref().is_none_or(|best| *own >= best.metric))
             {
-                self.best = Some(Best { step: self.step, name, merit, scores: scores.clone() });
+                self.best = Some(Best { step: self.step, name, metric, scores: scores.clone() });
             }
             return;
         }
         numbers(row).filter(|(name, _)| is_loss(name)).for_each(|(name, value)| self.losses.push(name, step, value));
-        self.rate.push(step, number("lr"));
+        self.learning_rate.push(step, number("lr"));
         self.peak.push(step, number("peak_bytes"));
         self.peak_bytes = self.peak_bytes.max(number("peak_bytes") as u64);
         self.images += number("images");

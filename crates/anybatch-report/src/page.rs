@@ -38,8 +38,8 @@ fn lines(curves: &Curves) -> Vec<Line<'_>> {
     curves.0.iter().map(|(name, curve)| (name.as_str(), curve.points())).collect()
 }
 
-fn bar(share: f64) -> Markup {
-    html! { td.bar { div style=(format!("width:{:.1}%", 100.0 * share.clamp(0.0, 1.0))) {} } }
+fn bar(fraction: f64) -> Markup {
+    html! { td.bar { div style=(format!("width:{:.1}%", 100.0 * fraction.clamp(0.0, 1.0))) {} } }
 }
 
 fn list(heading: &str, items: &[String]) -> Markup {
@@ -51,7 +51,7 @@ fn by_class(Best { step, scores, .. }: &Best) -> Markup {
     html! {
         @for (kind, classes) in kinds.iter().filter_map(|(kind, key)| Some((kind, scores.get(*key)?.as_object()?))) {
             section {
-                h2 { (kind) " AP by class" small { "the best weights, of step " (step) } }
+                h2 { (kind) " AP by class" small { "best weights, from step " (step) } }
                 table.by-class { @for (name, score) in classes {
                     tr {
                         th { (name) }
@@ -70,16 +70,16 @@ impl Page {
         let speed = images / (step_seconds + data_wait_seconds).max(f64::MIN_POSITIVE);
         html! { div.headlines {
             p { b { (step) } "of " (self.steps) " steps" }
-            @if let Some(Best { name, merit, step, .. }) = best {
-                p { b { (format!("{merit:.3}")) } "best " (name) ", at step " (step) }
+            @if let Some(Best { name, metric, step, .. }) = best {
+                p { b { (format!("{metric:.3}")) } "best " (name) ", at step " (step) }
             }
-            p { b { (format!("{speed:.*}", if speed < 10.0 { 2 } else { 0 })) } "images a second" }
-            p { b { (Bytes(*peak_bytes)) } "peak, of " (Bytes(self.budget)) }
+            p { b { (format!("{speed:.*}", if speed < 10.0 { 2 } else { 0 })) } "images per second" }
+            p { b { (Bytes(*peak_bytes)) } "peak memory, of " (Bytes(self.budget)) }
         } }
     }
 
     fn charts(&self) -> Markup {
-        let History { losses, scores, rate, peak, .. } = &self.history;
+        let History { losses, scores, learning_rate, peak, .. } = &self.history;
         let losses = lines(losses);
         let mut totals: Vec<_> = losses.iter().take(1).flat_map(|(_, points)| points).map(|point| point[1]).collect();
         totals.sort_by(f64::total_cmp);
@@ -91,7 +91,7 @@ impl Page {
         html! { div.columns {
             (chart("Loss", &losses, self.steps, ceiling))
             @if !scores.0.is_empty() { (chart("Validation", &lines(scores), self.steps, f64::INFINITY)) }
-            (chart("Learning rate", &[("lr", rate.points())], self.steps, f64::INFINITY))
+            (chart("Learning rate", &[("lr", learning_rate.points())], self.steps, f64::INFINITY))
             (chart("Memory, in GiB", &memory, self.steps, f64::INFINITY))
         } }
     }
@@ -116,13 +116,13 @@ impl Page {
         let (evaluated, comparisons) = &self.comparisons;
         html! {
             @if !comparisons.is_empty() {
-                h2 { "Predictions beside the truth" small { "after step " (evaluated) } }
+                h2 { "Predictions and ground truth" small { "after step " (evaluated) } }
                 div.columns #predictions {
                     @for figures in comparisons { div.row { @for figure in figures { (figure.markup()) } } }
                 }
             }
             @for (step, figures) in &self.batches {
-                h2 { "What the model saw" small { "in step " (step) } }
+                h2 { "Training images" small { "in step " (step) } }
                 div.row.batch { @for figure in figures { (figure.markup()) } }
             }
         }
@@ -151,7 +151,7 @@ impl Page {
                     (self.pictures())
                     h2 { "The plan" }
                     table #plan { @for (heading, text) in &self.facts { tr { th { (heading) } td { (text) } } } }
-                    (list("The dataset's findings", &self.findings))
+                    (list("Dataset findings", &self.findings))
                     @if self.findings.is_empty() { p { "None." } }
                     @if !self.warnings.is_empty() { (list("Warnings", &self.warnings)) }
                     details { summary { "The recipe" } pre { (self.recipe) } }

@@ -61,7 +61,7 @@ def _fresh_optimizer(model: Model, recipe: Mapping[str, Any]) -> torch.optim.Opt
 
 
 def build_optimizer(model: Model, recipe: Mapping[str, Any]) -> torch.optim.Optimizer:
-    """Its learning rate is 0 until `apply_rates`. Its state exists already, so that an update cannot run out of memory."""
+    """Its learning rate is 0 until `apply_rates`. Its state exists already, so an update cannot run out of memory."""
     optimizer = _fresh_optimizer(model, recipe)
     for parameter in model.parameters():
         parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None

@@ -31,7 +31,7 @@ pub(super) fn read(first: &Path) -> Result<(Settings, Option<String>)> {
         if chain.contains(&real) {
             return Err(refuse("is its own base; remove one _BASE_"));
         } else if chain.len() == LONGEST_CHAIN {
-            return Err(refuse(&format!("is more than {LONGEST_CHAIN} bases away; merge some")));
+            return Err(refuse(&format!("is more than {LONGEST_CHAIN} _BASE_ files deep; merge some of the files")));
         }
         chain.push(real);
         let mut below = yaml::read(&file)?;

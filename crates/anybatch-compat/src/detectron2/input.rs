@@ -20,7 +20,7 @@ pub(super) fn translate(t: &mut Translator<'_>) {
     t.note_any(Unneeded, "DATASETS.", proposals, HAS_NO_USE);
     t.unneeded("TEST.KEYPOINT_OKS_SIGMAS TEST.PRECISE_BN", HAS_NO_USE);
 
-    t.only("DATALOADER.SAMPLER_TRAIN", "TrainingSampler", "anybatch draws every image equally often");
+    t.only("DATALOADER.SAMPLER_TRAIN", "TrainingSampler", "anybatch samples every image equally often");
     t.unneeded("DATALOADER.REPEAT_THRESHOLD DATALOADER.REPEAT_SQRT", "it is for another sampler");
     let groups = t.switch("DATALOADER.ASPECT_RATIO_GROUPING", true);
     t.set("aspect_grouping", groups, "DATALOADER.ASPECT_RATIO_GROUPING");
@@ -28,10 +28,10 @@ pub(super) fn translate(t: &mut Translator<'_>) {
         t.note(Differs, "DATALOADER.FILTER_EMPTY_ANNOTATIONS", "images without objects are trained on, as background");
     }
 
-    t.only("INPUT.FORMAT", "BGR", "the network takes its channels in Detectron2's usual order");
+    t.only("INPUT.FORMAT", "BGR", "the network uses Detectron2's default channel order");
     t.unneeded("INPUT.MASK_FORMAT", "polygons and bitmaps are both read");
-    t.only("INPUT.CROP.ENABLED", "False", "anybatch lacks this augmentation");
-    t.only("TEST.AUG.ENABLED", "False", "evaluation makes one plain pass");
+    t.only("INPUT.CROP.ENABLED", "False", "anybatch does not have this augmentation");
+    t.only("TEST.AUG.ENABLED", "False", "evaluation has no test-time augmentation");
     t.unneeded(
         "INPUT.CROP.TYPE INPUT.CROP.SIZE TEST.AUG.MIN_SIZES TEST.AUG.MAX_SIZE TEST.AUG.FLIP",
         "it is not enabled",
@@ -52,7 +52,7 @@ fn sizes(t: &mut Translator<'_>) {
                 t.note(
                     Differs,
                     "INPUT.MIN_SIZE_TRAIN_SAMPLING",
-                    format!("the range is drawn from in steps of {SIDE_STEP}"),
+                    format!("sizes are sampled from the range in steps of {SIDE_STEP}"),
                 );
             }
             _ => t.refuse(MIN_SIZE, format!("a range must be two sides up to {LARGEST_SIDE}, the smaller first")),
@@ -70,7 +70,7 @@ fn sizes(t: &mut Translator<'_>) {
     }
     for (name, default, ours) in [("INPUT.MIN_SIZE_TEST", 800, largest), ("INPUT.MAX_SIZE_TEST", 1333, cap)] {
         if t.count(name, default) != ours {
-            t.note(Differs, name, "evaluation takes the largest size of training");
+            t.note(Differs, name, "evaluation uses the largest training size");
         }
     }
 }

@@ -34,7 +34,7 @@ pub(crate) fn translate<'a>(words: &[String], own: &'a Own) -> Result<Translator
         (Some(flag), pairs) => (flag.text, pairs),
         (None, [file, pairs @ ..]) => (file.clone(), pairs),
         (None, []) => {
-            return Err(Error::Refused("no config is named; give one like mask_rcnn_R_50_FPN_3x.yaml".into()));
+            return Err(Error::Refused("no config is given; give one like mask_rcnn_R_50_FPN_3x.yaml".into()));
         }
     };
     let (mut settings, recalled) = config::read(Path::new(&file))?;
@@ -87,7 +87,7 @@ fn devices(t: &mut Translator<'_>) -> u32 {
         t.note(
             Differs,
             "--num-machines",
-            "this machine does the work of all; to share it, start the command under torchrun",
+            "this machine does the work of all machines; to use several machines, start the command under torchrun",
         );
     }
     t.unneeded("--machine-rank --dist-url", "workers find each other by themselves, or through torchrun");
@@ -98,13 +98,13 @@ fn devices(t: &mut Translator<'_>) -> u32 {
 fn running(t: &mut Translator<'_>) {
     if t.switch("--resume", false) {
         t.bare_flag("resume", "--resume");
-        t.note(Translated, "--resume", "it goes on with anybatch's own run, and not with Detectron2's");
+        t.note(Translated, "--resume", "it resumes anybatch's own run, not Detectron2's");
     }
     if let Some(folder) = t.text("OUTPUT_DIR") {
         t.out(folder.as_ref(), "OUTPUT_DIR");
     }
     t.workers("DATALOADER.NUM_WORKERS");
-    t.only("VERSION", "2", "this is the one version of the format that is read");
+    t.only("VERSION", "2", "only this version of the config format is supported");
     t.unneeded("CUDNN_BENCHMARK", "anybatch chooses how a step runs");
-    t.unneeded("VIS_PERIOD GLOBAL TEST.EXPECTED_RESULTS", "it has no bearing on the result");
+    t.unneeded("VIS_PERIOD GLOBAL TEST.EXPECTED_RESULTS", "it does not affect the result");
 }

@@ -56,7 +56,7 @@ const KEPT: [(&str, &str); 9] = [
 const UNUSED: &str = "RETINANET SEM_SEG_HEAD PANOPTIC_FPN ROI_KEYPOINT_HEAD ROI_BOX_CASCADE_HEAD \
                       ANCHOR_GENERATOR.ANGLES RESNETS.DEFORM_MODULATED RESNETS.DEFORM_NUM_GROUPS ROI_BOX_HEAD.CONV_DIM \
                       ROI_BOX_HEAD.FED_LOSS_FREQ_WEIGHT_POWER ROI_BOX_HEAD.FED_LOSS_NUM_CLASSES";
-pub(super) const HAS_NO_USE: &str = "this model has no use for it";
+pub(super) const HAS_NO_USE: &str = "this model does not use it";
 
 /// A setting, its default, and the key that means the same.
 const SAME: [(&str, f64, &str); 8] = [
@@ -96,7 +96,7 @@ pub(super) fn translate(t: &mut Translator<'_>) {
         t.unneeded(MASK_HEAD, HAS_NO_USE);
     }
     t.note_any(Unneeded, "MODEL.", UNUSED, HAS_NO_USE);
-    t.unneeded("MODEL.ROI_HEADS.NUM_CLASSES", "the classes are the dataset's");
+    t.unneeded("MODEL.ROI_HEADS.NUM_CLASSES", "the classes come from the dataset");
     require_r50_fpn(t, has_masks);
     // Beside the user's own choice of weights, the recipe decides whether there is anything worth freezing.
     if t.has("MODEL.BACKBONE.FREEZE_AT") || !t.own.replaces("weights") {
@@ -144,12 +144,13 @@ fn anchors(t: &mut Translator<'_>) {
     } else {
         t.refuse(
             SIZES,
-            "each level has one size, twice the last; write a multiple of [[32], [64], [128], [256], [512]]",
+            "each FPN level must have one anchor size, twice that of the level before; write a multiple of \
+             [[32], [64], [128], [256], [512]]",
         );
     }
     let is_usual = |ratios: &str| value::means(ratios, "[0.5, 1, 2]");
     if t.text(RATIOS).is_some_and(|text| !is_usual(&text) && !value::items(&text).into_iter().all(is_usual)) {
-        t.refuse(RATIOS, "anybatch's anchors have three shapes; set it to [[0.5, 1.0, 2.0]]");
+        t.refuse(RATIOS, "anybatch's anchors have three aspect ratios; set it to [[0.5, 1.0, 2.0]]");
     }
 }
 
@@ -166,7 +167,7 @@ fn regions(t: &mut Translator<'_>) {
         ("MODEL.RPN.POST_NMS_TOPK_TEST", 1000.0, proposals),
     ] {
         if !value::are_close(t.number(name, default), ours) {
-            t.note(Differs, name, format!("evaluation takes {ours}, which follows from the number in training"));
+            t.note(Differs, name, format!("evaluation uses {ours}, which is derived from the training value"));
         }
     }
     if let [negative, positive] = t.numbers(RPN_IOUS).unwrap_or(vec![0.3, 0.7])[..] {

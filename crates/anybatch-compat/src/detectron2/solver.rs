@@ -5,7 +5,7 @@ use crate::translator::{Translator, amount};
 use crate::value;
 
 const BATCH: &str = "SOLVER.IMS_PER_BATCH";
-const RATE: &str = "SOLVER.BASE_LR";
+const LR: &str = "SOLVER.BASE_LR";
 const LENGTH: &str = "SOLVER.MAX_ITER";
 const MILESTONES: &str = "SOLVER.STEPS";
 const SCHEDULER: &str = "SOLVER.LR_SCHEDULER_NAME";
@@ -30,8 +30,8 @@ pub(super) fn translate(t: &mut Translator<'_>, gpus: u32) {
         reference if reference == 0 || reference == gpus => Scale(1.0),
         reference => {
             let text = format!(
-                "the batch, rate and schedule are scaled from {reference} GPUs to {gpus}, as in Detectron2; to run them \
-                 as written, add `--num-gpus {reference} -- --devices 0`"
+                "the batch, learning rate and schedule are scaled from {reference} GPUs to {gpus}, as in Detectron2; \
+                 to run them as written, add `--num-gpus {reference} -- --devices 0`"
             );
             t.note(Translated, "SOLVER.REFERENCE_WORLD_SIZE", text);
             Scale(f64::from(gpus) / f64::from(reference))
@@ -39,15 +39,15 @@ pub(super) fn translate(t: &mut Translator<'_>, gpus: u32) {
     };
     let batch = scale.batch(t.positive(BATCH, 16));
     t.set_batch(batch, BATCH, gpus, "--num-gpus");
-    let rate = t.number(RATE, 0.001) * scale.0;
-    t.set("lr", amount(rate), RATE);
+    let lr = t.number(LR, 0.001) * scale.0;
+    t.set("lr", amount(lr), LR);
     optimizer(t);
     clipping(t);
     let steps = scale.steps(t.count(LENGTH, 40_000));
     t.set("steps", steps, LENGTH);
     let steps = t.length("steps", steps);
     warm_up(t, scale, steps);
-    schedule(t, scale, steps, rate);
+    schedule(t, scale, steps, lr);
     periods(t, scale);
     seed(t);
     precision(t);
@@ -66,7 +66,7 @@ fn seed(t: &mut Translator<'_>) {
     if seed >= 0.0 {
         t.set("seed", amount(seed), "SEED");
     } else {
-        t.note_any(Differs, "", "SEED", "every run has a seed, and this one's is 0");
+        t.note_any(Differs, "", "SEED", "anybatch always uses a seed, and the default is 0");
     }
 }
 
@@ -79,10 +79,10 @@ fn optimizer(t: &mut Translator<'_>) {
     match t.text(BIAS_DECAY).map_or(Some(decay), |text| value::number(&text)) {
         Some(own) if value::are_close(own, decay) => {}
         Some(0.0) => t.set("decay_norms_and_biases", false, BIAS_DECAY),
-        _ => t.refuse(BIAS_DECAY, "biases decay as weights do, or not at all; set it to None or 0"),
+        _ => t.refuse(BIAS_DECAY, "biases have either the same weight decay as weights, or none; set it to None or 0"),
     }
     t.unneeded("SOLVER.WEIGHT_DECAY_NORM", "frozen BatchNorm has nothing to decay");
-    t.only("SOLVER.BIAS_LR_FACTOR", "1", "biases share the weights' rate");
+    t.only("SOLVER.BIAS_LR_FACTOR", "1", "biases use the same learning rate as weights");
 }
 
 fn clipping(t: &mut Translator<'_>) {
@@ -92,8 +92,8 @@ fn clipping(t: &mut Translator<'_>) {
     } else if t.own.replaces("clip_norm") {
         t.note(Differs, CLIP, "replaced by the clip_norm after `--`");
     } else {
-        let why = "Detectron2 clips each parameter alone, and anybatch the whole gradient's norm; disable it, or add \
-                   `-- --set clip_norm=X`";
+        let why = "Detectron2 clips each parameter separately, but anybatch clips the norm of the whole gradient; \
+                   disable it, or add `-- --set clip_norm=X`";
         t.refuse(CLIP, why);
     }
 }
@@ -105,24 +105,24 @@ fn warm_up(t: &mut Translator<'_>, scale: Scale, steps: u32) {
         t.unneeded("SOLVER.WARMUP_METHOD SOLVER.WARMUP_FACTOR SOLVER.RESCALE_INTERVAL", "there is no warm-up");
     } else {
         t.copy("SOLVER.WARMUP_FACTOR", 0.001, "warmup_lr_factor");
-        t.only("SOLVER.WARMUP_METHOD", "linear", "anybatch's warm-up is a ramp");
+        t.only("SOLVER.WARMUP_METHOD", "linear", "anybatch's warm-up is linear");
         t.only("SOLVER.RESCALE_INTERVAL", "False", "the schedule counts from the first step");
     }
     if warmup == steps && steps > 0 && !t.own.replaces("steps") && !t.own.replaces("warmup") {
         t.note(
             Translated,
             "SOLVER.WARMUP_ITERS",
-            "as in Detectron2, the whole run is warm-up; lower it to train at the full rate",
+            "as in Detectron2, the whole run is warm-up; lower it to train at the full learning rate",
         );
     }
 }
 
-fn schedule(t: &mut Translator<'_>, scale: Scale, steps: u32, rate: f64) {
+fn schedule(t: &mut Translator<'_>, scale: Scale, steps: u32, lr: f64) {
     let unused = match t.word(SCHEDULER, &["WarmupMultiStepLR", "WarmupCosineLR", "WarmupStepWithFixedGammaLR"]) {
         "WarmupCosineLR" => {
             let end = t.number("SOLVER.BASE_LR_END", 0.0);
             t.set("lr_schedule", "cosine", SCHEDULER);
-            t.set("lr_final", amount(if end == 0.0 { 0.0 } else { end / rate }), "SOLVER.BASE_LR_END");
+            t.set("lr_final", amount(if end == 0.0 { 0.0 } else { end / lr }), "SOLVER.BASE_LR_END");
             "STEPS GAMMA NUM_DECAYS"
         }
         "WarmupMultiStepLR" => {
@@ -130,7 +130,7 @@ fn schedule(t: &mut Translator<'_>, scale: Scale, steps: u32, rate: f64) {
             let mut milestones: Vec<_> = written.iter().map(|&at| scale.steps(at)).collect();
             milestones.retain(|&at| at < steps || t.own.replaces("steps"));
             if milestones.len() < written.len() {
-                t.note(Translated, MILESTONES, "those after the last step are left out, as in Detectron2");
+                t.note(Translated, MILESTONES, "milestones after the last step are dropped, as in Detectron2");
             }
             let gamma = t.number("SOLVER.GAMMA", 0.1);
             t.set_milestones(&milestones, "step", gamma, MILESTONES);
@@ -156,7 +156,7 @@ fn precision(t: &mut Translator<'_>) {
     }
     match t.text("FLOAT32_PRECISION").as_deref() {
         Some("highest") if !is_mixed => t.set("precision", "fp32", "FLOAT32_PRECISION"),
-        Some(_) => t.unneeded("FLOAT32_PRECISION", "--precision decides, and on a GPU its default is tf32"),
+        Some(_) => t.unneeded("FLOAT32_PRECISION", "--precision sets this, and its default on a GPU is tf32"),
         None => {}
     }
 }

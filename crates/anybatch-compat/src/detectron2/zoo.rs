@@ -62,7 +62,7 @@ pub(super) fn weights(t: &mut Translator<'_>) {
     match published.filter(|_| is_missing && !t.own.replaces("weights")) {
         Some((folder, config, file)) => {
             t.set("weights", format!("detectron2://{folder}/{config}/{file}"), NAME);
-            t.note(Translated, NAME, "there is no such file, so the model zoo's is downloaded");
+            t.note(Translated, NAME, "there is no such file, so the model zoo's weights are downloaded");
         }
         None => t.set("weights", weights, NAME),
     }

@@ -17,7 +17,7 @@ const PLACEHOLDER: &str = "PATH_TO_BE_CONFIGURED";
 pub(super) const QUEUES: &str = "batch_queue_capacity num_batch_queue_threads prefetch_queue_capacity queue_capacity \
     min_after_dequeue num_readers read_block_length prefetch_size num_parallel_map_calls num_parallel_batches \
     num_prefetch_batches shuffle_buffer_size filenames_shuffle_buffer_size";
-pub(super) const NO_QUEUE: &str = "there is no queue to tune, and the run says what it waits on";
+pub(super) const NO_QUEUE: &str = "there is no queue to tune, and the run reports how long it waits for data";
 pub(super) const SCORES_ALL: &str = "each evaluation gives COCO's scores for the whole val split";
 
 pub(super) fn translate(t: &mut Translator<'_>, config: &Path) {
@@ -39,7 +39,7 @@ pub(super) fn translate(t: &mut Translator<'_>, config: &Path) {
         );
         t.note_any(Unneeded, reader, "max_number_of_boxes", "an image keeps all its objects");
         let idle = "name use_display_name include_source_id drop_remainder";
-        t.note_any(Unneeded, reader, idle, "it has no bearing on the result");
+        t.note_any(Unneeded, reader, idle, "it does not affect the result");
     }
     t.only("train_input_reader.shuffle", "true", "anybatch always shuffles");
     t.only("train_input_reader.num_epochs", "0", "the run's length is num_steps, or `-- --epochs N`");
@@ -80,20 +80,20 @@ fn paths(t: &mut Translator<'_>, name: &str, config: &Path) -> Vec<String> {
 
 fn records(t: &mut Translator<'_>, train: &[String], eval: &[String]) {
     let [only] = train else {
-        let how_many = if train.is_empty() { "there is none" } else { "a run has one dataset" };
+        let how_many = if train.is_empty() { "no path is given" } else { "a run has one dataset" };
         return t
-            .refuse(TRAIN_PATH, format!("{how_many}; write one pattern, or name the records' folder by `-- DATA`"));
+            .refuse(TRAIN_PATH, format!("{how_many}; write one pattern, or give the records' folder with `-- DATA`"));
     };
     if only.contains(PLACEHOLDER) {
         t.note(Differs, TRAIN_PATH, format!("it still says {PLACEHOLDER}; fill it in, or add `-- DATA`"));
     }
     if let Some(both) = pattern_for_both(only, eval) {
-        t.note(Translated, EVAL_PATH, format!("{both} holds both splits"));
+        t.note(Translated, EVAL_PATH, format!("{both} contains both splits"));
         return t.set_data(both, TRAIN_PATH);
     }
     t.set_data(only.clone(), TRAIN_PATH);
-    let text = "not read, and a tenth of the training images is held out instead; it is read if it lies beside the \
-                training shards, with `val` in its name and `train` in theirs";
+    let text = "not read, and 10% of the training images are held out instead; to use these shards, put them beside \
+                the training shards, with `val` in their names and `train` in the training shards' names";
     t.note_any(Differs, "", EVAL_PATH, text);
 }
 
@@ -134,7 +134,8 @@ fn label_maps(t: &mut Translator<'_>, config: &Path, shards: Option<&String>) {
             t.note(
                 Differs,
                 name,
-                "a .pbtxt is read only if it is the one beside the shards; else the records name the classes",
+                "a .pbtxt is read only if it is the only one beside the shards; otherwise the class names come from \
+                 the records",
             );
         }
     }

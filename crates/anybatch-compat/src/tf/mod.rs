@@ -1,9 +1,9 @@
 //! The TensorFlow Object Detection API: a pipeline config, and the flags of `train.py` and `model_main*.py`.
 
 mod inputs;
+mod learning_rate;
 mod model;
 mod pipeline;
-mod rate;
 mod training;
 
 use std::path::Path;
@@ -44,7 +44,7 @@ pub(crate) fn translate<'a>(words: &[String], own: &'a Own) -> Result<Translator
     let (mut settings, mut others) = flags::read(words, FLAGS)?;
     let file = match settings.remove("--pipeline_config_path") {
         Some(flag) => flag.text,
-        None if others.is_empty() => return Err(Error::Refused("no config is named; give a pipeline.config".into())),
+        None if others.is_empty() => return Err(Error::Refused("no config is given; give a pipeline.config".into())),
         None => others.remove(0),
     };
     flags::refuse_strays(&others)?;
@@ -62,7 +62,7 @@ fn batch_and_devices(t: &mut Translator<'_>) {
     let clones = t.device_count("--num_clones");
     let workers = if clones > 1 { 1 } else { t.device_count("--num_workers") };
     if clones > 1 {
-        t.unneeded("--num_workers", "the script that has clones ignores it");
+        t.unneeded("--num_workers", "TensorFlow ignores it together with --num_clones");
     }
     let batch = t.positive("train_config.batch_size", 32);
     // Replicas that update together cut the batch between them, before each cuts its part between its clones.
@@ -86,7 +86,11 @@ fn batch_and_devices(t: &mut Translator<'_>) {
         t.flag("devices", 0..clones, "--num_clones");
     }
     if workers > 1 && !t.own.replaces("devices") {
-        t.note(Differs, "--num_workers", "it names no devices; to use every GPU here, add `-- --devices all`");
+        t.note(
+            Differs,
+            "--num_workers",
+            "it does not say which devices to use; to use every GPU of this machine, add `-- --devices all`",
+        );
     }
 }
 

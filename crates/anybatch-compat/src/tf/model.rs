@@ -1,4 +1,4 @@
-//! `model`. The network is replaced; how it samples, suppresses and resizes carries over.
+//! `model`. The network is replaced; how it samples regions, runs NMS and resizes is kept.
 
 use anybatch_core::Result;
 
@@ -8,7 +8,7 @@ use crate::value;
 
 const RCNN: &str = "model.faster_rcnn.";
 const PREDICTOR: &str = "model.faster_rcnn.second_stage_box_predictor.mask_rcnn_box_predictor";
-const SUPPRESSION: &str = "second_stage_post_processing.batch_non_max_suppression";
+const NMS: &str = "second_stage_post_processing.batch_non_max_suppression";
 const REPLACED: &str = "it describes the network that is replaced";
 
 /// A field, its default, and the key that means the same.
@@ -43,18 +43,27 @@ pub(super) fn translate(t: &mut Translator<'_>) -> Result<()> {
     for (name, default, key) in SAME {
         t.copy(&field(name), default, key);
     }
-    suppression(t);
+    nms(t);
     resizer(t);
 
-    t.note_any(Unneeded, RCNN, "num_classes", "the classes are the dataset's");
+    t.note_any(Unneeded, RCNN, "num_classes", "the classes come from the dataset");
     t.note_any(Unneeded, RCNN, OF_THE_NETWORK, REPLACED);
     t.note_any(Unneeded, RCNN, FOR_SPEED, "anybatch chooses how a step runs");
-    t.note_any(Differs, RCNN, LOSS_WEIGHTS, "the losses are Detectron2's, which are scaled otherwise and each weigh 1");
+    t.note_any(
+        Differs,
+        RCNN,
+        LOSS_WEIGHTS,
+        "the losses are Detectron2's, which are scaled differently, and each has a weight of 1",
+    );
     let anchors =
-        "anchors are 32 to 512 pixels, in three shapes; `-- --set rcnn.anchor_scale=X` multiplies their sides";
+        "anchors are 32 to 512 pixels, with three aspect ratios; `-- --set rcnn.anchor_scale=X` multiplies their sizes";
     t.note_any(Differs, RCNN, "first_stage_anchor_generator", anchors);
     t.note_any(Unneeded, RCNN, "second_stage_classification_loss.weighted_softmax", "the class loss is a softmax");
-    t.only(&field("first_stage_nms_score_threshold"), "0", "proposals are chosen by rank");
+    t.only(
+        &field("first_stage_nms_score_threshold"),
+        "0",
+        "the top-scoring proposals are kept, with no score threshold",
+    );
     for name in [
         "hard_example_miner",
         "second_stage_classification_loss.weighted_sigmoid",
@@ -140,12 +149,16 @@ fn weight_decay(t: &mut Translator<'_>) {
     t.set("weight_decay", amount(decay), &source);
     if decay > 0.0 {
         t.set("decay_norms_and_biases", false, &source);
-        t.note(Differs, &source, format!("the largest of the regularizers, {decay}, decays the whole network"));
+        t.note(
+            Differs,
+            &source,
+            format!("the largest regularizer weight, {decay}, is used as the weight decay of the whole network"),
+        );
     }
 }
 
-fn suppression(t: &mut Translator<'_>) {
-    let section = field(&format!("{SUPPRESSION}."));
+fn nms(t: &mut Translator<'_>) {
+    let section = field(&format!("{NMS}."));
     t.copy(&format!("{section}score_threshold"), 0.0, "eval.conf");
     t.copy(&format!("{section}iou_threshold"), 0.6, "eval.iou");
     t.copy(&format!("{section}max_total_detections"), 100.0, "eval.max_det");
@@ -162,7 +175,8 @@ fn resizer(t: &mut Translator<'_>) {
         .map(|kind| field(&format!("image_resizer.{kind}_resizer")));
     let given: Vec<_> = [&keeping, &fixed, &identity, &padding].into_iter().filter(|kind| t.has(kind)).collect();
     let [kind] = given[..] else {
-        let why = "it must hold one keep_aspect_ratio_resizer, fixed_shape_resizer, identity_resizer or pad_to_multiple_resizer";
+        let why = "it must contain one keep_aspect_ratio_resizer, fixed_shape_resizer, identity_resizer or \
+                   pad_to_multiple_resizer";
         return t.refuse(&field("image_resizer"), why);
     };
     t.accept(kind);
@@ -173,24 +187,20 @@ fn resizer(t: &mut Translator<'_>) {
     } else if *kind == fixed {
         let [width, height] = ["width", "height"].map(|side| t.count(&format!("{kind}.{side}"), 300));
         t.set("imgsz", format!("{width}x{height}"), kind);
-        t.note(
-            Differs,
-            &format!("{kind}.width"),
-            format!("images are fitted inside {width}x{height}, and not stretched"),
-        );
+        t.note(Differs, &format!("{kind}.width"), format!("images are letterboxed to {width}x{height}, not stretched"));
     } else {
         t.set("imgsz", "native", kind);
         t.note(Translated, kind, "images keep their own size");
     }
     let section = format!("{kind}.");
-    t.only(&format!("{section}convert_to_grayscale"), "false", "the network takes colour");
+    t.only(&format!("{section}convert_to_grayscale"), "false", "the network takes colour images");
     t.note_any(
         Unneeded,
         &section,
         "pad_to_max_dimension per_channel_pad_value multiple",
-        "each group is padded as it needs",
+        "each group is padded only as much as needed",
     );
     if t.text(&format!("{section}resize_method")).is_some_and(|method| method != "BILINEAR") {
-        t.note(Differs, &format!("{section}resize_method"), "images are resized by the loader's one filter");
+        t.note(Differs, &format!("{section}resize_method"), "images are always resized with bilinear interpolation");
     }
 }

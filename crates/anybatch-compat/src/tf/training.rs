@@ -1,7 +1,7 @@
 //! `train_config`.
 
 use super::inputs::{NO_QUEUE, QUEUES};
-use super::rate;
+use super::learning_rate;
 use crate::NoteKind::{Differs, Unneeded};
 use crate::translator::Translator;
 
@@ -11,7 +11,7 @@ pub(super) const IN_STEP: &str = "devices always share one batch, and make one u
 pub(super) fn translate(t: &mut Translator<'_>) {
     let steps = length(t);
     optimizer(t, steps);
-    weight_average(t);
+    ema(t);
     augmentation(t);
     t.copy("train_config.gradient_clipping_by_norm", 0.0, "clip_norm");
     if t.switch("train_config.use_bfloat16", false) {
@@ -21,7 +21,7 @@ pub(super) fn translate(t: &mut Translator<'_>) {
             "it acts only on TPUs; for bf16 on a GPU, add `-- --precision bf16`",
         );
     }
-    t.only("train_config.bias_grad_multiplier", "0", "biases share the weights' rate");
+    t.only("train_config.bias_grad_multiplier", "0", "biases use the same learning rate as weights");
     for name in ["merge_multiple_label_boxes", "use_multiclass_scores"] {
         t.only(&format!("{TRAIN}{name}"), "false", "an object has one class");
     }
@@ -29,7 +29,10 @@ pub(super) fn translate(t: &mut Translator<'_>) {
         if t.own.replaces("freeze") {
             t.note_any(Differs, "", name, "replaced by the --freeze after `--`");
         } else if t.has(name) {
-            t.refuse(name, "it names layers of the network that is replaced; say which by `-- --freeze backbone`");
+            t.refuse(
+                name,
+                "it names layers of the network that is replaced; choose the layers with `-- --freeze backbone`",
+            );
         }
     }
     if t.has("graph_rewriter") {
@@ -69,14 +72,14 @@ fn optimizer(t: &mut Translator<'_>, steps: u32) {
             t.only(&format!("{adam}.epsilon"), "1e-8", "Adam's epsilon is fixed");
             adam
         }
-        _ => return t.refuse("train_config.optimizer", "it must hold one momentum_optimizer or adam_optimizer"),
+        _ => return t.refuse("train_config.optimizer", "it must contain one momentum_optimizer or adam_optimizer"),
     };
     t.accept(&kind);
-    rate::translate(t, &format!("{kind}.learning_rate"), steps);
+    learning_rate::translate(t, &format!("{kind}.learning_rate"), steps);
 }
 
-/// TensorFlow keeps an average by default, and scores it only on request.
-fn weight_average(t: &mut Translator<'_>) {
+/// TensorFlow keeps an EMA by default, and scores it only on request.
+fn ema(t: &mut Translator<'_>) {
     const KEEPS: &str = "train_config.optimizer.use_moving_average";
     const DECAY: &str = "train_config.optimizer.moving_average_decay";
     let (is_kept, is_scored) = (t.switch(KEEPS, true), t.switch("eval_config.use_moving_averages", false));
@@ -85,7 +88,7 @@ fn weight_average(t: &mut Translator<'_>) {
         t.set("ema_ramp", 0, DECAY);
     } else {
         let idle = if is_kept { format!("{KEEPS} {DECAY}") } else { DECAY.into() };
-        t.unneeded(&idle, "no average is kept unless eval_config.use_moving_averages has it scored");
+        t.unneeded(&idle, "no EMA of the weights is kept unless eval_config.use_moving_averages is true");
     }
 }
 
@@ -107,7 +110,10 @@ fn augmentation(t: &mut Translator<'_>) {
         if t.own.replaces("augment") {
             t.note(Differs, &option, "replaced by the --augment after `--`");
         } else {
-            t.refuse(&option, "only the two flips carry over; remove it, or add `-- --augment flip`");
+            t.refuse(
+                &option,
+                "only horizontal and vertical flips are translated; remove it, or add `-- --augment flip`",
+            );
         }
     }
 }

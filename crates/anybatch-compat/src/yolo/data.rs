@@ -48,8 +48,8 @@ pub(super) fn image_size(t: &mut Translator<'_>, data: &Data) {
         _ => t.refuse("imgsz", "it must be one side or two"),
     }
     if t.switch("rect", false) {
-        let text = "no longer needed, since the tensor always takes the images' shape; Ultralytics gives up mosaic \
-                    and shuffling for it, and here both stay, so add mosaic=0 to train without";
+        let text = "no longer needed, because batches always follow the images' aspect ratio; in Ultralytics it also \
+                    turns off mosaic and shuffling, but here both stay on, so add mosaic=0 to train without mosaic";
         t.note(Differs, "rect", text);
     }
 }
@@ -65,8 +65,8 @@ fn orient(t: &mut Translator<'_>, data: &Data, first: u32, second: u32) {
     let ((width, height), why) = match shapes {
         Some((wide, tall, all)) if wide > tall => ((long, short), format!("{wide} of {all} training images are wide")),
         Some((wide, tall, all)) if tall > wide => ((short, long), format!("{tall} of {all} training images are tall")),
-        Some(_) => ((first, second), "it has none, so the order stays".into()),
-        None => ((first, second), "it cannot be read, so the order stays".into()),
+        Some(_) => ((first, second), "there are as many wide images as tall ones, so the order is kept".into()),
+        None => ((first, second), "the dataset cannot be read, so the order is kept".into()),
     };
     t.set("imgsz", format!("{width}x{height}"), "imgsz");
     t.note(Translated, "imgsz", format!("read in the data's orientation, as {width} wide and {height} high ({why})"));

@@ -39,18 +39,18 @@ const SAME: [(&str, f64, &str); 18] = [
 
 /// Settings, the default that they must keep, and why.
 const FIXED: [(&str, &str, &str); 12] = [
-    ("task", "detect", "anybatch's YOLO finds boxes, and `--model mask-rcnn` masks"),
+    ("task", "detect", "anybatch's YOLO only detects boxes, and `--model mask-rcnn` predicts masks"),
     ("mode", "train", "only training is translated, and `anybatch eval`, `predict` and `export` do the rest"),
     ("time", "None", "a recipe's length is in epochs or steps, so that the hardware cannot change it"),
-    ("perspective bgr mixup cutmix copy_paste multi_scale", "0", "anybatch lacks this augmentation"),
+    ("perspective bgr mixup cutmix copy_paste multi_scale", "0", "anybatch does not have this augmentation"),
     ("fraction", "1", "anybatch trains on every image"),
     ("single_cls", "False", "anybatch trains the data's own classes"),
     ("classes", "None", "anybatch trains the data's own classes"),
     ("cls_pw", "0", "classes are not weighted"),
     ("cls_remap", "True", "a checkpoint's classes are always matched by name"),
-    ("distill_model", "None", "anybatch does not distil"),
-    ("split", "val", "training evaluates on val, and `anybatch eval --split` on another"),
-    ("augment agnostic_nms", "False", "evaluation makes one plain pass, and suppresses within each class"),
+    ("distill_model", "None", "anybatch does not support distillation"),
+    ("split", "val", "training evaluates on val, and `anybatch eval --split` evaluates on other splits"),
+    ("augment agnostic_nms", "False", "evaluation has no test-time augmentation, and NMS is per class"),
 ];
 
 const UNNEEDED: [(&str, &str); 6] = [
@@ -68,7 +68,7 @@ const UNNEEDED: [(&str, &str); 6] = [
          hide_conf line_thickness format keras optimize dynamic simplify opset workspace tracker",
         "it is for validating, predicting or exporting",
     ),
-    ("label_smoothing v5loader", "Ultralytics has dropped it"),
+    ("label_smoothing v5loader", "Ultralytics has removed it"),
 ];
 
 pub(crate) fn translate<'a>(words: &[String], own: &'a Own) -> Result<Translator<'a>> {
@@ -115,7 +115,7 @@ fn devices(t: &mut Translator<'_>) -> u32 {
             t.note(
                 Differs,
                 "device",
-                "the first GPUs are taken, not the idlest; `anybatch devices` shows which are free",
+                "the first GPUs are used, not the least busy ones; `anybatch devices` shows which are free",
             );
         }
         None => t.refuse("device", "anybatch trains on CUDA GPUs and on the CPU; give indices, or cpu"),
@@ -142,7 +142,7 @@ fn keeping(t: &mut Translator<'_>) {
     if t.text("cache").is_some_and(|text| value::switch(&text) == Some(false)) {
         t.bare_flag("no_cache", "cache");
     } else {
-        t.unneeded("cache", "decoded images are kept in the memory that is spare");
+        t.unneeded("cache", "decoded images are cached in spare memory");
     }
     if !t.switch("val", true) {
         t.flag("eval_every", ["100%"], "val");
@@ -154,7 +154,7 @@ fn keeping(t: &mut Translator<'_>) {
     }
 }
 
-/// Returns whether the command, or the user's own flags, go on with an earlier run.
+/// Returns whether the command, or the user's own flags, resume an earlier run.
 fn resuming(t: &mut Translator<'_>) -> bool {
     let resumes = t.text("resume").is_some_and(|text| value::switch(&text) != Some(false));
     if resumes && t.text("model").is_some_and(|model| model::size_named(&model).is_none()) {
@@ -162,7 +162,7 @@ fn resuming(t: &mut Translator<'_>) -> bool {
         t.refuse("resume", why);
     } else if t.switch("resume", false) {
         t.bare_flag("resume", "resume");
-        t.note(Translated, "resume", "it goes on with anybatch's own run of this command");
+        t.note(Translated, "resume", "it resumes anybatch's own run of this command");
     }
     resumes || t.own.replaces("resume")
 }
@@ -171,7 +171,7 @@ fn run_folder(t: &mut Translator<'_>, resumes: bool) {
     let (project, name) = (t.text("project"), t.text("name"));
     let reuses = t.switch("exist_ok", false);
     if reuses {
-        t.note(Differs, "exist_ok", "a run is never overwritten, so a folder that is taken is refused");
+        t.note(Differs, "exist_ok", "a run is never overwritten, so a folder that is already in use is an error");
     }
     let source = match (&project, &name) {
         (None, None) => return,

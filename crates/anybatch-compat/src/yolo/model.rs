@@ -58,11 +58,14 @@ fn size(t: &mut Translator<'_>, given: Option<&str>) {
             t.refuse("model", "anybatch has yolov8n to yolov8x; choose one of those");
         }
         None => {
-            t.refuse("model", "its name does not tell the size; if it is a YOLOv8, say which by `-- --model NAME`");
+            t.refuse(
+                "model",
+                "its name does not tell the size; if it is a YOLOv8, give the size with `-- --model NAME`",
+            );
         }
     }
     if is_layout(model) && Path::new(model).is_file() {
-        t.note(Differs, "model", "the file is not read; the network has Ultralytics' standard layout");
+        t.note(Differs, "model", "the file is not read; the network has Ultralytics' standard architecture");
     }
 }
 
@@ -77,12 +80,16 @@ fn weights(t: &mut Translator<'_>, given: Option<&str>) {
         Some(false) => t.set("weights", "none", "pretrained"),
         Some(true) if is_layout(model) => {
             t.set("weights", "none", "model");
-            t.note(Translated, "model", "a layout has no weights, so training starts from scratch, as in Ultralytics");
+            t.note(
+                Translated,
+                "model",
+                "a YAML model file has no weights, so training starts from scratch, as in Ultralytics",
+            );
         }
         Some(true) if given.is_none_or(is_missing_but_published) => t.set("weights", "pretrained", "model"),
         Some(true) if is_family_name(model) && t.own.replaces("model") => {
             t.set("weights", "pretrained", "model");
-            t.note(Differs, "model", "replaced by the --model after `--`, with that one's published weights");
+            t.note(Differs, "model", "replaced by the --model after `--`, with that model's pretrained weights");
         }
         Some(true) => t.set("weights", model, "model"),
     }

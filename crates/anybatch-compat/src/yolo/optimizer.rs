@@ -29,7 +29,11 @@ fn batch_and_decay(t: &mut Translator<'_>, devices: u32) -> Updates {
         t.text("batch").and_then(|text| value::number(&text)).is_some_and(|batch| batch < 1.0 && batch != 0.0);
     let batch = if is_automatic { BATCH } else { t.positive("batch", BATCH) };
     if is_automatic {
-        t.note(Differs, "batch", format!("any batch fits, so none is searched for; this is batch={BATCH}"));
+        t.note(
+            Differs,
+            "batch",
+            format!("any batch size fits in memory, so there is no automatic search; batch={BATCH} is used"),
+        );
     }
     let nominal = t.positive("nbs", NOMINAL_BATCH);
     let accumulated = (f64::from(nominal) / f64::from(batch)).round_ties_even().max(1.0);
@@ -39,8 +43,8 @@ fn batch_and_decay(t: &mut Translator<'_>, devices: u32) -> Updates {
     t.set("group", group, "batch");
     if accumulated > 1.0 {
         let text = format!(
-            "Ultralytics adds up {accumulated} batches of {batch} for an update, with {group} images at a time on a \
-             device; that is --batch {whole} --group {group}, and nbs={batch} updates after every batch"
+            "Ultralytics accumulates {accumulated} batches of {batch} per update, with {group} images at a time per \
+             device; that is --batch {whole} --group {group}. To update after every batch, set nbs={batch}"
         );
         t.note(Translated, "nbs", text);
     } else if devices > 1 {
@@ -86,14 +90,15 @@ fn optimizer(t: &mut Translator<'_>, data: &Data, updates: Updates, epochs: u32)
 
 /// `optimizer=auto`. The recipe makes the same choice by itself, unless it counts otherwise or the momentum hangs on it.
 fn choose(t: &mut Translator<'_>, data: &Data, updates: Updates, epochs: u32) {
-    const IGNORED: &str = "Ultralytics ignores it under optimizer=auto; name an optimizer to have it followed";
+    const IGNORED: &str = "Ultralytics ignores it under optimizer=auto; choose an optimizer to make it take effect";
     t.note_any(Differs, "", "lr0 warmup_bias_lr", IGNORED);
     let momentum = t.number("momentum", MOMENTUM);
     if updates.theirs == updates.ours && value::are_close(momentum, MOMENTUM) {
         return;
     }
     let Some(images) = data.get().map(|data| data.train.len() as u64) else {
-        let text = "the dataset cannot be read yet, so the recipe chooses as for nbs=64, with its own momentum";
+        let text =
+            "the dataset cannot be read yet, so the optimizer is chosen as for nbs=64, with the default momentum";
         return t.note(Differs, "optimizer", text);
     };
     if images.div_ceil(updates.theirs.into()) * u64::from(epochs) > LONG_RUN {

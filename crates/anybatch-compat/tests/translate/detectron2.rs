@@ -20,7 +20,7 @@ fn batch_28_is_one_group_and_all_warm_up() {
     );
     let published = "detectron2://COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_3x/137849600/model_final_f10217.pkl";
     assert_eq!(run.recipe.weights, published);
-    run.assert_noted(Unneeded, "NUM_CLASSES", "the dataset's");
+    run.assert_noted(Unneeded, "NUM_CLASSES", "from the dataset");
     run.assert_noted(Translated, "WARMUP_ITERS", "whole run");
 }
 
@@ -81,7 +81,7 @@ TEST:
     );
     let run = run(&format!("detectron2 {dump} -- DATA"));
     run.assert_keys("min_size=[480,512] rcnn.anchor_scale=0.5 precision='fp16' decay_norms_and_biases=true");
-    run.assert_noted(Unneeded, "MODEL.RETINANET.*", "no use");
+    run.assert_noted(Unneeded, "MODEL.RETINANET.*", "does not use");
     run.assert_noted(Differs, "INPUT.MIN_SIZE_TEST", "largest");
     assert_eq!(
         (run.flag("--out"), run.flag("--eval-every").unwrap()),
@@ -150,7 +150,7 @@ fn a_file_that_is_no_plain_config_is_refused_at_its_line() {
         (&aliases, "expand to too much"),
         (&format!("SEED: {}{}", "[".repeat(100), "]".repeat(100)), "nested too deeply"),
         ("SEED: [1\n", "correct the YAML"),
-        ("SEED: 1\n---\nSEED: 2\n", "second document"),
+        ("SEED: 1\n---\nSEED: 2\n", "second YAML document"),
         ("", "no `KEY: value` lines"),
     ] {
         assert_refused(&format!("detectron2 {} -- DATA", scratch.write("a.yaml", text)), &[words]);

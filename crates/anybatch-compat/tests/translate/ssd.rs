@@ -41,7 +41,7 @@ fn rates_schedule_and_freezing_carry_over() {
 fn weights_follow_the_tools_precedence() {
     let all = run("train_ssd --pretrained-ssd a.pth --base-net b.pth --resume c.pth");
     all.assert_keys("weights='c.pth'");
-    all.assert_noted(Unneeded, "--base-net", "beside --resume");
+    all.assert_noted(Unneeded, "--base-net", "together with --resume");
     let scratch = Scratch::new();
     let line = format!("train_ssd --pretrained-ssd {}", scratch.path("mobilenet-v1-ssd-mp-0_675.pth"));
     run(&line).assert_noted(Translated, "--pretrained-ssd", "downloaded");

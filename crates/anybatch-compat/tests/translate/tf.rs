@@ -78,7 +78,7 @@ fn inception_is_replaced_and_the_queues_are_gone() {
     run.assert_keys("augment.flip=0.5 ema_decay=0.0");
     run.assert_noted(Differs, "feature_extractor", "Inception v2 is replaced");
     run.assert_noted(Differs, "feature_extractor", "(R50-FPN), COCO-pretrained");
-    run.assert_noted(Differs, "mask_prediction_loss_weight", "each weigh 1");
+    run.assert_noted(Differs, "mask_prediction_loss_weight", "a weight of 1");
     run.assert_noted(Unneeded, "train_config.batch_queue_capacity", "no queue");
     run.assert_noted(Unneeded, "train_input_reader.num_batch_queue_threads", "no queue");
     assert_eq!(["--devices", "--out"].map(|name| run.flag(name).unwrap()), ["0 1 2 3 4 5", "out"]);
@@ -116,7 +116,7 @@ fn a_manual_rate_ends_with_the_steps_after_the_dashes() {
     let scratch = Scratch::new();
     let shorter = run(&format!("{} -- --steps 3500", line(&scratch, "", "")));
     shorter.assert_keys("steps=3500 lr_milestones=['3000step'] lr_gamma=0.2");
-    shorter.assert_noted(Translated, "schedule.step", "left out");
+    shorter.assert_noted(Translated, "schedule.step", "are dropped");
 }
 
 #[test]

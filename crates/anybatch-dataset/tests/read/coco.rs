@@ -127,7 +127,7 @@ fn a_missing_image_is_not_taken_from_another_split() {
 
 #[test]
 fn a_damaged_split_is_not_passed_over() {
-    assert_says(&with_splits().write("annotations/instances_val2017.json", "{").error(""), "bad-json", 1, "cut short");
+    assert_says(&with_splits().write("annotations/instances_val2017.json", "{").error(""), "bad-json", 1, "truncated");
 }
 
 #[test]

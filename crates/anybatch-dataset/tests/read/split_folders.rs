@@ -73,6 +73,6 @@ fn a_split_column_decides_and_its_doubtful_values_are_named() {
     };
     let dataset = with_row("val/a.png", "train").open("");
     assert_eq!((sizes(&dataset), warnings(&dataset)), ([2, 0, 0], vec![]));
-    assert_says(&with_row("val/a.png", "holdout").open("").warnings[0], "split-inferred", 3, "taken as train");
+    assert_says(&with_row("val/a.png", "holdout").open("").warnings[0], "split-inferred", 3, "go into train");
     assert_says(&with_row("train/a.png", "val").error(""), "bad-row", 3, "in val here, but in train on line 2");
 }

@@ -30,7 +30,7 @@ fn spreadsheets_may_spell_it_their_way() {
 #[test]
 fn a_bad_row_is_named_with_its_line() {
     for (row, code, words) in [
-        ("a,cat,0,1,0,3,0,2,0,4,,", "bad-row", "12 fields, and the header 8"),
+        ("a,cat,0,1,0,3,0,2,0,4,,", "bad-row", "12 fields, and the header has 8"),
         ("a,cat,0.1,0.3,0.2", "bad-row", "ymax is ``"),
         ("a,,0.1,0.3,0.2,0.4", "bad-row", "no class"),
         ("a,cat,0.1,0.3,0.2,0.4,maybe", "bad-row", "`maybe`"),

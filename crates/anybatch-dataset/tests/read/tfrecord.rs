@@ -220,7 +220,7 @@ fn damage_is_refused_with_its_shard_and_record() {
         (whole[..whole.len() - 1].to_vec(), 3, "ends before"),
         ([&whole[..], &framed(b"\x0a\xff")].concat(), 4, "not a tf.train.Example"),
         (gzip(&whole[..whole.len() - 1]), 3, "ends before"),
-        ([gzip(&whole), gzip(&whole)[..100].to_vec()].concat(), 4, "cannot be inflated"),
+        ([gzip(&whole), gzip(&whole)[..100].to_vec()].concat(), 4, "cannot be decompressed"),
     ] {
         let finding = open_cached(set.write("data", contents)).unwrap_err().findings.remove(0);
         assert_says(&finding, "bad-record", number, words);
@@ -232,11 +232,16 @@ fn damage_is_refused_with_its_shard_and_record() {
 fn bad_labels_are_refused_by_record() {
     let small = bytes(&[&encoded(ImageFormat::Jpeg, "a")]);
     for (key, feature, code, words) in [
-        ("image/object/bbox/xmax", floats(&[60.0]), "wrong-units", "the side 60"),
-        ("image/object/bbox/ymin", floats(&[0.1, 0.2]), "bad-object", "1 of `bbox/xmin` and 2 of `bbox/ymin`"),
+        ("image/object/bbox/xmax", floats(&[60.0]), "wrong-units", "the coordinate 60"),
+        (
+            "image/object/bbox/ymin",
+            floats(&[0.1, 0.2]),
+            "bad-object",
+            "`bbox/xmin` has length 1, but `bbox/ymin` has length 2",
+        ),
         ("image/object/class/label", floats(&[3.0]), "bad-object", "not a list of integers"),
         ("image/object/class/text", bytes(&[b"cat"]), "ambiguous-id", "id 3 is `dog`, but its text `cat` is id 1"),
-        ("image/object/mask", small, "bad-mask", "mask 1 is not a whole PNG"),
+        ("image/object/mask", small, "bad-mask", "mask 1 is not a valid PNG"),
         ("image/object/mask", floats(&[1.0; 9]), "bad-mask", "9 mask values"),
         ("image/encoded", bytes(&[]), "missing-image", "no `image/encoded`"),
     ] {

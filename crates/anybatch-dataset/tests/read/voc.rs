@@ -61,7 +61,7 @@ fn classes_follow_the_label_list_and_lose_no_name() {
     let dataset = set.write("labels.txt", "BACKGROUND\r\ndog \r\n\r\nfox\r\ncat\r\n").open("");
     assert_eq!(dataset.classes, ["dog", "fox", "cat", "ant"]);
     assert_eq!(dataset.train.objects().iter().map(|object| object.class).collect::<Vec<_>>(), [0, 2, 3, 3]);
-    assert_says(&dataset.warnings[0], "class-unlisted", None, "`ant` is not listed but names 2 objects");
+    assert_says(&dataset.warnings[0], "class-unlisted", None, "`ant` is not listed but is the class of 2 objects");
 }
 
 #[test]

@@ -2,9 +2,9 @@
 
 use anybatch_dataset::Size;
 
-use super::Augment;
+use crate::config::Augment;
 use crate::geometry::{Affine, Rect, Xyxy, sides};
-use crate::random::Dice;
+use crate::random::Rng;
 
 /// Keeps the warp invertible when `scale` is 1 or more.
 const LEAST_ZOOM: f64 = 0.01;
@@ -40,9 +40,9 @@ pub(super) fn single(canvas: Size) -> (Rect, Vec<Anchor>) {
     (Rect::of(canvas), vec![Anchor::CentreOf(canvas)])
 }
 
-/// A plane of twice the canvas's sides, with four images meeting at a point in its middle half.
-pub(super) fn mosaic(canvas: Size, dice: &mut Dice) -> (Rect, Vec<Anchor>) {
-    let [x, y] = [canvas.width, canvas.height].map(|side| (f64::from(side) * dice.between(0.5, 1.5)) as i64);
+/// A plane of twice the canvas's sides, with four images that touch at a point in its middle half.
+pub(super) fn mosaic(canvas: Size, rng: &mut Rng) -> (Rect, Vec<Anchor>) {
+    let [x, y] = [canvas.width, canvas.height].map(|side| (f64::from(side) * rng.between(0.5, 1.5)) as i64);
     let corners = [(true, true), (false, true), (true, false), (false, false)];
     let anchors = corners.map(|(leftwards, upwards)| Anchor::Corner { x, y, leftwards, upwards });
     (Rect::of(Size::new(2 * canvas.width, 2 * canvas.height)), anchors.into())
@@ -56,20 +56,20 @@ pub(super) fn snap(xyxy: Xyxy, within: Rect) -> Rect {
 }
 
 /// Rotates, zooms and shears the plane about its centre, and puts that near the canvas's. Also returns the zoom.
-pub(super) fn warp(augment: &Augment, plane: Rect, canvas: Size, dice: &mut Dice) -> (Affine, f64) {
+pub(super) fn warp(augment: &Augment, plane: Rect, canvas: Size, rng: &mut Rng) -> (Affine, f64) {
     let (plane_width, plane_height) = sides(plane.xyxy());
-    let zoom = (1.0 + dice.within(augment.scale)).max(LEAST_ZOOM);
-    let [x, y] = [canvas.width, canvas.height].map(|side| f64::from(side) * (0.5 + dice.within(augment.translate)));
+    let zoom = (1.0 + rng.within(augment.scale)).max(LEAST_ZOOM);
+    let [x, y] = [canvas.width, canvas.height].map(|side| f64::from(side) * (0.5 + rng.within(augment.translate)));
     let warp = Affine::translation(-plane_width / 2.0, -plane_height / 2.0)
         .then(Affine::scaling(zoom, zoom))
-        .then(Affine::rotation(dice.within(augment.degrees)))
-        .then(Affine::shear(dice.within(augment.shear), dice.within(augment.shear)))
+        .then(Affine::rotation(rng.within(augment.degrees)))
+        .then(Affine::shear(rng.within(augment.shear), rng.within(augment.shear)))
         .then(Affine::translation(x, y));
     (warp, zoom)
 }
 
-pub(super) fn flips(augment: &Augment, canvas: Size, dice: &mut Dice) -> Affine {
-    let mut axis = |probability, side| if dice.chance(probability) { (-1.0, f64::from(side)) } else { (1.0, 0.0) };
+pub(super) fn flips(augment: &Augment, canvas: Size, rng: &mut Rng) -> Affine {
+    let mut axis = |probability, side| if rng.chance(probability) { (-1.0, f64::from(side)) } else { (1.0, 0.0) };
     let (x_sign, x_shift) = axis(augment.flip, canvas.width);
     let (y_sign, y_shift) = axis(augment.flip_vertical, canvas.height);
     Affine::scaling(x_sign, y_sign).then(Affine::translation(x_shift, y_shift))

@@ -6,47 +6,10 @@ mod window;
 
 use anybatch_dataset::Split;
 
-use crate::config::Config;
+use crate::config::{Augment, Config};
 use crate::geometry::{Affine, Rect};
 use crate::random::{Key, Purpose};
 use crate::scene::{Scene, Tile, ordinary_objects};
-
-/// How training images vary. The default is no augmentation.
-#[derive(Clone, Debug, Default)]
-pub struct Augment {
-    /// The probability of joining the image with three others.
-    pub mosaic: f64,
-    /// Mosaic applies to 0-based steps below this.
-    pub mosaic_until_step: u64,
-    /// The largest rotation, in degrees.
-    pub degrees: f64,
-    /// The largest shift, as a fraction of the canvas.
-    pub translate: f64,
-    /// The zoom is drawn from `1 - scale` to `1 + scale`.
-    pub scale: f64,
-    /// The largest shear along each axis, in degrees.
-    pub shear: f64,
-    /// The largest shift of hue, as a fraction of the colour circle.
-    pub hue: f64,
-    /// Saturation is multiplied by `1 - saturation` to `1 + saturation`.
-    pub saturation: f64,
-    /// Brightness is multiplied by `1 - value` to `1 + value`.
-    pub value: f64,
-    /// The probability of mirroring left and right.
-    pub flip: f64,
-    /// The probability of mirroring top and bottom.
-    pub flip_vertical: f64,
-    /// The probability of swapping a clip's axes.
-    pub transpose: f64,
-    /// The probability of pytorch-ssd's colour chain; 1 there.
-    pub photometric: f64,
-    /// The probability of surrounding the image with fill; 0.5 in pytorch-ssd.
-    pub expand: f64,
-    /// The most that expansion multiplies each side by; 4 in pytorch-ssd.
-    pub expand_max: f64,
-    /// The probability of running pytorch-ssd's crop sampler; 1 there.
-    pub crop: f64,
-}
 
 /// An upper bound on the objects in one training image.
 pub fn most_objects(split: &Split, augment: &Augment) -> usize {
@@ -56,55 +19,32 @@ pub fn most_objects(split: &Split, augment: &Augment) -> usize {
 }
 
 impl Augment {
-    pub(crate) fn makes_mosaics(&self) -> bool {
-        self.mosaic > 0.0 && self.mosaic_until_step > 0
-    }
-
-    fn jitters(&self) -> bool {
-        [self.degrees, self.translate, self.scale, self.shear].iter().any(|&limit| limit != 0.0)
-    }
-
-    /// How many of the latest images, its own among them, a mosaic draws the others from: as many as Ultralytics does.
-    pub(crate) fn mosaic_reach(&self, images: usize, batch: usize) -> usize {
-        if self.makes_mosaics() { images.min((8 * batch).min(1000) - 1) } else { 0 }
-    }
-
-    /// Whether some scene maps its plane to the canvas by more than a mirror.
-    pub(crate) fn warps(&self) -> bool {
-        self.makes_mosaics() || self.jitters()
-    }
-
-    /// Whether some scene scales an image otherwise than its own size would have it scaled.
-    pub(crate) fn reframes(&self) -> bool {
-        self.expand > 0.0 || self.crop > 0.0
-    }
-
     pub(crate) fn draw(&self, split: &Split, config: &Config, key: Key) -> Scene {
         let canvas = config.canvas;
         let step = key.position / config.batch as u64;
-        let mut mosaic_dice = key.dice(Purpose::Mosaic);
-        let mosaic = step < self.mosaic_until_step && mosaic_dice.chance(self.mosaic);
-        let (plane, anchors) = if mosaic { layout::mosaic(canvas, &mut mosaic_dice) } else { layout::single(canvas) };
+        let mut mosaic_rng = key.rng(Purpose::Mosaic);
+        let mosaic = step < self.mosaic_until_step && mosaic_rng.chance(self.mosaic);
+        let (plane, anchors) = if mosaic { layout::mosaic(canvas, &mut mosaic_rng) } else { layout::single(canvas) };
         let samples = std::iter::once(key.sample).chain(key.companions);
 
-        let (mut window_dice, mut photometric_dice) = (key.dice(Purpose::Window), key.dice(Purpose::Photometric));
+        let (mut window_rng, mut photometric_rng) = (key.rng(Purpose::Window), key.rng(Purpose::Photometric));
         let tiles = anchors.iter().zip(samples).map(|(anchor, index)| {
             let sample = split.sample(index);
-            let window = window::draw(self, sample, &mut window_dice);
+            let window = window::draw(self, sample, &mut window_rng);
             let window_place = anchor.place(config.fit.fitted(window.size(), canvas));
             let crop = window.intersection(Rect::of(sample.size)).expect("a window shows some of its image");
             let crop_place = layout::snap(Affine::between(window, window_place).bounds(crop.xyxy()), window_place);
-            Tile { sample: index, crop, place: crop_place, recolour: colour::photometric(self, &mut photometric_dice) }
+            Tile { sample: index, crop, place: crop_place, recolour: colour::photometric(self, &mut photometric_rng) }
         });
 
-        let (warp, zoom) = layout::warp(self, plane, canvas, &mut key.dice(Purpose::Warp));
+        let (warp, zoom) = layout::warp(self, plane, canvas, &mut key.rng(Purpose::Warp));
         Scene {
             tiles: tiles.collect(),
             plane,
-            plane_to_canvas: warp.then(layout::flips(self, canvas, &mut key.dice(Purpose::Flip))),
+            plane_to_canvas: warp.then(layout::flips(self, canvas, &mut key.rng(Purpose::Flip))),
             canvas,
             sliver_zoom: (mosaic || self.jitters()).then_some(zoom),
-            recolour: colour::hsv(self, &mut key.dice(Purpose::Hsv)),
+            recolour: colour::hsv(self, &mut key.rng(Purpose::Hsv)),
         }
     }
 }

@@ -1,7 +1,8 @@
-//! Shrinking and enlarging by four, with the filters of the super-resolution literature.
+//! Downscaling and upscaling by four, with the filters of the super-resolution literature.
 
 use anybatch_dataset::{Clip, Size};
 
+use crate::config::Filter;
 use crate::geometry::Rect;
 
 const SCALE: i64 = Clip::SCALE as i64;
@@ -9,15 +10,6 @@ const SCALE: i64 = Clip::SCALE as i64;
 const CUBIC_TAPS: f64 = 4.0;
 const BLUR_SIGMA: f64 = 1.6;
 const BLUR_TAPS: f64 = 12.0;
-
-/// How small frames are made from large ones.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Filter {
-    /// MATLAB's `imresize`: a cubic, widened against aliasing.
-    Bicubic,
-    /// A Gaussian of 12×12 pixels, with a deviation of 1.6.
-    Blur,
-}
 
 /// Keys' kernel with a = -0.5.
 fn cubic(distance: f64) -> f64 {
@@ -35,7 +27,7 @@ struct Taps {
 }
 
 struct Kernel {
-    /// Source pixels an output pixel.
+    /// Source pixels per output pixel.
     step: f64,
     /// In source pixels, as is the distance that `weight` takes.
     width: f64,
@@ -68,14 +60,14 @@ impl Kernel {
         for (row, taps) in output.chunks_mut(3 * part.size().width as usize).zip(down.pairs.chunks(down.count)) {
             blended.fill(0.0);
             for &(y, weight) in taps {
-                let levels = &rgb[3 * (y * width as usize + first)..];
-                blended.iter_mut().zip(levels).for_each(|(sum, &level)| *sum += weight * f32::from(level));
+                let values = &rgb[3 * (y * width as usize + first)..];
+                blended.iter_mut().zip(values).for_each(|(sum, &value)| *sum += weight * f32::from(value));
             }
             for (pixel, taps) in row.as_chunks_mut::<3>().0.iter_mut().zip(across.pairs.chunks(across.count)) {
-                let level = |channel: usize| {
+                let value = |channel: usize| {
                     taps.iter().map(|(x, weight)| weight * blended[3 * (x - first) + channel]).sum::<f32>()
                 };
-                *pixel = [0, 1, 2].map(|channel| level(channel).round() as u8);
+                *pixel = [0, 1, 2].map(|channel| value(channel).round() as u8);
             }
         }
     }
@@ -83,7 +75,7 @@ impl Kernel {
 
 impl Filter {
     /// `part` of the small frame of `rgb`, which has the pixels that the whole one would.
-    pub(super) fn shrink(self, rgb: &[u8], size: Size, part: Rect, output: &mut [u8]) {
+    pub(super) fn downscale(self, rgb: &[u8], size: Size, part: Rect, output: &mut [u8]) {
         let step = SCALE as f64;
         let kernel = match self {
             Self::Bicubic => {
@@ -101,7 +93,7 @@ pub fn enlarged(size: Size) -> Size {
     Size::new(size.width * Clip::SCALE, size.height * Clip::SCALE)
 }
 
-/// MATLAB's bicubic enlargement, which a model is scored beside.
+/// MATLAB's bicubic upscaling, which a model is scored beside.
 pub fn enlarge(rgb: &[u8], size: Size) -> Vec<u8> {
     let mut output = vec![0; rgb.len() * (SCALE * SCALE) as usize];
     let kernel = Kernel { step: 1.0 / SCALE as f64, width: CUBIC_TAPS, weight: cubic };

@@ -4,32 +4,23 @@ mod filter;
 
 use anybatch_dataset::{Clip, Sample, Size};
 
-pub use self::filter::{Filter, enlarge, enlarged};
-use crate::augment::Augment;
-use crate::config::rgb_bytes;
+pub use self::filter::{enlarge, enlarged};
+use crate::config::{Augment, Clips};
 use crate::error::{LoadError, blame};
-use crate::geometry::Rect;
+use crate::geometry::{Rect, rgb_bytes};
 use crate::pool::Scratch;
 use crate::random::{Key, Purpose};
 use crate::render::Renderer;
 use crate::report::{Stage, Stopwatch};
 
-#[derive(Clone, Copy, Debug)]
-pub struct Clips {
-    /// If set, a random window and a random part of this size, which must fit. If not, all of the first scored frame.
-    pub crop: Option<Size>,
-    /// `None` reads the clip's own small frames.
-    pub filter: Option<Filter>,
-}
-
 /// Mirroring across and down, and then swapping the axes.
 #[derive(Clone, Copy)]
-struct Turn {
+struct Flips {
     mirror: [bool; 2],
     transpose: bool,
 }
 
-impl Turn {
+impl Flips {
     /// Copies `part` of an image that is `width` wide.
     fn copy(self, rgb: &[u8], width: u32, part: Rect, output: &mut [u8]) {
         let (pixels, size) = (rgb.as_chunks::<3>().0, part.size());
@@ -53,9 +44,6 @@ fn frame_at(centre: usize, place: usize, frames: usize) -> usize {
 }
 
 impl Clips {
-    /// A sample has the bytes of this many small frames.
-    pub const LAYERS: usize = Clip::WINDOW + (Clip::SCALE * Clip::SCALE) as usize;
-
     /// A sample's middle small frame, and its large one.
     pub fn centre_frames(sample: &[u8], size: Size) -> (&[u8], &[u8]) {
         let layer = rgb_bytes(size);
@@ -68,19 +56,19 @@ impl Clips {
     }
 
     /// The middle frame, the part of the small frames, and how it is turned.
-    fn draw(&self, sample: Sample<'_>, clip: &Clip, augment: &Augment, key: Key) -> (usize, Rect, Turn) {
+    fn draw(&self, sample: Sample<'_>, clip: &Clip, augment: &Augment, key: Key) -> (usize, Rect, Flips) {
         let whole = Clip::low_size(sample.size);
-        let mut flips = key.dice(Purpose::Flip);
+        let mut flip_rng = key.rng(Purpose::Flip);
         let [across, down, transpose] =
-            [augment.flip, augment.flip_vertical, augment.transpose].map(|p| flips.chance(p));
-        let turn = Turn { mirror: [across, down], transpose };
-        let Some(crop) = self.crop else { return (clip.scored.start, Rect::of(whole), turn) };
+            [augment.flip, augment.flip_vertical, augment.transpose].map(|p| flip_rng.chance(p));
+        let flips = Flips { mirror: [across, down], transpose };
+        let Some(crop) = self.crop else { return (clip.scored.start, Rect::of(whole), flips) };
         let size = if transpose { Size::new(crop.height, crop.width) } else { crop };
-        let mut dice = key.dice(Purpose::Window);
-        let centre = Clip::WINDOW / 2 + dice.index(clip.high.len() + 1 - Clip::WINDOW);
+        let mut rng = key.rng(Purpose::Window);
+        let centre = Clip::WINDOW / 2 + rng.index(clip.high.len() + 1 - Clip::WINDOW);
         let [left, top] =
-            [whole.width - size.width, whole.height - size.height].map(|room| dice.index(room as usize + 1));
-        (centre, Rect::at(left as i64, top as i64, size), turn)
+            [whole.width - size.width, whole.height - size.height].map(|room| rng.index(room as usize + 1));
+        (centre, Rect::at(left as i64, top as i64, size), flips)
     }
 
     pub(crate) fn render(
@@ -93,10 +81,10 @@ impl Clips {
         watch: &mut Stopwatch<'_>,
     ) -> Result<(), LoadError> {
         let clip = sample.clip.expect("a loader of clips has a split of clips");
-        let (centre, part, turn) = self.draw(sample, clip, augment, key);
+        let (centre, part, flips) = self.draw(sample, clip, augment, key);
         let layer = rgb_bytes(part.size());
         let (lows, high) = output[..Self::LAYERS * layer].split_at_mut(Clip::WINDOW * layer);
-        let mut shrunk = Scratch::default();
+        let mut downscaled = Scratch::default();
         for (place, low) in lows.chunks_mut(layer).enumerate() {
             let frame = frame_at(centre, place, clip.high.len());
             let is_centre = place == Clip::WINDOW / 2;
@@ -106,11 +94,11 @@ impl Clips {
                     let rgb = renderer.rgb(file, watch)?;
                     if is_centre {
                         let [left, top] = [part.left, part.top].map(|edge| edge * i64::from(Clip::SCALE));
-                        turn.copy(rgb, sample.size.width, Rect::at(left, top, enlarged(part.size())), high);
+                        flips.copy(rgb, sample.size.width, Rect::at(left, top, enlarged(part.size())), high);
                     }
                     if let Some(filter) = self.filter {
-                        filter.shrink(rgb, sample.size, part, shrunk.take(layer));
-                        turn.copy(shrunk.bytes(), part.size().width, Rect::of(part.size()), low);
+                        filter.downscale(rgb, sample.size, part, downscaled.take(layer));
+                        flips.copy(downscaled.bytes(), part.size().width, Rect::of(part.size()), low);
                     }
                     Ok(())
                 })?;
@@ -118,7 +106,7 @@ impl Clips {
             if self.filter.is_none() {
                 let small = Clip::low_size(sample.size);
                 let file = Sample::new(&clip.low[frame], small, &[]);
-                blame(file, || renderer.rgb(file, watch).map(|rgb| turn.copy(rgb, small.width, part, low)))?;
+                blame(file, || renderer.rgb(file, watch).map(|rgb| flips.copy(rgb, small.width, part, low)))?;
             }
             watch.lap(Stage::Scale);
         }

@@ -10,7 +10,7 @@ use std::io::{self, BufRead, BufReader, Cursor, Read};
 use anybatch_dataset::{Sample, Size};
 use image::ColorType;
 
-use crate::config::rgb_bytes;
+use crate::geometry::rgb_bytes;
 use crate::picture::{Layout, Picture};
 use crate::pool::Scratch;
 use crate::report::{Stage, Stopwatch};

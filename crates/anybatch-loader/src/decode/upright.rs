@@ -28,8 +28,8 @@ pub(super) fn convert(stored: &[u8], colour: ColorType, sample: Sample<'_>, rgb:
 
 /// Scales a 16-bit channel to 8 bits.
 fn narrow(pixel: &[u8], channel: usize) -> u8 {
-    let level = u16::from_ne_bytes([pixel[2 * channel], pixel[2 * channel + 1]]);
-    ((u32::from(level) + 128) / 257) as u8
+    let value = u16::from_ne_bytes([pixel[2 * channel], pixel[2 * channel + 1]]);
+    ((u32::from(value) + 128) / 257) as u8
 }
 
 fn turn<const BYTES: usize>(stored: &[u8], sample: Sample<'_>, rgb: &mut [u8], read: impl Fn([u8; BYTES]) -> [u8; 3]) {

@@ -115,8 +115,8 @@ mod avx2 {
             let (upper, lower) = (mix_across(0), mix_across(1));
             let even = mix_down(_mm256_unpacklo_epi16(upper, lower), _mm256_shuffle_epi32::<0x00>(y_weights));
             let odd = mix_down(_mm256_unpackhi_epi16(upper, lower), _mm256_shuffle_epi32::<0xAA>(y_weights));
-            let levels = _mm256_packs_epi32(even, odd);
-            let bytes = _mm_packus_epi16(_mm256_castsi256_si128(levels), _mm256_extracti128_si256::<1>(levels));
+            let values = _mm256_packs_epi32(even, odd);
+            let bytes = _mm_packus_epi16(_mm256_castsi256_si128(values), _mm256_extracti128_si256::<1>(values));
             let rgb = _mm_shuffle_epi8(bytes, drop_fourth_channel);
 
             let group = group.as_flattened_mut();

@@ -1,29 +1,26 @@
 //! Paints a scene onto its canvas, holding one source image at a time.
 
 mod bilinear;
-mod recolour;
 mod scale;
 mod view;
 mod warp;
 
 use anybatch_dataset::Sample;
 
-pub(crate) use recolour::{Overflow, Recolour};
 pub(crate) use scale::scaler_bytes;
 use scale::{Scaler, Scaling};
 use view::Patch;
 pub(crate) use view::View;
 
 use crate::cache::{Name, Stamp};
-use crate::config::rgb_bytes;
 use crate::decode::Decoder;
 use crate::error::{LoadError, blame};
-use crate::geometry::Rect;
+use crate::geometry::{Rect, rgb_bytes};
 use crate::picture::{Held, Layout, Picture};
 use crate::pool::Scratch;
 use crate::report::{Stage, Stopwatch};
 use crate::scene::{Scene, Tile};
-use crate::workers::Source;
+use crate::source::Source;
 
 /// One thread's buffers.
 #[derive(Default)]

@@ -30,12 +30,12 @@ impl<'a> View<'a> {
     }
 
     /// Fills all but `kept`, which is about to be painted.
-    pub(crate) fn fill_around(&mut self, kept: Option<Rect>, level: u8) {
+    pub(crate) fn fill_around(&mut self, kept: Option<Rect>, value: u8) {
         for (y, row) in (0..).zip(self.rows_mut()) {
             let kept = kept.filter(|kept| (kept.top..kept.bottom).contains(&y));
             let (left, right) = kept.map_or((0, 0), |kept| (kept.left as usize * 3, kept.right as usize * 3));
-            row[..left].fill(level);
-            row[right..].fill(level);
+            row[..left].fill(value);
+            row[right..].fill(value);
         }
     }
 }

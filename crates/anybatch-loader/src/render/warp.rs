@@ -57,13 +57,13 @@ fn add_edge_pixel(tile: Patch<'_>, point: [i64; 2], fill: u8, pixel: &mut [u8; 3
     for (y, y_weight) in rows.into_iter().filter(within(tile.size.height)) {
         for (x, x_weight) in columns.into_iter().filter(within(tile.size.width)) {
             let source = &tile.bytes[y as usize * tile.stride + x as usize * 3..];
-            for (sum, &level) in sums.iter_mut().zip(source) {
-                *sum += x_weight * y_weight * (i32::from(level) - i32::from(fill));
+            for (sum, &value) in sums.iter_mut().zip(source) {
+                *sum += x_weight * y_weight * (i32::from(value) - i32::from(fill));
             }
         }
     }
-    for (level, sum) in pixel.iter_mut().zip(sums) {
-        *level = (i32::from(*level) + (sum >> (2 * WEIGHT_BITS))).clamp(0, 255) as u8;
+    for (value, sum) in pixel.iter_mut().zip(sums) {
+        *value = (i32::from(*value) + (sum >> (2 * WEIGHT_BITS))).clamp(0, 255) as u8;
     }
 }
 
@@ -80,12 +80,12 @@ mod tests {
 
     /// Interpolates a plane that is all in memory, in floating point.
     fn reference(plane: &[u8], [x, y]: [f64; 2], channel: usize) -> f64 {
-        let level = |x: f64, y: f64| {
+        let value = |x: f64, y: f64| {
             let inside = Rect::of(PLANE).holds_centre_of([x, y, x + 1.0, y + 1.0]);
             f64::from(if inside { plane[(y as usize * PLANE.width as usize + x as usize) * 3 + channel] } else { FILL })
         };
         let (left, top) = ((x - 0.5).floor(), (y - 0.5).floor());
-        let across = |row| level(left, row) + (x - 0.5 - left) * (level(left + 1.0, row) - level(left, row));
+        let across = |row| value(left, row) + (x - 0.5 - left) * (value(left + 1.0, row) - value(left, row));
         across(top) + (y - 0.5 - top) * (across(top + 1.0) - across(top))
     }
 
@@ -110,11 +110,11 @@ mod tests {
                     add_tile(tile, place, warp, FILL, &mut View::whole(&mut canvas, CANVAS));
                 }
             }
-            for (index, &level) in canvas.iter().enumerate() {
+            for (index, &value) in canvas.iter().enumerate() {
                 let (x, y) = (index / 3 % 37, index / 3 / 37);
                 let exact = reference(&plane, warp.inverse().point(x as f64 + 0.5, y as f64 + 0.5), index % 3);
                 // Each axis's weight is off by 1/128 at most, and each of four tiles rounds once.
-                prop_assert!((f64::from(level) - exact).abs() <= 6.0, "({x}, {y}) is {level}, not {exact}");
+                prop_assert!((f64::from(value) - exact).abs() <= 6.0, "({x}, {y}) is {value}, not {exact}");
             }
         }
     }

@@ -19,8 +19,9 @@ use std::{env, mem, ptr};
 
 use self::pool::{Pool, Room};
 use crate::host::Resident;
-use crate::pager::SMALLEST_PAGE;
 
+/// In bytes. Neither the pool nor the pager takes smaller storages, which cost more to track and move than they free.
+pub const SMALLEST_PAGE: u64 = 64 << 10;
 /// Every block of the pool starts on a multiple of this.
 const ALIGNMENT: usize = 4096;
 const LIBRARY: &CStr = c"libc10.so";
@@ -180,13 +181,13 @@ impl Lease {
         let why = match self.0 {
             Installation::Working | Installation::Declined => return None,
             Installation::Failed => "cannot be installed in this PyTorch",
-            Installation::Bypassed => "is bypassed, since this PyTorch has an allocator of its own, such as mimalloc",
+            Installation::Bypassed => "is bypassed, because this PyTorch has its own allocator, such as mimalloc",
         };
         (!WAS_GIVEN.swap(true, Ordering::Relaxed)).then(|| {
             format!(
-                "anybatch's CPU allocator {why}. Steps are still planned for the memory budget, but a tensor past it \
-                 is not refused, so the process may exceed it; leave a margin, and set ANYBATCH_ALLOCATOR=system to \
-                 hide this warning"
+                "anybatch's CPU allocator {why}. Steps are still planned for the memory budget, but allocations over \
+                 the budget are not blocked, so the process may exceed the budget. Leave a margin. Set \
+                 ANYBATCH_ALLOCATOR=system to hide this warning"
             )
         })
     }

@@ -18,17 +18,21 @@ pub fn cache_folder() -> PathBuf {
 /// Refuses a folder that cannot take `bytes` of pages, or whose files are themselves memory.
 pub fn check_folder(folder: &Path, bytes: u64) -> Result<()> {
     let refuse =
-        |why: String| Error::Refused(format!("cannot page to {}: {why}; choose a --page-dir", folder.display()));
+        |why: String| Error::Refused(format!("cannot page to {}: {why}; choose another --page-dir", folder.display()));
     fs::create_dir_all(folder)
         .and_then(|()| tempfile::tempfile_in(folder))
         .map_err(|error| refuse(error.to_string()))?;
     let disk = rustix::fs::statfs(folder).map_err(|error| refuse(error.to_string()))?;
     if matches!(disk.f_type as u32, TMPFS_MAGIC | RAMFS_MAGIC) {
-        return Err(refuse("its files are kept in memory, so paging there would free nothing".into()));
+        return Err(refuse("this folder is in RAM (tmpfs or ramfs), so paging there would free no memory".into()));
     }
     let free = disk.f_bavail * disk.f_bsize as u64;
     if free < bytes {
-        return Err(refuse(format!("a step needs {} there and {} is free", Bytes(bytes), Bytes(free))));
+        return Err(refuse(format!(
+            "a step needs {} of disk space there, and only {} is free",
+            Bytes(bytes),
+            Bytes(free)
+        )));
     }
     Ok(())
 }

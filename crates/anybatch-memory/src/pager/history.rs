@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 
-/// A point in a step. A turn is one micro-batch's run between two synchronisations. Counting operations afresh in each turn
-/// keeps a branch that depends on the data from shifting the rest of the step.
+/// A point in a step. A turn is one micro-batch's run between two synchronisations. Counting operations again in each
+/// turn keeps a branch that depends on the data from shifting the rest of the step.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct Moment {
     turn: u32,

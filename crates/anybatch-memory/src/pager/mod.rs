@@ -16,10 +16,9 @@ pub(crate) use self::file::{bypasses_cache, file_costs};
 pub use self::folder::{cache_folder, check_folder};
 use self::history::History;
 use self::pages::{Pace, Page, Pages, Place};
+pub use crate::allocator::SMALLEST_PAGE;
 use crate::{Gauge, Result, allocator};
 
-/// Smaller storages cost more to track and move than they free.
-pub const SMALLEST_PAGE: u64 = 64 << 10;
 /// The gauge is read at least this often, in operations, to catch growth that is not in pages.
 const MEASURE_EVERY: u64 = 32;
 /// How many operations ahead pages are read back.

@@ -13,21 +13,21 @@ use crate::{Coupling, MIB, Measurements, Profile, Speeds, Strategy};
 const MICRO_BATCH_OVERHEAD: u64 = 4 * MIB;
 /// On a GPU, its thread's library handles and their workspace. An allowance, not a measurement.
 const MICRO_BATCH_OVERHEAD_ON_GPU: u64 = 16 * MIB;
-/// If one operation takes more than this share of the room, the pager evicts tensors just before they are used.
-const OPERATION_SHARE: f64 = 0.4;
+/// If one operation takes more than this fraction of the room, the pager evicts tensors just before they are used.
+const OPERATION_FRACTION: f64 = 0.4;
 /// The host's time per operation under the pager, beyond the usual.
 const PAGER_SECONDS: f64 = 25e-6;
 /// Synchronised BatchNorm multiplies the host's time by about this.
 const SYNC_LAUNCH_FACTOR: f64 = 1.5;
 /// A forced `offload` keeps at most one part in this many of the offloaded bytes on the device.
-const FORCED_WINDOW_SHARE: u64 = 8;
+const FORCED_WINDOW_DIVISOR: u64 = 8;
 /// A keyed draw holds the whole group's numbers, and the kernel's own copy of them.
 const DRAW_COPIES: f64 = 2.0;
-const MARGIN_SHARE: u64 = 16;
+const MARGIN_DIVISOR: u64 = 16;
 
 /// For workspace, which does not grow exactly in step with the batch, and for the allocator's gaps.
 pub(crate) fn with_margin(bytes: u64) -> u64 {
-    bytes + bytes / MARGIN_SHARE
+    bytes + bytes / MARGIN_DIVISOR
 }
 
 #[derive(Clone, Debug)]
@@ -134,7 +134,7 @@ impl<'a> Estimator<'a> {
     /// What one micro-batch's activations may take.
     fn room(&self, micro_batch: usize) -> u64 {
         let free = self.request.ceiling().saturating_sub(self.base(micro_batch));
-        ((free / (MARGIN_SHARE + 1) * MARGIN_SHARE) as f64 / self.together(micro_batch)) as u64
+        ((free / (MARGIN_DIVISOR + 1) * MARGIN_DIVISOR) as f64 / self.together(micro_batch)) as u64
     }
 
     fn replay(&self, sizes: &Sizes, micro_batch: usize, mix: &Mix, paged: bool) -> Replay {
@@ -150,7 +150,7 @@ impl<'a> Estimator<'a> {
         let bytes: u64 = replay.transfers.iter().sum();
         let file = speeds.file(bytes.saturating_sub(host) <= *file_cache) / 2.0;
         let route = Route { host, bus: speeds.bus, file, overlaps: self.request.is_on_gpu() };
-        let widest = if *strategy == Some(Strategy::Offload) { bytes / FORCED_WINDOW_SHARE } else { u64::MAX };
+        let widest = if *strategy == Some(Strategy::Offload) { bytes / FORCED_WINDOW_DIVISOR } else { u64::MAX };
         schedule(replay, self.outline.segments.len(), route, room, widest)
     }
 
@@ -216,8 +216,8 @@ impl<'a> Estimator<'a> {
 
         let excess = activations.saturating_sub(room.saturating_sub(limits.reserve));
         // At worst, all that the operations make goes out and comes back, in forward and in backward.
-        let crowding =
-            ((sizes.working as f64 / room.max(1) as f64 - OPERATION_SHARE) / (1.0 - OPERATION_SHARE)).clamp(0.0, 1.0);
+        let crowding = ((sizes.working as f64 / room.max(1) as f64 - OPERATION_FRACTION) / (1.0 - OPERATION_FRACTION))
+            .clamp(0.0, 1.0);
         let all_made = if excess > 0 { together * plain_peak(train, micro_batch) as f64 } else { 0.0 };
         let churn = (crowding * 2.0 * all_made) as u64;
         let beyond_host = excess.saturating_sub(request.backing.host.unwrap_or(0));

@@ -24,7 +24,8 @@ impl Estimator<'_> {
         let (request, train) = (self.request, &self.measured.train);
         if let Some(why) = self.obstacle().filter(|_| request.shared) {
             return Err(Error::Refused(format!(
-                "a group cannot be cut between ranks, because {why}; choose a --group that leaves whole groups on each"
+                "a group cannot be cut between ranks, because {why}; choose a --group that leaves whole groups on \
+                 each rank"
             )));
         }
         let Some(strategy) = request.strategy else { return Ok(()) };
@@ -35,14 +36,16 @@ impl Estimator<'_> {
             (Strategy::Rebuild, _, Some(why)) => why,
             (Strategy::Offload, _, Some(why)) if !train.allows_hooks => why,
             (Strategy::Recompute, ..) if self.outline.blocks.is_empty() => {
-                "no module of the model can be run twice to any gain"
+                "activation checkpointing would save memory in no module of this model"
             }
             _ if self.standard_ways().is_empty() => {
-                "random layers cannot be run twice in micro-batches with synchronised BatchNorm"
+                "random layers, such as dropout, cannot be checkpointed in micro-batches with synchronised BatchNorm"
             }
             _ => return Ok(()),
         };
-        Err(Error::Refused(format!("--strategy {strategy} would not give this step's gradient: {why}; use auto")))
+        Err(Error::Refused(format!(
+            "--strategy {strategy} would not give this step's gradient: {why}; use --strategy auto"
+        )))
     }
 
     pub(super) fn refusal(&self) -> Error {
@@ -57,9 +60,9 @@ impl Estimator<'_> {
         let working = measured.train.working_of(1);
         let rest = (smallest + REPEATABILITY).saturating_sub(request.base(measured) + working);
         Error::Refused(format!(
-            "no plan fits in {}: PyTorch and the model take {} between steps, {} more is set aside, the largest \
-             operation on one image takes {}, and the rest of the step and a margin {}. The smallest budget that fits \
-             is --memory {}{otherwise}",
+            "no plan fits in {}: PyTorch and the model take {} between steps, {} more is reserved, the largest \
+             operation on one image takes {}, and the rest of the step plus a safety margin takes {}. The smallest \
+             budget that fits is --memory {}{otherwise}",
             Bytes(request.budget),
             Bytes(measured.fixed),
             Bytes(request.set_aside),

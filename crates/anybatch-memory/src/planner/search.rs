@@ -6,7 +6,7 @@
 use super::replay::Mix;
 use crate::profile::Outline;
 
-/// A mix is kept unless another is faster by this share, so that rounding decides nothing.
+/// A mix is kept unless another is faster by this fraction, so that rounding decides nothing.
 const LEAST_GAIN: f64 = 1e-4;
 const MOST_IMPROVING_PASSES: usize = 4;
 
@@ -62,7 +62,7 @@ impl<F: Fn(&Mix) -> Score> Search<'_, F> {
         (mix, score)
     }
 
-    /// A move's worth mostly falls as others are taken, so only the best so far is scored again. All are scored afresh
+    /// A move's worth mostly falls as others are taken, so only the best so far is scored again. All are scored again
     /// when none is left.
     fn fit(&self, mut mix: Mix, moves: &[Move]) -> Option<(Mix, Score)> {
         let mut score = (self.score)(&mix);

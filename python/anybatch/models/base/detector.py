@@ -92,7 +92,7 @@ class Detector(Model):
         # Importing onnx takes time and memory that training has no use for.
         from .onnx import traced_predictions
 
-        return Exported(traced_predictions(self, lambda images: run_predict(self, images), self.masks, request))
+        return traced_predictions(self, lambda images: run_predict(self, images), self.masks, request)
 
 
 def run_predict(detector: Detector, images: Tensor, sizes: Sequence[tuple[int, int]] | None = None) -> Found:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._engine import RefusedError
-from .export import ExportRequest
+from .export import Exported, ExportRequest
 
 # TensorRT 8.2, the last for the first Jetson Nano, reads opsets up to 13.
 OLDEST_OPSET = 11
@@ -84,31 +84,24 @@ class _Predictions(nn.Module):
         return tuple(found[0][name] for name in self._names)
 
 
-def _check_trace(graph: nn.Module, example: Tensor) -> None:
-    """A trace keeps only the branch that the example took, and only the Python numbers that it gave."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        trace = torch.jit.trace(graph, (example,), check_trace=False)
-        for other in (example.flip(2, 3).square(), torch.zeros_like(example)):
-            try:
-                torch.testing.assert_close(trace(other), graph(other), rtol=1e-3, atol=1e-3, equal_nan=True)
-            except (AssertionError, RuntimeError) as error:
-                raise RefusedError(
-                    "`predict` gives other results when it is traced, so an ONNX file would be wrong; remove what "
-                    "depends on a tensor's values in Python, such as `if`, `len`, `.item()` and NumPy"
-                ) from error
-
-
 def traced_predictions(
     model: nn.Module, predict: Callable[[Tensor], Any], has_masks: bool, request: ExportRequest
-) -> bytes:
+) -> Exported:
     """From one image, RGB from 0 to 1, to what `predict` returns for it."""
     assert request.size is not None
-    # Smooth patches, on which a trained model finds more than on noise or on black.
-    example = nn.functional.interpolate(torch.rand(1, 3, 8, 8), request.size[::-1], mode="bilinear")
     names = ["boxes", "scores", "labels", *["masks"] * has_masks]
     graph = _Predictions(model, predict, names).eval()
-    outputs = names[: len(graph(example))]
-    _check_trace(graph, example)
+    # Smooth patches, on which a trained model finds more than on noise or on black.
+    patches = nn.functional.interpolate(torch.rand(1, 3, 8, 8), request.size[::-1], mode="bilinear")
+    found = graph(patches)
+    signature = Signature("images", names[: len(found)], rows="detections")
     request = request._replace(opset=_OPSET_OF_PREDICTIONS if request.opset is None else request.opset)
-    return traced(graph, Signature("images", outputs, rows="detections"), request, {}, example)
+    content, on_black = (traced(graph, signature, request, {}, example) for example in (patches, patches * 0))
+    # A trace keeps only the branch that its example took, and the Python numbers that the example gave.
+    if onnx.load_from_string(content).graph.node != onnx.load_from_string(on_black).graph.node:
+        raise RefusedError(
+            "`predict` does other operations for other images, so when it is traced the ONNX file would be wrong; "
+            "remove what depends on a tensor's values in Python, such as `if`, `len`, `.item()` and NumPy"
+        )
+    unchecked = "`predict` found nothing in the images that it was traced on; test the file on an image with objects"
+    return Exported(content, warning=None if len(found[0]) else unchecked)

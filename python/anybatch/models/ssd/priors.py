@@ -73,7 +73,7 @@ def _iou(boxes: Tensor, others: Tensor) -> Tensor:
 def match(boxes: Tensor, labels: Tensor, centred: Tensor, threshold: float) -> tuple[Tensor, Tensor]:
     """Each prior's class, 0 for background, and its offsets to its object. `boxes` are shares of the image.
 
-    A prior takes its best object if their IoU is high enough. Each object also claims its best prior; the last claim wins.
+    A prior takes its best object if their IoU is high. Each object also claims its best prior; the last claim wins.
     """
     owner = torch.zeros(len(centred), dtype=torch.int64, device=centred.device)
     if len(boxes) == 0:

@@ -44,8 +44,8 @@ fn halves(vector: __m256i) -> [[u8; 16]; 2] {
     unsafe { transmute(vector) }
 }
 
-/// Mixes each pair of levels into a 16-bit lane. The multiplication wants one signed side, and a whole weight does not
-/// fit a signed byte, so the levels are lowered by 128 and raised again.
+/// Mixes each pair of pixel values into a 16-bit lane. The multiplication wants one signed side, and a whole weight
+/// does not fit a signed byte, so the values are lowered by 128 and raised again.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn mix(pairs: __m256i, weights: __m256i) -> __m256i {
@@ -81,8 +81,8 @@ fn gather<const WINDOWS: usize>(row: &[u8], columns: &Columns, output: &mut [u8]
                 _mm256_setr_m128i(half_vector(&first[window * WINDOW..]), half_vector(&second[window * WINDOW..]));
             pairs = _mm256_or_si256(pairs, _mm256_shuffle_epi8(bytes, vector(group.places[window])));
         }
-        let levels = mix(pairs, vector(group.weights));
-        *output = halves(_mm256_permute4x64_epi64::<0b1000>(_mm256_packus_epi16(levels, levels)))[0];
+        let values = mix(pairs, vector(group.weights));
+        *output = halves(_mm256_permute4x64_epi64::<0b1000>(_mm256_packus_epi16(values, values)))[0];
     }
 }
 
@@ -116,8 +116,8 @@ fn to_rgb(planes: [&[u8]; 3], output: &mut [u8]) {
         let high =
             (_mm256_unpackhi_epi8(luma, zero), _mm256_unpackhi_epi8(zero, blue), _mm256_unpackhi_epi8(zero, red));
         let mut rgb = [zero; 3];
-        for (levels, weights) in rgb.iter_mut().zip(CHROMA_WEIGHTS) {
-            *levels =
+        for (values, weights) in rgb.iter_mut().zip(CHROMA_WEIGHTS) {
+            *values =
                 _mm256_packus_epi16(channel(low.0, low.1, low.2, weights), channel(high.0, high.1, high.2, weights));
         }
         let output = output.as_chunks_mut::<16>().0;

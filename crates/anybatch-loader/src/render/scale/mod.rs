@@ -1,7 +1,7 @@
 //! Scaling, mirroring and colour conversion in one pass, a row at a time.
 //!
 //! It is bilinear without antialiasing, like the `cv2.INTER_LINEAR` that Ultralytics and pytorch-ssd train with. A JPEG
-//! is scaled in its own planes, so its chroma is never enlarged to full size and only output pixels become RGB. Every
+//! is scaled in its own planes, so its chroma is never upscaled to full size and only output pixels become RGB. Every
 //! output pixel depends on its coordinates alone, so a part of a scaled image has the bytes that the whole would.
 
 #[cfg(target_arch = "x86_64")]
@@ -132,7 +132,7 @@ pub(crate) fn scaler_bytes(source: Size, target: Size) -> usize {
     let (source, target) = (source.width as usize + SLACK, target.width as usize + SLACK);
     let blended = 3 * source;
     let gathered = 3 * 3 * target;
-    // Three output bytes a pixel in the table for RGB, and one in that for chroma.
+    // Three output bytes per pixel in the table for RGB, and one in that for chroma.
     let tables = (3 + 1) * target * taps::OUTPUT_BYTES;
     blended + gathered + 2 * tables
 }
@@ -161,9 +161,9 @@ mod tests {
             let Size { width, height } = Layout::plane(size, coarseness);
             let place = |at: f64, by: u32, side: u32| (at / f64::from(by) - 0.5).clamp(0.0, f64::from(side - 1));
             let (x, y) = (place(x, coarseness[0], width), place(y, coarseness[1], height));
-            let level =
+            let value =
                 |x: f64, y: f64| f64::from(bytes[start + (y as usize * width as usize + x as usize) * channels]);
-            let across = |y| level(x.floor(), y) * (1.0 - x.fract()) + level(x.ceil(), y) * x.fract();
+            let across = |y| value(x.floor(), y) * (1.0 - x.fract()) + value(x.ceil(), y) * x.fract();
             across(y.floor()) * (1.0 - y.fract()) + across(y.ceil()) * y.fract()
         };
         let Layout::Planar(coarseness) = layout else {
@@ -196,7 +196,7 @@ mod tests {
                 let exact = reference(picture, [x, centre(index / to.width, to.height, from.height, mirror[1])]);
                 // On noise, each pass is off by 1 for its weight and a half for rounding, and chroma counts 1.8 times.
                 let limit = if layout == Layout::Rgb { 3.0 } else { 9.0 };
-                let close = pixel.iter().zip(exact).all(|(&level, exact)| (f64::from(level) - exact).abs() <= limit);
+                let close = pixel.iter().zip(exact).all(|(&value, exact)| (f64::from(value) - exact).abs() <= limit);
                 prop_assert!(close, "{pixel:?} is not {exact:?}");
             }
 

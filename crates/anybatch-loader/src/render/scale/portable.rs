@@ -18,15 +18,15 @@ fn mix(first: u8, second: u8, weight: u8) -> u8 {
 
 /// Mixes two rows.
 pub(super) fn blend(upper: &[u8], lower: &[u8], weight: u8, output: &mut [u8]) {
-    for ((level, &upper), &lower) in output.iter_mut().zip(upper).zip(lower) {
-        *level = mix(upper, lower, weight);
+    for ((value, &upper), &lower) in output.iter_mut().zip(upper).zip(lower) {
+        *value = mix(upper, lower, weight);
     }
 }
 
 /// Mixes neighbours along a row.
 pub(super) fn gather(row: &[u8], columns: &Columns, output: &mut [u8]) {
-    for (level, tap) in output.iter_mut().zip(&columns.taps) {
-        *level = mix(row[tap.first as usize], row[tap.first as usize + columns.channels], tap.weight);
+    for (value, tap) in output.iter_mut().zip(&columns.taps) {
+        *value = mix(row[tap.first as usize], row[tap.first as usize + columns.channels], tap.weight);
     }
 }
 

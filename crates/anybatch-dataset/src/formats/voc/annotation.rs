@@ -1,0 +1,76 @@
+//! One Pascal VOC XML file.
+
+use std::path::Path;
+
+use roxmltree::Node;
+
+use crate::io::text::{self, quoted};
+use crate::io::xml::{self, child, is_named, value};
+use crate::types::draft::{Label, declared_size};
+use crate::types::{Finding, Role, Size, geometry};
+
+#[derive(Default)]
+pub(super) struct Annotation {
+    pub(super) filename: Option<String>,
+    pub(super) declared: Option<(Size, u32)>,
+    /// Class names and their labels, whose `class` is set once every name is known.
+    pub(super) objects: Vec<(String, Label)>,
+    pub(super) lost_labels: bool,
+}
+
+pub(super) fn is_annotation(contents: &str) -> bool {
+    // CVAT's own format has the root `annotations`.
+    contents.split("<annotation").skip(1).any(|rest| !rest.starts_with('s'))
+}
+
+pub(super) fn read(file: &Path, findings: &mut Vec<Finding>) -> Result<Annotation, Finding> {
+    xml::read(file, "annotation", |root, line_of| of_root(file, root, line_of, findings))
+}
+
+fn of_root(
+    file: &Path,
+    root: Node<'_, '_>,
+    line_of: &dyn Fn(Node<'_, '_>) -> u32,
+    findings: &mut Vec<Finding>,
+) -> Annotation {
+    let declared = child(root, "size").and_then(|size| {
+        let side = |name| value(size, name).and_then(|side| text::number(&side));
+        Some((declared_size(side("width"), side("height"))?, line_of(size)))
+    });
+    let (mut objects, mut lost_labels) = (Vec::new(), false);
+    for node in root.descendants().filter(|node| is_named(*node, "object")) {
+        match object(node, line_of(node)) {
+            Ok(object) => objects.push(object),
+            Err((place, message)) => {
+                let remedy = "give the object a <name>, and a <bndbox> with xmin, ymin, xmax and ymax in pixels";
+                findings.push(Finding::error("bad-object", file, message, remedy).at(line_of(place)));
+                lost_labels = true;
+            }
+        }
+    }
+    Annotation { filename: value(root, "filename"), declared, objects, lost_labels }
+}
+
+/// Only direct children are read: a person's `<part>`s have names and boxes of their own.
+fn object<'a, 'x>(node: Node<'a, 'x>, line: u32) -> Result<(String, Label), (Node<'a, 'x>, String)> {
+    let name = value(node, "name").ok_or((node, "the object has no <name>".to_owned()))?;
+    let bndbox = child(node, "bndbox").ok_or_else(|| (node, format!("the {} has no <bndbox>", quoted(&name))))?;
+    if let Some(second) = node.children().filter(|node| is_named(*node, "bndbox")).nth(1) {
+        return Err((second, format!("the {} has a second <bndbox>", quoted(&name))));
+    }
+    let mut xyxy = [0.0; 4];
+    for (side, tag) in xyxy.iter_mut().zip(["xmin", "ymin", "xmax", "ymax"]) {
+        let written = value(bndbox, tag).ok_or_else(|| (bndbox, format!("the box has no <{tag}>")))?;
+        *side = text::number(&written)
+            .ok_or_else(|| (child(bndbox, tag).unwrap_or(bndbox), format!("<{tag}> is {}", quoted(&written))))?;
+    }
+    // As CVAT writes it.
+    let mut attributes = child(node, "attributes").into_iter().flat_map(|all| all.children());
+    let rotation = attributes.find(|attribute| value(*attribute, "name").is_some_and(|name| name == "rotation"));
+    let degrees = rotation.and_then(|attribute| text::number(&value(attribute, "value")?));
+    let xyxy = geometry::rotated(xyxy, degrees.unwrap_or(0.0)).map_err(|why| (bndbox, why))?;
+    let difficult = value(node, "difficult").unwrap_or_default();
+    let is_difficult =
+        text::flag(&difficult).ok_or_else(|| (node, format!("<difficult> is {}, not 0 or 1", quoted(&difficult))))?;
+    Ok((name, Label { role: Role::of(false, is_difficult), ..Label::new(xyxy, 0, line) }))
+}

@@ -1,0 +1,157 @@
+//! Pascal VOC: an XML file for each image, split by the lists in `ImageSets` or by folder.
+
+mod annotation;
+mod classes;
+mod image_sets;
+mod images;
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::path::{Path, PathBuf};
+
+use annotation::{Annotation, is_annotation};
+use images::ImageIndex;
+
+use crate::discover::{locate, split_lists};
+use crate::formats::{Reader, cvat, yolo};
+use crate::io::files::{self, has_extension, lower_name};
+use crate::io::parallel;
+use crate::io::text::{self, quoted};
+use crate::types::draft::{Draft, Label, Reading, SplitName};
+use crate::types::finding::marked_skippable;
+use crate::types::paths::folder_of;
+use crate::types::{Finding, Format};
+
+type Chosen<'a> = Vec<(SplitName, &'a Path)>;
+
+pub(super) const READER: Reader = Reader {
+    name: "Pascal VOC",
+    formats: &[Format::Voc],
+    extensions: &["xml"],
+    recognises: |file| {
+        let start = text::peek(file);
+        is_annotation(&start) && !cvat::is_annotations(&start)
+    },
+    is_laid_out: |folder| folder.root.join("ImageSets").is_dir() && folder.has_labels(&READER),
+    read_folder: |folder, _, findings| {
+        folder.has_labels(&READER).then(|| Ok(read(folder.root, folder.files, findings)))
+    },
+    ..Reader::DEFAULT
+};
+
+fn read(root: &Path, files: &[PathBuf], findings: &mut Vec<Finding>) -> Reading {
+    let mut index = ImageIndex::default();
+    let (mut chosen, mut backgrounds, mut has_lists) = (Chosen::new(), Vec::new(), false);
+    for (annotations, xmls) in by_annotations_folder(files) {
+        let listed = annotations.map(|folder| image_sets::read(folder_of(folder), findings)).unwrap_or_default();
+        if let Some(annotations) = annotations.filter(|_| !listed.is_empty()) {
+            has_lists = true;
+            chosen.extend(choose_listed(annotations, &xmls, listed, &mut index, &mut backgrounds, findings));
+        } else {
+            chosen.extend(xmls.into_iter().map(|xml| (SplitName::of_file(xml, root), xml)));
+        }
+    }
+
+    let annotations = marked_skippable(findings, |findings| {
+        parallel::map(&chosen, findings, |(_, xml), findings| {
+            annotation::read(xml, findings).map_err(|error| findings.push(error)).ok()
+        })
+    });
+    let classes = classes::names(root, annotations.iter().flatten(), findings);
+    let class_of: HashMap<_, _> = classes.iter().zip(0..).collect();
+    let mut drafts = Vec::new();
+    let mut unreadable = Vec::new();
+    for ((split, xml), annotation) in chosen.into_iter().zip(annotations) {
+        let Some(Annotation { filename, declared, objects, lost_labels }) = annotation else {
+            unreadable.extend(index.find(xml, None));
+            continue;
+        };
+        let Some(image) = index.find(xml, filename.as_deref()) else {
+            let name = filename.unwrap_or_else(|| xml.file_stem().unwrap_or_default().to_string_lossy().into_owned());
+            let message = format!("image {} is not beside this file, or in JPEGImages or images", quoted(&name));
+            let remedy = "restore the image, or remove its annotation";
+            findings.push(Finding::error("missing-image", xml, message, remedy).skippable());
+            continue;
+        };
+        // One folder of annotations may serve a folder of images for each split.
+        let split = if has_lists || split != SplitName::Train { split } else { SplitName::of_file(&image, root) };
+        let labels = objects.iter().map(|(name, label)| Label { class: class_of[name], ..label.clone() }).collect();
+        drafts.push(Draft { source: xml.to_owned(), declared, labels, lost_labels, ..Draft::background(split, image) });
+    }
+    if has_lists {
+        drafts.extend(backgrounds);
+    } else {
+        drafts.extend(unannotated(root, files, &drafts, &unreadable, findings));
+        split_lists::apply(files, yolo::resembles, &mut drafts, findings);
+    }
+    Reading { format: Format::Voc, classes, drafts }
+}
+
+/// The XML files by the `Annotations` folder above them, if there is one: `VOCdevkit` holds one for each year.
+/// Elsewhere, a folder's XML files count only if one of them is an annotation.
+fn by_annotations_folder(files: &[PathBuf]) -> BTreeMap<Option<&Path>, Vec<&Path>> {
+    let xmls: Vec<_> = files.iter().filter(|file| has_extension(file, &["xml"])).map(PathBuf::as_path).collect();
+    let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for siblings in xmls.chunk_by(|a, b| a.parent() == b.parent()) {
+        let annotations = siblings[0].ancestors().find(|folder| lower_name(folder) == "annotations");
+        if annotations.is_some() || siblings.iter().any(|xml| is_annotation(&text::peek(xml))) {
+            groups.entry(annotations).or_default().extend(siblings);
+        }
+    }
+    groups
+}
+
+/// The annotations that the lists name. A listed test image that has none joins `backgrounds`.
+fn choose_listed<'a>(
+    annotations: &Path,
+    xmls: &[&'a Path],
+    listed: Vec<(SplitName, image_sets::Listed)>,
+    index: &mut ImageIndex,
+    backgrounds: &mut Vec<Draft>,
+    findings: &mut Vec<Finding>,
+) -> Chosen<'a> {
+    let by_id: HashMap<_, _> = xmls.iter().map(|&xml| (xml.with_extension(""), xml)).collect();
+    let mut chosen = Chosen::new();
+    for (split, image_sets::Listed { id, list, line }) in listed {
+        let last_part = id.rsplit('/').next().unwrap_or(&id);
+        if let Some(xml) =
+            [&id, last_part].into_iter().flat_map(locate::spellings).find_map(|id| by_id.get(&annotations.join(id)))
+        {
+            chosen.push((split, xml));
+            continue;
+        }
+        let expected = annotations.join(format!("{id}.xml"));
+        let message = format!("{} has no annotation at {}", quoted(&id), expected.display());
+        let remedy = "restore the annotation, or remove the line";
+        // Challenges keep the annotations of their test images to themselves.
+        if split == SplitName::Test
+            && let Some(image) = index.find(&expected, None)
+        {
+            findings.push(Finding::warning("image-unlabelled", list, message, remedy).at(line));
+            backgrounds.push(Draft::background(split, image));
+        } else {
+            findings.push(Finding::error("missing-path", list, message, remedy).at(line).skippable());
+        }
+    }
+    chosen
+}
+
+/// Images with no XML file among those that have one. Labelling tools write none for an image with no objects.
+/// The images in `unreadable` have one that cannot be read.
+fn unannotated(
+    root: &Path,
+    files: &[PathBuf],
+    drafts: &[Draft],
+    unreadable: &[PathBuf],
+    findings: &mut Vec<Finding>,
+) -> Vec<Draft> {
+    let annotated = drafts.iter().map(|draft| &draft.image).chain(unreadable);
+    let annotated: HashSet<_> = annotated.map(|image| image.with_extension("")).collect();
+    let folders: HashSet<_> = drafts.iter().map(|draft| folder_of(&draft.image)).collect();
+    let images = files.iter().filter(|file| files::is_image(file) && folders.contains(folder_of(file)));
+    let background = |image: &PathBuf| {
+        let message = "the image has no annotation, so it is treated as having no objects";
+        findings.push(Finding::warning("image-unlabelled", image, message, "if it has objects, label it or remove it"));
+        Draft::background(SplitName::of_file(image, root), image.clone())
+    };
+    images.filter(|image| !annotated.contains(&image.with_extension(""))).map(background).collect()
+}

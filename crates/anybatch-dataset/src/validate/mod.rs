@@ -1,0 +1,9 @@
+//! Checks what a reader found, whatever the label format.
+
+mod assemble;
+mod boxes;
+mod overlap;
+mod unused;
+mod warnings;
+
+pub(crate) use assemble::assemble;
