@@ -50,7 +50,10 @@ class Grid(anybatch.Detector):
     def predict(self, images):
         scores, labels = self(images).sigmoid().max(dim=1)
         rows, columns = (torch.arange(side) for side in scores.shape[1:])
-        corners = torch.cartesian_prod(rows, columns).flip(1).to(scores.dtype) * self.stride
+        corners = (
+            torch.stack(torch.meshgrid(rows, columns, indexing="ij")[::-1], -1).flatten(0, 1).to(scores.dtype)
+            * self.stride
+        )
         boxes = torch.cat([corners - self.stride, corners + 2 * self.stride], dim=1)
         return [
             {"boxes": boxes, "scores": own.flatten(), "labels": classes.flatten()}

@@ -229,8 +229,11 @@ def test_the_retinanet_example(tmp_path, monkeypatch):
     assert relative_error(update_of(cut, start), update_of(whole, start)) < 1e-9
 
     # An untrained RetinaNet scores every anchor 0.01, which is below its own threshold.
+    torch.manual_seed(0)
     model = anybatch._model_code.find(f"{example}:Retina")(3, width=16, imagenet=False).eval()
-    torch.nn.init.normal_(model.net.head.classification_head.cls_logits.weight, std=40)
+    for weight in model.net.head.classification_head.parameters():
+        if weight.dim() == 4:
+            torch.nn.init.kaiming_normal_(weight)
     torch.save(model.net.state_dict(), "torchvision.pth")
     run = anybatch.train(data, steps=0, out="sure", weights="torchvision.pth", **recipe | {"precision": "fp32"})
     pixels = np.random.default_rng(0).integers(0, 256, (96, 128, 3), np.uint8)

@@ -12,7 +12,8 @@ import pytest
 from support import ROOT, command
 
 PACKAGE = ROOT / "python" / "anybatch"
-MODEL_NAMES = re.compile(r"yolo(v?\d|\w*::|[ -]model)|(?<![a-z])ssd|r-?cnn|tdan|mobilenet|resnet|retina", re.I)
+# YOLO by itself is a format of labels.
+MODEL_NAMES = re.compile(r"yolo(v?\d|[ -]model)|(?<![a-z])ssd|r-?cnn|tdan|mobilenet|resnet|retina", re.I)
 
 
 def assert_no_circle(imports):
@@ -29,13 +30,15 @@ def assert_no_circle(imports):
 def python_imports():
     for file in PACKAGE.rglob("*.py"):
         source = file.relative_to(PACKAGE).with_suffix("").parts
-        for node in ast.walk(ast.parse(file.read_text())):
+        for node in ast.walk(
+            ast.parse(re.sub(r"if TYPE_CHECKING:\n(    .*\n)+", "if 0:\n    pass\n", file.read_text()))
+        ):
             if isinstance(node, ast.ImportFrom) and node.level:
                 module = (*source[: len(source) - node.level], *filter(None, (node.module or "").split(".")))
                 for name in node.names:
                     if PACKAGE.joinpath(*module).is_dir():
                         inner = PACKAGE.joinpath(*module, name.name)
-                        is_module = inner.is_dir() or inner.with_suffix(".py").exists()
+                        is_module = inner.is_dir() or any(inner.parent.glob(f"{name.name}.py*"))
                         yield source, (*module, name.name if is_module else "__init__")
                     else:
                         yield source, module

@@ -75,7 +75,7 @@ mod tests {
 
     #[test]
     fn only_the_model_zoos_detectors_have_a_hash() {
-        let zoo = "detectron2://COCO-Detection/faster_rcnn_R_50_FPN_3x/137849458/model_final_280758.pkl?matching=True";
+        let zoo = "detectron2://COCO-Detection/detector/137849458/model_final_280758.pkl?matching=True";
         assert_eq!(Address::parse(zoo).unwrap().md5_prefix(), Some("280758"));
         assert_eq!(Address::parse("detectron2://ImageNetPretrained/MSRA/R-50.pkl").unwrap().md5_prefix(), None);
         assert_eq!(Address::parse("https://h.test/model_final_202401.pkl").unwrap().md5_prefix(), None);

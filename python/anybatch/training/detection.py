@@ -88,7 +88,7 @@ def _fault_in_dict(found: object, pixels: torch.Size, classes: int, has_masks: b
     if not isinstance(found, Mapping) or not all(isinstance(found.get(key), Tensor) for key in keys):
         return f"returned {found!r:.80} for an image; return a dict with the tensors {', '.join(keys)}"
     count, labels = found["scores"].numel(), found["labels"]
-    shapes = {"boxes": [(count, 4)], "scores": [(count,)], "labels": [(count,)]}
+    shapes: dict[str, list[tuple[int, ...]]] = {"boxes": [(count, 4)], "scores": [(count,)], "labels": [(count,)]}
     shapes["masks"] = [(count, *pixels), (count, 1, *pixels)]
     for key in keys:
         if found[key].shape not in shapes[key]:

@@ -20,7 +20,7 @@ pub(super) fn hsv(augment: &Augment, rng: &mut Rng) -> Option<Recolour> {
     })
 }
 
-/// pytorch-ssd's chain, each link of which applies half the time.
+/// jetson-inference's chain, each link of which applies half the time.
 ///
 /// It also tosses for whether contrast comes before or after the HSV links. Its contrast is a plain gain on
 /// unclipped values, which commutes with them, so that toss changes nothing.

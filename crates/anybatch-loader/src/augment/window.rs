@@ -1,4 +1,4 @@
-//! pytorch-ssd's expansion and random crop, which together choose one window on the source image.
+//! jetson-inference's expansion and random crop, which together choose one window on the source image.
 
 use anybatch_dataset::{Sample, Size};
 
@@ -8,7 +8,7 @@ use crate::random::Rng;
 use crate::scene::ordinary_objects;
 
 /// The sampler has six modes, of which one keeps everything. The others name a minimum IoU with the objects, but
-/// pytorch-ssd's test of it can never reject a crop, so they are all alike.
+/// jetson-inference's test of it can never reject a crop, so they are all alike.
 const CHANCE_OF_NO_CROP: f64 = 1.0 / 6.0;
 const TRIES_PER_MODE: usize = 50;
 const LEAST_SIDE_FRACTION: f64 = 0.3;

@@ -27,13 +27,13 @@ pub struct Augment {
     pub flip_vertical: f64,
     /// The probability of swapping a clip's axes.
     pub transpose: f64,
-    /// The probability of pytorch-ssd's colour chain; 1 there.
+    /// The probability of jetson-inference's colour chain; 1 there.
     pub photometric: f64,
-    /// The probability of surrounding the image with fill; 0.5 in pytorch-ssd.
+    /// The probability of surrounding the image with fill; 0.5 in jetson-inference.
     pub expand: f64,
-    /// The most that expansion multiplies each side by; 4 in pytorch-ssd.
+    /// The most that expansion multiplies each side by; 4 in jetson-inference.
     pub expand_max: f64,
-    /// The probability of running pytorch-ssd's crop sampler; 1 there.
+    /// The probability of running jetson-inference's crop sampler; 1 there.
     pub crop: f64,
 }
 

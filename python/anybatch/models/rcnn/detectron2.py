@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+from typing import TYPE_CHECKING
 
 import yaml  # type: ignore[import-untyped]
 
@@ -10,10 +11,12 @@ from ...weights.files import CLASSES
 from ..base.export import Exported, ExportRequest, saved_by_pytorch
 from ..base.model import Recipe
 from .anchors import ASPECTS, side_of
-from .faster import FasterRcnn
 from .fpn import LEVELS
 from .mask_head import MASK_CROP_SIDE
 from .roi_heads import BOX_CROP_SIDE
+
+if TYPE_CHECKING:
+    from .faster import FasterRcnn
 
 
 def _model(model: FasterRcnn, recipe: Recipe) -> dict[str, object]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -14,12 +14,14 @@ from ..base.model import Recipe
 from ..base.onnx import Signature, traced
 from .anchors import anchors_of
 from .boxes import clipped
-from .faster import FasterRcnn
 from .fpn import LEVELS
 from .mask_head import MASK_CROP_SIDE
 from .pooling import pool
 from .roi_heads import BOX_CROP_SIDE, REGION_CODER
 from .rpn import ANCHOR_CODER
+
+if TYPE_CHECKING:
+    from .faster import FasterRcnn
 
 # Before this, RoiAlign samples half a pixel away from where Detectron2's does.
 _OLDEST_OPSET = 16

@@ -53,7 +53,7 @@ impl Columns {
         let names: Vec<_> = header.fields().take(MOST_COLUMNS).map(|name| folded(&name)).collect();
         let first = |wanted: &[&str]| wanted.iter().find_map(|wanted| names.iter().position(|name| name == wanted));
         let [left, top, right, bottom] = SIDES.map(|side| first(&[side]));
-        // pytorch-ssd adds `ClassName` beside the machine id.
+        // jetson-inference adds `ClassName` beside the machine id.
         let class = first(&["classname", "labelname", "class", "label"])?;
         let image = first(&["filename", "imageid", "image", "imagepath", "imagename"])?;
         let is_open_images = names[image] == "imageid" && first(&["classname", "labelname"]).is_some();

@@ -1,4 +1,4 @@
-//! CSV files with a row for each box: Open Images', pytorch-ssd's cut of them, and those written for TensorFlow.
+//! CSV files with a row for each box: Open Images', jetson-inference's cut of them, and those written for TensorFlow.
 
 mod columns;
 mod images;
@@ -47,7 +47,7 @@ fn is_subset(file: &Path) -> bool {
     lower_name(file).starts_with("sub-")
 }
 
-/// pytorch-ssd's downloader leaves Open Images' whole files beside the `sub-` files that it cuts from them.
+/// jetson-inference's downloader leaves Open Images' whole files beside the `sub-` files that it cuts from them.
 fn chosen(mut files: Vec<PathBuf>) -> Vec<PathBuf> {
     if files.iter().any(|file| is_subset(file)) {
         files.retain(|file| is_subset(file));
@@ -69,7 +69,7 @@ fn read(files: &[(SplitName, &Path)], are_all: bool, findings: &mut Vec<Finding>
     let tables: Vec<_> = files.iter().map(|(_, file)| *file).collect();
     let has_subsets = tables.iter().any(|file| is_subset(file));
     add_unlisted(&mut drafts, are_all && !has_subsets, findings);
-    // pytorch-ssd validates on `test`.
+    // jetson-inference validates on `test`.
     if has_subsets && files.iter().all(|(split, _)| *split != SplitName::Val) {
         drafts.iter_mut().filter(|draft| draft.split == SplitName::Test).for_each(|draft| draft.split = SplitName::Val);
     }

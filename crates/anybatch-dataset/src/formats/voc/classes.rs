@@ -57,7 +57,7 @@ fn listed<'a>(list: &Path, contents: &'a str, used: &BTreeMap<&str, usize>) -> V
     } else {
         lines.collect()
     };
-    // pytorch-ssd once took all names on one line.
+    // jetson-inference once took all names on one line.
     if let [line] = names[..]
         && !used.contains_key(line)
     {

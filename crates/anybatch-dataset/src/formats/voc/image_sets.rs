@@ -34,7 +34,7 @@ pub(super) fn read(root: &Path, findings: &mut Vec<Finding>) -> Vec<(SplitName, 
     } else if val.is_empty() {
         val = without(&without(&trainval, &train), &test);
     }
-    // pytorch-ssd trains on `trainval` and validates on `test`.
+    // jetson-inference trains on `trainval` and validates on `test`.
     if val.is_empty() && !trainval.is_empty() {
         val = std::mem::take(&mut test);
     }

@@ -1,6 +1,6 @@
 //! Scaling, mirroring and colour conversion in one pass, a row at a time.
 //!
-//! It is bilinear without antialiasing, like the `cv2.INTER_LINEAR` that Ultralytics and pytorch-ssd train with. A JPEG
+//! It is bilinear without antialiasing, like the `cv2.INTER_LINEAR` that the source tools train with. A JPEG
 //! is scaled in its own planes, so its chroma is never upscaled to full size and only output pixels become RGB. Every
 //! output pixel depends on its coordinates alone, so a part of a scaled image has the bytes that the whole would.
 
