@@ -1,4 +1,5 @@
-"""Detectron2's half of test_detectron2.py, run by a Python that has it: detectron2_side.py JOB FOLDER [CONFIG].
+"""Detectron2's half of test_detectron2.py and test_stored_detections.py, run by a Python that has it:
+detectron2_side.py JOB FOLDER [ARGUMENT...].
 
 FOLDER/inputs.pt has the images and their objects. The answer is FOLDER/answer.pt.
 """
@@ -13,6 +14,7 @@ from detectron2 import model_zoo
 from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.config import get_cfg
 from detectron2.data import MetadataCatalog
+from detectron2.data.detection_utils import read_image
 from detectron2.engine import DefaultPredictor
 from detectron2.layers import FrozenBatchNorm2d
 from detectron2.modeling import build_model
@@ -20,6 +22,12 @@ from detectron2.modeling.proposal_generator import rpn
 from detectron2.modeling.roi_heads import roi_heads
 from detectron2.structures import Boxes, Instances, PolygonMasks
 from detectron2.utils.events import EventStorage
+from pycocotools import mask as rle
+
+ZOO = {
+    "faster-rcnn": "COCO-Detection/faster_rcnn_R_50_FPN_3x.yaml",
+    "mask-rcnn": "COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_3x.yaml",
+}
 
 
 def first_of_each_kind(labels, regions, positive_fraction, background):
@@ -64,8 +72,14 @@ def config_of(path):
     return config
 
 
+def zoo_config(model, classes):
+    config = config_of(model_zoo.get_config_file(ZOO[model]))
+    config.MODEL.ROI_HEADS.NUM_CLASSES = int(classes)
+    return config
+
+
 def zoo_model():
-    return build_model(config_of(model_zoo.get_config_file("COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_3x.yaml")))
+    return build_model(zoo_config("mask-rcnn", 80))
 
 
 def theirs(folder):
@@ -99,8 +113,27 @@ def backbone(folder):
     return dict(model.backbone.bottom_up.state_dict())
 
 
+def layout(_, model, classes):
+    """The names and shapes in a checkpoint."""
+    return [[name, list(each.shape)] for name, each in build_model(zoo_config(model, classes)).state_dict().items()]
+
+
+def detections(_, model, classes, weights, picture, proposals, most):
+    """What its own predictor finds, in a picture that is not scaled."""
+    config = zoo_config(model, classes)
+    config.merge_from_list(["MODEL.WEIGHTS", weights, "INPUT.MIN_SIZE_TEST", 0])
+    config.MODEL.RPN.POST_NMS_TOPK_TEST, config.TEST.DETECTIONS_PER_IMAGE = int(proposals), int(most)
+    found = DefaultPredictor(config)(read_image(picture, "BGR"))["instances"]
+    fields = found.pred_classes.tolist(), found.scores.tolist(), found.pred_boxes.tensor.tolist()
+    rows = [{"class": label, "score": score, "box": box} for label, score, box in zip(*fields, strict=True)]
+    for index, mask in enumerate(found.pred_masks if found.has("pred_masks") else []):
+        rows[index]["mask"] = rle.encode(np.asfortranarray(mask.numpy(), np.uint8))["counts"].decode()
+    return rows
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     job, folder, *rest = sys.argv[1:]
-    answer = {"theirs": theirs, "ours": ours, "backbone": backbone}[job](Path(folder), *rest)
+    jobs = {each.__name__: each for each in (theirs, ours, backbone, layout, detections)}
+    answer = jobs[job](Path(folder), *rest)
     torch.save(answer, Path(folder) / "answer.pt")
