@@ -12,7 +12,7 @@ from support import write_clips, write_scenes
 
 TOLERANCE = 1e-7
 # MuSGD orthogonalises its update in bfloat16, whose products depend on the processor.
-MUSGD_TOLERANCE = 2e-3
+MUSGD_TOLERANCE = 1e-3
 # PyTorch draws the same initial weights with AVX2 and AVX-512. Otherwise their last bits differ, and YOLO's updates
 # magnify that, so only the first step can be compared.
 HAS_THE_SAME_WEIGHTS = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
