@@ -87,5 +87,5 @@ def test_train_checks_that_cutting_is_exact(scenes, tmp_path, monkeypatch, capfd
 
     monkeypatch.setattr(yolo.Yolo, "loss", loss)
     coupled = train(scenes, tmp_path / "run", "yolo", micro_batch=1, steps=1, eval_every="never")
-    assert "Groups are left uncut, because cutting 3 images into 1s changed" in capfd.readouterr().err
+    assert "because cutting 3 images into micro-batches of 1 changed" in capfd.readouterr().err
     assert coupled.metrics[0]["micro_batch"] == 3

@@ -223,7 +223,7 @@ def test_only_the_zoos_eighty_classes_are_cocos(tmp_path):
     scorer = "roi_heads.box_predictor.cls_score.weight"
     assert torch.equal(model.network.state_dict()[scorer], state[scorer][[32, 0, 80]])
     assert loaded.fresh == []
-    assert "no place for 12 of the tensors" in loaded.notes[1]
+    assert "does not use 12 of the tensors" in loaded.notes[1]
     # Many leave NUM_CLASSES at 80 for data of their own.
     torch.save({"model": state}, tmp_path / "model_final.pth")
     assert scorer in started_from(tmp_path / "model_final.pth", "faster-rcnn", ["sports_ball", "person"])[1].fresh

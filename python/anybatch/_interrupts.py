@@ -24,7 +24,7 @@ class Deferral:
             raise KeyboardInterrupt
         if self._speaks and not self.heard:
             with suppress(OSError, RuntimeError):
-                print("\nstopping after this step; another Ctrl-C stops at once, unsaved", file=sys.stderr, flush=True)
+                print("\nstopping after this step; Ctrl-C again stops without saving", file=sys.stderr, flush=True)
         self.heard.add(number)
 
     def end(self) -> None:

@@ -136,7 +136,7 @@ class Loader:
         try:
             while count:
                 if self._loop is not loop:
-                    raise RunError("the loader was moved, or looped over again, inside a loop; use a second Loader")
+                    raise RunError("another loop or load_state_dict has used this Loader; use a second Loader")
                 batch, count = self._next(), count - 1
                 # Held by nothing here, its buffer goes back to the loader as soon as the caller is done with it.
                 yield batch.pop()
@@ -176,7 +176,7 @@ class Loader:
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         if changed := [f"{key} was {state[key]} and is {own}" for key, own in self._order.items() if state[key] != own]:
-            raise RefusedError(f"the position is of another sequence: {', '.join(changed)}; make the loader as it was")
+            raise RefusedError(f"the state is from a different Loader: {', '.join(changed)}; use the old settings")
         self._seek(state["step"])
         self._resumes = True
 

@@ -49,7 +49,7 @@ pub(crate) fn choose(words: &[String], machine: &Machine, worker: Option<&Worker
     if (1..wanted.len()).any(|at| wanted[..at].contains(&wanted[at])) {
         return Err(refuse("a device is named twice; two workers on the CPU are cpu:0 cpu:1".into()));
     } else if wanted.iter().any(|each| matches!(each, Wanted::Cpu(_)) != matches!(wanted[0], Wanted::Cpu(_))) {
-        return Err(refuse("the CPU would only hold the GPUs back; name one kind".into()));
+        return Err(refuse("a CPU worker would slow the GPUs down; name only GPUs or only CPUs".into()));
     } else if let Some(started) = started.filter(|&started| started != wanted.len()) {
         let named = wanted.len();
         return Err(refuse(format!("torchrun started {started} workers here; pass it --nproc-per-node {named}")));

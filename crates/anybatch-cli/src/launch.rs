@@ -33,16 +33,16 @@ Examples:
   anybatch run --memory 6GiB torchrun --nproc-per-node 2 train.py"
 )]
 pub(crate) struct RunArgs {
-    /// The most that each training process may use, such as 3GiB: a GPU's memory, or on a CPU the whole process's [default: what is free]
+    /// The memory budget of each training process, such as 3GiB. On a GPU it limits GPU memory; on a CPU, the whole process [default: the free memory]
     #[arg(long, value_name = "SIZE")]
     memory: Option<Bytes>,
-    /// Beside a GPU, the RAM that offloaded tensors may take [default: half of what is free]
+    /// With a GPU, the RAM for offloaded tensors [default: half of the free RAM]
     #[arg(long, value_name = "SIZE")]
     host_memory: Option<Bytes>,
-    /// Where offloaded tensors go once memory is full [default: the user's cache folder]
+    /// The folder for offloaded tensors that do not fit in RAM [default: the user's cache folder]
     #[arg(long, value_name = "DIR")]
     page_dir: Option<PathBuf>,
-    /// Force a way to run the step
+    /// Force a memory strategy
     #[arg(long, value_name = "NAME", default_value = "auto", value_parser = ["auto", "whole", "rebuild", "recompute", "offload", "split"])]
     strategy: String,
     /// Run a module, as python -m does

@@ -82,5 +82,5 @@ def load(model: Model, path: str, classes: Sequence[str]) -> Loaded:
             "so each layer that has the same shape is loaded as it is"
         )
     if unused := [name for name in stored if name not in state and not name.endswith(_STEP_COUNT)]:
-        notes.append(f"this model has no place for {len(unused)} of the tensors in {path}: {some_of(unused)}")
+        notes.append(f"this model does not use {len(unused)} of the tensors in {path}: {some_of(unused)}")
     return Loaded(fresh, notes)

@@ -63,7 +63,7 @@ class Cutting:
                 raise
             # No smaller plan would make room for the check.
             samples = "the check ran out of memory"
-        trusted = "the model is trusted to treat images apart" if plan.network else "Mean is taken on trust"
+        trusted = f"anybatch assumes that the {'model' if plan.network else 'loss'} does not mix images"
         self._note(f"Cutting could not be checked, since {samples}; {trusted}")
         self._is_unchecked = True
         return True

@@ -183,8 +183,8 @@ class EquivalenceCheck:
             if not size <= min(_NOISE_FACTOR * noise.get(what, 0), _MOST_NOISE):
                 cause = "" if self._plan.network else ", or a Mean's total is not a sum"
                 raise DivergedError(
-                    f"cutting {len(images)} images into {micro_batch}s changed {what} by {size:.1e}, so they "
-                    f"interact in some other way{cause}"
+                    f"cutting {len(images)} images into micro-batches of {micro_batch} changed {what} by {size:.1e}, "
+                    f"so the images affect each other{cause}"
                 )
 
     def passes(self) -> bool:

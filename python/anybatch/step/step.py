@@ -225,7 +225,7 @@ class Step:
         try:
             (values, _), notes = chosen.active.run(partial(executor.attempt, batch))
         except AnybatchError:
-            # No plan is left, so the next call starts afresh.
+            # No plan is left, so the next call plans again.
             self._active, cache.plans = None, []
             raise
         if executor.plan is not first_plan:

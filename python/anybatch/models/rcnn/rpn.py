@@ -25,7 +25,7 @@ class RpnSettings(NamedTuple):
     negative_iou: float
     positive_iou: float
     nms_iou: float
-    proposals: int  # an image, after suppression
+    proposals: int  # per image, after NMS
 
 
 class Proposals(NamedTuple):
@@ -133,7 +133,7 @@ class Rpn(nn.Module):
     def propose(
         self, maps: Sequence[Tensor], anchors: Anchors, sizes: Sequence[tuple[int, int]], candidates: int
     ) -> list[Proposals]:
-        """`candidates` is how many anchors of each level go on to suppression."""
+        """`candidates` is how many anchors of each level enter NMS."""
         survivors: list[list[tuple[Tensor, Tensor, Tensor]]] = [[] for _ in sizes]
         levels = zip(maps, anchors.boxes.split(anchors.counts), anchors.identities.split(anchors.counts), strict=True)
         for features, references, identities in levels:

@@ -28,7 +28,7 @@ def _lots(identities: Tensor, key: int, purpose: str) -> Tensor:
 class Sampler(NamedTuple):
     """Takes up to `positive_fraction` of `regions` from the positives, and fills up with negatives.
 
-    The lowest lots win. So a candidate that comes or goes, with more padding or by rounding in suppression, changes
+    The lowest lots win. So a candidate that comes or goes, with more padding or by rounding in NMS, changes
     at most one other choice of its kind, where a random permutation would change them all.
     """
 

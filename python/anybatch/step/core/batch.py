@@ -77,7 +77,7 @@ def _common_length(columns: Mapping[str, _Column], may_be_empty: bool) -> int:
         found = ", ".join(f"{place} has {len(column)}" for place, column in columns.items()) or "there are none"
         raise RefusedError(
             f"Step needs arguments with one entry for each image, but {found}; give ragged data, such as boxes, "
-            "as a list with an entry an image, and keep constants inside the loss function"
+            "as a list with one entry per image, and keep constants inside the loss function"
         )
     return lengths.pop()
 

@@ -75,7 +75,7 @@ def rules_from(uncut: Sequence[Sequence[Draw]], single: Sequence[Sequence[Draw]]
             elif whole in grown and name in _ELEMENTWISE:
                 rules[-1].append(Rule(name, axis := grown.index(whole), part[axis], order))
             else:
-                return f"`{name}` does not draw for each image apart"
+                return f"`{name}` does not draw separate random numbers for each image"
     return rules
 
 

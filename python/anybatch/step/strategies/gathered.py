@@ -45,7 +45,7 @@ class _Dropped:
 
 
 def _refuse(_: _Dropped) -> Tensor:
-    raise DivergedError("the model differentiates by itself")
+    raise DivergedError("the model computes gradients in its forward pass")
 
 
 def _size(tensor: Tensor) -> Tensor:
@@ -102,7 +102,7 @@ class _Call:
     def backward(self, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
         """From the gradients of the gathered outputs, adds to the weights' and returns those of the arguments."""
         if not self._network.is_differentiating:
-            raise DivergedError("the loss differentiates the model by itself")
+            raise DivergedError("the loss function computes gradients through the model")
         with self._network.inside():
             by_argument = list(zip(*self._backward(gradients), strict=True))
 
