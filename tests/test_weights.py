@@ -251,7 +251,7 @@ def test_ultralytics_weights_fine_tune_with_all_that_ultralytics_keeps(scenes, t
     options = {"model": "yolov8n", "weights": tmp_path / "best.pt", "imgsz": 64, "batch": 2, "eval_every": "never"}
     start = load_file(anybatch.train(scenes, out=tmp_path / "start", steps=0, **options).last)
     messages = capfd.readouterr().err
-    assert "start afresh: the rows for `red` in model.22.cv3.0.2" in messages
+    assert "initial values: the rows for `red` in model.22.cv3.0.2" in messages
     assert "kept by name: green" in messages
 
     theirs = ultralytics("nn.tasks").DetectionModel("yolov8n.yaml", nc=2, verbose=False)
