@@ -64,6 +64,8 @@ def test_a_released_run_resumes_to_the_stored_losses(archive, tmp_path, monkeypa
     for section, fill in fillings.items():
         file = tmp_path / "run" / "checkpoints" / "step-1" / f"{section}.safetensors"
         save_file({name: fill(name, tuple(each.shape)) for name, each in load_file(file).items()}, file)
+    progress = file.with_name("progress.json")
+    progress.write_text(json.dumps(json.loads(progress.read_text()) | {"checksums": {}}))
     monkeypatch.chdir(tmp_path)
     found = losses_of(anybatch.train("run", resume=True, steps=3, eval_every="never"))[1:]
     if IS_STORING:
