@@ -112,7 +112,7 @@ mod tests {
             ("0 1", None, "there is no GPU 1"),
             ("gpu", None, "names no device"),
             ("0 0", None, "named twice"),
-            ("0 cpu", None, "name one kind"),
+            ("0 cpu", None, "name only GPUs"),
             ("0", Some(2), "--nproc-per-node 1"),
         ] {
             let refusal = chosen(text, &machine(1), started);
