@@ -14,6 +14,7 @@ from own_models import FindsRed, Fixed, Grid
 from PIL import Image
 from pycocotools import mask as coco_mask
 from safetensors.torch import load_file
+from stored_values import read_toml
 from support import ROOT, command, python, real_data, relative_error
 from torchvision.ops import box_iou
 
@@ -176,6 +177,10 @@ def returning(**changes):
         (torch.nn.Linear, {}, "not a subclass of anybatch.Detector"),
         (Grid(2), {}, "pass the class"),
         (changed(loss=anybatch.Detector.loss), {}, "has no `loss` method"),
+        (changed(__init__=anybatch.Detector.__init__), {}, "has no `__init__` method"),
+        (Grid, {"options.width": "wide"}, 'is the text "wide"'),
+        (Grid, ["lr=0.5"], "give a dict"),
+        (returning(boxes=torch.ones(1, 4), scores=-torch.ones(1), labels=torch.tensor([0])), {}, "the score -1"),
         (changed(stride=0), {}, "`stride` is 0"),
         (changed(stride=[8, 16]), {}, r"`stride` is \[8, 16\]"),
         (changed(defaults={"lr_": 1}), {}, "did you mean `lr`"),
@@ -197,6 +202,56 @@ def test_a_mistake_is_named_before_a_run_folder_is_made(scenes, tmp_path, model,
     with pytest.raises(RefusedError, match=words):
         anybatch.train(scenes, model=model, steps=1, set=keys, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_a_loss_without_a_gradient_ends_the_run(scenes, tmp_path):
+    detached = changed(loss=lambda self, images, targets: self(images).mean().detach())
+    with pytest.raises(anybatch.AnybatchError, match="gives no gradient"):
+        anybatch.train(scenes, model=detached, steps=1, out=tmp_path / "run")
+
+
+def test_a_layer_named_module_and_a_tied_infinite_buffer_are_saved_and_loaded(scenes, tmp_path):
+    class Nested(Grid):
+        def __init__(self, classes):
+            super().__init__(classes)
+            self.module = self.twin = torch.nn.Linear(2, 2)
+            self.module.register_buffer("mask", torch.tensor([0, -torch.inf]))
+
+    run = anybatch.train(scenes, model=Nested, steps=1, out=tmp_path / "run", **QUIET)
+    again = anybatch.train(scenes, model=Nested, weights=run.path, seed=1, steps=0, out=tmp_path / "again")
+    torch.testing.assert_close(load_file(again.last), load_file(run.last))
+
+
+def test_a_class_that_gained_a_layer_is_not_scored_with_it_untrained(scenes, tmp_path, monkeypatch):
+    run = anybatch.train(scenes, model=Grid, steps=0, out=tmp_path / "run")
+
+    def grown(self, classes, before=Grid.__init__, **options):
+        before(self, classes, **options)
+        self.extra = torch.nn.Linear(2, 2)
+
+    monkeypatch.setattr(Grid, "__init__", grown)
+    with pytest.raises(RefusedError, match=r"no weights for extra\.weight"):
+        run.predict(next(scenes.rglob("*.png")))
+
+
+def test_the_defaults_of_a_class_and_the_options_of_a_run_are_kept(scenes, tmp_path):
+    class Tuned(Grid):
+        defaults = Grid.defaults | {"augment.hue": 0.1, "group": 2}
+
+        def __init__(self, classes, activation=None, extra=True):
+            super().__init__(classes, activation=activation)
+
+    def recipe_of(run):
+        return read_toml(run.path / "recipe.toml")
+
+    asked = {"augment": "default", "optimizer": "auto", "group": 4, "set": {"options.activation": "ReLU"}}
+    run = anybatch.train(scenes, model=Tuned, steps=0, out=tmp_path / "run", **asked)
+    assert (recipe_of(run)["augment"]["hue"], recipe_of(run)["optimizer"]) == (0.1, "sgd")
+    words = ["train", scenes, "--recipe", run.path / "recipe.toml", "--trust-code", "--set", "options.extra=False"]
+    copied = recipe_of(anybatch.load(anybatch._engine.call([*map(str, words), "--out", str(tmp_path / "copy")])))
+    assert (copied["group"], copied["options"]["extra"]) == (4, False)
+    tuned = anybatch.train(scenes, model=Tuned, weights=run.path, steps=0, out=tmp_path / "tuned")
+    assert recipe_of(tuned)["options"]["activation"] == "ReLU"
 
 
 def test_a_script_without_a_main_guard_is_told_so(scenes, tmp_path):

@@ -21,17 +21,21 @@ from ._engine import RefusedError
 _given: dict[str, type] = {}
 # The file or module that is being imported for its model.
 being_imported: ContextVar[str | None] = ContextVar("being_imported", default=None)
+_LIBRARIES = tuple(sysconfig.get_path(kind) + os.sep for kind in ("stdlib", "purelib", "platlib"))
 
 
-def _is_installed(file: Path) -> bool:
-    return any(file.is_relative_to(Path(sysconfig.get_path(kind)).resolve()) for kind in ("purelib", "platlib"))
+def file_of(module: ModuleType | None) -> Path | None:
+    """`None` unless it is the user's own source, outside the installed packages."""
+    # A lazy module would import something for a missing attribute.
+    source = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+    if not (isinstance(source, str) and source.endswith(".py")):
+        return None
+    return None if source.startswith(_LIBRARIES) else Path(source).resolve()
 
 
 def name_of(model: type) -> str:
     """Until the process ends, this name gives the same class without an import."""
-    source = getattr(sys.modules.get(model.__module__), "__file__", None)
-    file = Path(source).resolve() if source and source.endswith(".py") else None
-    place = str(file) if file and not _is_installed(file) else model.__module__
+    place = file_of(sys.modules.get(model.__module__)) or model.__module__
     name = f"{place}:{model.__qualname__.replace('<locals>', 'locals')}"
     _given[name] = model
     return name
@@ -48,8 +52,16 @@ def _import_file(file: Path) -> ModuleType:
     root = file.parent
     while (root / "__init__.py").is_file():
         root = root.parent
-    for folder in {str(root), str(file.parent)} - set(sys.path):
-        sys.path.append(folder)
+    added = [folder for folder in dict.fromkeys([str(root), str(file.parent)]) if folder not in sys.path]
+    # The neighbours come first for this import only, so that they hide no library that is imported later.
+    sys.path[:0] = added
+    try:
+        return _load(file, root)
+    finally:
+        sys.path[:] = [folder for folder in sys.path if folder not in added] + added
+
+
+def _load(file: Path, root: Path) -> ModuleType:
     if root != file.parent:
         parts = file.relative_to(root).with_suffix("").parts
         module = importlib.import_module(".".join(part for part in parts if part != "__init__"))

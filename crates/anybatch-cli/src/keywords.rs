@@ -13,6 +13,7 @@ use crate::arguments::{CHECKPOINT_EVERY, EVAL_EVERY, MachineArgs, RecipeArgs, St
 /// Pairs of keywords that exclude each other.
 const RIVALS: [(&str, &str); 3] = [("epochs", "steps"), ("imgsz", "min_size"), ("imgsz", "max_size")];
 
+/// Each is taken out as it is read.
 struct Keywords(Map<String, Value>);
 
 /// A number may be given as text, and text as a number.
@@ -25,29 +26,35 @@ fn parse<T: FromStr<Err: Display>>(name: &str, text: &str) -> Result<T> {
 }
 
 impl Keywords {
-    fn one<T: FromStr<Err: Display>>(&self, name: &str) -> Result<Option<T>> {
-        self.0.get(name).map(|value| parse(name, &text_of(value))).transpose()
+    fn one<T: FromStr<Err: Display>>(&mut self, name: &str) -> Result<Option<T>> {
+        self.0.remove(name).map(|value| parse(name, &text_of(&value))).transpose()
     }
 
-    fn one_or<T: FromStr<Err: Display>>(&self, name: &str, default: &str) -> Result<T> {
+    fn one_or<T: FromStr<Err: Display>>(&mut self, name: &str, default: &str) -> Result<T> {
         self.one(name)?.map_or_else(|| parse(name, default), Ok)
     }
 
     /// A list, one value, or values between commas. An empty list is as if none were given.
-    fn list<T: FromStr<Err: Display>>(&self, name: &str) -> Result<Option<Vec<T>>> {
-        let items = self.0.get(name).map(|value| value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice));
+    fn list<T: FromStr<Err: Display>>(&mut self, name: &str) -> Result<Option<Vec<T>>> {
+        let value = self.0.remove(name);
+        let items = value.as_ref().map(|value| value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice));
         let text = items.filter(|items| !items.is_empty()).map(|items| items.iter().map(text_of).collect::<Vec<_>>());
         text.map(|texts| texts.join(",").split(',').map(|text| parse(name, text)).collect()).transpose()
     }
 
-    fn is_on(&self, name: &str) -> Result<bool> {
+    fn is_on(&mut self, name: &str) -> Result<bool> {
         self.one_or(name, "false")
     }
 
-    fn recipe(&self) -> Result<RecipeArgs> {
-        let entry = |(key, value): (&String, &Value)| match toml::Value::try_from(value) {
-            Ok(value) => Ok((key.clone(), value)),
+    fn recipe(&mut self) -> Result<RecipeArgs> {
+        let entry = |(key, value): (String, Value)| match toml::Value::try_from(&value) {
+            Ok(value) => Ok((key, value)),
             Err(_) => Err(Error::Refused(format!("set: `{key}` is {value}, which a recipe cannot hold"))),
+        };
+        let keys = match self.0.remove("set") {
+            None => Vec::new(),
+            Some(Value::Object(keys)) => keys.into_iter().map(entry).collect::<Result<_>>()?,
+            Some(other) => return Err(Error::Refused(format!("set is {other}; give a dict, such as {{\"lr\": 0.5}}"))),
         };
         Ok(RecipeArgs {
             model: self.one("model")?,
@@ -73,26 +80,19 @@ impl Keywords {
             skip_bad: self.is_on("skip_bad")?,
             recipe: self.one("recipe")?,
             set: Vec::new(),
-            keys: self
-                .0
-                .get("set")
-                .and_then(Value::as_object)
-                .into_iter()
-                .flatten()
-                .map(entry)
-                .collect::<Result<_>>()?,
+            keys,
         })
     }
 }
 
 pub(crate) fn train_arguments(json: &str) -> Result<TrainArgs> {
-    let given = Keywords(serde_json::from_str(json).map_err(|error| Error::Refused(error.to_string()))?);
+    let mut given = Keywords(serde_json::from_str(json).map_err(|error| Error::Refused(error.to_string()))?);
     for (one, other) in RIVALS {
         if given.0.contains_key(one) && given.0.contains_key(other) {
             return Err(Error::Refused(format!("{one} cannot be used with {other}; give one of them")));
         }
     }
-    Ok(TrainArgs {
+    let arguments = TrainArgs {
         data: given.one_or("data", "")?,
         out: given.one("out")?,
         eval_every: given.one_or("eval_every", EVAL_EVERY)?,
@@ -112,5 +112,6 @@ pub(crate) fn train_arguments(json: &str) -> Result<TrainArgs> {
             page_dir: given.one("page_dir")?,
             no_cache: given.is_on("no_cache")?,
         },
-    })
+    };
+    given.0.keys().next().map_or(Ok(arguments), |name| Err(Error::Refused(format!("train has no keyword `{name}`"))))
 }

@@ -39,6 +39,8 @@ pub struct Choices {
     pub(crate) spec: Option<Spec>,
     /// Whether the user named the model on this command. A model that a file names is data, until it is trusted.
     names_model: bool,
+    /// Whether the file's group was its whole batch.
+    has_whole_group: bool,
 }
 
 impl Choices {
@@ -47,11 +49,9 @@ impl Choices {
         // These describe the file's data. A run records its own.
         keys.retain(|key, _| key != "data" && key != "classes");
         // A group that is the whole batch stays so when the batch changes.
-        if keys.get("group") == keys.get("batch") {
-            keys.remove("group");
-        }
+        let has_whole_group = keys.get("group") == keys.get("batch") && keys.remove("group").is_some();
         // Under today's names, so that a later choice replaces the key by either name.
-        let mut choices = Self { file: Some(path.to_owned()), ..Self::default() };
+        let mut choices = Self { file: Some(path.to_owned()), has_whole_group, ..Self::default() };
         choices.keys = keys.into_iter().map(|(key, value)| (current_name(&key).to_owned(), value)).collect();
         Ok(choices)
     }
@@ -84,7 +84,8 @@ impl Choices {
     pub fn over(self, mut base: Self) -> Self {
         self.augment.into_iter().for_each(|preset| base.set_augment(preset));
         self.keys.into_iter().for_each(|(key, value)| base.inherit(&key, value));
-        Self { file: base.file.or(self.file), names_model: self.names_model, ..base }
+        let has_whole_group = self.has_whole_group || base.has_whole_group;
+        Self { file: base.file.or(self.file), names_model: self.names_model, has_whole_group, ..base }
     }
 
     /// `KEY=VALUE`, where the value is TOML or a bare word.
@@ -92,19 +93,32 @@ impl Choices {
         let Some((key, text)) = assignment.split_once('=') else {
             return Err(Error::Refused(format!("--set {assignment} has no value; write it like augment.mosaic=0.5")));
         };
-        self.set(key.trim(), text.trim().parse::<Value>().unwrap_or_else(|_| text.trim().into()));
+        let value = match text.trim() {
+            // As Python spells them.
+            word @ ("True" | "False") => (word == "True").into(),
+            other => other.parse::<Value>().unwrap_or_else(|_| other.into()),
+        };
+        self.set(key.trim(), value);
         Ok(())
     }
 
     /// If the model is the user's own, imports it, and puts its `defaults` under these choices.
-    pub fn with_model_code(self, trusts_code: bool, code: &dyn ModelCode) -> Result<Self> {
+    pub fn with_model_code(mut self, trusts_code: bool, code: &dyn ModelCode) -> Result<Self> {
         let Some(name) = self.text("model").filter(|name| registry::names_code(name)) else { return Ok(self) };
         let (spec, keys) = registry::describe(name, trusts_code || self.names_model, code)?;
         let mut defaults = Self::default();
-        for (key, value) in keys {
+        for (key, value) in keys.into_iter().filter(|(key, _)| key != "group" || !self.has_whole_group) {
             defaults.inherit(&key, value);
         }
+        // These ask for the default, which is the class's.
+        self.augment.take_if(|preset| *preset == AugmentPreset::Default);
+        self.keys.retain(|key, value| key != "optimizer" || value.as_str() != Some("auto"));
         Ok(Self { spec: Some(spec), ..self.over(defaults) })
+    }
+
+    /// Whether this model is chosen, wherever its file lies.
+    pub fn has_model(&self, name: &str) -> bool {
+        self.text("model").is_some_and(|own| registry::portable(own) == registry::portable(name))
     }
 
     /// `None` if the data is to decide.

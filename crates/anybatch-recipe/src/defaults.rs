@@ -135,6 +135,12 @@ impl Choices {
         let mut chosen = Keys::new();
         for (key, value) in self.keys.iter().filter(|(key, _)| *key != "model") {
             let value = match defaults.get(key) {
+                // In Python, the text "no" is true.
+                Some(default @ (Value::Boolean(_) | Value::Integer(_) | Value::Float(_)))
+                    if key.starts_with("options.") && value.is_str() =>
+                {
+                    return Err(format!("`{key}` is the text {value}; it must be a value such as {default}"));
+                }
                 Some(default) => in_form_of(default, key, value.clone()),
                 None if spec.is_open(key) => value.clone(),
                 None => return Err(check::unknown_key(key, defaults.keys().chain(&spec.open_keys))),

@@ -195,6 +195,7 @@ impl Recipe {
 
     /// The keys in which `other` differs, with both values. The folders of the data and of a model's file may differ.
     pub fn differences(&self, other: &Self) -> Vec<String> {
+        let defaults = flatten(other.spec.defaults.clone());
         let [own, other] = [self, other].map(|recipe| {
             let mut keys = recipe.keys();
             keys.remove("data");
@@ -204,6 +205,9 @@ impl Recipe {
         let shown = |value: Option<&Value>| value.map_or("unset".into(), ToString::to_string);
         let keys: BTreeSet<_> = own.keys().chain(other.keys()).collect();
         let mut differing: Vec<_> = keys.into_iter().filter(|key| own.get(*key) != other.get(*key)).collect();
+        // The model's class may have gained a keyword since the run began.
+        let is_new = |key: &str| key.starts_with("options.") && !own.contains_key(key);
+        differing.retain(|key| !is_new(key) || other.get(*key) != defaults.get(*key));
         // Most defaults follow from the model.
         if own.get("model") != other.get("model") {
             differing.retain(|key| *key == "model");

@@ -64,7 +64,8 @@ def _cropped(mask: Tensor) -> PredictedMask:
 
 
 def _from_dict(found: Mapping[str, Tensor], size: tuple[int, int], limits: Limits, has_masks: bool) -> Prediction:
-    best, places = limits.confident(found["scores"])
+    # A box that is NaN is no detection.
+    best, places = limits.confident(found["scores"].masked_fill(found["boxes"].isnan().any(dim=1), -1))
     detections, kept = limits.survivors(found["boxes"][places], best, found["labels"][places])
     if not has_masks:
         return Prediction(detections)
@@ -97,6 +98,8 @@ def _fault_in_dict(found: object, pixels: torch.Size, classes: int, has_masks: b
             )
     if wrong := labels[(labels < 0) | (labels >= classes) | (labels != labels.long())].tolist():
         return f"returned the label {wrong[0]}; labels are whole numbers from 0 to {classes - 1}, with no background"
+    if wrong := found["scores"][(found["scores"] < 0) | (found["scores"] > 1)].tolist():
+        return f"returned the score {wrong[0]:.3g}; scores are from 0 to 1, so apply a sigmoid or a softmax"
     return None
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import models
-from .._engine import Images, PagerSettings, Plan, Rates, RefusedError
+from .._engine import Images, PagerSettings, Plan, Rates, RefusedError, RunError
 from ..models import custom
 from ..models.base.detector import Detector, Loss
 from ..models.base.model import Model
@@ -128,7 +128,8 @@ class Trainer:
         own_loss = model.loss if isinstance(model, Detector) and recipe["model"] not in models.built_in() else None
         self._user_loss = UserLoss(model, own_loss) if own_loss else None
         self.fingerprint = custom.fingerprint(model) if own_loss else ""
-        self._constants = {name for name, each in self._network.named_buffers() if own_loss and each.isinf().any()}
+        buffers = self._network.named_buffers(remove_duplicate=False)
+        self._constants = {name for name, each in buffers if own_loss and each.isinf().any()}
         self._still = _freeze(model, recipe["freeze"])
         self._ema = update.Ema(model) if recipe["ema_decay"] else None
         self._optimizer = update.build_optimizer(model, recipe)
@@ -192,6 +193,8 @@ class Trainer:
         try:
             with past_retrying() if self._communicator else nullcontext():
                 gradients = [each.grad for each in self._network.parameters() if each.grad is not None]
+                if not gradients:
+                    raise RunError("the model's `loss` gives no gradient; look for `.detach()` or `torch.no_grad()`")
                 # The step's one wait for the device.
                 norm, *values = torch.stack([nn.utils.get_total_norm(gradients), *terms.values()]).tolist()
                 finite = update.condition_gradients(gradients, norm, loss_scale, self._recipe["clip_norm"])

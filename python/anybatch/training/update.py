@@ -95,7 +95,10 @@ class Ema:
     """An exponential moving average of weights and running statistics."""
 
     def __init__(self, model: Model) -> None:
-        self.model = copy.deepcopy(model).eval().requires_grad_(False)
+        try:
+            self.model = copy.deepcopy(model).eval().requires_grad_(False)
+        except (RuntimeError, TypeError) as error:
+            raise RefusedError(f"the EMA needs a deep copy of the model ({error}); pass --set ema_decay=0") from error
         own, followed = (each.saved_module().state_dict(keep_vars=True).values() for each in (self.model, model))
         # A tied weight has several names, and is averaged once.
         pairs = {id(one): (one.detach(), other.detach()) for one, other in zip(own, followed, strict=True)}.values()

@@ -40,6 +40,9 @@ class WeightsFile(NamedTuple):
 
 
 def _unwrapped(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A prefix that only some names have is a layer's own name."""
+    if not all(map(_WRAPPERS.match, tensors)):
+        return tensors
     return {_WRAPPERS.sub("", name): tensor for name, tensor in tensors.items()}
 
 

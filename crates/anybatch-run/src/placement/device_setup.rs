@@ -74,6 +74,10 @@ impl<'a> DeviceSetup<'a> {
         let mut backend = self.runtime.load(recipe, budget, request.backing.clone(), &placement.worker)?;
         self.check_agreement(backend.as_mut(), recipe)?;
         let loaded = backend.loaded()?;
+        if let Some(lacking) = loaded.fresh.first().filter(|_| worst_case.train_canvas.is_none()) {
+            let (file, remedy) = (&recipe.weights, "restore the run's own weights, recipe.toml and model code");
+            return Err(Error::Refused(format!("{file} has no weights for {lacking}; {remedy}")));
+        }
         self.tell_of_weights(recipe, &loaded);
         let is_in_budget = device.capacity.is_none() || device.integrated;
         let set_aside = |feeding, share, reuse| if is_in_budget { host_bytes(feeding, share, reuse) } else { 0 };

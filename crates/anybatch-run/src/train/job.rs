@@ -42,13 +42,15 @@ impl Job {
             (self.data, self.out) = (Recipe::read(&file)?.data, Some(run));
         }
         let earlier = self.choices.text("weights").map(Path::new).filter(|run| trained::is_run(run));
-        if let Some(run) = earlier.filter(|_| !self.choices.has("model")) {
+        if let Some(run) = earlier {
             let Recipe { model, backbone, sections, .. } = Recipe::read(&run.join(store::RECIPE))?;
             // These decide which layers the weights are for.
             let mut layout = Choices::default();
-            layout.inherit("model", model);
-            if let Some(name) = backbone {
-                layout.inherit("backbone", name);
+            if !self.choices.has("model") {
+                layout.inherit("model", model);
+                backbone.into_iter().for_each(|name| layout.inherit("backbone", name));
+            } else if !self.choices.has_model(&model) {
+                return Ok(self);
             }
             let options = sections.get("options").and_then(toml::Value::as_table).into_iter().flatten();
             options.for_each(|(name, value)| layout.inherit(&format!("options.{name}"), value.clone()));

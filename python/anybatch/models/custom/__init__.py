@@ -6,6 +6,7 @@ import inspect
 import json
 import math
 import os
+import sys
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
@@ -26,7 +27,7 @@ def _class_of(name: str) -> type[Detector]:
     found = _model_code.find(name)
     if not (isinstance(found, type) and issubclass(found, Detector)):
         raise RefusedError(f"--model {name} is not a subclass of anybatch.Detector; see docs/models.md")
-    for method in ("loss", "predict"):
+    for method in ("__init__", "loss", "predict"):
         if getattr(found, method) is getattr(Detector, method):
             raise RefusedError(f"--model {name} has no `{method}` method; see docs/models.md")
     return found
@@ -82,11 +83,14 @@ def build(recipe: Recipe) -> Detector:
 
 
 def fingerprint(model: Model) -> str:
-    """Changes with the layers, and with any file that defines one of them."""
+    """Changes with the layers, with any file that defines one of them, and with the modules beside the model's."""
     digest, files = sha256(repr(model).encode()), set()
     for kind in {base for module in model.modules() for base in type(module).__mro__}:
         with suppress(TypeError, OSError):
             files.add(inspect.getfile(kind))
+    if (own := _model_code.file_of(sys.modules.get(type(model).__module__))) is not None:
+        loaded = map(_model_code.file_of, list(sys.modules.values()))
+        files |= {str(file) for file in loaded if file and file.is_relative_to(own.parent)}
     # A class in a notebook has no file, so its methods stand for it.
     for method in vars(type(model)).values():
         if code := getattr(method, "__code__", None):
