@@ -83,6 +83,11 @@ impl<'a> Translator<'a> {
         !self.within(name).is_empty()
     }
 
+    /// Whether it was given in a file, and not on the command line.
+    pub(crate) fn is_in_file(&self, name: &str) -> bool {
+        self.settings.get(name).is_some_and(|setting| setting.place.is_some())
+    }
+
     /// Marks `name` as known, as an empty block of a config must be, and leaves its section to be taken key by key.
     pub(crate) fn accept(&mut self, name: &str) {
         self.taken.insert(name.to_owned());

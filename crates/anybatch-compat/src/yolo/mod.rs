@@ -3,6 +3,7 @@
 mod data;
 mod model;
 mod optimizer;
+mod version;
 mod words;
 
 use std::path::{Path, PathBuf};
@@ -38,11 +39,12 @@ const SAME: [(&str, f64, &str); 18] = [
 ];
 
 /// Settings, the default that they must keep, and why.
-const FIXED: [(&str, &str, &str); 12] = [
+const FIXED: [(&str, &str, &str); 13] = [
     ("task", "detect", "anybatch's YOLO only detects boxes, and `--model mask-rcnn` predicts masks"),
     ("mode", "train", "only training is translated, and `anybatch eval`, `predict` and `export` do the rest"),
     ("time", "None", "a recipe's length is in epochs or steps, so that the hardware cannot change it"),
     ("perspective bgr mixup cutmix copy_paste multi_scale", "0", "anybatch does not have this augmentation"),
+    ("augmentations", "None", "anybatch does not run Albumentations"),
     ("fraction", "1", "anybatch trains on every image"),
     ("single_cls", "False", "anybatch trains the data's own classes"),
     ("classes", "None", "anybatch trains the data's own classes"),
@@ -54,7 +56,7 @@ const FIXED: [(&str, &str, &str); 12] = [
 ];
 
 const UNNEEDED: [(&str, &str); 6] = [
-    ("verbose plots profile save save_dir", "a run always writes its weights and metrics"),
+    ("verbose plots profile save", "a run always writes its weights and metrics"),
     ("deterministic", "the order of the data and its augmentation always follow the seed"),
     ("compile channels_last", "anybatch chooses how a step runs"),
     (
@@ -68,7 +70,7 @@ const UNNEEDED: [(&str, &str); 6] = [
          hide_conf line_thickness format keras optimize dynamic simplify opset workspace tracker",
         "it is for validating, predicting or exporting",
     ),
-    ("label_smoothing v5loader", "Ultralytics has removed it"),
+    ("label_smoothing v5loader image_weights fl_gamma min_memory hydra", "Ultralytics has removed it"),
 ];
 
 pub(crate) fn translate<'a>(words: &[String], own: &'a Own) -> Result<Translator<'a>> {
@@ -168,6 +170,13 @@ fn resuming(t: &mut Translator<'_>) -> bool {
 }
 
 fn run_folder(t: &mut Translator<'_>, resumes: bool) {
+    // In an args.yaml, it is where the earlier run went.
+    if t.is_in_file("save_dir") {
+        t.unneeded("save_dir", "project and name give the new run's folder");
+    } else if let Some(folder) = t.text("save_dir") {
+        t.unneeded("project name exist_ok", "save_dir gives the run's folder");
+        return t.out(folder.as_ref(), "save_dir");
+    }
     let (project, name) = (t.text("project"), t.text("name"));
     let reuses = t.switch("exist_ok", false);
     if reuses {
@@ -178,7 +187,8 @@ fn run_folder(t: &mut Translator<'_>, resumes: bool) {
         (_, Some(_)) => "name",
         (Some(_), None) => "project",
     };
-    let first = Path::new(project.as_deref().unwrap_or("runs/detect")).join(name.as_deref().unwrap_or("train"));
+    let runs = if project.is_some() && version::is_before_8_4(t, "project") { "" } else { "runs/detect" };
+    let first = Path::new(runs).join(project.unwrap_or_default()).join(name.as_deref().unwrap_or("train"));
     let numbered =
         |number: u32| if number == 1 { first.clone() } else { PathBuf::from(format!("{}-{number}", first.display())) };
     let taken = (1..u32::MAX).take_while(|&number| has_files(&numbered(number))).count() as u32;

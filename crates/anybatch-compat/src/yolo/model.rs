@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use super::version;
 use crate::NoteKind::{Differs, Translated};
 use crate::translator::Translator;
 use crate::{value, yaml};
@@ -50,8 +51,13 @@ fn is_missing_but_published(weights: &str) -> bool {
 
 fn size(t: &mut Translator<'_>, given: Option<&str>) {
     let model = given.unwrap_or_default();
-    match size_named(model).or_else(|| size_trained(model)) {
-        Some(size) => t.set("model", size, "model"),
+    let size = size_named(model).or_else(|| size_trained(model));
+    // A size stands in for a refused model, so that the other settings are still checked against YOLO's recipe.
+    if size.is_some() || !t.own.replaces("model") {
+        t.set("model", size.unwrap_or(MODELS[0]), "model");
+    }
+    match size {
+        Some(_) => {}
         None if t.own.replaces("model") => {}
         None if given.is_none() => t.refuse("model", "Ultralytics' default is not a YOLOv8; add model=yolov8n.pt"),
         None if is_layout(model) || is_family_name(model) => {
@@ -72,7 +78,19 @@ fn size(t: &mut Translator<'_>, given: Option<&str>) {
 fn weights(t: &mut Translator<'_>, given: Option<&str>) {
     let model = given.unwrap_or_default();
     let pretrained = t.text("pretrained").unwrap_or("True".into());
-    match value::switch(&pretrained) {
+    let mut switch = value::switch(&pretrained);
+    if switch == Some(false) && !is_layout(model) {
+        let text = if version::ignored_pretrained(t) {
+            switch = Some(true);
+            "the Ultralytics that wrote this file ignored it and loaded the model's weights, and so does this run; to \
+             train from scratch, add pretrained=False"
+        } else {
+            "training starts from scratch, as in Ultralytics since 8.4.45; earlier versions loaded the model's \
+             weights, as pretrained=True does"
+        };
+        t.note(Translated, "pretrained", text);
+    }
+    match switch {
         None if size_named(&pretrained) == size_named(model) && is_missing_but_published(&pretrained) => {
             t.set("weights", "pretrained", "pretrained");
         }

@@ -1,6 +1,7 @@
 //! The batch, the optimizer and its schedule, which Ultralytics ties together through `nbs`.
 
 use super::data::Data;
+use super::version;
 use crate::NoteKind::{Differs, Translated};
 use crate::translator::{Translator, amount};
 use crate::value;
@@ -8,7 +9,7 @@ use crate::value;
 const BATCH: u32 = 16;
 const NOMINAL_BATCH: u32 = 64;
 const MOMENTUM: f64 = 0.937;
-/// Above this many updates, `optimizer=auto` is MuSGD.
+/// Above this many updates, `optimizer=auto` is MuSGD, or SGD before Ultralytics 8.4.
 const LONG_RUN: u64 = 10_000;
 
 /// The images that each tool counts to an update, when it judges whether a run is long.
@@ -88,21 +89,23 @@ fn optimizer(t: &mut Translator<'_>, data: &Data, updates: Updates, epochs: u32)
     }
 }
 
-/// `optimizer=auto`. The recipe makes the same choice by itself, unless it counts otherwise or the momentum hangs on it.
+/// `optimizer=auto`. The recipe makes 8.4's choice by itself, unless it counts otherwise or the momentum hangs on it.
 fn choose(t: &mut Translator<'_>, data: &Data, updates: Updates, epochs: u32) {
     const IGNORED: &str = "Ultralytics ignores it under optimizer=auto; choose an optimizer to make it take effect";
     t.note_any(Differs, "", "lr0 warmup_bias_lr", IGNORED);
     let momentum = t.number("momentum", MOMENTUM);
-    if updates.theirs == updates.ours && value::are_close(momentum, MOMENTUM) {
+    let is_older = version::is_before_8_4(t, "optimizer");
+    if !is_older && updates.theirs == updates.ours && value::are_close(momentum, MOMENTUM) {
         return;
     }
     let Some(images) = data.get().map(|data| data.train.len() as u64) else {
         let text =
             "the dataset cannot be read yet, so the optimizer is chosen as for nbs=64, with the default momentum";
-        return t.note(Differs, "optimizer", text);
+        let older = "; a long run gets MuSGD, so add optimizer=SGD for what this file's Ultralytics chose";
+        return t.note(Differs, "optimizer", [text, if is_older { older } else { "" }].concat());
     };
     if images.div_ceil(updates.theirs.into()) * u64::from(epochs) > LONG_RUN {
-        t.set("optimizer", "musgd", "optimizer");
+        t.set("optimizer", if is_older { "sgd" } else { "musgd" }, "optimizer");
         t.set("warmup_bias_lr", 0, "optimizer");
         t.set("momentum", amount(momentum), "momentum");
     } else {

@@ -1,6 +1,6 @@
 use anybatch_compat::NoteKind::{Differs, Translated, Unneeded};
 
-use crate::support::{Scratch, assert_refused, run};
+use crate::support::{Run, Scratch, assert_refused, attempt, run};
 
 const TRAIN: &str = "yolo detect train data=data.yaml model=yolov8n.pt";
 
@@ -119,4 +119,73 @@ fn what_cannot_be_followed_is_named() {
     );
     assert_refused("yolo train data=d resume model=runs/weights/last.pt", &["resume: "]);
     assert_refused(&format!("{TRAIN} --memory 2G"), &["`--memory`", "after `--`"]);
+}
+
+#[test]
+fn a_model_that_is_missing_or_unsupported_is_the_only_objection() {
+    for model in ["", "model=None", "model=yolo11n.pt", "model=yolov8n-seg.pt", "model=own.yaml", "model=rtdetr-l.pt"] {
+        let refusal = attempt(&format!("yolo train data=d freeze=10 optimizer=SGD {model}")).unwrap_err();
+        assert!(refusal.starts_with("model") && !refusal.contains('\n'), "{refusal}");
+    }
+    let refusal = attempt("yolo train data=d hsv_s=7").unwrap_err();
+    assert!(refusal.lines().count() == 3 && refusal.contains("hsv_s=7: ") && !refusal.contains("tdan"), "{refusal}");
+}
+
+/// Keys by which an `args.yaml` of 8.0, of 8.3, of an early 8.4 and of a late 8.4 differ.
+const OF_8_0: &str = "keras: false\nimage_weights: false\nfl_gamma: 0.0\nmin_memory: false\nv5loader: false\n";
+const OF_8_3: &str = "keras: false\ncutmix: 0.0\nfreeze: None\nmulti_scale: false\n";
+const OF_EARLY_8_4: &str = "keras: false\nrle: 1.0\n";
+const OF_LATE_8_4: &str = "keras: false\nrle: 1.0\ncls_pw: 0.0\n";
+
+fn repeated(version: &str, keys: &str, words: &str) -> Run {
+    let scratch = Scratch::new();
+    let file = scratch.write("args.yaml", format!("data: d\nmodel: yolov8n.pt\n{version}{keys}"));
+    run(&format!("yolo cfg={file} {words}"))
+}
+
+#[test]
+fn keys_that_ultralytics_has_dropped_are_noted() {
+    let keys = "hydra:\n  output_subdir: null\n  run:\n    dir: .\nlabel_smoothing: 0.0\naugmentations: null\n";
+    let run = repeated(OF_8_0, keys, "");
+    for name in ["image_weights", "fl_gamma", "min_memory", "v5loader", "hydra", "label_smoothing"] {
+        run.assert_noted(Unneeded, name, "has removed it");
+    }
+    assert_refused(&format!("{TRAIN} augmentations=[Blur]"), &["augmentations=[Blur]: ", "Albumentations"]);
+}
+
+#[test]
+fn pretrained_false_means_what_it_did_in_the_version_that_wrote_it() {
+    for version in [OF_8_0, OF_8_3, OF_EARLY_8_4] {
+        let run = repeated(version, "pretrained: false", "");
+        run.assert_keys("weights='pretrained'");
+        run.assert_noted(Translated, "pretrained", "ignored it");
+        repeated(version, "pretrained: false", "model=yolov8n.yaml").assert_keys("weights='none'");
+        repeated(version, "pretrained: false", "pretrained=False").assert_keys("weights='none'");
+    }
+    for version in [OF_LATE_8_4, ""] {
+        let run = repeated(version, "pretrained: false", "");
+        run.assert_keys("weights='none'");
+        run.assert_noted(Translated, "pretrained", "8.4.45");
+    }
+}
+
+#[test]
+fn a_long_run_under_auto_was_sgd_before_8_4() {
+    let scratch = Scratch::new();
+    let long = format!("data={} epochs=10001", scratch.yolo_data(8, 8));
+    repeated(OF_8_3, "optimizer: auto", &long).assert_keys("optimizer='sgd' lr=0.01 momentum=0.937 warmup_bias_lr=0.0");
+    repeated(OF_LATE_8_4, "optimizer: auto", &long).assert_keys("optimizer='musgd'");
+    repeated(OF_8_3, "optimizer: auto", "").assert_noted(Differs, "optimizer", "optimizer=SGD");
+}
+
+#[test]
+fn a_relative_project_is_inside_runs_detect_since_8_4() {
+    let out = |run: Run| run.flag("--out").unwrap();
+    assert_eq!(out(run(&format!("{TRAIN} project=foo"))), "runs/detect/foo/train");
+    assert_eq!(out(run(&format!("{TRAIN} project=foo/bar name=a"))), "runs/detect/foo/bar/a");
+    assert_eq!(out(run(&format!("{TRAIN} name=a"))), "runs/detect/a");
+    assert_eq!(out(run(&format!("{TRAIN} project=foo save_dir=bar"))), "bar");
+    assert_eq!(out(repeated(OF_LATE_8_4, "project: foo\nsave_dir: /old", "")), "runs/detect/foo/train");
+    assert_eq!(out(repeated(OF_8_3, "project: foo", "")), "foo/train");
+    assert_eq!(out(repeated(OF_8_3, "project: foo", "project=bar")), "runs/detect/bar/train");
 }
