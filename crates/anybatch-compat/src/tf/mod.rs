@@ -18,7 +18,8 @@ use crate::translator::Translator;
 
 const FLAGS: &[Flag] = &[
     (&["--pipeline_config_path"], One),
-    (&["--model_dir", "--train_dir"], One),
+    (&["--model_dir"], One),
+    (&["--train_dir"], One),
     (&["--num_train_steps"], One),
     (&["--num_clones"], One),
     (&["--clone_on_cpu"], Switch),
@@ -39,6 +40,9 @@ const FLAGS: &[Flag] = &[
 ];
 
 const REPLICAS: &str = "train_config.replicas_to_aggregate";
+/// Only `legacy/train.py` has these.
+const LEGACY_FLAGS: [&str; 7] =
+    ["--train_dir", "--num_clones", "--clone_on_cpu", "--worker_replicas", "--ps_tasks", "--master", "--task"];
 
 pub(crate) fn translate<'a>(words: &[String], own: &'a Own) -> Result<Translator<'a>> {
     let (mut settings, mut others) = flags::read(words, FLAGS)?;
@@ -58,6 +62,13 @@ pub(crate) fn translate<'a>(words: &[String], own: &'a Own) -> Result<Translator
     Ok(t)
 }
 
+/// Whether the command is for `legacy/train.py`, which cannot run a config for TensorFlow 2.
+fn is_legacy(t: &mut Translator<'_>) -> bool {
+    let is_for_2 = t.text("model.faster_rcnn.feature_extractor.type").is_some_and(|name| name.ends_with("_keras"))
+        || t.text("train_config.fine_tune_checkpoint_version").is_some_and(|version| version == "V2");
+    !is_for_2 && LEGACY_FLAGS.iter().any(|flag| t.has(flag))
+}
+
 fn batch_and_devices(t: &mut Translator<'_>) {
     let clones = t.device_count("--num_clones");
     let workers = if clones > 1 { 1 } else { t.device_count("--num_workers") };
@@ -65,19 +76,24 @@ fn batch_and_devices(t: &mut Translator<'_>) {
         t.unneeded("--num_workers", "TensorFlow ignores it together with --num_clones");
     }
     let batch = t.positive("train_config.batch_size", 32);
+    let is_in_step = t.switch("train_config.sync_replicas", false);
     // Replicas that update together cut the batch between them, before each cuts its part between its clones.
-    let (replicas, source) = match (t.switch("train_config.sync_replicas", false), t.device_count(REPLICAS)) {
-        (true, replicas) if replicas > workers => (replicas, REPLICAS),
-        _ => (workers, "--num_workers"),
-    };
+    let replicas = if is_in_step && is_legacy(t) { t.device_count(REPLICAS) } else { 1 };
     // Each takes its share rounded down, and the rest of the batch is never drawn.
-    let devices = clones * replicas;
-    let drawn = if batch > devices { batch - batch % devices } else { batch };
+    let shares = clones * replicas;
+    let drawn = if batch > shares { batch - batch % shares } else { batch };
     if drawn < batch {
-        t.note(Translated, "train_config.batch_size", format!("as in TensorFlow, it is rounded down to {drawn}"));
+        t.note(Translated, "train_config.batch_size", format!("as in legacy/train.py, it is rounded down to {drawn}"));
     }
-    t.set_batch(drawn, "train_config.batch_size", devices, if clones > 1 { "--num_clones" } else { source });
-    if source != REPLICAS {
+    let source = match (clones, replicas > workers) {
+        (2.., _) => "--num_clones",
+        (_, true) => REPLICAS,
+        (_, false) => "--num_workers",
+    };
+    t.set_batch(drawn, "train_config.batch_size", shares.max(workers), source);
+    if is_in_step && !is_legacy(t) {
+        t.unneeded(REPLICAS, "only legacy/train.py divides the batch by it, and this is not a command for that script");
+    } else if replicas <= workers {
         t.unneeded(REPLICAS, training::IN_STEP);
     }
     if t.switch("--clone_on_cpu", false) {
@@ -96,8 +112,10 @@ fn batch_and_devices(t: &mut Translator<'_>) {
 
 /// The run's folder and checkpoints, and the scripts' remaining flags.
 fn running(t: &mut Translator<'_>) {
-    if let Some(folder) = t.text("--model_dir") {
-        t.out(folder.as_ref(), "--model_dir");
+    for name in ["--train_dir", "--model_dir"] {
+        if let Some(folder) = t.text(name) {
+            t.out(folder.as_ref(), name);
+        }
     }
     if let steps @ 1.. = t.count("--checkpoint_every_n", 0) {
         t.flag("checkpoint_every", [format!("{steps}step")], "--checkpoint_every_n");

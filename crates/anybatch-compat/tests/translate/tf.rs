@@ -85,9 +85,30 @@ fn inception_is_replaced_and_the_queues_are_gone() {
 }
 
 #[test]
-fn replicas_share_the_batch_only_if_they_are_in_step() {
-    with("batch_size: 12", "batch_size: 12 replicas_to_aggregate: 4 sync_replicas: true").assert_keys("group=3");
-    with("batch_size: 12", "batch_size: 12 replicas_to_aggregate: 4").assert_keys("group=12");
+fn only_the_legacy_trainer_divides_the_batch_between_replicas() {
+    const IN_STEP: &str = "replicas_to_aggregate: 8 sync_replicas: true";
+    let translated = |extractor: &str, fields: &str, flags: &str| {
+        let scratch = Scratch::new();
+        let config = CONFIG.replace("inception_v2", extractor).replace("num_steps", &format!("{fields} num_steps"));
+        run(&format!("tf {} {flags}", scratch.write("pipeline.config", config)))
+    };
+    for flags in ["--train_dir=out", "--num_clones=1", "--worker_replicas=8"] {
+        translated("inception_v2", IN_STEP, flags).assert_keys("batch=8 group=1");
+        translated("inception_v2", "replicas_to_aggregate: 8", flags).assert_keys("batch=12 group=12");
+    }
+    for flags in ["", "--model_dir=out"] {
+        let run = translated("inception_v2", IN_STEP, flags);
+        run.assert_keys("batch=12 group=12");
+        run.assert_noted(Unneeded, "replicas_to_aggregate", "legacy/train.py");
+    }
+    // The legacy trainer cannot run a config for TensorFlow 2.
+    for flags in ["", "--train_dir=out"] {
+        translated("resnet50_keras", IN_STEP, flags).assert_keys("batch=12 group=12");
+        translated("resnet50", &format!("{IN_STEP} fine_tune_checkpoint_version: V2"), flags).assert_keys("batch=12");
+    }
+    translated("resnet50_keras", IN_STEP, "--num_workers=2").assert_keys("batch=12 group=6");
+    translated("resnet50_keras", IN_STEP, "--num_workers=5").assert_keys("batch=12 group=3");
+    translated("inception_v2", "", "--num_clones=5").assert_keys("batch=10 group=2");
 }
 
 #[test]
