@@ -4,9 +4,10 @@ import os
 import pickle
 import sys
 import types
-from collections import OrderedDict
+from collections import OrderedDict, namedtuple
 
 import anybatch
+import dill
 import numpy as np
 import pytest
 import torch
@@ -53,12 +54,44 @@ def test_tensors_are_those_that_pytorch_saved(tmp_path, is_archive):
     assert [each.dtype for each in found.values()] == [each.dtype for each in state.values()]
 
 
+@pytest.mark.parametrize("pickler", [pickle, dill])
 @pytest.mark.parametrize("protocol", [0, 2, 4, 5])
-def test_arrays_are_those_that_numpy_pickled(tmp_path, protocol):
+def test_arrays_are_those_that_numpy_pickled(tmp_path, protocol, pickler):
     block = np.random.default_rng(0).normal(size=(3, 5)).astype(np.float32)
     arrays = {"rows": block, "columns": np.asfortranarray(block), "big-endian": block.astype(">f8")}
-    (tmp_path / "a").write_bytes(pickle.dumps({"model": arrays | {"words": np.array(["a"])}}, protocol))
-    assert_same(read(str(tmp_path / "a")).tensors, dict.fromkeys(arrays, torch.from_numpy(block)))
+    others = {"words": np.array(["a"]), "empty": np.zeros(0)}
+    (tmp_path / "a").write_bytes(pickler.dumps({"model": arrays | others}, protocol))
+    wanted = dict.fromkeys(arrays, torch.from_numpy(block)) | {"empty": torch.empty(0)}
+    assert_same(read(str(tmp_path / "a")).tensors, wanted)
+
+
+@pytest.mark.parametrize("is_archive", [True, False])
+def test_dill_may_store_a_class_by_value(tmp_path, is_archive):
+    """Ultralytics has saved with dill wherever dill was installed."""
+    marker = str(tmp_path / "ran")
+
+    class Own(nn.Sequential):
+        def __setstate__(self, state):
+            os.mkdir(marker)
+            super().__setstate__(state)
+
+    network = Own(nn.Conv2d(1, 2, 1), nn.BatchNorm2d(2))
+    network.names, network.schedule, network.size = {0: "ball"}, lambda x: x, namedtuple("Size", "width")(3)
+    torch.save({"ema": network}, tmp_path / "best.pt", dill, _use_new_zipfile_serialization=is_archive)
+    file = read(str(tmp_path / "best.pt"))
+    assert_same(file.tensors, network.state_dict())
+    assert file.classes == ["ball"]
+    assert not os.path.exists(marker)
+
+
+class _Outer:
+    class Inner(nn.Linear):
+        pass
+
+
+def test_a_module_may_be_of_a_nested_class(tmp_path):
+    torch.save(layer := _Outer.Inner(2, 3), tmp_path / "a.pt")
+    assert_same(read(str(tmp_path / "a.pt")).tensors, layer.state_dict())
 
 
 class _Reduced:

@@ -32,6 +32,16 @@ _STORAGE_TYPES = {
     "ByteStorage": torch.uint8,
     "BoolStorage": torch.bool,
 }
+# Calls that may give a class: pickle's for a nested class, and dill's and cloudpickle's for a class stored by value.
+_CLASS_MAKERS = {
+    "getattr",
+    "_get_attr",
+    "_load_type",
+    "_create_type",
+    "_create_namedtuple",
+    "new_class",
+    "_make_skeleton_class",
+}
 
 
 class Record:
@@ -41,7 +51,10 @@ class Record:
     arguments: tuple[Any, ...]
     state: Any = None
 
-    def __new__(cls, *arguments: object, **_: object) -> Record:
+    def __new__(cls, *arguments: object, **_: object) -> Any:
+        # A pickle makes instances only of real classes.
+        if cls.name in _CLASS_MAKERS:
+            return _record_class(next((each for each in arguments if isinstance(each, str)), ""))
         record = super().__new__(cls)
         record.arguments = arguments
         return record
@@ -49,13 +62,17 @@ class Record:
     def __setstate__(self, state: object) -> None:
         self.state = state
 
-    def __call__(self, *arguments: object) -> Record:
+    def __call__(self, *arguments: object) -> object:
         return type(self)(*arguments)
 
     def _ignore(self, *_: object) -> None:
         """A pickle fills the subclasses of `dict` and `list` through these."""
 
     __setitem__ = append = extend = _ignore
+
+
+def _record_class(name: str) -> type:
+    return type("Record", (Record,), {"name": name})
 
 
 class _Storage(NamedTuple):
@@ -77,7 +94,7 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> type:
         if (module, name) == ("collections", "OrderedDict"):
             return OrderedDict
-        return type("Record", (Record,), {"name": name})
+        return _record_class(name)
 
     def persistent_load(self, identity: Any) -> object:
         # Beside a module's class, the older container stores its source text.
@@ -139,8 +156,8 @@ def _from_array(values: Any, kind: Record, shape: tuple[int, ...], is_fortran: b
     dtype = np.dtype(kind.state[1] + kind.arguments[0])
     if dtype.kind not in "biuf":
         return None
-    # Before protocol 3, bytes are text, or a call that encodes text.
-    values = values.arguments[0] if isinstance(values, Record) else values
+    # Before protocol 3, bytes are text, a call that encodes text, or `bytes()`.
+    values = next(iter(values.arguments), b"") if isinstance(values, Record) else values
     flat = np.frombuffer(values.encode("latin1") if isinstance(values, str) else values, dtype)
     return torch.from_numpy(flat.reshape(shape, order="F" if is_fortran else "C").astype(dtype.newbyteorder("=")))
 
@@ -158,6 +175,9 @@ def tensor_of(value: object) -> Tensor | None:
         case "Parameter" | "Variable", (), (data, *_):
             return tensor_of(data)
         case "_reconstruct", _, (_, shape, kind, is_fortran, values):
+            return _from_array(values, kind, shape, is_fortran)
+        # dill.
+        case "_create_array", (_, _, (_, shape, kind, is_fortran, values), *_), _:
             return _from_array(values, kind, shape, is_fortran)
         case "_frombuffer", (values, kind, shape, order), _:
             return _from_array(values, kind, shape, order == "F")
