@@ -1,5 +1,7 @@
 """Faster R-CNN's parts, against torchvision and against Detectron2's published layout."""
 
+import sys
+
 import pytest
 import torch
 from anybatch import RefusedError
@@ -104,3 +106,12 @@ def test_state_has_detectron2s_names_and_shapes():
 def test_an_unfit_backbone_is_refused(name):
     with pytest.raises(RefusedError, match="a convolutional timm model such as"):
         FasterRcnn(2, name, False, **RCNN)
+
+
+@pytest.mark.parametrize("error", ["AttributeError", "ImportError"])
+def test_a_timm_that_fails_to_import_is_not_blamed_on_the_backbone(tmp_path, monkeypatch, error):
+    (tmp_path / "timm.py").write_text(f"raise {error}('torch.jit has no interface')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "timm", raising=False)
+    with pytest.raises(RefusedError, match=r"cannot be imported with PyTorch .*no interface.*--upgrade timm"):
+        FasterRcnn(2, "resnet18", False, **RCNN)

@@ -15,18 +15,28 @@ _OTHER_WEIGHTS = "pass --weights a file, or --weights none to train from scratch
 _PROBE_HEIGHT, _PROBE_WIDTH = 64, 96
 
 
-def _create(name: str, pretrained: bool) -> Any:
-    import timm
+def _timm(name: str) -> Any:
+    try:
+        import timm
+    # Before 1.0.25, timm uses `torch.jit.interface`, which PyTorch has removed.
+    except Exception as error:
+        raise RefusedError(
+            f"the backbone `{name}` needs timm, which cannot be imported with PyTorch {torch.__version__} ({error}); "
+            "run `pip install --upgrade timm`"
+        ) from error
+    return timm
 
-    return timm.create_model(name, pretrained=pretrained, features_only=True, out_indices=(-4, -3, -2, -1))
+
+def _create(name: str, pretrained: bool) -> Any:
+    return _timm(name).create_model(name, pretrained=pretrained, features_only=True, out_indices=(-4, -3, -2, -1))
 
 
 def _fresh(name: str) -> Any:
     # timm has no error type of its own: each family of models fails in its own way.
     try:
         module = _create(name, pretrained=False)
-    except ImportError as error:
-        raise RefusedError(f"the backbone `{name}` needs timm ({error}); run `pip install timm`") from error
+    except RefusedError:
+        raise
     except Exception as error:
         raise RefusedError(f"timm has no backbone `{name}` with four stages ({error}); {_OTHER_BACKBONES}") from error
     # A trial run also finds the models that take only one size of image, or put channels last.
