@@ -7,6 +7,7 @@ import anybatch
 import numpy as np
 import pytest
 import torch
+from anybatch.models.loading import load
 from anybatch.models.tdan import Tdan
 from anybatch.models.tdan.deformable import DeformableConv
 from anybatch.training.super_resolution import SuperResolution
@@ -15,6 +16,7 @@ from scipy import ndimage
 from skimage.color import rgb2ycbcr
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 from support import command, randn, real_data, write_clips
+from torch import nn
 from torch.nn import functional as F
 from torchvision.ops import deform_conv2d
 
@@ -23,6 +25,62 @@ def test_it_has_the_published_parameters():
     state = Tdan(output=1, alignment=0.25).network.state_dict()
     assert sum(each.numel() for each in state.values()) == 1_970_819
     assert {"deconv_3.weight", "off2d.bias", "up.0.2.bias", "up.1.weight", "recon_layer.9.conv2.weight"} < set(state)
+
+
+class _InTwoParts(nn.Module):
+    """Laid out as TDAN's classes `TDAN` and `TDAN_L`, or with `fuses` as `TDAN_F`. One block is repeated."""
+
+    def __init__(self, blocks, scale, fuses):
+        super().__init__()
+        layers = dict(Tdan(output=1, alignment=1).network.named_children())
+        block = layers.pop("recon_layer")[0]
+        block.scale = scale
+        last = {name: layers.pop(name) for name in ("fea_ex", "up")} | {"recon_layer": nn.Sequential(*[block] * blocks)}
+        self.rec_net = nn.ModuleDict(last | ({"fuse": nn.Conv2d(384, 64, 3, padding=1)} if fuses else {}))
+        self.align_net = nn.DataParallel(nn.ModuleDict(layers))
+        for each in self.parameters():
+            nn.init.normal_(each, std=0.04)
+
+    def forward(self, frames):
+        first, last = self.align_net.module, self.rec_net
+        own = [first.residual_layer(first.conv_first(frame).relu()) for frame in frames.unbind(1)]
+        aligned, features = list(frames.unbind(1)), list(own)
+        for index in (0, 1, 3, 4):
+            x = first.cr(torch.cat([own[2], own[index]], 1))
+            x = first.dconv_1(x, first.off2d_1(x))
+            x = first.deconv_2(x, first.off2d_2(x))
+            x = features[index] = first.deconv_3(own[index], first.off2d_3(x))
+            aligned[index] = first.recon_lr(first.dconv(x, first.off2d(x)))
+        x = last.fea_ex(torch.cat(aligned, 1))
+        x = last.fuse(torch.cat([*features, x], 1)) if "fuse" in last else x
+        for block in last.recon_layer:
+            x = x + block.conv2(block.conv1(x).relu()) * block.scale
+        return last.up(x)
+
+
+@pytest.mark.parametrize(("blocks", "scale", "fuses"), [(10, 1.0, False), (12, 0.1, False), (3, 0.5, True)])
+@torch.no_grad()
+def test_tdans_classes_in_two_parts_give_the_same_frames(tmp_path, blocks, scale, fuses):
+    torch.manual_seed(0)
+    torch.save(nn.DataParallel(theirs := _InTwoParts(blocks, scale, fuses)), tmp_path / "model.pt")
+    model, low = Tdan(output=1, alignment=1), torch.rand(1, 5, 3, 6, 7) * 255
+    assert load(model, str(tmp_path / "model.pt"), []).fresh == []
+    torch.testing.assert_close(model.predict(low) / 255 - 0.5, theirs(low / 255 - 0.5), rtol=1e-4, atol=1e-4)
+
+
+def test_a_run_from_tdan_f_resumes_and_evaluates_without_the_file(tmp_path, capfd):
+    torch.save(_InTwoParts(2, 0.5, True), tmp_path / "model.pt")
+    options = {"batch": 1, "imgsz": 4, "steps": 2, "eval_every": "never", "out": tmp_path / "run"}
+
+    def stop(_):
+        raise anybatch.StopTraining
+
+    data = write_clips(tmp_path / "data", small_frames=True)
+    run = anybatch.train(data, weights=tmp_path / "model.pt", callbacks=[stop], **options)
+    (tmp_path / "model.pt").unlink()
+    assert anybatch.train(run.path, resume=True).metrics[-1]["step"] == 2
+    assert anybatch._engine.call(["eval", str(run.path)])
+    assert "does not use" not in capfd.readouterr().err
 
 
 def test_the_deformable_convolution_is_torchvisions_with_tdans_borders():

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator, Sequence
-from typing import IO, Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import IO, Any, NamedTuple, TypeVar
 
 from safetensors import safe_open
 from torch import Tensor
@@ -20,6 +20,8 @@ _SECTIONS = ("ema", "model", "state_dict", "model_state_dict", "blobs")
 _KINDS = "a .safetensors file, or a PyTorch checkpoint such as .pt, .pth or .pkl"
 # What DataParallel and `torch.compile` put before every name.
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
+
+_Value = TypeVar("_Value")
 
 
 class Guess(NamedTuple):
@@ -37,13 +39,16 @@ class WeightsFile(NamedTuple):
     classes: list[str] | None  # without a background
     author: object = None  # a checkpoint's `__author__`
     guesses: Sequence[Guess] = ()  # the likeliest first
+    numbers: Mapping[str, float] = {}  # the attributes of a pickled module's layers, named as tensors are
 
 
-def _unwrapped(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def _unwrapped(named: dict[str, _Value]) -> dict[str, _Value]:
+    return {_WRAPPERS.sub("", name): value for name, value in named.items()}
+
+
+def _unwrapped_tensors(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """A prefix that only some names have is a layer's own name."""
-    if not all(map(_WRAPPERS.match, tensors)):
-        return tensors
-    return {_WRAPPERS.sub("", name): tensor for name, tensor in tensors.items()}
+    return _unwrapped(tensors) if all(map(_WRAPPERS.match, tensors)) else tensors
 
 
 def metadata_for(classes: Sequence[str]) -> dict[str, str] | None:
@@ -74,6 +79,13 @@ def _state_of(value: object, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
         yield from _state_of(child, f"{prefix}{name}.")
 
 
+def _numbers_of(value: object, prefix: str = "") -> Iterator[tuple[str, float]]:
+    module = _attributes(value)
+    yield from ((f"{prefix}{name}", each) for name, each in module.items() if isinstance(each, int | float))
+    for name, child in module.get("_modules", {}).items():
+        yield from _numbers_of(child, f"{prefix}{name}.")
+
+
 def _from_pickle(path: str, file: IO[bytes]) -> WeightsFile:
     content = unpickle(file)
     top = content if isinstance(content, dict) else {}
@@ -83,14 +95,15 @@ def _from_pickle(path: str, file: IO[bytes]) -> WeightsFile:
     else:
         raise ValueError("it holds no named tensors")
     classes = _names(_attributes(section).get("names", top.get(CLASSES)))
-    return WeightsFile(path, False, _unwrapped(tensors), classes, top.get("__author__"))
+    numbers = _unwrapped(dict(_numbers_of(section)))
+    return WeightsFile(path, False, _unwrapped_tensors(tensors), classes, top.get("__author__"), numbers=numbers)
 
 
 def _from_safetensors(path: str) -> WeightsFile:
     with safe_open(path, "pt") as file:
         tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         classes = _names(json.loads((file.metadata() or {}).get(CLASSES, "null")))
-    return WeightsFile(path, True, _unwrapped(tensors), classes)
+    return WeightsFile(path, True, _unwrapped_tensors(tensors), classes)
 
 
 def _likely_cause(start: bytes) -> str | None:
