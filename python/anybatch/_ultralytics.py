@@ -12,6 +12,8 @@ from ._engine import RefusedError
 
 # Ultralytics reads these once, on import. It also sets OMP_NUM_THREADS to 1 unless that is set already.
 _SWITCHES = {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false", "YOLO_VERBOSE": "false"}
+# The version that the tests run with.
+TESTED_VERSION = "8.4.190"
 
 
 def ultralytics(submodule: str) -> ModuleType:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
@@ -11,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._ultralytics import ultralytics
+from ..._engine import RefusedError
+from ..._ultralytics import TESTED_VERSION, ultralytics
 from ...step.core.chunks import in_chunks
 from ...step.core.terms import Mean, Terms
 from ...weights.files import WeightsFile
@@ -30,6 +32,9 @@ _ASSIGNER_ENTRIES = 1 << 24
 _CLASS_BRANCH_LR_FACTOR = 3.0
 # By the channels of the first convolution.
 _SIZES = {16: "n", 32: "s", 48: "m", 64: "l", 80: "x"}
+# The boxes in three small images. Their summed target scores are above Ultralytics' floor of 1, below it, and 0.
+_CHECK_BOXES: Sequence[list[list[float]]] = ([[1.0, 1.0, 63.0, 63.0]], [[20.0, 20.0, 44.0, 44.0]], [])
+_CHECK_SIDE = 64
 
 
 def _network(name: str, classes: int) -> Any:
@@ -54,6 +59,9 @@ class Yolo(Detector):
         self.network: Any = network
         self._name = name
         self._score_sum = torch.zeros(())
+        # Found now, outside any step's trace, and raised only if the model is trained.
+        self._loss_fault: str | None = None
+        self._loss_fault = self._find_loss_fault()
 
     @classmethod
     def from_recipe(cls, recipe: Recipe) -> Yolo:
@@ -121,9 +129,44 @@ class Yolo(Detector):
                 branch[-1].bias = own[-1].bias
             self._head.cv3 = branches.to(last.weight)
 
+    @torch.no_grad()
+    def _find_loss_fault(self) -> str | None:
+        """If `loss` rightly undoes Ultralytics' normalisation, a batch's totals and counts are its images' sums."""
+        images = torch.zeros(len(_CHECK_BOXES), 3, _CHECK_SIDE, _CHECK_SIDE)
+        targets = [
+            Target(torch.tensor(boxes).view(-1, 4), torch.zeros(len(boxes), dtype=torch.int64), (_CHECK_SIDE,) * 2, 0)
+            for boxes in _CHECK_BOXES
+        ]
+
+        def sums(own: Sequence[Target]) -> Tensor:
+            terms = self.loss(images[: len(own)], own).values()
+            return torch.tensor([[float(term.total), float(term.count)] for term in terms])
+
+        # The head must be in training mode, but BatchNorm must not couple the images.
+        for module in self.network.modules():
+            module.training = not isinstance(module, nn.BatchNorm2d)
+        try:
+            whole, parts = sums(targets), torch.stack([sums([each]) for each in targets]).sum(dim=0)
+        # Another version can fail in any way.
+        except Exception as error:
+            return f"{type(error).__name__}: {error}"
+        finally:
+            self.network.train()
+            vars(self).pop("_criterion", None)
+        for name, found, wanted in zip(_TERMS, whole, parts, strict=True):
+            if not torch.allclose(found, wanted, rtol=1e-3):
+                return f"{name} totals {found[0]:.4g} for a batch, but {wanted[0]:.4g} for its images one by one"
+        return None
+
     @cached_property
     def _criterion(self) -> Any:
         """Made on first use, since it stays on the device where it finds the network."""
+        if self._loss_fault:
+            version = sys.modules["ultralytics"].__version__
+            raise RefusedError(
+                f"Ultralytics {version} computes or normalises its loss in a way that anybatch does not know "
+                f"({self._loss_fault}), so the gradient would be wrong; run `pip install ultralytics=={TESTED_VERSION}`"
+            )
         criterion = ultralytics("utils.loss").v8DetectionLoss(self.network)
         criterion.assigner = partial(self._assign, criterion.assigner)
         return criterion
