@@ -126,3 +126,18 @@ def test_ssd_keeps_the_priors_that_it_was_trained_with(ssd, tmp_path):
     with pytest.raises(RefusedError, match="other priors at 300x300"):
         exported(ssd[1], "onnx", tmp_path / "a.onnx", (512, 512), trained_size=(300, 300))
     assert "--resolution 200" in serialise(ssd[1], "pytorch-ssd", "a.pth", None, (200, 200), None).warning
+
+
+@pytest.mark.parametrize("removal", ["keyword", "module", "ignored"])
+def test_a_pytorch_without_the_torchscript_exporter_is_refused(ssd, tmp_path, monkeypatch, removal):
+    export = torch.onnx.export
+
+    def later(*arguments, **keywords):
+        if removal == "ignored":
+            # The newer exporter keeps opset 18 when it cannot convert a graph.
+            return export(*arguments, **keywords | {"opset_version": 18})
+        raise TypeError("unexpected keyword argument 'dynamo'") if removal == "keyword" else ImportError("no module")
+
+    monkeypatch.setattr(torch.onnx, "export", later)
+    with pytest.raises(RefusedError, match=r"TorchScript exporter.*pip install 'torch<2\.17'"):
+        exported(ssd[1], "onnx", tmp_path / "a.onnx", (300, 300))

@@ -19,6 +19,7 @@ OLDEST_OPSET = 11
 _NEWEST_OPSET = 20
 # The first with all that torchvision's detectors and attention layers need.
 _OPSET_OF_PREDICTIONS = 17
+_FIRST_UNTESTED_PYTORCH = "2.17"
 
 
 class Signature(NamedTuple):
@@ -26,6 +27,39 @@ class Signature(NamedTuple):
     outputs: Sequence[str]
     oldest_opset: int = OLDEST_OPSET
     rows: str | None = None  # names the outputs' first axis, if its length varies
+
+
+def _trace(graph: nn.Module, signature: Signature, images: Tensor, opset: int) -> onnx.ModelProto:
+    buffer = io.BytesIO()
+    with warnings.catch_warnings():
+        # They are about the exporter's age and about sizes taken as constants, neither of which a user can act on.
+        warnings.simplefilter("ignore")
+        torch.onnx.export(
+            graph.eval(),
+            (images,),
+            buffer,  # type: ignore[arg-type]
+            input_names=[signature.input],
+            output_names=signature.outputs,
+            opset_version=opset,
+            dynamic_axes={name: {0: signature.rows} for name in signature.outputs if signature.rows},
+            # The newer exporter cannot reach the older opsets, or export torchvision's detectors: see docs/export.md.
+            dynamo=False,
+        )
+    return onnx.load_from_string(buffer.getvalue())
+
+
+def _require_exporter() -> None:
+    """PyTorch has deprecated the TorchScript exporter. Tracing one layer tells its removal from a model's fault."""
+    try:
+        written = _trace(nn.ReLU(), Signature("x", ("y",)), torch.zeros(1), OLDEST_OPSET).opset_import[0].version
+        if written != OLDEST_OPSET:
+            raise ValueError(f"it wrote opset {written} when asked for {OLDEST_OPSET}")
+    except Exception as error:
+        reason = str(error).partition("\n")[0]
+        raise RefusedError(
+            f"ONNX export needs PyTorch's TorchScript exporter, which does not work in PyTorch {torch.__version__} "
+            f"({reason}); export this run in an environment made with `pip install 'torch<{_FIRST_UNTESTED_PYTORCH}'`"
+        ) from error
 
 
 def traced(
@@ -42,28 +76,13 @@ def traced(
         raise RefusedError(
             f"--opset {opset}: this model takes an opset from {signature.oldest_opset} to {_NEWEST_OPSET}"
         )
-    buffer = io.BytesIO()
-    with warnings.catch_warnings():
-        # They are about the exporter's age and about sizes taken as constants, neither of which a user can act on.
-        warnings.simplefilter("ignore")
-        try:
-            torch.onnx.export(
-                graph.eval(),
-                (torch.zeros(1, 3, size[1], size[0]) if example is None else example,),
-                buffer,  # type: ignore[arg-type]
-                input_names=[signature.input],
-                output_names=signature.outputs,
-                opset_version=opset,
-                dynamic_axes={name: {0: signature.rows} for name in signature.outputs if signature.rows},
-                # The newer exporter starts at opset 18.
-                dynamo=False,
-            )
-        except torch.onnx.OnnxExporterError as error:
-            reason = str(error).partition("\n")[0]
-            raise RefusedError(
-                f"this model cannot be written at opset {opset} ({reason}); try a higher --opset"
-            ) from error
-    model = onnx.load_from_string(buffer.getvalue())
+    _require_exporter()
+    images = torch.zeros(1, 3, size[1], size[0]) if example is None else example
+    try:
+        model = _trace(graph, signature, images, opset)
+    except torch.onnx.OnnxExporterError as error:
+        reason = str(error).partition("\n")[0]
+        raise RefusedError(f"this model cannot be written at opset {opset} ({reason}); try a higher --opset") from error
     onnx.helper.set_model_props(model, dict(metadata))
     content: bytes = model.SerializeToString()
     return content
