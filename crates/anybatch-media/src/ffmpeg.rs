@@ -31,7 +31,9 @@ pub(crate) fn input(path: &Path) -> [OsString; 4] {
 /// Whether what ffmpeg prints for these arguments has `word`. Releases and builds differ in options and encoders.
 pub(crate) fn lists(arguments: &[&str], word: &str) -> bool {
     let listing = command("ffmpeg").args(arguments).stdout(Stdio::piped()).output();
-    listing.is_ok_and(|listing| String::from_utf8_lossy(&listing.stdout).split_whitespace().any(|each| each == word))
+    // An option's name may be followed by its syntax, as in `-fps_mode[:<stream_spec>]`.
+    let is_separator = |each: char| !each.is_alphanumeric() && !"-_".contains(each);
+    listing.is_ok_and(|listing| String::from_utf8_lossy(&listing.stdout).split(is_separator).any(|each| each == word))
 }
 
 /// Dropping it leaves no process.

@@ -5,8 +5,10 @@ mod draw;
 mod ffmpeg;
 mod ids;
 mod inputs;
+mod matroska;
 mod picture;
 mod results;
+mod timeline;
 mod video;
 
 pub use draw::{Pen, colour_of};

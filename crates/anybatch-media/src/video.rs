@@ -4,13 +4,15 @@ use std::fs;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 use std::process::{ChildStdout, Stdio};
+use std::time::Duration;
 
 use anybatch_core::{Error, MIB, Result};
 use anybatch_dataset::Size;
 use serde_json::Value;
 
 use crate::ffmpeg::{self, Process};
-use crate::rgb_bytes;
+use crate::timeline::{LOGGING_FILTERS, Timeline};
+use crate::{matroska, rgb_bytes};
 
 /// Each of a codec's threads holds frames, so a fixed number bounds ffmpeg's memory on any machine.
 const THREADS: &str = "2";
@@ -21,6 +23,8 @@ const DECODER_BYTES_PER_PIXEL: u64 = 50;
 const ENCODER_BYTES_PER_PIXEL: u64 = 110;
 /// ffmpeg's own assumption for a stream that states no rate.
 const DEFAULT_FRAME_RATE: (u32, u32) = (25, 1);
+/// Of a written video. It is exact for the usual rates, and MPEG-4 takes no more than 65,535 ticks a second.
+const TIME_BASE: &str = "1:60000";
 
 #[derive(Clone, Debug)]
 pub struct Video {
@@ -29,12 +33,16 @@ pub struct Video {
     pub size: Size,
     /// As the container has it, if it does.
     pub frames: Option<usize>,
-    /// Frames in so many seconds, on average.
-    frame_rate: (u32, u32),
+    /// From one frame to the next, as the container states it.
+    interval: Duration,
+    /// From the file's start to the first frame, which the sound may precede.
+    delay_seconds: f64,
     /// A pixel's width and height as it is shown.
     pixel_shape: (u32, u32),
     /// What this ffmpeg calls the option that keeps it from repeating and dropping frames.
     pacing_option: &'static str,
+    /// Whether this ffmpeg can log a frame's time without buffering it.
+    logs_times: bool,
 }
 
 fn ratio(value: &Value) -> Option<(u32, u32)> {
@@ -42,38 +50,47 @@ fn ratio(value: &Value) -> Option<(u32, u32)> {
     Some((above.parse().ok()?, below.parse().ok()?)).filter(|&(above, below)| above > 0 && below > 0)
 }
 
-/// The first video stream that is no cover picture, as ffprobe describes it.
-fn describe(path: &Path) -> std::result::Result<Value, String> {
+fn start_seconds(part: &Value) -> Option<f64> {
+    part["start_time"].as_str()?.parse().ok()
+}
+
+/// The first video stream that is no cover picture, and the container, as ffprobe describes them.
+fn describe(path: &Path) -> std::result::Result<(Value, Value), String> {
     let mut command = ffmpeg::command("ffprobe");
-    command.args(["-select_streams", "V:0", "-show_streams", "-of", "json"]).args(ffmpeg::input(path));
+    command.args(["-select_streams", "V:0", "-show_streams", "-show_format", "-of", "json"]).args(ffmpeg::input(path));
     let mut process = Process::start(command.stdout(Stdio::piped()))
         .map_err(|why| format!("{why}; install ffmpeg, or give the frames as images"))?;
     let listing =
         serde_json::from_reader::<_, Value>(BufReader::new(process.child.stdout.take().expect("it is piped")));
     process.finish().map_err(|why| format!("{why}; replace the file"))?;
-    let stream = listing.ok().and_then(|listing| listing["streams"].get(0).cloned());
-    stream.ok_or_else(|| "it has no video stream; replace the file".to_owned())
+    let parts = listing.ok().and_then(|own| Some((own["streams"].get(0)?.clone(), own["format"].clone())));
+    parts.ok_or_else(|| "it has no video stream; replace the file".to_owned())
 }
 
 impl Video {
     /// Decodes the first frame, since only that shows the size after any rotation.
     pub fn open(path: &Path) -> Result<Self> {
         let refuse = |why: String| Error::Refused(format!("cannot read the video {}: {why}", path.display()));
-        let stream = describe(path).map_err(refuse)?;
+        let (stream, container) = describe(path).map_err(refuse)?;
+        let (frames, seconds) =
+            ratio(&stream["avg_frame_rate"]).or(ratio(&stream["r_frame_rate"])).unwrap_or(DEFAULT_FRAME_RATE);
         let mut video = Self {
             path: path.to_owned(),
             size: Size::default(),
             frames: stream["nb_frames"].as_str().and_then(|count| count.parse().ok()),
-            frame_rate: ratio(&stream["avg_frame_rate"])
-                .or(ratio(&stream["r_frame_rate"]))
-                .unwrap_or(DEFAULT_FRAME_RATE),
+            interval: Duration::from_secs(seconds.into()) / frames,
+            delay_seconds: start_seconds(&stream).zip(start_seconds(&container)).map_or(0.0, |(own, all)| own - all),
             pixel_shape: ratio(&stream["sample_aspect_ratio"]).unwrap_or((1, 1)),
             pacing_option: if ffmpeg::lists(&["-h", "long"], "-fps_mode") { "-fps_mode" } else { "-vsync" },
+            logs_times: ffmpeg::lists(&["-h", "filter=metadata"], "direct"),
         };
         let mut reader = video.decode().map_err(|why| refuse(format!("{why}; install ffmpeg")))?;
         let Ok(Some(size)) = reader.next_size() else {
             let why = reader.process.finish().unwrap_or_else(|why| why);
-            return Err(refuse(format!("no frame can be decoded ({why}); replace the file")));
+            let is_ffmpegs_fault =
+                ["Unrecognized option", "Option not found", "No such filter"].iter().any(|words| why.contains(words));
+            let remedy = if is_ffmpegs_fault { "install another release of ffmpeg" } else { "replace the file" };
+            return Err(refuse(format!("no frame can be decoded ({why}); {remedy}")));
         };
         video.size = size;
         if stream["width"] != size.width {
@@ -86,11 +103,15 @@ impl Video {
         let mut command = ffmpeg::command("ffmpeg");
         command.args(["-nostdin", "-filter_threads", "1", "-threads", THREADS]).args(ffmpeg::input(&self.path));
         command.args(["-map", "0:V:0", self.pacing_option, "passthrough", "-threads", "1"]);
+        let (timeline, log) =
+            Timeline::new(self.interval).map_err(|error| format!("cannot make a temporary file ({error})"))?;
         // Numbered again, frames whose times collide cause no error.
-        command.args(["-vf", "setpts=N/TB", "-pix_fmt", "rgb24", "-c:v", "ppm", "-f", "image2pipe", "pipe:1"]);
-        let mut process = Process::start(command.stdout(Stdio::piped()))?;
+        let filters = [self.logs_times.then_some(LOGGING_FILTERS), Some("setpts=N/TB")];
+        command.arg("-vf").arg(filters.into_iter().flatten().collect::<Vec<_>>().join(","));
+        command.args(["-pix_fmt", "rgb24", "-c:v", "ppm", "-f", "image2pipe", "pipe:1"]);
+        let mut process = Process::start(command.stdin(log).stdout(Stdio::piped()))?;
         let frames = BufReader::new(process.child.stdout.take().expect("it is piped"));
-        Ok(FrameReader { frames, process, video: self.clone() })
+        Ok(FrameReader { frames, process, timeline: Some(timeline), video: self.clone() })
     }
 
     /// Every frame once, in order.
@@ -104,13 +125,12 @@ impl Video {
         PROGRAM_BYTES + DECODER_BYTES_PER_PIXEL * self.size.pixels() + writing
     }
 
-    /// Begins a new MP4 file with this video's pace and sound.
-    pub fn write_like(&self, path: &Path, size: Size) -> Result<FrameWriter> {
-        let (fps, (pixel_width, pixel_height)) =
-            (format!("{}/{}", self.frame_rate.0, self.frame_rate.1), self.pixel_shape);
+    fn encode(&self, path: &Path) -> Result<Process> {
+        let (pixel_width, pixel_height) = self.pixel_shape;
         let mut command = ffmpeg::command("ffmpeg");
-        command.args(["-n", "-filter_threads", "1", "-f", "rawvideo", "-pixel_format", "rgb24", "-framerate", &fps]);
-        command.args(["-video_size", &size.to_string(), "-i", "pipe:0"]).args(ffmpeg::input(&self.path));
+        command.args(["-n", "-filter_threads", "1", "-itsoffset", &format!("{:.6}", self.delay_seconds)]);
+        command.args(["-f", "matroska", "-i", "pipe:0"]).args(ffmpeg::input(&self.path));
+        command.args([self.pacing_option, "passthrough", "-enc_time_base:v", TIME_BASE]);
         command.args(["-map", "0:v", "-map", "1:a?", "-c:a", "aac", "-threads", THREADS]);
         // What players take: chroma at half size, which needs even sides, and colours that say how they were made.
         let filters = "pad=ceil(iw/2)*2:ceil(ih/2)*2,scale=out_color_matrix=bt709,format=yuv420p";
@@ -121,8 +141,7 @@ impl Video {
             command.args(["-c:v", "mpeg4", "-q:v", "2"]);
         }
         command.args(["-f", "mp4"]).arg(ffmpeg::address(path)).stdin(Stdio::piped());
-        let process = Process::start(&mut command).map_err(|why| cannot_encode(path, &why))?;
-        Ok(FrameWriter { process, path: path.to_owned(), is_whole: false })
+        Process::start(&mut command).map_err(|why| cannot_encode(path, &why))
     }
 }
 
@@ -138,10 +157,21 @@ pub struct FrameReader {
     /// PPM images, one after another.
     frames: BufReader<ChildStdout>,
     process: Process,
+    /// Until a writer takes it.
+    timeline: Option<Timeline>,
     video: Video,
 }
 
 impl FrameReader {
+    /// Begins a new MP4 file with this video's sound. Each frame that is pushed gets the time of the one that was read
+    /// at its position.
+    pub fn write_like(&mut self, path: &Path, size: Size) -> Result<FrameWriter> {
+        let timeline = self.timeline.take().expect("a reader has one writer");
+        let mut writer =
+            FrameWriter { process: self.video.encode(path)?, timeline, path: path.to_owned(), is_whole: false };
+        writer.send(&matroska::header(size, self.video.interval)).map(|()| writer)
+    }
+
     /// Reads a header: the format, the size and the largest pixel value, on a line each.
     fn next_size(&mut self) -> io::Result<Option<Size>> {
         let header = (&mut self.frames).lines().take(3).collect::<io::Result<Vec<_>>>()?;
@@ -178,13 +208,19 @@ impl Iterator for FrameReader {
 /// Unless it is finished, it leaves no file: an MP4 cannot be played without the index at its end.
 pub struct FrameWriter {
     process: Process,
+    timeline: Timeline,
     path: PathBuf,
     is_whole: bool,
 }
 
 impl FrameWriter {
     pub fn push(&mut self, rgb: &[u8]) -> Result<()> {
-        self.process.child.stdin.as_mut().expect("it is piped").write_all(rgb).map_err(|error| {
+        let header = matroska::frame_header(self.timeline.advance(), rgb.len());
+        self.send(&header).and_then(|()| self.send(rgb))
+    }
+
+    fn send(&mut self, bytes: &[u8]) -> Result<()> {
+        self.process.child.stdin.as_mut().expect("it is piped").write_all(bytes).map_err(|error| {
             cannot_encode(&self.path, &self.process.finish().err().unwrap_or_else(|| error.to_string()))
         })
     }

@@ -133,8 +133,8 @@ impl Session<'_> {
         let spool = tempfile::Builder::new().prefix("anybatch-frames-").tempdir().map_err(|error| {
             Error::Failed(format!("cannot make a temporary folder: {error}; set TMPDIR to one that can be written"))
         })?;
-        let mut drawing = pen.map(|pen| Ok((pen, video.write_like(&self.path_for(input)?, size)?))).transpose()?;
         let (mut reader, mut numbers) = (video.read()?, 0..);
+        let mut drawing = pen.map(|pen| Ok((pen, reader.write_like(&self.path_for(input)?, size)?))).transpose()?;
         loop {
             let frames = reader.by_ref().take(self.at_once()).collect::<Result<Vec<_>>>()?;
             if frames.is_empty() {

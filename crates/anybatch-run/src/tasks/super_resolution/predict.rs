@@ -55,7 +55,7 @@ pub(super) fn run(session: &mut Session<'_>, inputs: &Inputs) -> Result<()> {
     }
     for input in &inputs.videos {
         let (video, mut reader) = (&input.source, input.source.read()?);
-        let mut writer = video.write_like(&session.path_for(input)?, enlarged(video.size))?;
+        let mut writer = reader.write_like(&session.path_for(input)?, enlarged(video.size))?;
         session.upscale(reader.by_ref(), video.size, |_, rgb| writer.push(rgb))?;
         session.close(reader).and_then(|()| writer.finish())?;
     }
