@@ -1,8 +1,11 @@
 """Published weights and URLs, from a server on loopback."""
 
+import contextlib
 import functools
 import http.server
 import shutil
+import socket
+import socketserver
 import threading
 
 import anybatch
@@ -62,7 +65,7 @@ def test_the_default_is_downloaded_once_and_the_run_resumes_with_another_cache(
     put(published, tmp_path / "served" / PUBLISHED_SSD)
     run = anybatch.train(scenes, out=tmp_path / "run", **SSD)
     assert starts_from(run, published)
-    assert 'weights = "coco"' in (run.path / "recipe.toml").read_text()
+    assert 'weights = "pretrained"' in (run.path / "recipe.toml").read_text()
     anybatch.train(scenes, out=run.path, resume=True, **SSD)
     assert server.asked == [f"GET /{PUBLISHED_SSD}"]
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "another"))
@@ -76,6 +79,41 @@ def test_a_url_goes_through_the_environments_proxy(scenes, published, server, tm
     assert starts_from(run, published)
     assert f'weights = "{url}"' in (run.path / "recipe.toml").read_text()
     assert server.asked == [f"CONNECT 127.0.0.1:{server.server_port}", "GET /own.safetensors"]
+
+
+class RefusingProxy(socketserver.BaseRequestHandler):
+    def handle(self):
+        is_socks = self.request.recv(4096).startswith(b"\x05")
+        self.server.asked.append(self.server.name + " (SOCKS)" * is_socks)
+        self.request.sendall(b"\x05\xff" if is_socks else b"HTTP/1.1 403 Forbidden\r\n\r\n")
+
+
+@pytest.mark.parametrize(
+    ("scheme", "proxies", "wanted"),
+    [
+        ("https", {"ALL_PROXY": "socks5", "HTTPS_PROXY": "http", "HTTP_PROXY": "http"}, "HTTPS_PROXY"),
+        ("http", {"all_proxy": "socks5h", "https_proxy": "http", "http_proxy": "http"}, "http_proxy"),
+        ("http", {"ALL_PROXY": "socks5h"}, "ALL_PROXY (SOCKS)"),
+    ],
+)
+def test_the_proxy_for_the_scheme_comes_first(scenes, server, tmp_path, monkeypatch, scheme, proxies, wanted):
+    with contextlib.ExitStack() as stack:
+        for name, protocol in proxies.items():
+            proxy = stack.enter_context(socketserver.TCPServer(("127.0.0.1", 0), RefusingProxy))
+            proxy.name, proxy.asked = name, server.asked
+            threading.Thread(target=proxy.serve_forever, args=(0.01,)).start()
+            stack.callback(proxy.shutdown)
+            monkeypatch.setenv(name, f"{protocol}://me:secret@127.0.0.1:{proxy.server_address[1]}")
+        # In place of the server, a port of ours that refuses connections.
+        (closed := stack.enter_context(socket.socket())).bind(("127.0.0.1", 0))
+        url = f"{scheme}://127.0.0.1:{closed.getsockname()[1]}/w.pt"
+        with pytest.raises(anybatch.RefusedError, match="cannot download") as refusal:
+            anybatch.train(scenes, out=tmp_path / "run", weights=url, **SSD)
+        assert (set(server.asked), "secret" in str(refusal.value)) == ({wanted}, False)
+
+        monkeypatch.setenv("NO_PROXY", "example.test, 127.0.0.1")
+        with pytest.raises(anybatch.RefusedError, match="404"):
+            anybatch.train(scenes, out=tmp_path / "run", weights=f"{server.url}/w.pt", **SSD)
 
 
 def test_a_file_that_is_put_where_the_refusal_says_is_used(scenes, published, server, tmp_path):
@@ -107,7 +145,7 @@ def test_each_model_asks_for_its_own_tools_file(scenes, server, tmp_path, option
     ("options", "message"),
     [
         ({"model": "yolov8n", "weights": "imagenet"}, "none are published for yolov8n"),
-        ({"backbone": "resnet18", "weights": "coco"}, "none are published for a timm backbone"),
+        ({"backbone": "resnet18", "weights": "coco"}, "none are published for faster-rcnn on resnet18"),
         ({"weights": "s3://bucket/model.pt"}, "cannot be downloaded"),
     ],
 )

@@ -1,6 +1,8 @@
 //! Fetches weights into a cache that runs and workers share. A file there is whole, or is not there.
 
 mod address;
+mod draft;
+mod proxy;
 mod transfer;
 
 use std::fs::{self, File};
@@ -16,13 +18,16 @@ use anybatch_core::{Error, Result};
 use md5::{Digest, Md5};
 
 pub use crate::address::Address;
-use crate::transfer::Origin;
+use crate::draft::Draft;
+use crate::transfer::{Origin, Piece, is_transient};
 
 /// The environment variable that names a server or a folder which stands in for the publishers.
 pub const MIRROR: &str = "ANYBATCH_MIRROR";
 
 /// How often progress is reported, and so how long Ctrl-C may go unnoticed.
 const POLL: Duration = Duration::from_millis(100);
+/// Between attempts that gain nothing. They are short, since a machine without a network should hear of it soon.
+const PAUSES: [Duration; 3] = [Duration::from_millis(250), Duration::from_secs(1), Duration::from_secs(4)];
 const BUFFER_BYTES: usize = 1 << 16;
 /// Enough of a file's start to tell a web page by.
 const SNIFFED_BYTES: u64 = 256;
@@ -35,20 +40,27 @@ pub struct Download {
     pub path: PathBuf,
 }
 
-/// Reads `source` to its end, and returns its MD5 in hexadecimal. `take` gets each piece, and may stop it.
-fn digest(mut source: impl Read, mut take: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<String> {
-    let (mut hasher, mut buffer) = (Md5::new(), vec![0; BUFFER_BYTES]);
+/// Reads `source` to its end. `take` gets each piece, and may stop it.
+fn drain(mut source: impl Read, mut take: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
+    let mut buffer = vec![0; BUFFER_BYTES];
     loop {
         match source.read(&mut buffer) {
-            Ok(0) => return Ok(format!("{:032x}", u128::from_be_bytes(hasher.finalize().into()))),
-            Ok(count) => {
-                take(&buffer[..count])?;
-                hasher.update(&buffer[..count]);
-            }
+            Ok(0) => return Ok(()),
+            Ok(count) => take(&buffer[..count])?,
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
             Err(error) => return Err(error),
         }
     }
+}
+
+/// In hexadecimal.
+fn md5_of(file: &Path) -> io::Result<String> {
+    let mut hasher = Md5::new();
+    drain(File::open(file)?, |bytes| {
+        hasher.update(bytes);
+        Ok(())
+    })?;
+    Ok(format!("{:032x}", u128::from_be_bytes(hasher.finalize().into())))
 }
 
 impl Download {
@@ -71,9 +83,11 @@ impl Download {
 
     /// Whether the cache has it. A copy that fails its publisher's hash does not count.
     pub fn is_cached(&self) -> bool {
-        let hash = || File::open(&self.path).and_then(|file| digest(file, |_| Ok(())));
         self.path.is_file()
-            && self.address.md5_prefix().is_none_or(|prefix| hash().is_ok_and(|md5| md5.starts_with(prefix)))
+            && self
+                .address
+                .md5_prefix()
+                .is_none_or(|prefix| md5_of(&self.path).is_ok_and(|md5| md5.starts_with(prefix)))
     }
 
     /// Brings the file into the cache, or waits while another process does. `watch` hears the bytes that have come and
@@ -92,8 +106,7 @@ impl Download {
                 Ok(Err(error)) => break error.to_string(),
                 Err(RecvTimeoutError::Disconnected) => break "a bug stopped the download".to_owned(),
                 Err(RecvTimeoutError::Timeout) => {
-                    let done = fs::metadata(self.draft()).map_or(0, |file| file.len());
-                    let total = fs::read_to_string(self.lock()).ok().and_then(|text| text.parse().ok());
+                    let (done, total) = draft::progress(&self.path);
                     watch(done, total).inspect_err(|_| abandoned.store(true, Ordering::Relaxed))?;
                 }
             }
@@ -112,53 +125,63 @@ impl Download {
         ))
     }
 
-    /// Only the holder of the lock writes to it.
-    fn draft(&self) -> PathBuf {
-        self.path.with_added_extension("partial")
-    }
-
-    /// Its text is the length of the file that is coming, for those who wait.
-    fn lock(&self) -> PathBuf {
-        self.path.with_added_extension("lock")
+    fn unwritable(&self, error: &io::Error) -> io::Error {
+        let folder = self.path.parent().expect("the file is in the cache").display();
+        io::Error::other(format!("{folder} cannot be written ({error}); set XDG_CACHE_HOME to use another folder"))
     }
 
     fn fetch_once(&self, abandoned: &AtomicBool) -> io::Result<()> {
-        let folder = self.path.parent().expect("the file is in the cache");
-        let unwritable = |error: io::Error| {
-            io::Error::other(format!(
-                "{} cannot be written ({error}); set XDG_CACHE_HOME to use another folder",
-                folder.display()
-            ))
-        };
-        fs::create_dir_all(folder).map_err(unwritable)?;
-        let mut lock = File::options().append(true).create(true).open(self.lock()).map_err(unwritable)?;
-        // The lock ends with the process, however that ends. Where there are no locks, each has a draft of its own.
-        let draft = match lock.lock() {
-            Ok(()) => self.draft(),
-            Err(_) => self.draft().with_added_extension(std::process::id().to_string()),
-        };
+        let mut draft = Draft::take(&self.path).map_err(|error| self.unwritable(&error))?;
         if self.is_cached() {
             return Ok(());
         }
-        let (source, length) = self.origin.open()?;
-        let total = length.map(|length| length.to_string()).unwrap_or_default();
-        lock.set_len(0).and_then(|()| lock.write_all(total.as_bytes())).map_err(unwritable)?;
-        let mut file = File::create(&draft).map_err(unwritable)?;
-        let md5 = digest(source, |bytes| {
+        if let Err(error) = self.complete(&mut draft, abandoned) {
+            let kept = if draft.is_kept() { ". The same command resumes the download" } else { "" };
+            return Err(io::Error::other(format!("{error}{kept}")));
+        }
+        let publish = || File::open(&draft.path)?.sync_all().and_then(|()| fs::rename(&draft.path, &self.path));
+        let kept = self.check(&draft.path).and_then(|()| publish().map_err(|error| self.unwritable(&error)));
+        kept.inspect_err(|_| drop(fs::remove_file(&draft.path)))
+    }
+
+    /// Tries again for as long as attempts get further, and a few times more.
+    fn complete(&self, draft: &mut Draft, abandoned: &AtomicBool) -> io::Result<()> {
+        let (mut pauses, mut furthest, mut attempts) = (PAUSES.iter(), 0, 0);
+        loop {
+            attempts += 1;
+            let error = match self.attempt(draft, abandoned) {
+                Err(error) if is_transient(&error) && !abandoned.load(Ordering::Relaxed) => error,
+                outcome => return outcome,
+            };
+            if let Some((bytes, _)) = draft.held().filter(|&(bytes, _)| bytes > furthest) {
+                (pauses, furthest) = (PAUSES.iter(), bytes);
+            }
+            thread::sleep(*pauses.next().ok_or_else(|| io::Error::other(format!("{error}, in {attempts} attempts")))?);
+        }
+    }
+
+    fn attempt(&self, draft: &mut Draft, abandoned: &AtomicBool) -> io::Result<()> {
+        let Piece { bytes, start, version } = self.origin.open(draft.held())?;
+        let unwritable = |error| self.unwritable(&error);
+        if start == 0 {
+            draft.restart(version).map_err(unwritable)?;
+        }
+        let mut file = File::options().append(true).open(&draft.path).map_err(unwritable)?;
+        drain(bytes, |bytes| {
             if abandoned.load(Ordering::Relaxed) {
                 return Err(io::Error::other("it was interrupted"));
             }
             file.write_all(bytes).map_err(unwritable)
-        });
-        let kept = md5.and_then(|md5| self.check(&draft, &md5));
-        let kept =
-            kept.and_then(|()| file.sync_all().and_then(|()| fs::rename(&draft, &self.path)).map_err(unwritable));
-        kept.inspect_err(|_| drop(fs::remove_file(&draft)))
+        })?;
+        if draft.is_short() {
+            return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the response ends before the file does"));
+        }
+        Ok(())
     }
 
     /// Whatever passes is trusted from then on, so a login page must not.
-    fn check(&self, draft: &Path, md5: &str) -> io::Result<()> {
-        let mut start = Vec::new();
+    fn check(&self, draft: &Path) -> io::Result<()> {
+        let (mut start, md5) = (Vec::new(), md5_of(draft)?);
         File::open(draft)?.take(SNIFFED_BYTES).read_to_end(&mut start)?;
         let start = start.trim_ascii_start().to_ascii_lowercase();
         let why = match self.address.md5_prefix() {
