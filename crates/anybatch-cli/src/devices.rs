@@ -1,7 +1,7 @@
 //! `--devices`, as people write it, against what the machine has.
 
 use anybatch_core::{Error, Result};
-use anybatch_run::Worker;
+use anybatch_run::{Launcher, Worker};
 
 use crate::machine::Machine;
 
@@ -20,6 +20,39 @@ fn parse(word: &str) -> Option<Wanted> {
         ("cuda", index) => index.parse().ok().map(Wanted::Gpu),
         _ => word.parse().ok().map(Wanted::Gpu),
     }
+}
+
+/// A launcher that does not supervise may give each worker its own view of the GPUs, or not say how many share them.
+fn for_unsupervised(wanted: Vec<Wanted>, is_default: bool, machine: &Machine, worker: &Worker) -> Vec<Wanted> {
+    // A MIG instance is not listed.
+    let list = machine.cuda_visible_devices.as_ref().filter(|_| machine.unlisted.is_some());
+    let visible = list.map_or(machine.gpus.len(), |list| list.split(',').count());
+    match wanted[..] {
+        [own @ Wanted::Gpu(_), ..] if wanted.len() == 1 || (is_default && visible == 1) => {
+            vec![own; worker.local_ranks]
+        }
+        [Wanted::Gpu(_), ..] if is_default && worker.launcher == Launcher::Other => {
+            wanted.into_iter().take(visible.max(worker.local_rank + 1)).collect()
+        }
+        _ => wanted,
+    }
+}
+
+/// What to do if the launcher started another number of workers on this machine than there are devices.
+fn miscount(worker: &Worker, named: usize) -> Option<String> {
+    let Worker { launcher, local_rank, local_ranks, .. } = *worker;
+    let flag = match launcher {
+        Launcher::Other => {
+            let remedy = "start one process per device, each with its LOCAL_RANK, and set LOCAL_WORLD_SIZE";
+            let why = format!("this is worker {local_rank} of {local_ranks} here, with {named} devices; {remedy}");
+            return (named <= local_rank || named > local_ranks).then_some(why);
+        }
+        Launcher::Srun => "--ntasks-per-node",
+        Launcher::Mpirun => "--npernode",
+        Launcher::Anybatch | Launcher::Torchrun => "--nproc-per-node",
+    };
+    let started = if local_ranks == 1 { "1 worker".into() } else { format!("{local_ranks} workers") };
+    (named != local_ranks).then(|| format!("{} started {started} here; pass it {flag} {named}", launcher.name()))
 }
 
 /// The device of each worker on this machine: `cpu`, `cuda:N`, or a GPU's UUID.
@@ -50,9 +83,13 @@ pub(crate) fn choose(words: &[String], machine: &Machine, worker: Option<&Worker
         return Err(refuse("a device is named twice; two workers on the CPU are cpu:0 cpu:1".into()));
     } else if wanted.iter().any(|each| matches!(each, Wanted::Cpu(_)) != matches!(wanted[0], Wanted::Cpu(_))) {
         return Err(refuse("a CPU worker would slow the GPUs down; name only GPUs or only CPUs".into()));
-    } else if let Some(started) = started.filter(|&started| started != wanted.len()) {
-        let named = wanted.len();
-        return Err(refuse(format!("torchrun started {started} workers here; pass it --nproc-per-node {named}")));
+    }
+    let wanted = match worker.filter(|worker| !worker.launcher.supervises()) {
+        Some(worker) => for_unsupervised(wanted, words.is_empty(), machine, worker),
+        None => wanted,
+    };
+    if let Some(why) = worker.and_then(|worker| miscount(worker, wanted.len())) {
+        return Err(refuse(why));
     }
     let name = |wanted: &Wanted| match (*wanted, &machine.problem) {
         (Wanted::Cpu(_), _) => Ok(CPU.to_owned()),
@@ -104,6 +141,26 @@ mod tests {
         }
         let scheduled = Machine { cuda_visible_devices: Some("5,3".into()), ..machine(2) };
         assert_eq!(chosen("1", &scheduled, None), "cuda:1");
+    }
+
+    #[test]
+    fn a_task_may_see_all_gpus_or_only_its_own() {
+        for (launcher, text, gpus, wanted) in [
+            (Launcher::Srun, "", 4, "GPU-1"),
+            (Launcher::Srun, "", 1, "GPU-0"),
+            (Launcher::Srun, "all", 1, "GPU-0"),
+            (Launcher::Srun, "2", 4, "GPU-2"),
+            (Launcher::Srun, "", 2, "there is no GPU 2"),
+            (Launcher::Srun, "0 1", 4, "srun started 4 workers here; pass it --ntasks-per-node 2"),
+            (Launcher::Other, "", 2, "GPU-1"),
+            (Launcher::Other, "all", 8, "start one process per device"),
+            (Launcher::Torchrun, "", 1, "there is no GPU 1"),
+        ] {
+            let worker = Worker { launcher, local_rank: 1, local_ranks: 4, ..Worker::default() };
+            let found = choose(&[text.to_owned()], &machine(gpus), Some(&worker));
+            let found = found.map_or_else(|error| error.to_string(), |names| names[1].clone());
+            assert!(found.contains(wanted), "{launcher:?} {text} {gpus}: {found}");
+        }
     }
 
     #[test]

@@ -21,7 +21,10 @@ mod workers;
 
 use std::ffi::OsString;
 use std::fmt::Write as _;
+use std::fs::File;
 use std::io::{self, Write};
+use std::os::fd::AsFd;
+use std::os::unix::fs::FileTypeExt;
 
 use anybatch_core::{Error, Result};
 use anybatch_run::{EvalJob, Event, FrameScores, ObjectScores, Observer, Placement, Runtime, Scores, Worker};
@@ -57,7 +60,7 @@ pub fn main(arguments: &[OsString], runtime: &dyn Runtime) -> Result<u8> {
         let Err(error) = run.exec(runtime);
         return complain(error);
     }
-    let worker = Worker::from_environment();
+    let worker = worker_for(&cli.command);
     let caller = Caller { arguments, runtime, callbacks: None };
     if let Ok(Some(worker @ Worker { rendezvous: Some(folder), .. })) = &worker {
         workers::die_with_parent();
@@ -69,8 +72,39 @@ pub fn main(arguments: &[OsString], runtime: &dyn Runtime) -> Result<u8> {
     let leads = worker.iter().flatten().all(Worker::leads);
     match worker.and_then(|worker| execute(cli.command, worker.as_ref(), caller)) {
         Ok(_) if !leads => Ok(0),
-        Ok(result) => Ok(if writeln!(io::stdout(), "{result}").is_ok() { 0 } else { FAILED }),
+        Ok(result) => print_result(&result).map_or_else(complain, |()| Ok(0)),
         Err(error) => complain(error),
+    }
+}
+
+/// This process, if it was started as a worker for that command. A launcher such as `srun` starts any command several
+/// times, and only training has to be joined.
+fn worker_for(command: &Command) -> Result<Option<Worker>> {
+    let trains = || match command {
+        Command::Train(_) | Command::TrainKeywords { .. } | Command::Plan(_) => true,
+        Command::Compat(compat) => compat.translate().is_ok_and(|translated| !translated.only_prints),
+        _ => false,
+    };
+    match Worker::from_environment() {
+        Ok(Some(worker)) if !worker.launcher.supervises() && !trains() => Ok(None),
+        Err(_) if !trains() => Ok(None),
+        found => found,
+    }
+}
+
+/// The work is done, so a reader that has gone is no failure. A file that cannot take the result is one.
+fn print_result(result: &str) -> Result<()> {
+    // A terminal that has hung up no longer answers as a terminal.
+    let is_device = || {
+        let file = io::stdout().as_fd().try_clone_to_owned().and_then(|own| File::from(own).metadata());
+        file.is_ok_and(|file| file.file_type().is_char_device())
+    };
+    match writeln!(io::stdout(), "{result}") {
+        Err(error) if matches!(error.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset) => Ok(()),
+        Err(error) if error.raw_os_error() == Some(rustix::io::Errno::IO.raw_os_error()) && is_device() => Ok(()),
+        outcome => outcome.map_err(|error| {
+            Error::Failed(format!("cannot write the result to stdout: {error}; send it elsewhere. It is:\n{result}"))
+        }),
     }
 }
 
@@ -92,7 +126,8 @@ fn complain(error: Error) -> Result<u8> {
 pub fn call(arguments: &[OsString], runtime: &dyn Runtime, callbacks: Option<&dyn Callbacks>) -> Result<String> {
     let cli = Cli::try_parse_from([OsString::from("anybatch")].iter().chain(arguments))
         .map_err(|usage| Error::Refused(usage::in_one_message(&usage)))?;
-    execute(cli.command, Worker::from_environment()?.as_ref(), Caller { arguments, runtime, callbacks })
+    let worker = worker_for(&cli.command)?;
+    execute(cli.command, worker.as_ref(), Caller { arguments, runtime, callbacks })
 }
 
 /// `anybatch.train`: `keywords` is a JSON object. Returns the run folder.
@@ -157,6 +192,10 @@ fn execute(command: Command, worker: Option<&Worker>, caller: Caller<'_>) -> Res
         Command::Eval(eval) => &eval.machine,
         Command::Predict(predict) => &predict.machine,
     };
+    if let Some(worker) = worker.filter(|worker| !worker.launcher.supervises()) {
+        let (count, launcher, store) = (worker.ranks, worker.launcher.name(), worker.store()?);
+        console.on(Event::Fact("join", &format!("{count} workers, started by {launcher}, meet at {store}")));
+    }
     let machine = inspect();
     let devices = devices::choose(&wanted.devices, &machine, worker)?;
     let placement = wanted.placement(&devices, worker.cloned().unwrap_or_default())?;

@@ -84,14 +84,13 @@ impl Runtime for PyRuntime {
 
     fn load(&self, recipe: &Recipe, budget: u64, backing: Backing, worker: &Worker) -> Result<Box<dyn Backend>> {
         let device = self.device.get().expect("a device is opened before a model is loaded");
-        let recipe = recipe.to_json().to_string();
+        let (recipe, store) = (recipe.to_json().to_string(), worker.store()?);
         in_python(|py| {
             if backing.host.is_some() {
                 device.call_method1(py, "cap", (budget,))?;
             }
-            let store = worker.rendezvous.as_ref().map(|folder| folder.join("store").into_os_string());
-            let join =
-                || py.import("anybatch.step.distributed.communicator")?.call_method1("Communicator", (device, store));
+            let arguments = (device, store, (worker.rank, worker.ranks));
+            let join = || py.import("anybatch.step.distributed.communicator")?.call_method1("Communicator", arguments);
             let communicator = (worker.ranks > 1).then(join).transpose()?;
             let trainer =
                 py.import("anybatch.training.trainer")?.call_method1("Trainer", (recipe, device, communicator))?;

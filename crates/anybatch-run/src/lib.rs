@@ -33,7 +33,7 @@ pub use backend::{
 };
 pub use check::{Report, check, convert};
 pub use data::{Feed, FeedRequest};
-pub use distributed::{Collectives, Link, RENDEZVOUS, Worker};
+pub use distributed::{Collectives, Launcher, Link, RENDEZVOUS, Worker};
 pub use evaluate::{EvalJob, evaluate_run};
 pub use events::{EvalRow, Event, FrameScores, ObjectScores, Observer, Scores, StepRow};
 pub use export::{ExportJob, export};

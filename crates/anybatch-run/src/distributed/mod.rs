@@ -1,61 +1,16 @@
 //! The workers of a run, and the collectives between them.
 
 mod shares;
-
-use std::env;
-use std::path::PathBuf;
+mod slurm;
+mod variables;
+mod worker;
 
 use anybatch_core::{Error, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub(crate) use self::shares::{Division, Offer};
-
-/// The folder through which workers that anybatch started find each other, and report to it.
-pub const RENDEZVOUS: &str = "ANYBATCH_WORKERS";
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Worker {
-    pub rank: usize,
-    pub ranks: usize,
-    /// Among the workers on this machine.
-    pub local_rank: usize,
-    pub local_ranks: usize,
-    pub rendezvous: Option<PathBuf>,
-    /// Under `torchrun`, which starts the same command again after a failure.
-    pub restarts: bool,
-}
-
-impl Default for Worker {
-    fn default() -> Self {
-        Self { rank: 0, ranks: 1, local_rank: 0, local_ranks: 1, rendezvous: None, restarts: false }
-    }
-}
-
-impl Worker {
-    /// `None` unless this process was started as a worker, by anybatch or by `torchrun`.
-    pub fn from_environment() -> Result<Option<Self>> {
-        let rendezvous = env::var_os(RENDEZVOUS).map(PathBuf::from);
-        let restarts = env::var_os("TORCHELASTIC_RUN_ID").is_some();
-        if rendezvous.is_none() && !restarts {
-            return Ok(None);
-        }
-        let number = |name: &str| {
-            let text = env::var(name).unwrap_or_default();
-            text.parse()
-                .map_err(|_| Error::Refused(format!("{name} is `{text}`, and not a number; leave it to torchrun")))
-        };
-        let [rank, ranks, local_rank, local_ranks] =
-            ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"].map(number);
-        let (rank, ranks, local_rank, local_ranks) = (rank?, ranks?, local_rank?, local_ranks?);
-        Ok(Some(Self { rank, ranks, local_rank, local_ranks, rendezvous, restarts }))
-    }
-
-    /// The leader writes the run folder and prints the messages.
-    pub fn leads(&self) -> bool {
-        self.rank == 0
-    }
-}
+pub use self::worker::{Launcher, RENDEZVOUS, Worker};
 
 /// Seconds that a step spends between workers.
 #[derive(Clone, Copy, Debug, Default)]

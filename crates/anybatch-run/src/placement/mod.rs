@@ -135,10 +135,9 @@ impl Placement {
 
     /// From the most generous to the leanest.
     pub(crate) fn feedings(&self, batch: usize) -> [Feeding; 5] {
-        let (threads, fewest) = (
-            self.workers.unwrap_or(default_threads() / self.worker.local_ranks).max(1),
-            self.workers.unwrap_or(1).max(1),
-        );
+        let all = default_threads();
+        let own = self.worker.cores.map_or(all / self.worker.local_ranks, |cores| cores.min(all));
+        let (threads, fewest) = (self.workers.unwrap_or(own).max(1), self.workers.unwrap_or(1).max(1));
         let few = threads.min(fewest.max(4));
         [(threads, Config::prefetch_for(threads, batch)), (threads, 1), (few, 1), (few, 0), (fewest, 0)]
             .map(|(threads, prefetch)| Feeding { threads, prefetch })

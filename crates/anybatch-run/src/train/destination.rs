@@ -28,8 +28,9 @@ fn default_parent(dataset_folders: &[PathBuf]) -> PathBuf {
     beside.unwrap_or(Path::new("")).join(RUNS)
 }
 
-/// Why this recipe cannot resume in that folder on this data, if it cannot.
-fn obstacle(path: &Path, recipe: &Recipe, steps: u64, digest: &str) -> Option<String> {
+/// Why this recipe cannot resume in that folder on this data, if it cannot. Workers would take the lock from each
+/// other, so only the one that `leads` tries it.
+fn obstacle(path: &Path, recipe: &Recipe, steps: u64, digest: &str, leads: bool) -> Option<String> {
     let stored = match Recipe::read(&path.join(RECIPE)) {
         Ok(stored) => stored,
         Err(error) => return Some(error.to_string()),
@@ -49,7 +50,7 @@ fn obstacle(path: &Path, recipe: &Recipe, steps: u64, digest: &str) -> Option<St
     } else if let Some(progress) = newest.filter(|progress| progress.data != digest) {
         let split = Data::changed_split(&progress.data, digest);
         Some(format!("the {split} images or labels have changed; restore them, or start another run with --weights"))
-    } else if locked_metrics(path).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
+    } else if leads && locked_metrics(path).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
         Some("another process is training in it; stop that one first".into())
     } else {
         None
@@ -92,12 +93,12 @@ pub(crate) fn resumed_recipe(job: &Job, recipe: &Recipe, data: &Data) -> Option<
 
 /// Decides on the folder without making it, so that a refused run leaves nothing behind.
 pub(crate) fn choose(job: &Job, recipe: &Recipe, steps: u64, data: &Data) -> Result<Destination> {
-    let digest = &data.digest(recipe);
+    let (digest, leads) = (&data.digest(recipe), job.placement.worker.leads());
     let name = default_name(recipe);
     let is_this_run = |path: &PathBuf| {
         let is_finished =
             Checkpoints::of(path).newest().is_some_and(|own| own.step == steps || own.is_out_of_patience(recipe));
-        job.resume || !is_finished && obstacle(path, recipe, steps, digest).is_none()
+        job.resume || !is_finished && obstacle(path, recipe, steps, digest, leads).is_none()
     };
     let runs = default_parent(&data.folders);
     let latest = || highest_numbered(&runs, &name).filter(|path| job.may_resume() && is_this_run(path));
@@ -108,7 +109,7 @@ pub(crate) fn choose(job: &Job, recipe: &Recipe, steps: u64, data: &Data) -> Res
         return Err(Error::Refused(format!(
             "{shown} is taken, and a run is never overwritten; choose another --out, or add --resume to resume it"
         )));
-    } else if let Some(why) = resumes.then(|| obstacle(&path, recipe, steps, digest)).flatten() {
+    } else if let Some(why) = resumes.then(|| obstacle(&path, recipe, steps, digest, leads)).flatten() {
         return Err(Error::Refused(format!("the run in {shown} cannot be resumed: {why}")));
     }
     Ok(Destination { newest: Checkpoints::of(&path).newest(), path, resumes })

@@ -61,7 +61,7 @@ impl Job {
 
     /// torchrun does not tell a machine that joins again that the run is an old one, so there every run may be.
     pub(crate) fn may_resume(&self) -> bool {
-        self.resume || self.placement.worker.restarts
+        self.resume || self.placement.worker.launcher == crate::Launcher::Torchrun
     }
 
     fn resolve(&self, choices: &Choices, data: &Data) -> Result<Recipe> {

@@ -93,8 +93,11 @@ pub fn train(job: &Job, runtime: &dyn Runtime, observer: &dyn Observer) -> Resul
 fn accept(job: &Job, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<Accepted> {
     let (data, recipe) = job.open(runtime, observer)?;
     let steps = Length::of(&recipe, data.train.len()).steps;
-    let destination =
-        job.placement.worker.leads().then(|| destination::choose(job, &recipe, steps, &data)).transpose()?;
+    let worker = &job.placement.worker;
+    // Where no launcher would end the others after the leader's refusal, they come to it themselves.
+    let chooses = worker.leads() || !worker.launcher.supervises();
+    let destination = chooses.then(|| destination::choose(job, &recipe, steps, &data)).transpose()?;
+    let destination = destination.filter(|_| worker.leads());
     if let Some(Destination { path, resumes: false, .. }) = destination.as_ref().filter(|_| job.resume) {
         observer
             .on(Event::Fact("note", &format!("there is no run in {} to resume, so a new run starts", path.display())));

@@ -26,6 +26,8 @@ Message = TypeVar("Message", bytes, int, str)
 
 # A dead process closes its sockets and is noticed at once, so this only has to outlast the slowest paged step.
 _TIMEOUT = timedelta(hours=6)
+# Where no launcher ends the others when one worker is refused. It outlasts checking a large dataset.
+_MEETING_TIMEOUT = timedelta(minutes=30)
 # For a new group's first all-reduce, which all ranks start together.
 _CONNECT_SECONDS = 180.0
 _NCCL_REMEDY = (
@@ -66,6 +68,20 @@ def rank_and_count() -> tuple[int, int]:
     if dist.is_available() and dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
     return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+
+
+def _meet(address: str, rank: int, count: int) -> Store:
+    timeout, failure = _TIMEOUT, "cannot meet the other workers"
+    if address.startswith("tcp://"):
+        timeout = _MEETING_TIMEOUT
+        failure = (
+            f"the {count} workers did not meet at {address}; look for another worker's error, or set MASTER_ADDR to "
+            "the host of worker 0 and MASTER_PORT to a free port there"
+        )
+    with communicating(failure):
+        store: Store = next(rendezvous(address, rank, count, timeout=timeout))[0]
+    store.set_timeout(_TIMEOUT)
+    return store
 
 
 def _name_of_attempt(store: Store, rank: int, count: int) -> str:
@@ -117,14 +133,13 @@ def _check_connection(group: Any, size: int, device: Device) -> None:
 class Communicator:
     """Every rank must call each method, in the same order. It has its own groups, apart from a user's."""
 
-    def __init__(self, device: Device, store: str | None = None) -> None:
-        """`store` is a file through which ranks on one machine find each other; without it they use `torchrun`'s."""
-        self.rank, self.count = rank_and_count()
+    def __init__(self, device: Device, address: str = "env://", place: tuple[int, int] | None = None) -> None:
+        """The ranks meet at `address`. `place` is this rank and their count, unless `torch.distributed` has started."""
+        self.rank, self.count = place if place and not dist.is_initialized() else rank_and_count()
         self._home, self.device, self._groups = device, device.torch, dict[tuple[int, ...], Any]()
         with communicating():
             if not dist.is_initialized():
-                address = f"file://{store}" if store else "env://"
-                shared, _, _ = next(rendezvous(address, self.rank, self.count, timeout=_TIMEOUT))
+                shared = _meet(address, self.rank, self.count)
                 fresh = PrefixStore(_name_of_attempt(shared, self.rank, self.count), shared)
                 dist.init_process_group("gloo", store=fresh, rank=self.rank, world_size=self.count, timeout=_TIMEOUT)
             self._control = _gloo_group(range(self.count))
