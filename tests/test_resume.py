@@ -75,7 +75,7 @@ def test_from_inside_the_dataset_the_run_goes_beside_it_and_is_found_again(scene
 def test_a_run_folder_alone_resumes_and_lengthens_its_run(scenes, calm, tmp_path):
     anybatch.train(scenes, out=tmp_path, callbacks=[at_step(2, stop)], **RECIPE)
     for data, options, message in [
-        (tmp_path, {}, "is a run folder; go on with it by --resume"),
+        (tmp_path, {}, "is a run folder; to resume it, pass --resume"),
         (tmp_path, {"resume": True, "out": tmp_path / "other"}, "is a run folder"),
         (tmp_path, {"resume": True, "batch": 2}, "its batch is 3, not 2"),
         (scenes, {"resume": True, "out": tmp_path}, f'resumed: its model is "ssd-mobilenet", not "[^,]*; .*{tmp_path}'),

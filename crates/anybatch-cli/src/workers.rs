@@ -103,6 +103,11 @@ fn first_error(statuses: &[Option<ExitStatus>], folder: &Path) -> Error {
     }
 }
 
+/// A worker that had not begun to train has no handler, and nothing to save.
+fn was_told_to_end(status: ExitStatus) -> bool {
+    [Signal::TERM, Signal::HUP, Signal::INT].iter().any(|signal| status.signal() == Some(signal.as_raw()))
+}
+
 /// Runs the command line on `count` workers, and returns the leader's result.
 pub(crate) fn supervise(
     arguments: &[OsString],
@@ -134,9 +139,13 @@ pub(crate) fn supervise(
             is_stopping = true;
         }
         if statuses.iter().flatten().any(|status| !status.success()) {
-            let was_ended = |status: &ExitStatus| is_stopping && status.signal().is_some();
-            let has_no_cause = statuses.iter().flatten().any(was_ended);
-            return Err(if has_no_cause { Error::Interrupted } else { first_error(&statuses, folder.path()) });
+            return Err(match first_error(&statuses, folder.path()) {
+                _ if is_stopping && statuses.iter().flatten().copied().any(was_told_to_end) => Error::Interrupted,
+                Error::Failed(why) if is_stopping && statuses.iter().flatten().any(|own| own.signal().is_some()) => {
+                    Error::Failed(format!("{why}\nThe run was stopping, and its last steps may not have been saved"))
+                }
+                error => error,
+            });
         } else if statuses.iter().all(Option::is_some) {
             return fs::read_to_string(folder.path().join(RESULT)).map_err(cannot);
         }

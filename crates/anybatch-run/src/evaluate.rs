@@ -10,6 +10,7 @@ use anybatch_loader::Reuse;
 use crate::backend::Runtime;
 use crate::data::Data;
 use crate::events::{Event, Observer, Scores};
+use crate::moved;
 use crate::placement::{DeviceSetup, Feeding, Placement, Work, WorstCase, default_threads};
 use crate::store::trained;
 use crate::tasks::{Evaluation, task_of};
@@ -28,13 +29,12 @@ pub struct EvalJob {
 pub fn evaluate_run(job: &EvalJob, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<Scores> {
     let mut recipe = trained::recipe_of(&job.run, job.trusts_code, runtime, observer)?;
     let (path, task) = (job.data.as_ref().unwrap_or(&recipe.data), recipe.spec.task);
-    let mut data = Data::open(path, Some(task), recipe.skip_bad, runtime, observer)?;
+    let mut data = Data::open(path, Some(task), recipe.skip_bad, runtime, observer)
+        .map_err(|error| moved::explain_for_eval(error, &job.run, path))?;
     if recipe.skip_bad {
         data.decode(default_threads(), runtime, observer)?;
     }
-    if data.path == recipe.data {
-        data.hold_out(recipe.seed);
-    }
+    moved::hold_out_if_own(&mut data, &job.run, &recipe);
     let (name, images) = data.split(&job.split, true)?;
     observer.on(Event::Fact("data", &format!("{} of {name}", counted(images.len(), "image"))));
     task_of(&recipe).check_evaluation(&mut recipe, images, observer)?;

@@ -22,6 +22,8 @@ mod tasks;
 
 mod report;
 
+mod moved;
+
 mod evaluate;
 mod export;
 mod predict;

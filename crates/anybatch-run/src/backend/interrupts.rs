@@ -1,4 +1,4 @@
-//! Ctrl-C and SIGTERM: holding them back during training, and obeying them during a pass over many files.
+//! Ctrl-C, SIGTERM and SIGHUP: holding them back during training, and obeying them during a pass over many files.
 
 use std::ops::ControlFlow;
 use std::sync::Mutex;
@@ -8,24 +8,35 @@ use anybatch_core::Result;
 use super::Runtime;
 use crate::events::{Event, Observer};
 
-/// While it lives, the first Ctrl-C and any SIGTERM are only noted.
-pub struct Deferral<'a>(&'a dyn Runtime);
+/// While it lives, the first Ctrl-C and any SIGTERM or SIGHUP are only noted.
+pub struct Deferral<'a> {
+    runtime: &'a dyn Runtime,
+    ends: bool,
+}
 
 impl<'a> Deferral<'a> {
     /// One process of a run `speaks`, to say that the signal was heard.
     pub fn begin(runtime: &'a dyn Runtime, speaks: bool) -> Result<Self> {
-        runtime.defer_interrupts(speaks).map(|()| Self(runtime))
+        runtime.defer_interrupts(speaks).map(|()| Self { runtime, ends: true })
+    }
+
+    /// Signals stay deferred after it is dropped.
+    pub(crate) fn until_exit(mut self) -> Self {
+        self.ends = false;
+        self
     }
 
     /// Once true, it stays so.
     pub fn is_interrupted(&self) -> Result<bool> {
-        self.0.check_interrupt().and_then(|()| self.0.has_deferred_interrupt())
+        self.runtime.check_interrupt().and_then(|()| self.runtime.has_deferred_interrupt())
     }
 }
 
 impl Drop for Deferral<'_> {
     fn drop(&mut self) {
-        self.0.stop_deferring_interrupts();
+        if self.ends {
+            self.runtime.stop_deferring_interrupts();
+        }
     }
 }
 

@@ -10,7 +10,7 @@ use anybatch_memory::Method;
 use anybatch_recipe::{FORMAT_VERSION, Precision, Recipe};
 use serde::{Deserialize, Serialize};
 
-use super::{BEST, CHECKPOINTS, cannot_write};
+use super::{BEST, CHECKPOINTS, cannot_write, damage};
 use crate::backend::Model;
 use crate::events::{Event, Observer};
 
@@ -137,7 +137,7 @@ impl Checkpoints {
     }
 
     /// With their steps.
-    fn newest_first(&self) -> Vec<(u64, PathBuf)> {
+    pub(super) fn newest_first(&self) -> Vec<(u64, PathBuf)> {
         let numbered =
             |entry: fs::DirEntry| Some((entry.file_name().to_str()?.strip_prefix(PREFIX)?.parse().ok()?, entry.path()));
         let mut found: Vec<_> = fs::read_dir(&self.0).into_iter().flatten().flatten().filter_map(numbered).collect();
@@ -193,7 +193,7 @@ impl Checkpoints {
         let (kept, best) = (checkpoint.join(BEST), self.0.with_file_name(BEST));
         let draft = best.with_added_extension("partial");
         let restore = || link_or_copy(&kept, &draft).and_then(|()| fs::rename(&draft, &best));
-        let restored = if kept.exists() { restore() } else { Ok(()) };
+        let restored = if damage::is_whole(&kept) { restore() } else { Ok(()) };
         // Renaming one name of a file to another leaves both.
         fs::remove_file(&draft).ok();
         restored.map_err(|error| Error::Failed(cannot_write(&best, &error)))

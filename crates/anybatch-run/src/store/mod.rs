@@ -1,7 +1,9 @@
 //! The run folder.
 
 mod checkpoint;
+pub(crate) mod damage;
 mod naming;
+mod rows;
 pub(crate) mod trained;
 
 use std::fs::{self, File, TryLockError};
@@ -17,6 +19,7 @@ use tempfile::NamedTempFile;
 pub(crate) use self::checkpoint::{Checkpoints, Progress};
 pub(crate) use self::naming::{highest_numbered, is_vacant, next_vacant, next_vacant_in};
 use crate::backend::Model;
+use crate::events::{Event, Observer};
 
 pub(crate) const RECIPE: &str = "recipe.toml";
 pub(crate) const LAST: &str = "last.safetensors";
@@ -40,6 +43,12 @@ pub(crate) fn resolved(path: &Path) -> PathBuf {
         }
     }
     real
+}
+
+/// As a word of a command that a message gives.
+pub(crate) fn quoted(path: &Path) -> String {
+    let text = path.to_string_lossy();
+    shlex::try_quote(&text).as_deref().unwrap_or(&text).to_owned()
 }
 
 pub(crate) fn keep_out_of_dataset(path: &Path, flag: &str, dataset_folders: &[PathBuf]) -> Result<()> {
@@ -127,10 +136,18 @@ impl RunFolder {
         self.metrics.metadata().is_ok_and(|file| file.len() > 0)
     }
 
-    /// Drops the rows of steps that will be done again.
-    pub(crate) fn rewind(&self, progress: &Progress) -> Result<()> {
-        let cut = |file: fs::Metadata| self.metrics.set_len(progress.metrics_bytes.min(file.len()));
-        self.metrics.metadata().and_then(cut).map_err(|error| self.failure(&error))
+    /// Drops the rows of steps that will be done again, and any that are damaged.
+    pub(crate) fn rewind(&self, progress: &Progress, observer: &dyn Observer) -> Result<()> {
+        let file = self.path.join(METRICS);
+        let kept = rows::rewind(&file, &self.metrics, progress).map_err(|error| self.failure(&error))?;
+        if kept < progress.metrics_bytes {
+            observer.on(Event::Warning(&format!(
+                "{} was cut short or damaged, so some rows up to step {} are missing; the weights are not affected",
+                file.display(),
+                progress.step
+            )));
+        }
+        Ok(())
     }
 
     pub(crate) fn record(&mut self, row: &impl Serialize) -> Result<()> {

@@ -7,12 +7,12 @@ use anybatch_dataset::Options;
 use anybatch_memory::pager::cache_folder;
 use anybatch_recipe::{ModelCode, Optimizer, Recipe};
 
-use super::{BEST, LAST, METRICS, RECIPE, keep_out_of_dataset, resolved};
+use super::{BEST, Checkpoints, LAST, METRICS, RECIPE, damage, keep_out_of_dataset, resolved};
 use crate::events::{Event, Observer};
 
-/// A dataset may have a recipe in it too, but no metrics.
+/// A dataset may have a recipe in it too, but no metrics and no checkpoints.
 pub(crate) fn is_run(path: &Path) -> bool {
-    [RECIPE, METRICS].iter().all(|name| path.join(name).is_file())
+    path.join(RECIPE).is_file() && (path.join(METRICS).is_file() || Checkpoints::of(path).newest().is_some())
 }
 
 /// The run's best weights, or its last if it has no best.
@@ -25,8 +25,9 @@ pub(crate) fn weights_of(run: &Path) -> Result<PathBuf> {
         let (run, recipe) = (run.display(), RECIPE);
         return Err(Error::Refused(format!("{run} is not a run folder, since it has no {recipe}; {remedy}")));
     }
-    let weights = [BEST, LAST].into_iter().map(|name| run.join(name)).find(|path| path.exists());
-    weights.ok_or_else(|| Error::Refused(format!("{} has no weights yet", run.display())))
+    let name = [BEST, LAST].into_iter().find(|name| run.join(name).exists());
+    let name = name.ok_or_else(|| Error::Refused(format!("{} has no weights yet", run.display())))?;
+    damage::check(run, name).map(|()| run.join(name))
 }
 
 /// The run's recipe, with its own weights.

@@ -27,7 +27,7 @@ use crate::events::{Event, Observer, stall};
 use crate::report::Journal;
 use crate::store::{self, Checkpoints, Progress, RunFolder};
 use crate::tasks::Evaluation;
-use crate::weights;
+use crate::{moved, weights};
 
 /// A run has stalled once it has been silent for this many predicted steps, and at least this long.
 const STALL_STEPS: f64 = 20.0;
@@ -61,7 +61,9 @@ pub fn train(job: &Job, runtime: &dyn Runtime, observer: &dyn Observer) -> Resul
     let worker = &job.placement.worker;
     let loader = prepared.loader(&data, &recipe, done);
     let patience = Duration::try_from_secs_f64(prepared.forecast.step_seconds() * STALL_STEPS).unwrap_or_default();
-    let deferral = &Deferral::begin(runtime, worker.leads() && worker.rendezvous.is_none())?;
+    let deferral = Deferral::begin(runtime, worker.leads() && worker.rendezvous.is_none())?;
+    // In a worker of ours it lasts until the process ends, or the parent's SIGTERM could cut off its report of a failure.
+    let deferral = &if worker.rendezvous.is_some() { deferral.until_exit() } else { deferral };
     let outcome = stall::watch(patience.max(STALL_TIME), journal, |observer| {
         Training {
             recipe: &recipe,
@@ -82,7 +84,7 @@ pub fn train(job: &Job, runtime: &dyn Runtime, observer: &dyn Observer) -> Resul
 
     let are_in_step = outcome.is_ok();
     let checkpoint = worker.leads().then(|| Checkpoints::of(&out).newest()).flatten().map(|newest| newest.step);
-    let outcome = Ending { run: &out, checkpoint, budget }.announce(outcome, journal);
+    let outcome = Ending { run: &out, checkpoint, leads: worker.leads(), budget }.announce(outcome, journal);
     if are_in_step {
         // The first worker to end takes the others with it, so none may before the leader has saved.
         exchange(prepared.planned.backend.as_mut(), &())?;
@@ -91,7 +93,10 @@ pub fn train(job: &Job, runtime: &dyn Runtime, observer: &dyn Observer) -> Resul
 }
 
 fn accept(job: &Job, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<Accepted> {
-    let (data, recipe) = job.open(runtime, observer)?;
+    let (data, recipe) = job.open(runtime, observer).map_err(|error| match &job.out {
+        Some(run) if job.may_resume() => moved::explain_for_resume(error, run, &job.data),
+        _ => error,
+    })?;
     let steps = Length::of(&recipe, data.train.len()).steps;
     let worker = &job.placement.worker;
     // Where no launcher would end the others after the leader's refusal, they come to it themselves.
@@ -116,7 +121,7 @@ fn accept(job: &Job, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<A
 
 /// The run's own weights, if it has a checkpoint to replace them with.
 fn stand_in(run: &Path) -> Option<PathBuf> {
-    Checkpoints::of(run).newest().map(|_| run.join(store::LAST)).filter(|file| file.exists())
+    Checkpoints::of(run).newest().map(|_| run.join(store::LAST)).filter(|file| store::damage::is_whole(file))
 }
 
 /// The leader's folder. Once all workers have come this far, none will refuse.
@@ -146,6 +151,6 @@ fn restore(
         observer.on(Event::Warning("the run stopped before its first checkpoint, so it starts again"));
     }
     let progress = hear_leader(backend, &stored.unwrap_or(start))?;
-    folder.into_iter().try_for_each(|folder| folder.rewind(&progress))?;
+    folder.into_iter().try_for_each(|folder| folder.rewind(&progress, observer))?;
     backend.broadcast_state().map(|()| progress)
 }

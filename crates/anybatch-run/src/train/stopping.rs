@@ -14,7 +14,7 @@ use crate::report::Journal;
 pub(crate) enum Stop {
     /// By a program's callback.
     Asked,
-    /// By Ctrl-C or SIGTERM.
+    /// By Ctrl-C, SIGTERM or SIGHUP.
     Interrupted,
 }
 
@@ -31,6 +31,7 @@ pub(crate) struct Ending<'a> {
     pub(crate) run: &'a Path,
     /// The step of the newest, which only the leader knows.
     pub(crate) checkpoint: Option<u64>,
+    pub(crate) leads: bool,
     pub(crate) budget: u64,
 }
 
@@ -69,6 +70,9 @@ impl Ending<'_> {
             (Error::Failed(text), Some(step)) => Error::Failed(format!(
                 "{text}\nThere is a checkpoint after step {step}. To resume from it, add --out {run} --resume"
             )),
+            (Error::Failed(text), None) if self.leads => {
+                Error::Failed(format!("{text}\nThe run has no checkpoint to resume from"))
+            }
             (error, _) => error,
         }
     }

@@ -47,6 +47,13 @@ struct Clocks {
     checkpointed: Instant,
 }
 
+fn unsaved(step: u64, error: Error) -> Error {
+    match error {
+        Error::Failed(_) | Error::OutOfMemory(_) => Error::Failed(format!("step {step} was not saved: {error}")),
+        _ => error,
+    }
+}
+
 impl Training<'_> {
     /// `loader` begins with the step after those of `progress`. Returns what stopped the run early, if anything did.
     pub(crate) fn run(mut self, mut loader: Loader, mut progress: Progress) -> Result<Option<Stop>> {
@@ -111,7 +118,7 @@ impl Training<'_> {
     ) -> Result<Option<Stop>> {
         let ends_epoch = progress.step == self.length.steps || progress.step.is_multiple_of(self.length.steps_an_epoch);
         if ends_epoch || progress.owes_evaluation || stop.is_some() {
-            self.save_weights(LAST)?;
+            self.save_weights(LAST).map_err(|error| unsaved(progress.step, error))?;
         }
         if progress.owes_evaluation && stop != Some(Stop::Interrupted) {
             stop = self.evaluate(progress)?;
@@ -131,7 +138,13 @@ impl Training<'_> {
     }
 
     fn save_checkpoint(&mut self, progress: &Progress) -> Result<()> {
-        self.folder.iter().try_for_each(|folder| folder.save_checkpoint(progress, self.planned.backend.as_mut()))
+        let save = |folder: &RunFolder| folder.save_checkpoint(progress, self.planned.backend.as_mut());
+        self.folder.iter().try_for_each(save).map_err(|error| unsaved(progress.step, error))
+    }
+
+    /// For a run that is ending with another error, which stays the one that is returned.
+    fn save_before_failing(&mut self, progress: &Progress) {
+        self.save_checkpoint(progress).unwrap_or_else(|error| self.observer.on(Event::Warning(&error.to_string())));
     }
 
     fn save_weights(&mut self, name: &str) -> Result<()> {
@@ -141,7 +154,7 @@ impl Training<'_> {
     /// An image that can no longer be read ends the run between two steps, so nothing need be lost.
     fn unreadable(&mut self, error: &LoadError, progress: &Progress) -> Error {
         if progress.step > 0 {
-            self.save_checkpoint(progress).unwrap_or_else(|error| self.observer.on(Event::Warning(&error.to_string())));
+            self.save_before_failing(progress);
         }
         Error::Failed(format!("cannot load {}: {}; put the file back as it was", error.path.display(), error.reason))
     }
@@ -234,7 +247,7 @@ impl Training<'_> {
         // Predicting changes nothing, so the steps before a failure can still be kept.
         let mut own = own.inspect_err(|error| {
             if matches!(error, Error::Failed(_)) {
-                self.save_checkpoint(progress).ok();
+                self.save_before_failing(progress);
             }
         })?;
         if let stop @ Some(Stop::Interrupted) = self.synchronise(progress)? {

@@ -24,6 +24,8 @@ pub(crate) enum Outcome {
     GpuFault,
     /// Fine, but Ctrl-C comes meanwhile.
     Interrupt,
+    /// Fine, but from then on no checkpoint can be saved and no image can be evaluated.
+    DiskFails,
 }
 
 #[derive(Default)]
@@ -35,6 +37,7 @@ pub(crate) struct Log {
     pub micro_batch: usize,
     pub updates: usize,
     pub is_interrupted: bool,
+    pub has_disk_failed: bool,
     /// Only the weights after this many updates find anything.
     pub best_at: usize,
     /// A larger evaluation batch runs out of memory.
@@ -137,6 +140,7 @@ impl Model for Fake {
             Outcome::GpuFault => Err(Error::DeviceFault("CUDA error: unknown error".into())),
             outcome => {
                 log.is_interrupted |= matches!(outcome, Outcome::Interrupt);
+                log.has_disk_failed |= matches!(outcome, Outcome::DiskFails);
                 Ok(Gradient {
                     terms: vec![("box_loss".into(), 1.0)],
                     finite: !matches!(outcome, Outcome::Overflow),
@@ -151,7 +155,9 @@ impl Model for Fake {
     }
     fn predict(&mut self, images: Arc<Images>) -> Result<Vec<Prediction>> {
         let log = self.0.lock().unwrap();
-        if images.sizes.len() > log.largest_prediction {
+        if log.has_disk_failed {
+            return Err(Error::Failed("cannot read an image".into()));
+        } else if images.sizes.len() > log.largest_prediction {
             return Err(Error::OutOfMemory("scripted".into()));
         }
         let found =
@@ -159,10 +165,17 @@ impl Model for Fake {
         Ok(vec![Prediction { detections: found.into_iter().collect(), ..Prediction::default() }; images.sizes.len()])
     }
     fn save(&mut self, path: &Path) -> Result<()> {
-        fs::write(path, self.0.lock().unwrap().updates.to_string()).map_err(|error| Error::Failed(error.to_string()))
+        let updates = self.0.lock().unwrap().updates as u8;
+        let header = br#"{"updates":{"dtype":"U8","shape":[],"data_offsets":[0,1]}}"#;
+        let safetensors = [&(header.len() as u64).to_le_bytes()[..], header, &[updates]].concat();
+        fs::write(path, safetensors).map_err(|error| Error::Failed(error.to_string()))
     }
     fn save_state(&mut self, folder: &Path) -> Result<()> {
-        self.save(&folder.join("updates"))
+        let log = self.0.lock().unwrap();
+        if log.has_disk_failed {
+            return Err(Error::Failed("the disk is gone".into()));
+        }
+        fs::write(folder.join("updates"), log.updates.to_string()).map_err(|error| Error::Failed(error.to_string()))
     }
     fn load_state(&mut self, folder: &Path) -> Result<()> {
         let updates = fs::read_to_string(folder.join("updates")).unwrap().parse();
@@ -184,6 +197,12 @@ impl Collectives for Fake {
     fn divide(&mut self, _: &[usize]) -> Result<()> {
         unreachable!("there is one device")
     }
+}
+
+/// The updates that the best and the last weights of the folder `run` have had.
+pub(crate) fn best_and_last(folder: &TempDir) -> [u8; 2] {
+    ["run/best.safetensors", "run/last.safetensors"]
+        .map(|name| fs::read(folder.path().join(name)).unwrap().pop().unwrap())
 }
 
 /// Six images a split, each with one object in its middle.

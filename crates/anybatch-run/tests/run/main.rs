@@ -1,5 +1,6 @@
 //! Whole runs, without PyTorch.
 
+mod damage;
 mod export;
 mod fake;
 mod precision;

@@ -5,7 +5,7 @@ use std::fs;
 use anybatch_core::{Error, Result};
 use tempfile::TempDir;
 
-use crate::fake::{Log, Outcome, train, train_in, train_with, write_data};
+use crate::fake::{Log, Outcome, best_and_last, train, train_in, train_with, write_data};
 
 /// Overflows once, and meets a fault in its last step.
 fn broken_run() -> TempDir {
@@ -29,7 +29,7 @@ fn a_resumed_run_has_its_batches_scale_rows_and_best_weights() {
         outcome.unwrap();
         assert_eq!(log.attempts, calm.attempts[calm.attempts.len() - steps_left..]);
         let read = |name| fs::read_to_string(folder.path().join("run").join(name)).unwrap();
-        assert_eq!((read("best.safetensors"), read("last.safetensors")), ("4".into(), "6".into()));
+        assert_eq!(best_and_last(&folder), [4, 6]);
         assert_eq!(read("metrics.jsonl").lines().count(), 9);
         assert_eq!(fs::read_dir(folder.path().join("run/checkpoints")).unwrap().count(), 2);
     }
@@ -58,7 +58,7 @@ fn the_best_weights_are_kept_and_evaluation_shrinks_to_fit() {
     outcome.unwrap();
     assert!(log.attempts.iter().all(|(seeds, ..)| seeds.len() == 4));
     let read = |name| fs::read_to_string(folder.path().join("run").join(name)).unwrap();
-    assert_eq!((read("best.safetensors"), read("last.safetensors")), ("4".into(), "6".into()));
+    assert_eq!(best_and_last(&folder), [4, 6]);
     let rows: Vec<serde_json::Value> = read("metrics.jsonl").lines().map(|line| line.parse().unwrap()).collect();
     let recalls: Vec<_> = rows.iter().filter_map(|row| row["eval"]["box_ar100"].as_f64()).collect();
     assert_eq!((rows.len(), recalls), (9, vec![0.0, 1.0, 0.0]));
@@ -102,8 +102,7 @@ fn patience_ends_a_run_for_good() {
         let (outcome, log) = patient_run(&folder, &[], "60min");
         outcome.unwrap();
         assert_eq!(log.attempts.len(), steps);
-        let read = |name| fs::read_to_string(folder.path().join("run").join(name)).unwrap();
-        assert_eq!((read("best.safetensors"), read("last.safetensors")), ("4".into(), "10".into()));
+        assert_eq!(best_and_last(&folder), [4, 10]);
     }
 }
 
@@ -137,7 +136,7 @@ fn an_interrupted_run_loses_no_step_and_makes_up_for_its_evaluation() {
         outcome.unwrap();
         let read = |name| fs::read_to_string(folder.path().join("run").join(name)).unwrap();
         assert_eq!((log.attempts.len(), read("metrics.jsonl").lines().count()), (6 - done, 9));
-        assert_eq!((read("best.safetensors"), read("last.safetensors")), ("4".into(), "6".into()));
+        assert_eq!(best_and_last(&folder), [4, 6]);
     }
 }
 
@@ -199,7 +198,7 @@ fn the_best_weights_go_back_with_the_checkpoint() {
     let best = folder.path().join("run/best.safetensors");
     fs::remove_file(&best).and_then(|()| fs::write(&best, "of a step that is done again")).unwrap();
     train_in(&folder, &[], "fp16", true).0.unwrap();
-    assert_eq!(fs::read_to_string(best).unwrap(), "4");
+    assert_eq!(best_and_last(&folder), [4, 6]);
 }
 
 #[test]

@@ -1,0 +1,69 @@
+//! A run whose dataset is no longer where its recipe says.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anybatch_core::Error;
+use anybatch_recipe::Recipe;
+
+use crate::data::Data;
+use crate::store::{Checkpoints, RECIPE, quoted, resolved};
+
+/// Where the dataset is if it moved together with the run: the one place where an end of its old path exists below a
+/// folder that holds the run. Of several ends below one folder, the longest counts.
+fn new_place(run: &Path, old: &Path) -> Option<PathBuf> {
+    let parts: Vec<_> = old.iter().skip(1).collect();
+    let below = |folder: &Path| {
+        let mut ends = (0..parts.len()).map(|first| folder.join(parts[first..].iter().collect::<PathBuf>()));
+        ends.find_map(|path| path.canonicalize().ok())
+    };
+    let run = resolved(run);
+    // The root's own folders, such as `/data`, belong to the machine.
+    let mut places: BTreeSet<_> = run.ancestors().filter(|own| own.parent().is_some()).filter_map(below).collect();
+    places.retain(|place| !run.starts_with(place));
+    places.pop_first().filter(|_| places.is_empty())
+}
+
+/// Adds a command to the refusal of `data`, if that is the run's own and is gone. `command` gets the new path.
+fn explain(error: Error, run: &Path, data: &Path, command: impl Fn(&str) -> String) -> Error {
+    let file = run.join(RECIPE);
+    match error {
+        Error::Refused(why) if !data.exists() && Recipe::read(&file).is_ok_and(|own| own.data == resolved(data)) => {
+            let (how, place) = match new_place(run, &resolved(data)) {
+                Some(place) => ("give its new path, which seems to be the one below", quoted(&place)),
+                None => ("give its new path in place of DATA", "DATA".into()),
+            };
+            let (why, file, command) = (why.trim_end(), file.display(), command(&place));
+            Error::Refused(format!(
+                "{why}\n{file} stores this path as `data`. If the dataset has moved, {how}:\n  {command}"
+            ))
+        }
+        _ => error,
+    }
+}
+
+pub(crate) fn explain_for_resume(error: Error, run: &Path, data: &Path) -> Error {
+    let (recipe, out) = (quoted(&run.join(RECIPE)), quoted(run));
+    explain(error, run, data, |place| format!("anybatch train {place} --recipe {recipe} --out {out} --resume"))
+}
+
+pub(crate) fn explain_for_eval(error: Error, run: &Path, data: &Path) -> Error {
+    explain(error, run, data, |place| format!("anybatch eval {} {place}", quoted(run)))
+}
+
+/// Holds out what the run held out, if this is its own data, wherever that lies now. Otherwise the images that it was
+/// trained on would be scored.
+pub(crate) fn hold_out_if_own(data: &mut Data, run: &Path, recipe: &Recipe) {
+    let whole = (Arc::clone(&data.train), Arc::clone(&data.val));
+    if data.hold_out(recipe.seed) == 0 || data.path == recipe.data {
+        return;
+    }
+    let is_own = match Checkpoints::of(run).newest() {
+        Some(progress) => progress.data == data.digest(recipe),
+        None => !recipe.data.exists() && new_place(run, &recipe.data).is_some_and(|place| place == data.path),
+    };
+    if !is_own {
+        (data.train, data.val) = whole;
+    }
+}
