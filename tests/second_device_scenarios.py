@@ -10,6 +10,7 @@ from unittest import mock
 
 import anybatch
 import cuda_kernels
+import numpy as np
 import torch
 from anybatch.step.core import private
 from anybatch.step.cutting import Cutting
@@ -86,7 +87,8 @@ def cases_of(family, folder):
     def update_and_predict():
         rates = mock.Mock(lr=0.0, bias_lr=0.0, momentum=0.9, ema_decay=0.5)
         trainer.update(rates)
-        found, expected = (torch.utils._pytree.tree_leaves(each.predict(images, True)) for each in (trainer, on_host))
+        leaves = (torch.utils._pytree.tree_leaves(each.predict(images, True)) for each in (trainer, on_host))
+        found, expected = ([np.asarray(leaf) for leaf in each if leaf is not None] for each in leaves)
         assert [each.shape for each in found] == [each.shape for each in expected]
         return relative_error(*({at: torch.from_numpy(x) for at, x in enumerate(each)} for each in (found, expected)))
 

@@ -118,7 +118,7 @@ def test_unusable_devices_are_refused_before_anything_loads(two_cards, cuda, fla
 def test_without_a_gpu_the_refusal_lists_the_cpu():
     done = python("-c", BESIDE, "12.8", "train", "absent", "--devices", "0", "1")
     assert (done.status, "there is no GPU 0" in done.err, "cores" in done.err) == (2, True, True)
-    assert "give one, or one a device" in python("-c", BESIDE, "", "train", "absent", "--memory", "1G", "2G").err
+    assert "give one size, or one per device" in python("-c", BESIDE, "", "train", "absent", "--memory", "1G", "2G").err
 
 
 def test_a_process_is_charged_only_its_own_memory(two_cards, monkeypatch):

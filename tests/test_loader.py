@@ -88,7 +88,7 @@ def test_an_epoch_that_was_finished_is_not_replayed_and_nested_loops_are_refused
     resumed.load_state_dict(loader.state_dict())
     resumed.set_epoch(0)
     assert (contents(resumed), contents(resumed)) == ([], contents(loader))
-    with pytest.raises(anybatch.RunError, match="inside a loop"):
+    with pytest.raises(anybatch.RunError, match="use a second Loader"):
         [next(iter(loader)) for _ in loader]
 
 

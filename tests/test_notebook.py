@@ -35,7 +35,7 @@ def test_progress_interrupts_callbacks_and_several_devices(scenes, tmp_path):
     try:
         assert execute("cpu:0,cpu:1", None).get("ename") == "KeyboardInterrupt", said
         step = anybatch.load(out).metrics[-1]["step"]
-        assert all(text in "".join(said) for text in ("worker   1", "step 1/99999", f"saved    after step {step}"))
+        assert all(text in "".join(said) for text in ("worker   1", "step 1/99999", f"a checkpoint after step {step}"))
         assert execute("cpu", step + 2)["status"] == "ok", said
         assert f"resumed after step {step}" in "".join(said)
         assert [row["step"] for row in anybatch.load(out).metrics] == list(range(1, step + 3))

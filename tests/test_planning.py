@@ -70,7 +70,7 @@ def test_a_whole_training_step_adds_few_operations_and_one_host_sync(scenes, tmp
 
 
 def test_yolos_assigner_gives_the_same_in_chunks(monkeypatch):
-    monkeypatch.setattr(yolo, "_ASSIGNER_ENTRIES", 3 * 5 * 126)
+    monkeypatch.setattr(yolo.model, "_ASSIGNER_ENTRIES", 3 * 5 * 126)
     assert_same_step(run("yolo", SOME_EMPTY, 4), reference("yolo", SOME_EMPTY))
 
 

@@ -243,7 +243,7 @@ def test_shrunken_frames_are_never_taken_for_the_truth(tmp_path, capfd):
 @pytest.mark.parametrize(
     ("damage", "options", "words"),
     [
-        (lambda data: None, {"imgsz": 48}, "is 10x8 once it is shrunk, and must be 48x48; lower --imgsz"),
+        (lambda data: None, {"imgsz": 48}, "is 10x8 at low resolution, and must be 48x48; lower --imgsz"),
         (lambda data: None, {"set": {"augment.mosaic": 1.0}}, "must be 0 for this model"),
         (lambda data: (data / "train/LR_bicubic/a/frame7.png").unlink(), {}, "7 high-resolution frames and 6 low"),
         (

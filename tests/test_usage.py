@@ -18,7 +18,7 @@ def test_commands(words, tip):
 
 
 def test_programs(tmp_path):
-    with pytest.raises(anybatch.RefusedError, match="did you mean --epochs"):
+    with pytest.raises(anybatch.RefusedError, match="did you mean `epochs`"):
         anybatch.train(tmp_path, epoch=3)
     with pytest.raises(TypeError, match=r"callbacks=\[function\]"):
         anybatch.train(tmp_path, callbacks=print)

@@ -15,7 +15,8 @@ from anybatch import RefusedError, models
 from anybatch._engine import pair_classes
 from anybatch._ultralytics import ultralytics
 from anybatch.models.loading import load
-from anybatch.weights.files import read
+from anybatch.models.rcnn.weights import adapted
+from anybatch.weights.files import WeightsFile, read
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torchvision.models.detection import MaskRCNN_ResNet50_FPN_Weights
@@ -264,7 +265,9 @@ def test_only_the_zoos_eighty_classes_are_cocos(tmp_path):
 
 def test_cocos_names_are_torchvisions():
     names = [name for name in MaskRCNN_ResNet50_FPN_Weights.COCO_V1.meta["categories"][1:] if name != "N/A"]
-    assert pair_classes("zoo.pkl", "detectron2-zoo", 80, None, names)[0] == [(index, index) for index in range(80)]
+    guesses = adapted(WeightsFile("zoo.pkl", False, {}, None, "Detectron2 Model Zoo")).guesses
+    assert guesses[0].names == names
+    assert pair_classes("zoo.pkl", False, 80, None, guesses, names[::-1])[0][0] in [(0, 79), (79, 0)]
 
 
 def test_detectron2s_imagenet_file_fills_the_backbone(tmp_path):

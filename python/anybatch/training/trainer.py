@@ -127,7 +127,8 @@ class Trainer:
         # A user's own model gets the checks that `Step` gives a user's loss.
         own_loss = model.loss if isinstance(model, Detector) and recipe["model"] not in models.built_in() else None
         self._user_loss = UserLoss(model, own_loss) if own_loss else None
-        self.fingerprint = custom.fingerprint(model) if own_loss else ""
+        # A built-in model's depth may follow its weights file.
+        self.fingerprint = custom.fingerprint(model) if own_loss else str(sum(map(Tensor.numel, model.parameters())))
         buffers = self._network.named_buffers(remove_duplicate=False)
         self._constants = {name for name, each in buffers if own_loss and each.isinf().any()}
         self._still = _freeze(model, recipe["freeze"])
