@@ -25,7 +25,7 @@ pub(crate) struct ExportArgs {
     /// A file or a folder [default: in the run folder, named after the model]
     #[arg(long, value_name = "PATH")]
     out: Option<PathBuf>,
-    /// For onnx, the input's width x height [default: the size that the run was trained at]
+    /// For onnx, the input's width x height [default: from the run's imgsz]
     #[arg(long, value_name = "WxH")]
     imgsz: Option<ImageSize>,
     /// For onnx, the operator set's version

@@ -14,7 +14,7 @@ from .micro_batching.micro_batches import DivergedError
 Term = Mean | Tensor
 LossFunction = Callable[..., Term | Mapping[str, Term]]
 
-PLAIN_LOSS = "the loss is a plain tensor, and cannot run on gathered outputs (return anybatch.Mean to cut it too)"
+PLAIN_LOSS = "the loss is a plain tensor that needs the whole batch; return anybatch.Mean(total, count) instead"
 _ONLY_TERM = "loss"
 
 

@@ -98,7 +98,11 @@ def _fault_in_dict(found: object, pixels: torch.Size, classes: int, has_masks: b
             )
     if wrong := labels[(labels < 0) | (labels >= classes) | (labels != labels.long())].tolist():
         return f"returned the label {wrong[0]}; labels are whole numbers from 0 to {classes - 1}, with no background"
-    if wrong := found["scores"][(found["scores"] < 0) | (found["scores"] > 1)].tolist():
+    return _fault_in_scores(found["scores"])
+
+
+def _fault_in_scores(scores: Tensor) -> str | None:
+    if wrong := scores[(scores < 0) | (scores > 1)][:1].tolist():
         return f"returned the score {wrong[0]:.3g}; scores are from 0 to 1, so apply a sigmoid or a softmax"
     return None
 
@@ -109,7 +113,7 @@ def _fault_in(found: object, images: torch.Size, classes: int, has_masks: bool) 
         boxes, scores = found.boxes.shape, found.scores.shape
         fits = len(scores) == 3 and scores[::2] == (images[0], classes) and boxes in [(*scores[:2], 4), (*scores, 4)]
         if fits and (found.segment or not has_masks):
-            return None
+            return _fault_in_scores(found.scores)
         return (
             f"returned Candidates with boxes {tuple(boxes)} and scores {tuple(scores)}; they must be "
             f"({images[0]}, K, 4) and ({images[0]}, K, {classes}){', with `segment`' * has_masks}"
