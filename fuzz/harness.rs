@@ -3,7 +3,8 @@
 use std::fs;
 use std::sync::LazyLock;
 
-use anybatch_dataset::{Finding, Options, Split, inspect, masked_crc};
+use anybatch_dataset::raster::{Palette, Raster};
+use anybatch_dataset::{Finding, Options, Split, header, inspect, masked_crc};
 use tempfile::TempDir;
 
 /// Stands between the files of one input.
@@ -58,5 +59,17 @@ pub fn read(data: &str, files: &[&str], mut bytes: &[u8]) {
             assert!((object.class as usize) < dataset.classes.len() && object.area.is_finite());
             sample.mask(index).filter(|_| sample.size.pixels() <= MOST_PIXELS).map(|shape| shape.runs(sample.size));
         }
+    }
+}
+
+/// A raster must have a value for each of its pixels.
+pub fn decode(image: &[u8]) {
+    let Ok(header) = header::of_bytes(image, "".as_ref()) else { return };
+    if header.stored.pixels() * u64::from(header.format.bytes) <= 16 * MOST_PIXELS
+        && let Ok(raster) = Raster::decode(image, usize::from(header.format.pages - 1), Palette::Colours)
+    {
+        let mut count = 0;
+        raster.for_each(raster.bands - 1, |_, _| count += 1);
+        assert_eq!(count, header.stored.pixels());
     }
 }

@@ -17,6 +17,7 @@ from .run import Location, Run
 if TYPE_CHECKING:
     from .models.base.detector import Detector
 
+Mark = Literal["crowds", "difficult"]
 Devices = str | int | Sequence[str | int]
 # From each alias to the keyword that it stands for.
 _ALIASES = {"batch_size": "batch", "device": "devices", "gpu_devices": "devices"}
@@ -47,6 +48,9 @@ def train(
     augment: Literal["default", "flip", "none"] | None = None,
     precision: Literal["fp32", "tf32", "bf16", "fp16", "fp64"] | None = None,
     skip_bad: bool = False,
+    levels: str | tuple[float, float] | None = None,
+    bands: int | Sequence[int] | None = None,
+    train_on: Mark | Sequence[Mark] | None = None,
     recipe: Location | None = None,
     set: Mapping[str, object] | None = None,
     devices: Devices | None = None,
@@ -79,6 +83,9 @@ def train(
         imgsz: the long side, `(width, height)`, `"1920x1080"` or `"native"`.
         lr: the learning rate.
         warmup: the length of the learning rate warm-up, such as `"3ep"`, `"500step"` or `"10%"`.
+        levels: for images of more than 8 bits, the values that become 0 and 255: `(low, high)`, or `"auto"`.
+        bands: the three bands to use as red, green and blue, counted from 1; or one band, as grey.
+        train_on: marks that do not keep an object from being trained on and scored.
         set: any recipe keys, such as `{"augment.mosaic": 0.5}`.
         devices: GPUs' indices, `"all"` or `"cpu"`.
         memory: the memory budget, such as `"4GiB"`: one size, or one per device.

@@ -7,7 +7,7 @@ import json
 import operator
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
 
 import torch
@@ -42,6 +42,7 @@ class Loader:
         imgsz: `"WxH"` or `(width, height)` fits each image inside that canvas, centred. A long side or `"native"` pads
             each batch to its largest image.
         masks: whether to read masks, for `Batch.masks`.
+        levels, bands, train_on: as for `anybatch.train`.
         augment: `"none"`, `"flip"`, or `"default"`, which is Ultralytics'. A mapping sets the recipe's `augment` keys.
         shuffle: by default, only `train` is. Shuffled batches are always full, and so reach into the next shuffle.
         stride: the tensor's sides are rounded up to multiples of this.
@@ -68,6 +69,9 @@ class Loader:
         rank: int | None = None,
         world_size: int | None = None,
         pin_memory: bool | None = None,
+        levels: str | tuple[float, float] = "full",
+        bands: int | Sequence[int] = (),
+        train_on: str | Sequence[str] = (),
     ) -> None:
         shuffle = split == "train" if shuffle is None else bool(shuffle)
         if not isinstance(augment, (str, Mapping)):
@@ -80,15 +84,14 @@ class Loader:
         counts |= {"stride": stride, "workers": workers or 0}
         if negative := [name for name, count in counts.items() if count < 0]:
             raise RefusedError(f"{negative[0]} is {counts[negative[0]]}, and cannot be negative")
+        levels = levels if isinstance(levels, str) else ":".join(map(str, levels))
+        chosen = dict(keys, batch=batch, imgsz=size, seed=seed, levels=levels, bands=bands, train_on=train_on)
         settings = {
             **counts,
             "workers": workers,
             "split": split,
             "augment": augment if isinstance(augment, str) else "none",
-            "keys": [
-                f"{key}={json.dumps(value, default=float)}"
-                for key, value in dict(keys, batch=batch, imgsz=size, seed=seed).items()
-            ],
+            "keys": [f"{key}={json.dumps(value, default=float)}" for key, value in chosen.items()],
             "masks": bool(masks),
             "shuffle": shuffle,
             "between_epochs": bool(cache),

@@ -207,6 +207,11 @@ pub(crate) struct RecipeArgs {
     /// Train without the images and objects that `check` calls errors
     #[arg(long)]
     pub(crate) skip_bad: bool,
+    #[command(flatten)]
+    pub(crate) pixels: PixelArgs,
+    /// Treat objects with these marks as ordinary objects: train on them, and score them
+    #[arg(long, value_name = "crowds|difficult", num_args = 1.., value_delimiter = ',')]
+    pub(crate) train_on: Option<Vec<String>>,
     /// A recipe.toml to start from; flags override it
     #[arg(long, value_name = "FILE")]
     pub(crate) recipe: Option<PathBuf>,
@@ -216,6 +221,16 @@ pub(crate) struct RecipeArgs {
     /// As `set`, from a program
     #[arg(skip)]
     pub(crate) keys: Vec<(String, toml::Value)>,
+}
+
+#[derive(Args)]
+pub(crate) struct PixelArgs {
+    /// For images of more than 8 bits: the values that become 0 and 255. auto measures them [default: the range of the image's type]
+    #[arg(long, value_name = "LOW:HIGH|auto", allow_hyphen_values = true)]
+    pub(crate) levels: Option<String>,
+    /// The bands or TIFF pages to use as red, green and blue, counted from 1; or one band, as grey [default: the first three]
+    #[arg(long, value_name = "A,B,C", value_delimiter = ',', action = ArgAction::Set)]
+    pub(crate) bands: Option<Vec<u16>>,
 }
 
 const PLACEMENT: &str = "Placement (decides the speed, not the result)";
@@ -301,6 +316,11 @@ impl RecipeArgs {
             model, weights, batch, group, imgsz, epochs, steps, patience, seed, precision, freeze
         );
         flags_named_as_their_keys!(lr, lr_schedule, warmup, optimizer, weight_decay, backbone, min_size, max_size);
+        flags_named_as_their_keys!(train_on);
+        self.pixels.levels.into_iter().for_each(|levels| choices.set("levels", levels));
+        if let Some(bands) = self.pixels.bands {
+            choices.set("bands", bands.into_iter().map(u32::from).collect::<Vec<_>>());
+        }
         if self.skip_bad {
             choices.set("skip_bad", true);
         }

@@ -5,9 +5,10 @@ use std::path::PathBuf;
 
 use anybatch_core::{Error, Result};
 use anybatch_recipe::ImageSize;
-use anybatch_run::Runtime;
+use anybatch_run::{CheckJob, Runtime};
 use clap::Args;
 
+use crate::arguments::PixelArgs;
 use crate::console::Console;
 
 #[derive(Args)]
@@ -24,6 +25,8 @@ pub(crate) struct CheckArgs {
     /// The size at which to count objects that are too small to learn
     #[arg(long, value_name = "WxH|N|native", default_value = "640")]
     imgsz: ImageSize,
+    #[command(flatten)]
+    pixels: PixelArgs,
     /// Print JSON, with every finding
     #[arg(long)]
     json: bool,
@@ -50,7 +53,10 @@ pub(crate) struct ConvertArgs {
 impl CheckArgs {
     /// With errors, the report is still the result, so it is printed before the refusal.
     pub(crate) fn run(&self, runtime: &dyn Runtime, console: &Console<'_>) -> Result<String> {
-        let report = anybatch_run::check(&self.data, self.classes, self.imgsz, runtime, console)?;
+        let (levels, bands) =
+            (self.pixels.levels.as_deref().unwrap_or("full"), self.pixels.bands.as_deref().unwrap_or_default());
+        let job = CheckJob { data: &self.data, classes: self.classes, imgsz: self.imgsz, levels, bands };
+        let report = anybatch_run::check(&job, runtime, console)?;
         let text =
             if self.json { serde_json::to_string(&report).expect("it has string keys") } else { report.to_string() };
         let Some(first) = report.first_error() else { return Ok(text) };

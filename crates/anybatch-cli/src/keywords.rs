@@ -8,7 +8,7 @@ use std::str::FromStr;
 use anybatch_core::{Error, Result};
 use serde_json::{Map, Value};
 
-use crate::arguments::{CHECKPOINT_EVERY, EVAL_EVERY, MachineArgs, RecipeArgs, StepArgs, TrainArgs};
+use crate::arguments::{CHECKPOINT_EVERY, EVAL_EVERY, MachineArgs, PixelArgs, RecipeArgs, StepArgs, TrainArgs};
 
 /// Pairs of keywords that exclude each other.
 const RIVALS: [(&str, &str); 3] = [("epochs", "steps"), ("imgsz", "min_size"), ("imgsz", "max_size")];
@@ -78,6 +78,11 @@ impl Keywords {
             augment: self.one("augment")?,
             precision: self.one("precision")?,
             skip_bad: self.is_on("skip_bad")?,
+            pixels: PixelArgs {
+                levels: self.list::<String>("levels")?.map(|ends| ends.join(":")),
+                bands: self.list("bands")?,
+            },
+            train_on: self.list("train_on")?,
             recipe: self.one("recipe")?,
             set: Vec::new(),
             keys,

@@ -18,15 +18,16 @@ pub use formats::tfrecord::masked_crc;
 pub use formats::video::holds_only_frames;
 use formats::{tfrecord, video};
 use io::files;
-pub use io::{header, pbtxt};
+pub use io::tiff::is_tiff;
+pub use io::{header, pbtxt, raster};
 use types::draft::Scope;
 pub use types::finding::{counted, grouped, printable, summarise};
 pub use types::{
-    Clip, Dataset, Finding, Format, Inspection, Object, Options, Record, Refusal, Role, Sample, Severity, Size, Split,
-    Stage, mask,
+    Channels, Clip, Dataset, Finding, Format, Inspection, Levels, Object, Options, PixelFormat, Record, Refusal, Role,
+    Sample, Severity, Size, Split, Stage, mask,
 };
 
-/// Reads a folder, a `data.yaml`, a file of labels, or TFRecord shards by name or pattern. No image is decoded.
+/// Reads a folder, a `data.yaml`, a file of labels, or TFRecord shards by name or pattern. Only mask images are decoded.
 pub fn inspect(path: &Path, options: &Options<'_>) -> Inspection {
     let mut findings = Vec::new();
     let dataset = read(path, options, &mut findings).map_err(|fatal| findings.push(fatal)).ok();

@@ -34,6 +34,7 @@ pub use batch::{Batch, Frame};
 pub use cache::{Cache, Reuse};
 pub use clips::{enlarge, enlarged};
 pub use config::{Augment, Clips, Config, Filter, Fit, Ragged, Share, holding, is_wide};
+pub use decode::{ValueRange, value_range};
 pub use error::LoadError;
 pub use loader::Loader;
 pub use masks::Mask;

@@ -5,7 +5,7 @@ use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use anybatch_core::{Error, Result};
-use anybatch_dataset::{Finding, Sample, Size, header};
+use anybatch_dataset::{Channels, Finding, PixelFormat, Sample, Size, header};
 use image::codecs::bmp::BmpEncoder;
 use image::codecs::jpeg::JpegEncoder;
 use image::codecs::png::PngEncoder;
@@ -21,6 +21,8 @@ pub struct Picture {
     pub size: Size,
     /// EXIF's 1 to 8.
     orientation: u8,
+    format: PixelFormat,
+    pub channels: Channels,
 }
 
 impl Picture {
@@ -29,7 +31,8 @@ impl Picture {
         let header = header::read(path).map_err(|Finding { message, remedy, .. }| {
             Error::Refused(format!("cannot read {}: {message}; {remedy}", path.display()))
         })?;
-        Ok(Self { path: path.to_owned(), size: header.upright(), orientation: header.orientation })
+        let (size, orientation, format) = (header.upright(), header.orientation, header.format);
+        Ok(Self { path: path.to_owned(), size, orientation, format, channels: Channels::default() })
     }
 
     /// Writes a new file, as JPEG or BMP if its name says so, and otherwise as PNG.
@@ -48,11 +51,18 @@ impl Picture {
         };
         write()
             .map_err(|error| Error::Failed(format!("cannot write {}: {error}; free space there", path.display())))?;
-        Ok(Self { path: path.to_owned(), size, orientation: 1 })
+        Ok(Self {
+            path: path.to_owned(),
+            size,
+            orientation: 1,
+            format: PixelFormat::default(),
+            channels: Channels::default(),
+        })
     }
 
     /// As the loader takes it.
     pub fn sample(&self) -> Sample<'_> {
-        Sample { orientation: self.orientation, ..Sample::new(&self.path, self.size, &[]) }
+        let Self { orientation, format, channels, .. } = *self;
+        Sample { orientation, format, channels, ..Sample::new(&self.path, self.size, &[]) }
     }
 }

@@ -1,5 +1,7 @@
 //! AP over a stream of images.
 
+use std::collections::BTreeSet;
+
 use anybatch_dataset::mask::Runs;
 use anybatch_dataset::{Object, Role, Sample};
 use serde::{Deserialize, Serialize};
@@ -75,6 +77,11 @@ impl Evaluator {
     }
 
     pub(crate) fn add_image(&mut self, mut targets: Vec<Target>, mut candidates: Vec<Candidate>) {
+        // An ignored region is a crowd of each class that is found in the image.
+        for region in targets.extract_if(.., |target| target.role == Role::Ignored).collect::<Vec<_>>() {
+            let classes: BTreeSet<_> = candidates.iter().map(|candidate| candidate.class).collect();
+            targets.extend(classes.into_iter().map(|class| Target { class, role: Role::Crowd, ..region.clone() }));
+        }
         // Both sorts are stable, because the order given breaks ties.
         targets.sort_by_key(|target| target.class);
         candidates.sort_by_key(|candidate| (candidate.class, candidate.rank));

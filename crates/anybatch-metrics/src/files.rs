@@ -33,7 +33,11 @@ pub fn score_files(truth_file: &Path, results_file: &Path, masks: bool) -> Resul
             |file, each: &Annotation| if masks { mask_of(file, each, size) } else { Ok(Region::Box(each.xywh)) };
         let target = |object: &&Annotation| {
             let region = region(truth_file, object)?;
-            let role = if object.is_crowd { Role::Crowd } else { Role::Ordinary };
+            let role = match (object.is_of_any_class, object.is_crowd) {
+                (true, _) => Role::Ignored,
+                (_, true) => Role::Crowd,
+                _ => Role::Ordinary,
+            };
             Ok(Target { area: object.area.unwrap_or(region.area()), region, class: object.class, role })
         };
         let candidate = |result: &&Annotation| {

@@ -6,6 +6,7 @@ use anybatch_dataset::mask::Runs;
 use crate::protocol::{AREA_RANGES, AREAS, THRESHOLDS, iou_threshold};
 
 /// What is compared. Boxes are left, top, width and height, as pycocotools computes with them.
+#[derive(Clone)]
 pub(crate) enum Region {
     Box([f64; 4]),
     Mask { xywh: [f64; 4], area: f64, runs: Runs },
@@ -43,6 +44,7 @@ impl Region {
 }
 
 /// A ground-truth object.
+#[derive(Clone)]
 pub(crate) struct Target {
     pub(crate) region: Region,
     pub(crate) area: f64,

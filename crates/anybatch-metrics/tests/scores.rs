@@ -145,3 +145,14 @@ fn results_are_checked_and_keep_their_precision() {
         assert_eq!(score_json(&truth, &json!([bad])).unwrap_err().findings[0].code, code);
     }
 }
+
+#[test]
+fn an_ignored_region_excuses_a_detection_of_any_class() {
+    let found = [(THERE, 0.9), (HERE, 0.8)].map(|(xyxy, score)| Detection { xyxy, score, class: 1 });
+    let ap_with = |role| {
+        let mut evaluator = Evaluator::new(2);
+        evaluator.add(&[Object { class: 1, ..object(HERE, Role::Ordinary) }, object(THERE, role)], &found);
+        evaluator.finish().stats[0].unwrap()
+    };
+    assert!((ap_with(Role::Ignored) - 1.0).abs() < 1e-9 && (ap_with(Role::Crowd) - 0.5).abs() < 1e-9);
+}

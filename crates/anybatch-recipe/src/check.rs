@@ -1,5 +1,6 @@
 //! Why a recipe cannot be followed.
 
+use anybatch_dataset::Channels;
 use toml::Value;
 
 use crate::keys::{Keys, dotted, flatten, number};
@@ -72,6 +73,7 @@ pub(crate) fn recipe(recipe: &Recipe) -> Result<(), String> {
     let keys = recipe.keys();
     sections(recipe, &keys)?;
     ranges(recipe, &keys)?;
+    Channels::parse(&recipe.levels, &recipe.bands)?;
     if recipe.epochs.is_some() == recipe.steps.is_some() {
         return Err("give one of `epochs` and `steps`".into());
     }

@@ -79,8 +79,8 @@ fn in_form_of(default: &Value, key: &str, value: Value) -> Value {
         (_, Value::String(name)) if ["optimizer", "lr_schedule", "precision"].contains(&key) => {
             name.to_lowercase().into()
         }
-        (_, value @ Value::Integer(_)) if key == "min_size" => Value::Array(vec![value]),
-        (_, value) if key == "min_size" || key.starts_with("options.") => value,
+        (_, value @ Value::Integer(_)) if key == "min_size" || key == "bands" => Value::Array(vec![value]),
+        (_, value) if key == "min_size" || key == "bands" || key.starts_with("options.") => value,
         (Value::String(_), value) => text(value),
         (Value::Array(_), Value::Array(items)) => Value::Array(items.into_iter().map(text).collect()),
         (Value::Array(_), value) => Value::Array(vec![text(value)]),

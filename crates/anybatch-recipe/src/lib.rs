@@ -15,7 +15,7 @@ mod values;
 pub use choices::{AugmentPreset, Choices};
 pub use defaults::{Facts, Holds};
 pub use keys::FORMAT_VERSION;
-pub use recipe::{Augment, Eval, Recipe};
+pub use recipe::{Augment, Eval, Mark, Recipe};
 pub use registry::{ModelCode, built_in, default_model, names_code};
 pub use schedule::{Interval, Length, Rates, rates};
 pub use spec::{ExportFormat, Input, Nms, Resize, Spec, TaskName, Weights};

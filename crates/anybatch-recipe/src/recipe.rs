@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anybatch_core::{Error, Result};
-use anybatch_dataset::Size;
+use anybatch_dataset::{Channels, Levels, Size};
 use serde::{Deserialize, Serialize};
 use toml::{Table, Value};
 
@@ -22,6 +22,14 @@ pub struct Recipe {
     pub classes: Vec<String>,
     #[serde(default)]
     pub skip_bad: bool,
+    /// `full` or `LOW:HIGH`. It is `auto` only until the data has been measured.
+    #[serde(default = "full_levels")]
+    pub levels: String,
+    /// Counted from 1. Empty for the default.
+    #[serde(default)]
+    pub bands: Vec<u16>,
+    #[serde(default)]
+    pub train_on: Vec<Mark>,
     pub model: String,
     #[serde(skip)]
     pub spec: Arc<Spec>,
@@ -68,6 +76,18 @@ pub struct Recipe {
     #[serde(flatten)]
     pub sections: Table,
     pub eval: Option<Eval>,
+}
+
+fn full_levels() -> String {
+    Levels::FULL.into()
+}
+
+/// What keeps an object from being trained on and scored, unless the recipe lists it in `train_on`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mark {
+    Crowds,
+    Difficult,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -167,6 +187,10 @@ impl Recipe {
     /// The model's name in the names of folders and files.
     pub fn short_model_name(&self) -> String {
         registry::short_name(&self.model)
+    }
+
+    pub fn channels(&self) -> Channels {
+        Channels::parse(&self.levels, &self.bands).expect("a recipe is checked when it is made")
     }
 
     /// The rectangle that `imgsz` resizes images to fit in, if there is one.

@@ -31,6 +31,7 @@ pub fn evaluate_run(job: &EvalJob, runtime: &dyn Runtime, observer: &dyn Observe
     let (path, task) = (job.data.as_ref().unwrap_or(&recipe.data), recipe.spec.task);
     let mut data = Data::open(path, Some(task), recipe.skip_bad, runtime, observer)
         .map_err(|error| moved::explain_for_eval(error, &job.run, path))?;
+    data.follow(&mut recipe, observer);
     if recipe.skip_bad {
         data.decode(default_threads(), runtime, observer)?;
     }

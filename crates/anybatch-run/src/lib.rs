@@ -33,7 +33,7 @@ pub use backend::{
     Annotations, Backend, Deferral, DeviceInfo, DeviceMemory, Export, Exported, Gradient, Images, Loaded, Model,
     PredictedMask, Prediction, Runtime, TorchBuild,
 };
-pub use check::{Report, check, convert};
+pub use check::{CheckJob, Report, check, convert};
 pub use data::{Feed, FeedRequest};
 pub use distributed::{Collectives, Launcher, Link, RENDEZVOUS, Worker};
 pub use evaluate::{EvalJob, evaluate_run};

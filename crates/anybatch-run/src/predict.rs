@@ -10,6 +10,7 @@ use anybatch_media::{Ids, Inputs, Results};
 use anybatch_recipe::{Eval, Recipe};
 
 use crate::backend::{Runtime, Watch};
+use crate::check;
 use crate::events::{Event, Observer};
 use crate::placement::{DeviceSetup, Placement, Work, WorstCase};
 use crate::store::{self, next_vacant_in, resolved, trained};
@@ -73,6 +74,17 @@ impl PredictJob {
     }
 }
 
+/// Pictures are read with the run's levels and bands.
+fn apply_channels(recipe: &Recipe, inputs: &mut Inputs, observer: &dyn Observer) {
+    inputs.pictures.iter_mut().for_each(|input| input.source.channels = recipe.channels());
+    let (_, mut findings) = check::choose_channels(&mut [&mut split_of(&inputs.pictures)], recipe.channels(), false);
+    findings.retain(|finding| finding.code != "levels-unused");
+    check::tell(&findings, observer);
+    if !recipe.bands.is_empty() && !inputs.videos.is_empty() {
+        observer.on(Event::Warning("the run was trained on chosen bands, but a video is read as red, green and blue"));
+    }
+}
+
 /// Decodes every picture, so that a damaged one is found before anything is written.
 fn verify(pictures: &Split, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<()> {
     let watch = Watch::new(runtime, observer);
@@ -94,7 +106,8 @@ fn verify(pictures: &Split, runtime: &dyn Runtime, observer: &dyn Observer) -> R
 pub fn predict(job: &PredictJob, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<PathBuf> {
     let recipe = job.recipe(runtime, observer)?;
     let (task, draws) = (task_of(&recipe), !job.results_only);
-    let inputs = Inputs::find(&job.inputs, recipe.spec.task.has_clips())?;
+    let mut inputs = Inputs::find(&job.inputs, recipe.spec.task.has_clips())?;
+    apply_channels(&recipe, &mut inputs, observer);
     if let [first, ..] = &inputs.unread[..] {
         let (count, first) = (inputs.unread.len(), first.display());
         observer.on(Event::Warning(&format!("skipping images in unsupported formats: {count}, such as {first}")));

@@ -1,10 +1,12 @@
 //! Finding the images that one file lists by name, as COCO, CSV and CVAT files do.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use crate::discover::locate;
-use crate::io::files::{Listing, lower_name};
+use crate::discover::paired::is_mask_folder;
+use crate::io::files::{self, Listing, is_image, lower_name};
 use crate::io::{parallel, text};
 use crate::types::Finding;
 use crate::types::draft::{SplitName, words};
@@ -24,7 +26,16 @@ pub(crate) fn find_images(
 ) -> Vec<Option<PathBuf>> {
     let names: Vec<_> = images.iter().map(|(name, _)| *name).collect();
     let tiers = image_folders(file, split);
-    let Some((base, tier)) = tiers.iter().find_map(|tier| Some((locate::best_base(tier, &names)?, tier))) else {
+    let best = tiers.iter().find_map(|tier| Some((locate::best_base(tier, &names)?, tier)));
+    let mut found = parallel::map(&names, findings, |name, _| locate::image(best?.0, name));
+    // Among the folders of other splits, a name that one lacks is another image in the next.
+    if found.iter().any(Option::is_none) && best.is_none_or(|(_, tier)| *tier != tiers[2]) {
+        // With no image found, they may be in a folder of any name beside the file.
+        let whole = Some(folder_of(file)).filter(|home| best.is_none() && !files::is_home(home));
+        find_one_by_one(&tiers[..2].concat(), whole, split.or_else(|| split_near(file)), &names, &mut found);
+    }
+    let first_found = found.iter().flatten().next().map(|found| folder_of(&found.path).to_owned());
+    let Some((base, tier)) = best.or(first_found.as_deref().map(|folder| (folder, &tiers[2]))) else {
         if let Some(&(first, line)) = images.first() {
             let (count, name) = (counted(images.len(), "image"), text::quoted(first));
             let message =
@@ -35,11 +46,11 @@ pub(crate) fn find_images(
         }
         return vec![None; images.len()];
     };
-    let mut found = parallel::map(&names, findings, |name, _| locate::image(base, name));
     locate::drop_namesakes(&names, &mut found);
     let has_first =
         |folder: &&PathBuf| *folder != base && locate::image(folder, names[0]).is_some_and(|found| found.dropped == 0);
-    if !is_plain(base, file)
+    if best.is_some()
+        && !is_plain(base, file)
         && let Some(rival) = tier.iter().find(has_first)
     {
         let message =
@@ -56,10 +67,50 @@ pub(crate) fn find_images(
         });
     }
     findings.extend(images.iter().zip(&found).find_map(|(&(name, line), found)| {
-        let moved = found.as_ref().filter(|found| found.dropped > 0)?;
+        let moved = found.as_ref().filter(|found| found.dropped > 0 || found.is_elsewhere)?;
         Some(locate::relocated(file, name, &moved.path).at(line))
     }));
     found.into_iter().map(|found| Some(found?.path)).collect()
+}
+
+/// Looks for each name that has no image yet in all of `folders`, and in the subfolders of those called `images` and of
+/// `whole`. A name must lead to exactly one file, which no other name has.
+fn find_one_by_one(
+    folders: &[PathBuf],
+    whole: Option<&Path>,
+    split: Option<SplitName>,
+    names: &[&str],
+    found: &mut [Option<locate::Found>],
+) {
+    let mut by_stem = HashMap::<OsString, BTreeSet<PathBuf>>::new();
+    for folder in folders {
+        let is_for_images = FOR_IMAGES.contains(&lower_name(folder).as_str()) && lower_name(folder) != "data";
+        let files = if is_for_images || Some(&**folder) == whole {
+            files::walk(folder, &mut Vec::new())
+        } else {
+            Listing::of(folder).files
+        };
+        for file in files.iter().filter(|file| is_image(file) && !is_mask_folder(folder_of(file))) {
+            let inside = folder_of(file).strip_prefix(folder).ok().and_then(SplitName::of_path);
+            if inside.zip(split).is_none_or(|(inside, own)| inside == own) {
+                by_stem.entry(file.file_stem().unwrap_or_default().into()).or_default().insert(folder_of(file).into());
+            }
+        }
+    }
+    let mut taken: HashSet<_> = found.iter().flatten().map(|found| found.path.clone()).collect();
+    for (name, found) in names.iter().zip(found).filter(|(_, found)| found.is_none()) {
+        let paths = locate::unwrapped(name).map(|path| PathBuf::from(path.replace('\\', "/")));
+        let stems = paths.iter().filter_map(|path| if is_image(path) { path.file_stem() } else { path.file_name() });
+        let holders: BTreeSet<_> = stems.filter_map(|stem| by_stem.get(stem)).flatten().collect();
+        let mut matches = holders.into_iter().filter_map(|folder| locate::image(folder, name));
+        let only = matches.next().filter(|only| matches.next().is_none() && taken.insert(only.path.clone()));
+        *found = only.map(|only| locate::Found { is_elsewhere: true, ..only });
+    }
+}
+
+/// The split that the file's name or its folder's gives.
+fn split_near(file: &Path) -> Option<SplitName> {
+    file.strip_prefix(folder_of(folder_of(file))).ok().and_then(SplitName::of_path)
 }
 
 /// Whether the folder's name says no more than that it has images, or a split, or what `file` is named for.
@@ -77,7 +128,7 @@ fn image_folders(file: &Path, split: Option<SplitName>) -> [Vec<PathBuf>; 3] {
     let split_of = |path: &Path| path.strip_prefix(above).ok().and_then(SplitName::of_path);
     // What the file's own folder is called says nothing against what lies in it.
     let named = |folder: &Path| folder.strip_prefix(home).map_or_else(|_| split_of(folder), SplitName::of_path);
-    let own = split.or_else(|| split_of(file));
+    let own = split.or_else(|| split_near(file));
     let mut folders = folders_near(file);
     folders.sort_by_key(|folder| (!is_plain(folder, file), named(folder) != own));
 

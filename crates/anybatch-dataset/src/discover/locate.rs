@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
+use percent_encoding::percent_decode_str;
 use unicode_normalization::UnicodeNormalization;
 
 use crate::io::files::{IMAGE_EXTENSIONS, is_image};
@@ -20,6 +21,8 @@ pub(crate) struct Found {
     pub(crate) path: PathBuf,
     /// Leading components of the written path that had to be left off; 0 if it was right as written.
     pub(crate) dropped: usize,
+    /// Whether it has another name than was written, or is in another folder than the rest of its list.
+    pub(crate) is_elsewhere: bool,
 }
 
 /// What `written` may mean from `base`, best first: the path itself, then ever shorter tails of it. Either kind of
@@ -30,7 +33,7 @@ pub(crate) fn candidates<'a>(base: &'a Path, written: &'a str) -> impl Iterator<
     let as_written = join(if written.starts_with('/') { Path::new("/") } else { base }, &parts);
     let first_tail = usize::from(!written.starts_with('/'));
     let tails = (first_tail..parts.len()).map(move |start| (join(base, &parts[start..]), start + 1 - first_tail));
-    std::iter::once((as_written, 0)).chain(tails).map(|(path, dropped)| Found { path, dropped })
+    std::iter::once((as_written, 0)).chain(tails).map(|(path, dropped)| Found { path, dropped, is_elsewhere: false })
 }
 
 fn join(base: &Path, parts: &[&str]) -> PathBuf {
@@ -56,7 +59,23 @@ pub(crate) fn spellings(written: &str) -> Vec<String> {
 
 /// The file that `written` names.
 pub(crate) fn file(base: &Path, written: &str) -> Option<Found> {
-    spellings(written).iter().find_map(|spelling| file_spelled(base, spelling))
+    let as_written = |written: &str| spellings(written).iter().find_map(|spelling| file_spelled(base, spelling));
+    as_written(written).or_else(|| {
+        let found = unwrapped(written).iter().filter(|path| *path != written).find_map(|path| as_written(path))?;
+        Some(Found { is_elsewhere: true, ..found })
+    })
+}
+
+/// The path inside an address such as Label Studio's `/data/local-files/?d=photos%5Ca.png`. Then that path without the
+/// eight hexadecimal digits that Label Studio puts before the name of an upload.
+pub(crate) fn unwrapped(written: &str) -> [String; 2] {
+    let path = written.split_once("?d=").map_or_else(|| written.split('?').next().unwrap_or(written), |(_, path)| path);
+    let path = percent_decode_str(path).decode_utf8_lossy().into_owned();
+    let (folder, name) = path.split_at(path.rfind(['/', '\\']).map_or(0, |slash| slash + 1));
+    let is_upload =
+        |(digits, _): &(&str, &str)| digits.len() == 8 && digits.bytes().all(|digit| digit.is_ascii_hexdigit());
+    let original = format!("{folder}{}", name.split_once('-').filter(is_upload).map_or(name, |(_, name)| name));
+    [path, original]
 }
 
 /// As [`file`], but the name may lack its extension.

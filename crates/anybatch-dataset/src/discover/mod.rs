@@ -2,6 +2,7 @@
 
 pub(crate) mod listed;
 pub(crate) mod locate;
+pub(crate) mod paired;
 pub(crate) mod split_files;
 pub(crate) mod split_folders;
 pub(crate) mod split_lists;

@@ -9,14 +9,11 @@ use crate::discover::listed::find_images;
 use crate::discover::split_files::by_split;
 use crate::discover::split_folders;
 use crate::formats::Reader;
-use crate::io::text::{self, quoted};
+use crate::io::text::{self, Decoder, quoted};
 use crate::io::xml::{self, is_named};
-use crate::types::draft::{Classes, Draft, Label, Reading, SplitName, WrittenMask, declared_size};
-use crate::types::mask::{RowScanner, Runs, Shape, Span};
-use crate::types::{Finding, Format, Size, geometry, limits};
-
-/// The sides of the polygon that stands for an ellipse.
-const ELLIPSE_SIDES: u32 = 64;
+use crate::types::draft::{Classes, Draft, Label, Reading, SplitName, declared_size};
+use crate::types::outline::{Drawn, Outline};
+use crate::types::{Finding, Format, Size, limits};
 
 pub(super) const READER: Reader = Reader {
     name: "CVAT",
@@ -37,8 +34,9 @@ pub(super) fn is_annotations(start: &str) -> bool {
 
 fn read(files: &[(SplitName, &Path)], masks: bool, findings: &mut Vec<Finding>) -> Result<Reading, Finding> {
     let (mut classes, mut drafts) = (Classes::default(), Vec::new());
+    let decoder = Decoder::new(files.iter().map(|(_, file)| *file));
     for &(split, file) in files {
-        drafts.extend(xml::read(file, "annotations", |root, line_of| {
+        drafts.extend(xml::read(file, &decoder, "annotations", |root, line_of| {
             File { path: file, line_of, masks, classes: &mut classes, findings }.read(root, split)
         })??);
     }
@@ -88,13 +86,14 @@ impl File<'_> {
         let size = declared_size(number(image, "width").ok(), number(image, "height").ok());
         let declared = size.map(|size| (size, (self.line_of)(image)));
         let mut draft = Draft { source: self.path.to_owned(), declared, ..background };
-        for node in image.children().filter(|node| node.is_element() && !is_named(*node, "tag")) {
+        for node in image.children().filter(Node::is_element) {
             let (kind, line) = (node.tag_name().name(), (self.line_of)(node));
             let name = node.attribute("label").map(str::trim).filter(|name| !name.is_empty());
             match name.ok_or("it has no `label`".to_owned()).and_then(|name| Ok((name, outline(node)?))) {
-                Ok((name, Some((xyxy, shape)))) => {
-                    let mask = shape.filter(|_| self.masks).map(|shape| WrittenMask::Pixels(shape, None));
-                    draft.labels.push(Label { mask, ..Label::new(xyxy, self.classes.number(name), line) });
+                Ok((name, Some(outline))) => {
+                    draft
+                        .labels
+                        .push(Label { class: self.classes.number(name), ..outline.into_label(line, self.masks) });
                 }
                 Ok((name, None)) => {
                     let message = format!("the <{kind}> of a {} has no area, and is skipped", quoted(name));
@@ -123,62 +122,24 @@ fn numbers(node: Node<'_, '_>, name: &str) -> Result<Vec<f64>, String> {
     written.map(|each| text::number(each).ok_or_else(|| format!("`{name}` has {}", quoted(each)))).collect()
 }
 
-type Outline = ([f64; 4], Option<Shape>);
-
-/// The box, and the mask if it is more than that. `None` for lines, points and the like.
-fn outline(node: Node<'_, '_>) -> Result<Option<Outline>, String> {
+fn outline(node: Node<'_, '_>) -> Drawn {
     let four = |[a, b, c, d]: [&str; 4]| {
         Ok::<_, String>([number(node, a)?, number(node, b)?, number(node, c)?, number(node, d)?])
     };
     let degrees = node.attribute("rotation").map_or(Ok(0.0), |_| number(node, "rotation"))?;
-    let (sin, cos) = degrees.to_radians().sin_cos();
-    let rotated = |[x, y]: [f64; 2], [dx, dy]: [f64; 2]| [x + dx * cos - dy * sin, y + dx * sin + dy * cos];
-    let shape = match node.tag_name().name() {
-        "box" => return Ok(Some((geometry::rotated(four(["xtl", "ytl", "xbr", "ybr"])?, degrees)?, None))),
+    match node.tag_name().name() {
+        "box" => Outline::rectangle(four(["xtl", "ytl", "xbr", "ybr"])?, degrees),
         "ellipse" => {
-            let [x, y, rx, ry] = four(["cx", "cy", "rx", "ry"])?;
-            let angles =
-                (0..ELLIPSE_SIDES).map(|side| std::f64::consts::TAU * f64::from(side) / f64::from(ELLIPSE_SIDES));
-            Shape::of_written(&[angles
-                .flat_map(|angle| rotated([x, y], [rx * angle.cos(), ry * angle.sin()]))
-                .collect()])?
+            four(["cx", "cy", "rx", "ry"]).and_then(|[x, y, rx, ry]| Outline::ellipse([x, y], [rx, ry], degrees))
         }
-        "polygon" => Shape::of_written(&[numbers(node, "points")?])?,
+        "polygon" => Outline::polygon(numbers(node, "points")?),
         "mask" => {
-            Some(mask(four(["left", "top", "width", "height"])?.map(|side| side as u32), &numbers(node, "rle")?)?)
+            let [left, top, width, height] = four(["left", "top", "width", "height"])?;
+            // The runs begin outside the mask.
+            let runs =
+                [false, true].into_iter().cycle().zip(numbers(node, "rle")?.into_iter().map(|count| count as u64));
+            Outline::mask([left as i64, top as i64], Size::new(width as u32, height as u32), runs)
         }
-        _ => None,
-    };
-    Ok(shape.and_then(|shape| Some((shape.bounds()?, Some(shape)))))
-}
-
-/// The runs go along the rows of the mask's own box, and begin outside it.
-fn mask([left, top, width, height]: [u32; 4], counts: &[f64]) -> Result<Shape, String> {
-    let size = Size::new(width, height);
-    let total = counts.iter().fold(0, |total: u64, &count| total.saturating_add(count as u64));
-    if Size::new(left.saturating_add(width), top.saturating_add(height)).pixels() > limits::PIXELS_PER_IMAGE
-        || width.max(height) > limits::LONGEST_MASK_SIDE
-    {
-        return Err(format!(
-            "the mask is {size} at ({left}, {top}), over the limit of {} pixels",
-            limits::PIXELS_PER_IMAGE
-        ));
-    } else if total != size.pixels() {
-        return Err(format!("its runs add up to {total} pixels, but {size} is {}", size.pixels()));
+        _ => Ok(None),
     }
-    let (mut scanner, mut row, width) = (RowScanner::new(width), Vec::new(), width as usize);
-    for (value, &count) in [0, 1].into_iter().cycle().zip(counts) {
-        let mut rest = count as usize;
-        while rest > 0 {
-            let taken = rest.min(width - row.len());
-            row.resize(row.len() + taken, value);
-            rest -= taken;
-            if row.len() == width {
-                scanner.push(&row);
-                row.clear();
-            }
-        }
-    }
-    let placed = |span: &Span| Span { x: span.x + left, top: span.top + top, bottom: span.bottom + top };
-    Ok(Shape::of_runs(&Runs::union_of(scanner.finish().spans().iter().map(placed).collect())))
 }

@@ -3,15 +3,17 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use crate::discover::paired::is_label_folder;
 use crate::formats::foreign::UNKNOWN_CSV;
-use crate::formats::{Kind, READERS, ReadFile, Reader, table, yolo};
+use crate::formats::{Kind, READERS, Reader, table, yolo};
 use crate::io::files::{self, Listing, has_extension, lower_name};
 use crate::io::parallel;
-use crate::types::draft::{Reading, Scope};
+use crate::types::draft::{Reading, Scope, SplitName};
 use crate::types::finding::counted;
-use crate::types::{Finding, Options};
+use crate::types::paths::folder_of;
+use crate::types::{Finding, Format, Options};
 
-const WHAT_IS_READ: &str = "give YOLO, Pascal VOC, COCO, CVAT, Open Images or TFRecord labels, with their images; for \
+const WHAT_IS_READ: &str = "give images with labels in a format of docs/datasets.md, such as YOLO, Pascal VOC or COCO; for \
                             video frames, choose a super-resolution --model";
 
 /// A folder that the user gave, as readers see it.
@@ -57,7 +59,8 @@ fn read_file(file: &Path, options: &Options<'_>, findings: &mut Vec<Finding>) ->
         }
         _ => None,
     };
-    let read = read.or_else(|| by_extension(file));
+    let last_resort = READERS.iter().find(|reader| reader.is_last_resort && has_extension(file, reader.extensions));
+    let read = read.or_else(|| last_resort.filter(|_| !matches!(kind, Some(Kind::Read(_))))?.read_file);
     if read.is_none() && (has_extension(file, &["yaml", "yml", "data"]) || yolo::is_config(file)) {
         return Ok((yolo::read_config(file, options.masks, findings)?, Scope::Configured));
     }
@@ -72,27 +75,75 @@ fn read_file(file: &Path, options: &Options<'_>, findings: &mut Vec<Finding>) ->
     Err(Finding::error("unknown-format", file, "this file does not describe a dataset", remedy))
 }
 
-/// The only reader of an extension also gets the files that it does not recognise, and says what is wrong with them.
-fn by_extension(file: &Path) -> Option<ReadFile> {
-    let mut readers = READERS.iter().filter(|reader| has_extension(file, reader.extensions));
-    readers.next().filter(|_| readers.next().is_none())?.read_file
-}
-
 fn is_archive(file: &Path) -> bool {
     has_extension(file, &["zip", "tar", "gz", "tgz", "rar", "7z"])
 }
 
 fn read_folder(root: &Path, options: &Options<'_>, findings: &mut Vec<Finding>) -> Result<(Reading, Scope), Finding> {
     if let Some(config) = only_config(root, &Listing::of(root).files)? {
-        return Ok((yolo::read_config(&config, options.masks, findings)?, Scope::Configured));
+        return read_configured(root, &config, options, findings);
     }
     let files = files::walk(root, findings);
     let folder = Folder { root, files: &files, config: only_config(root, &files)? };
-    let laid_out = READERS.iter().find(|reader| (reader.is_laid_out)(&folder));
+    let read = by_files(&folder, options, findings).or_else(|| from_above(root, options, findings).map(Ok));
+    read.ok_or_else(|| unrecognised(root, &files))?
+}
+
+/// `None` if no reader finds its labels in the folder.
+fn by_files(
+    folder: &Folder<'_>,
+    options: &Options<'_>,
+    findings: &mut Vec<Finding>,
+) -> Option<Result<(Reading, Scope), Finding>> {
+    let laid_out = READERS.iter().find(|reader| (reader.is_laid_out)(folder));
     let reading =
-        laid_out.into_iter().chain(READERS).find_map(|reader| (reader.read_folder)(&folder, options, findings));
+        laid_out.into_iter().chain(READERS).find_map(|reader| (reader.read_folder)(folder, options, findings));
     let scope = if laid_out.is_some() { Scope::Configured } else { Scope::Guessed };
-    Ok((reading.ok_or_else(|| unrecognised(root, &files))??, scope))
+    Some(reading?.map(|reading| (reading, scope)))
+}
+
+/// A configuration that leads to no label at all must not hide labels of another format beside it.
+fn read_configured(
+    root: &Path,
+    config: &Path,
+    options: &Options<'_>,
+    findings: &mut Vec<Finding>,
+) -> Result<(Reading, Scope), Finding> {
+    let has_labels = |reading: &Reading| reading.drafts.iter().any(|draft| draft.source != draft.image);
+    let (mut own, mut others) = (Vec::new(), Vec::new());
+    let reading = yolo::read_config(config, options.masks, &mut own);
+    if !reading.as_ref().is_ok_and(has_labels) {
+        let files = files::walk(root, &mut others);
+        let other = by_files(&Folder { root, files: &files, config: None }, options, &mut others).and_then(Result::ok);
+        if let Some((other, scope)) = other.filter(|(other, _)| other.format != Format::Yolo && has_labels(other)) {
+            let message = format!("it leads to no YOLO labels, so the {} labels in its folder are read", other.format);
+            findings.push(Finding::warning("config-ignored", config, message, "delete it, or correct its paths"));
+            findings.append(&mut others);
+            return Ok((other, scope));
+        }
+    }
+    findings.append(&mut own);
+    Ok((reading?, Scope::Configured))
+}
+
+/// For a folder of images, such as `JPEGImages` or `images/val`, whose labels are in a folder beside or above it.
+fn from_above(root: &Path, options: &Options<'_>, findings: &mut Vec<Finding>) -> Option<(Reading, Scope)> {
+    let has_label_folder =
+        |above: &&Path| Listing::of(above).folders.iter().any(|each| is_label_folder(each) && !root.starts_with(each));
+    let levels = if SplitName::of_path(root.file_name()?.as_ref()).is_some() { 2 } else { 1 };
+    let above = root.ancestors().skip(1).take(levels).filter(|above| !files::is_home(above)).find(has_label_folder)?;
+    let (files, mut found) = (files::walk(above, &mut Vec::new()), Vec::new());
+    let (mut reading, _) = by_files(&Folder { root: above, files: &files, config: None }, options, &mut found)?.ok()?;
+    reading.drafts.retain(|draft| draft.image.starts_with(root));
+    let first = reading.drafts.iter().find(|draft| draft.source != draft.image)?;
+    let message = format!("the folder has no labels, so those in {} are used", folder_of(&first.source).display());
+    findings.push(Finding::warning("path-relocated", root, message, format!("give the folder {}", above.display())));
+    findings.append(&mut found);
+    let only = first.split;
+    if reading.drafts.iter().all(|draft| draft.split == only) {
+        reading.drafts.iter_mut().for_each(|draft| draft.split = SplitName::Train);
+    }
+    Some((reading, Scope::File))
 }
 
 fn unrecognised(root: &Path, files: &[PathBuf]) -> Finding {

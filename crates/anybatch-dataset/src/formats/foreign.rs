@@ -3,16 +3,13 @@
 use std::path::Path;
 
 use crate::io::files::{has_extension, is_image, lower_name};
-use crate::io::text;
+use crate::io::{json, text};
 
 /// A CSV file with boxes, under no header that is known.
 pub(super) const UNKNOWN_CSV: &str = "unknown CSV";
 /// Other tools' JSON, by keys that appear near the start.
-const FOREIGN_JSON: [(&str, [&str; 2]); 7] = [
-    ("LabelMe", ["shapes", "label"]),
-    ("Label Studio", ["result", "from_name"]),
-    ("Create ML", ["annotations", "coordinates"]),
-    ("VGG Image Annotator", ["regions", "shape_attributes"]),
+const FOREIGN_JSON: [(&str, [&str; 2]); 4] = [
+    ("VIA 3", ["metadata", "vid_list"]),
     ("Supervisely", ["objects", "classTitle"]),
     ("Datumaro", ["categories", "labels"]),
     ("COCO results", ["image_id", "score"]),
@@ -48,8 +45,7 @@ pub(super) fn by_contents(file: &Path) -> Option<&'static str> {
 
 /// The tool whose JSON begins so.
 pub(super) fn json_tool(start: &str) -> Option<&'static str> {
-    let has = |key: &&str| start.contains(&format!("\"{key}\""));
-    FOREIGN_JSON.iter().find(|(_, keys)| keys.iter().all(has)).map(|(tool, _)| *tool)
+    FOREIGN_JSON.iter().find(|(_, keys)| json::has_keys(start, keys)).map(|(tool, _)| *tool)
 }
 
 fn has_csv_boxes(start: &str) -> bool {

@@ -2,7 +2,11 @@
 
 pub(crate) mod files;
 pub mod header;
+pub(crate) mod json;
 pub(crate) mod parallel;
 pub mod pbtxt;
+pub mod raster;
+mod signature;
 pub(crate) mod text;
+pub(crate) mod tiff;
 pub(crate) mod xml;

@@ -14,6 +14,14 @@ pub enum Format {
     OpenImages,
     Csv,
     Tfrecord,
+    Labelme,
+    Via,
+    CreateMl,
+    LabelStudio,
+    Kitti,
+    VisDrone,
+    Dota,
+    MaskImages,
     Frames,
 }
 
@@ -27,6 +35,14 @@ impl fmt::Display for Format {
             Self::OpenImages => "open-images",
             Self::Csv => "csv",
             Self::Tfrecord => "tfrecord",
+            Self::Labelme => "labelme",
+            Self::Via => "via",
+            Self::CreateMl => "create-ml",
+            Self::LabelStudio => "label-studio",
+            Self::Kitti => "kitti",
+            Self::VisDrone => "visdrone",
+            Self::Dota => "dota",
+            Self::MaskImages => "mask-images",
             Self::Frames => "frames",
         })
     }

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use crate::types::mask::Shape;
+use crate::types::part::Parts;
 use crate::types::{Format, Header, Record, Role, Size};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -74,11 +75,12 @@ pub(crate) struct Label {
     pub(crate) role: Role,
     pub(crate) line: u32,
     pub(crate) mask: Option<WrittenMask>,
+    pub(crate) ignored: Parts,
 }
 
 impl Label {
     pub(crate) fn new(xyxy: [f64; 4], class: u32, line: u32) -> Self {
-        Self { xyxy, class, area: None, role: Role::Ordinary, line, mask: None }
+        Self { xyxy, class, area: None, role: Role::Ordinary, line, mask: None, ignored: Parts::default() }
     }
 }
 

@@ -1,12 +1,13 @@
 //! What an image's header says.
 
-use crate::types::Size;
+use crate::types::{PixelFormat, Size};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Header {
-    pub(crate) stored: Size,
+    pub stored: Size,
     /// EXIF's 1 to 8.
     pub orientation: u8,
+    pub format: PixelFormat,
     /// Equal for copies of one file, and seldom otherwise.
     pub(crate) fingerprint: u64,
 }

@@ -6,6 +6,12 @@ use crate::types::Finding;
 
 /// About 23,000 by 23,000.
 pub(crate) const PIXELS_PER_IMAGE: u64 = 1 << 29;
+/// One page of an image, in all its bands.
+pub(crate) const DECODED_BYTES: u64 = 8 << 30;
+/// A picture with more is a photograph, not a mask.
+pub(crate) const VALUES_PER_MASK: usize = 65_535;
+/// A mask image's vertical runs of one value.
+pub(crate) const SPANS_PER_MASK: usize = 1 << 24;
 pub(crate) const OBJECTS_PER_IMAGE: usize = 500_000;
 pub(crate) const VERTICES_PER_OBJECT: usize = 1_000_000;
 pub(crate) const CLASSES: usize = 100_000;

@@ -6,7 +6,7 @@ use xxhash_rust::xxh3::Xxh3;
 
 use crate::types::mask::Shape;
 use crate::types::paths::{common_folder, folder_of};
-use crate::types::{Clip, Record};
+use crate::types::{Channels, Clip, PixelFormat, Record};
 
 /// Width and height in pixels.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -39,6 +39,8 @@ pub enum Role {
     Crowd,
     /// Pascal VOC's `difficult`: not trained on, and neither finding nor missing it is scored.
     Difficult,
+    /// A region of no class, such as KITTI's `DontCare`: a crowd of every class. Its `class` is 0.
+    Ignored,
 }
 
 impl Role {
@@ -73,6 +75,8 @@ pub struct Sample<'a> {
     pub size: Size,
     /// The EXIF orientation (1 to 8) to apply to the stored pixels; 1 leaves them as they are.
     pub orientation: u8,
+    pub format: PixelFormat,
+    pub channels: Channels,
     pub objects: &'a [Object],
     /// One for each object, or none at all.
     pub masks: &'a [Option<Shape>],
@@ -81,12 +85,18 @@ pub struct Sample<'a> {
 impl<'a> Sample<'a> {
     /// An upright image in a file of its own, with boxes only.
     pub fn new(path: &'a Path, size: Size, objects: &'a [Object]) -> Self {
-        Self { path, record: None, clip: None, size, orientation: 1, objects, masks: &[] }
+        let (format, channels) = Default::default();
+        Self { path, record: None, clip: None, size, orientation: 1, format, channels, objects, masks: &[] }
+    }
+
+    /// One of the frames of its clip.
+    pub fn frame(self, path: &'a Path, size: Size) -> Self {
+        Self { format: self.format, channels: self.channels, ..Self::new(path, size, &[]) }
     }
 
     /// The image itself, or each frame of its clip.
     pub fn files(self) -> impl Iterator<Item = Self> {
-        let frames = |files: &'a [PathBuf], size| files.iter().map(move |path| Self::new(path, size, &[]));
+        let frames = move |files: &'a [PathBuf], size| files.iter().map(move |path| self.frame(path, size));
         let of_clip =
             move |clip: &'a Clip| frames(&clip.high, self.size).chain(frames(&clip.low, Clip::low_size(self.size)));
         self.clip.into_iter().flat_map(of_clip).chain(self.clip.is_none().then_some(self))
@@ -112,6 +122,7 @@ struct Image {
     clip: Option<Box<Clip>>,
     size: Size,
     orientation: u8,
+    format: PixelFormat,
     objects_end: usize,
     masks_end: usize,
 }
@@ -122,16 +133,33 @@ pub struct Split {
     images: Vec<Image>,
     objects: Vec<Object>,
     masks: Vec<Option<Shape>>,
+    /// The same for every image.
+    pub channels: Channels,
 }
 
 impl Split {
     pub fn push(&mut self, sample: Sample<'_>) {
         self.objects.extend_from_slice(sample.objects);
         self.masks.extend_from_slice(sample.masks);
-        let Sample { path, record, size, orientation, .. } = sample;
+        self.channels = sample.channels;
+        let Sample { path, record, size, orientation, format, .. } = sample;
         let (record, objects_end, masks_end) = (record.cloned().map(Box::new), self.objects.len(), self.masks.len());
         let clip = sample.clip.cloned().map(Box::new);
-        self.images.push(Image { path: path.to_owned(), record, clip, size, orientation, objects_end, masks_end });
+        self.images.push(Image {
+            path: path.to_owned(),
+            record,
+            clip,
+            size,
+            orientation,
+            format,
+            objects_end,
+            masks_end,
+        });
+    }
+
+    /// The objects of this role are then trained on and scored.
+    pub fn make_ordinary(&mut self, role: Role) {
+        self.objects.iter_mut().filter(|object| object.role == role).for_each(|object| object.role = Role::Ordinary);
     }
 
     /// The number of objects that have a mask.
@@ -179,11 +207,13 @@ impl Split {
     }
 
     pub fn sample(&self, index: usize) -> Sample<'_> {
-        let Image { ref path, ref record, ref clip, size, orientation, objects_end, masks_end } = self.images[index];
+        let Image { ref path, ref record, ref clip, size, orientation, format, objects_end, masks_end } =
+            self.images[index];
         let previous = index.checked_sub(1).map(|previous| &self.images[previous]);
         let objects = &self.objects[previous.map_or(0, |image| image.objects_end)..objects_end];
         let masks = &self.masks[previous.map_or(0, |image| image.masks_end)..masks_end];
-        Sample { path, record: record.as_deref(), clip: clip.as_deref(), size, orientation, objects, masks }
+        let (record, clip) = (record.as_deref(), clip.as_deref());
+        Sample { path, record, clip, size, orientation, format, channels: self.channels, objects, masks }
     }
 
     pub fn samples(&self) -> impl ExactSizeIterator<Item = Sample<'_>> + Clone {

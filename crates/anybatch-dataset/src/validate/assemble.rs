@@ -3,14 +3,14 @@
 use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 
-use crate::io::files::is_home;
+use crate::io::files::{is_home, is_image};
 use crate::io::{header, parallel};
 use crate::types::draft::{Draft, Reading, Scope};
 use crate::types::finding::{marked_skippable, noting_errors};
 use crate::types::mask::Shape;
 use crate::types::paths::{common_folder, folder_of};
 use crate::types::{Dataset, Finding, Format, Header, Object, Options, Sample, Size, Split, Stage, limits};
-use crate::validate::{boxes, overlap, unused, warnings};
+use crate::validate::{boxes, encodings, overlap, unused, warnings};
 
 /// Images are checked this many at a time, so that their objects are held once and progress is heard.
 const IMAGES_AT_ONCE: usize = 4096;
@@ -37,17 +37,24 @@ pub(crate) fn assemble(
         });
         for (draft, checked) in some.iter().zip(checked) {
             sizes.push(checked.as_ref().map(|checked| checked.size));
-            let Some(Checked { size, orientation, fingerprint, objects, masks }) = checked else { continue };
+            let Some(Checked { size, orientation, header, objects, masks }) = checked else { continue };
             let (path, record) = (&draft.image, draft.record.as_ref().map(|record| &record.0));
-            let sample = Sample { record, orientation, masks: &masks, ..Sample::new(path, size, &objects) };
+            let sample = Sample {
+                record,
+                orientation,
+                format: header.format,
+                masks: &masks,
+                ..Sample::new(path, size, &objects)
+            };
             splits[draft.split as usize].push(sample);
-            images.push(overlap::Image { split: draft.split, path, record, fingerprint });
+            images.push(overlap::Image { split: draft.split, path, record, fingerprint: header.fingerprint });
         }
         options.report(data, Stage::Headers, sizes.len() as u64, drafts.len() as u64)?;
     }
     overlap::report(&images, findings);
     warnings::report(data, &reading, &sizes, findings);
     let folders = folders(data, drafts);
+    encodings::report(data, &reading, &folders, findings);
     unused::report(data, &reading, scope, &folders, findings);
 
     let [train, val, test] = splits;
@@ -70,7 +77,7 @@ fn refuse_empty(data: &Path, Reading { format, classes, drafts }: &Reading) -> R
 struct Checked {
     size: Size,
     orientation: u8,
-    fingerprint: u64,
+    header: Header,
     objects: Vec<Object>,
     masks: Vec<Option<Shape>>,
 }
@@ -79,6 +86,10 @@ fn check(draft: &Draft, format: Format, findings: &mut Vec<Finding>) -> Option<C
     let header = draft.record.as_ref().map_or_else(|| header::read(&draft.image), |record| Ok(record.1));
     let header = limits::check_objects(&draft.source, draft.labels.len()).and(header);
     let header = header.map_err(|error| findings.push(error)).ok()?;
+    if header.format.lacks_end {
+        let message = "the file has all its pixels, but lacks its end marker";
+        findings.push(Finding::warning("end-marker-missing", &draft.image, message, "save it again, for other tools"));
+    }
     let (size, orientation) = labelled_frame(draft, header, findings)?;
     let ((objects, masks), has_erred) =
         noting_errors(findings, |findings| boxes::repair(draft, format, size, findings));
@@ -86,7 +97,7 @@ fn check(draft: &Draft, format: Format, findings: &mut Vec<Finding>) -> Option<C
     if objects.is_empty() && (has_erred || draft.lost_labels) {
         return None;
     }
-    Some(Checked { size, orientation, fingerprint: header.fingerprint, objects, masks })
+    Some(Checked { size, orientation, header, objects, masks })
 }
 
 /// The size and orientation that the labels were drawn on: upright, unless the declared size shows otherwise.
@@ -106,7 +117,8 @@ fn labelled_frame(draft: &Draft, header: Header, findings: &mut Vec<Finding>) ->
         findings.push(Finding::warning("exif-ignored", &draft.source, message, remedy).at(line));
         return Some((declared, 1));
     }
-    let message = format!("the declared size is {declared}, but {image} is {upright}");
+    let own = if is_image(&draft.source) { "mask's" } else { "declared" };
+    let message = format!("the {own} size is {declared}, but {image} is {upright}");
     let remedy = "correct the size, and the boxes too if the image was resized or rotated after labelling";
     findings.push(Finding::error("size-mismatch", &draft.source, message, remedy).at(line));
     None

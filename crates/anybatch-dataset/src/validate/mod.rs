@@ -2,6 +2,7 @@
 
 mod assemble;
 mod boxes;
+mod encodings;
 mod overlap;
 mod unused;
 mod warnings;

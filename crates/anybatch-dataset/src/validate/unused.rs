@@ -44,7 +44,7 @@ pub(crate) fn report(data: &Path, reading: &Reading, scope: Scope, folders: &[Pa
     let Some(own) = Kind::of_format(reading.format).filter(|_| scope != Scope::File) else { return };
     let all: Vec<_> = folders.iter().flat_map(|folder| files::walk(folder, &mut Vec::new())).collect();
     let unused = unused_labels(&all, reading, own, findings);
-    if [Format::Voc, Format::Coco].contains(&reading.format) {
+    if [Format::Voc, Format::Coco, Format::Via, Format::CreateMl, Format::Kitti].contains(&reading.format) {
         let named = unused.values().flatten().copied().chain(findings.iter().map(|finding| &finding.file));
         let unlabelled = unlabelled_images(&all, reading, &named.filter_map(|file| file.file_stem()).collect());
         findings.extend(unlabelled);

@@ -8,7 +8,8 @@ use unicode_normalization::UnicodeNormalization;
 use crate::io::text::quoted;
 use crate::types::draft::{Draft, Reading, SplitName, Units};
 use crate::types::finding::counted;
-use crate::types::{Finding, Format, Size};
+use crate::types::part::Part;
+use crate::types::{Finding, Format, Role, Size};
 use crate::validate::boxes::ROUNDING;
 
 /// Fewer boxes than this can all look like corners by chance.
@@ -32,13 +33,14 @@ pub(crate) fn report(data: &Path, reading: &Reading, sizes: &[Option<Size>], fin
 
     let mut counts: Vec<Counts> = vec![[0; 3]; classes.len()];
     for draft in drafts {
-        draft.labels.iter().for_each(|label| counts[label.class as usize][draft.split as usize] += 1);
+        draft
+            .labels
+            .iter()
+            .filter(|label| label.role != Role::Ignored)
+            .for_each(|label| counts[label.class as usize][draft.split as usize] += 1);
     }
     lookalikes(data, classes, &counts, findings);
-    findings.extend(classes.iter().find(|name| is_garbled(name)).map(|name| {
-        let message = format!("{} seems to be in an encoding such as GBK, and is read as Windows-1252", quoted(name));
-        Finding::warning("class-garbled", data, message, "save the file that names the classes as UTF-8")
-    }));
+    findings.extend(Part::ALL.into_iter().filter_map(|part| ignored_part(drafts, part)));
     // Errors may be what took the objects.
     if !findings.iter().any(Finding::is_error) {
         findings.extend([SplitName::Train, SplitName::Val].into_iter().filter_map(|split| no_objects(drafts, split)));
@@ -71,10 +73,12 @@ fn untrained(data: &Path, classes: &[String], counts: &[Counts]) -> Option<Findi
     ))
 }
 
-/// Two bytes per letter come out as runs of accented letters and signs, such as no Western word has.
-fn is_garbled(name: &str) -> bool {
-    let mut runs = name.split(|letter| !('\u{80}'..='\u{ff}').contains(&letter));
-    runs.any(|run| run.chars().count() > if run.chars().all(|letter| letter >= 'À') { 3 } else { 1 })
+fn ignored_part(drafts: &[Draft], part: Part) -> Option<Finding> {
+    let labels = drafts.iter().flat_map(|draft| draft.labels.iter().map(move |label| (draft, label)));
+    let mut with_part = labels.filter(|(_, label)| label.ignored.has(part));
+    let ((draft, first), (what, remedy)) = (with_part.next()?, part.describe());
+    let message = format!("in {}, such as this one, {what}", counted(1 + with_part.count(), "object"));
+    Some(Finding::warning("part-ignored", &draft.source, message, remedy).at(first.line))
 }
 
 /// Boxes that were written as two corners, where a position and a size belong.
@@ -112,7 +116,8 @@ fn corners_for_sizes(drafts: &[Draft], sizes: &[Option<Size>]) -> Option<Finding
 }
 
 fn missing_masks(drafts: &[Draft]) -> Option<Finding> {
-    let labels = || drafts.iter().flat_map(|draft| draft.labels.iter().map(move |label| (draft, label)));
+    let all = || drafts.iter().flat_map(|draft| draft.labels.iter().map(move |label| (draft, label)));
+    let labels = || all().filter(|(_, label)| label.role != Role::Ignored);
     let missing = labels().filter(|(_, label)| label.mask.is_none());
     let (draft, label) = missing.clone().next().filter(|_| labels().any(|(_, label)| label.mask.is_some()))?;
     let (count, total) = (missing.count(), labels().count());

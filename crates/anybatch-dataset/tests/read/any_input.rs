@@ -7,7 +7,7 @@ use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
 
 use crate::scratch::{Scratch, encoded, open};
-use crate::{coco, cvat, images, masks, tables, tfrecord, voc, yolo};
+use crate::{coco, cvat, images, masks, tables, tfrecord, voc, writers, yolo};
 
 /// A valid dataset, and the file to damage.
 fn subject(kind: usize) -> (Scratch, &'static str) {
@@ -31,7 +31,17 @@ fn subject(kind: usize) -> (Scratch, &'static str) {
                 "annotations.xml",
             );
         }
-        12 => encoded(ImageFormat::Tiff, "a"),
+        13..=16 => {
+            let (format, file) = [
+                ("labelme", "train/photo 0é0.json"),
+                ("via", "train/via_region_data.json"),
+                ("create-ml", "train/labels.json"),
+                ("label-studio", "train/project-1.json"),
+            ][kind - 13];
+            let images = vec![vec![(0, [10.0, 20.0, 30.0, 40.0])]];
+            return (writers::written(format, &[images.clone(), images], |text| text.into()), file);
+        }
+        12 => images::tiff(),
         _ => encoded([ImageFormat::Png, ImageFormat::WebP, ImageFormat::Bmp][kind - 5], "a"),
     };
     set.write("train/images/a.png", image);
@@ -48,7 +58,7 @@ proptest! {
 
     #[test]
     fn damage_never_breaks_the_invariants(
-        kind in 0..13_usize,
+        kind in 0..17_usize,
         edits in prop::collection::vec((any::<Index>(), 0..3_usize, damage()), 1..3),
     ) {
         let (set, file) = subject(kind);

@@ -166,7 +166,8 @@ fn a_box_is_read_as_its_bbox_mode_says() {
     ] {
         let shown = mode.to_string();
         let dataset = with_bbox_mode(mode, bbox).open("");
-        assert_eq!((boxes(&dataset.train), warnings(&dataset)), (vec![(1, [10, 20, 40, 60])], vec![]), "{shown}");
+        let said = if shown == "4" { vec!["part-ignored"] } else { vec![] };
+        assert_eq!((boxes(&dataset.train), warnings(&dataset)), (vec![(1, [10, 20, 40, 60])], said), "{shown}");
     }
 }
 

@@ -31,7 +31,7 @@ fn every_shape_with_an_area_is_an_object() {
     let sample = dataset.train.sample(0);
     let spans = [(7, 6), (8, 5), (9, 5)].map(|(x, top)| Span { x, top, bottom: top + 1 });
     assert_eq!(sample.mask(3).unwrap().runs(sample.size).spans(), spans);
-    assert_eq!(warnings(&dataset), ["labels-unused", "mask-missing", "no-objects"]);
+    assert_eq!(warnings(&dataset), ["labels-unused", "labels-unused", "mask-missing", "part-ignored", "no-objects"]);
     assert_eq!(round_trip(&dataset).train, dataset.train);
 }
 

@@ -6,12 +6,12 @@ use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 
 use crate::scratch::{Scratch, open, warnings};
-use crate::writers::{Boxed, FORMATS, Splits, contents, intended, written};
+use crate::writers::{Boxed, FORMATS, Splits, TOOL_FORMATS, contents, intended, written};
 
 const CAT: Boxed = (0, [10.0, 20.0, 30.0, 40.0]);
 const ELAN: Boxed = (2, [50.0, 20.0, 90.0, 80.0]);
 
-fn saved(way: usize, text: &str) -> Vec<u8> {
+pub(crate) fn saved(way: usize, text: &str) -> Vec<u8> {
     let crlf = text.replace('\n', "\r\n");
     match way {
         0 => text.into(),
@@ -51,10 +51,10 @@ pub(crate) fn round_trip(dataset: &Dataset) -> Dataset {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 200, rng_seed: RngSeed::Fixed(6), ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { cases: 300, rng_seed: RngSeed::Fixed(6), ..ProptestConfig::default() })]
 
     #[test]
-    fn the_same_data_reads_the_same_however_it_is_saved(splits in splits(), format in select(&FORMATS), way in 0..7_usize) {
+    fn the_same_data_reads_the_same_however_it_is_saved(splits in splits(), format in select([&FORMATS[..], &TOOL_FORMATS].concat()), way in 0..7_usize) {
         let set = written(format, &splits, |text| saved(way, text));
         let dataset = set.open("");
         prop_assert_eq!(contents(&dataset), intended(&splits));

@@ -8,8 +8,8 @@ const ROW: &str = "0 0.5 0.5 0.2 0.4";
 #[test]
 fn an_unrecognised_folder_is_described() {
     let set = Scratch::new();
-    set.image("a.jpg").image("b.jpg").write("a.json", r#"{"shapes": [{"label": "cat"}]}"#);
-    assert_says(&set.error(""), "unknown-format", None, "2 images (a.jpg), 1 LabelMe file (a.json)");
+    set.image("a.jpg").image("b.jpg").write("a.json", r#"{"objects": [{"classTitle": "cat"}]}"#);
+    assert_says(&set.error(""), "unknown-format", None, "2 images (a.jpg), 1 Supervisely file (a.json)");
     assert_says(&set.write("elsewhere/a.txt", ROW).error(""), "unknown-format", None, "beside the image");
 }
 

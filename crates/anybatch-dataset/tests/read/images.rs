@@ -55,9 +55,9 @@ fn what_is_no_image_is_named() {
         &set.write("train/images/a.png", "<html>Not found</html>").error(""),
         "unreadable-image",
         None,
-        "<html>",
+        "a web page",
     );
-    assert_says(&set.write("train/images/a.png", b"GIF89a".repeat(9)).error(""), "unreadable-image", None, "gif");
+    assert_says(&set.write("train/images/a.png", b"GIF89a".repeat(9)).error(""), "unreadable-image", None, "GIF");
 }
 
 #[test]
@@ -102,4 +102,43 @@ fn copies_in_train_and_val_are_counted_by_content() {
     let dataset = set.write("val/images/copy.bmp", &bitmap).write("val/images/copy 2.bmp", &bitmap).open("");
     assert_eq!(sizes(&dataset), [2, 4, 0]);
     assert_says(&dataset.warnings[0], "split-overlap", None, "val shares 2 images with train");
+}
+
+pub(crate) fn tiff() -> Vec<u8> {
+    let mut file = std::io::Cursor::new(Vec::new());
+    let mut encoder = tiff::encoder::TiffEncoder::new(&mut file).unwrap();
+    encoder.write_image::<tiff::encoder::colortype::RGB16>(8, 4, &[300; 96]).unwrap();
+    file.into_inner()
+}
+
+#[test]
+fn a_missing_end_marker_is_told_from_missing_pixels() {
+    let set = yolo::with_rows(ROW);
+    let whole = encoded(Jpeg, "a");
+    for cut in 1..=2 {
+        let dataset = set.write("train/images/a.png", &whole[..whole.len() - cut]).open("");
+        assert_eq!(warnings(&dataset), ["end-marker-missing"]);
+    }
+    for cut in (4..whole.len() / 2).step_by(97) {
+        assert_says(
+            &set.write("train/images/a.png", &whole[..whole.len() - cut]).error(""),
+            "truncated-image",
+            None,
+            "a.png",
+        );
+    }
+    let whole = encoded(Png, "a");
+    assert_eq!(warnings(&set.write("train/images/a.png", &whole[..whole.len() - 4]).open("")), ["end-marker-missing"]);
+}
+
+#[test]
+fn other_types_are_named_with_a_command_and_no_raw_bytes() {
+    let set = yolo::with_rows(ROW);
+    for (start, name) in
+        [(&b"\0\0\0\x1cftypheic\0\0\0\0"[..], "HEIC"), (b"\0\0\0\x1cftypmif1\0\0\0\0avif", "AVIF"), (b"GIF89a", "GIF")]
+    {
+        let error = set.write("train/images/a.png", start).error("");
+        assert!(error.message.contains(name) && error.remedy.contains("mogrify"), "{error}");
+    }
+    assert!(!set.write("train/images/a.png", [1, 2, 3, 0, 200]).error("").to_string().contains('\\'));
 }

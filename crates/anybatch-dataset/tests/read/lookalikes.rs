@@ -113,5 +113,5 @@ fn images_without_labels_and_garbled_names_are_pointed_out() {
     assert_eq!(warnings(&set.open("")), ["image-unlabelled"]);
     let set = Scratch::new();
     set.image("a.png").write("a.txt", ROW).write("classes.txt", b"\xc3\xa8\n\xb9\xb7");
-    assert_eq!(warnings(&set.open("")), ["class-garbled"]);
+    assert_eq!(warnings(&set.open("")), ["encoding-guessed"]);
 }

@@ -80,7 +80,10 @@ fn a_bad_mask_is_refused_only_if_masks_are_wanted() {
 fn missing_and_stray_masks_are_reported() {
     let dataset =
         with_masks(&[json!([[0.1, 0.1, 0.5, 0.1, 0.5, 0.5]]), json!([]), json!([[1, 2, 3, 4]]), json!(null)]).open("");
-    assert_eq!(warnings(&dataset), ["mask-outside-box", "duplicate-box", "duplicate-box", "mask-missing"]);
+    assert_eq!(
+        warnings(&dataset),
+        ["mask-outside-box", "duplicate-box", "duplicate-box", "mask-missing", "part-ignored"]
+    );
     assert_says(&dataset.warnings[3], "mask-missing", 1, "3 of 4 objects");
     assert_eq!(warnings(&with_masks(&[json!([]), json!([[]])]).open("")), ["duplicate-box"]);
 }

@@ -3,13 +3,14 @@
 use std::fmt::Write;
 
 use anybatch_dataset::Dataset;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::scratch::Scratch;
 
 /// In alphabetical order, which is the order of formats that have no list.
 pub(crate) const CLASSES: [&str; 3] = ["cat", "hot dog, large", "élan"];
 pub(crate) const FORMATS: [&str; 7] = ["yolo", "voc", "coco", "cvat", "open-images", "pytorch-ssd", "csv"];
+pub(crate) const TOOL_FORMATS: [&str; 5] = ["labelme", "via", "create-ml", "label-studio", "makesense"];
 
 /// A class, and corners in the pixels of a 200x100 image.
 pub(crate) type Boxed = (usize, [f64; 4]);
@@ -64,6 +65,11 @@ pub(crate) fn written(format: &str, splits: &Splits, save: impl Fn(&str) -> Vec<
             "coco" => vec![(format!("{folder}/_annotations.coco.json"), coco(&images))],
             "cvat" => vec![(format!("{folder}.xml"), cvat(&images))],
             "csv" => vec![(format!("{folder}/_annotations.csv"), pixel_table(&images))],
+            "labelme" => each("json", labelme),
+            "via" => vec![(format!("{folder}/via_region_data.json"), via(&images))],
+            "create-ml" => vec![(format!("{folder}/labels.json"), create_ml(&images))],
+            "label-studio" => vec![(format!("{folder}/project-1.json"), label_studio(&images))],
+            "makesense" => vec![(format!("{folder}/labels.csv"), makesense(&images))],
             "pytorch-ssd" => vec![(format!("sub-{folder}-annotations-bbox.csv"), open_images(&images, true))],
             _ => {
                 let names = CLASSES.iter().enumerate().map(|(class, name)| format!("/m/{},\"{name}\"\n", 9 - class));
@@ -148,4 +154,61 @@ fn open_images(images: &[(String, &[Boxed])], has_names: bool) -> String {
         }
     }
     text
+}
+
+fn each_box(boxes: &[Boxed], object: impl Fn(&str, [f64; 4]) -> Value) -> Value {
+    boxes.iter().map(|&(class, xyxy)| object(CLASSES[class], xyxy)).collect()
+}
+
+fn labelme(boxes: &[Boxed]) -> String {
+    let shapes = each_box(
+        boxes,
+        |label, [x1, y1, x2, y2]| json!({"label": label, "points": [[x2, y1], [x1, y2]], "group_id": null, "shape_type": "rectangle"}),
+    );
+    format!("{:#}", json!({"shapes": shapes, "imagePath": "..\\old.jpg", "imageHeight": 100, "imageWidth": 200}))
+}
+
+fn via(images: &[(String, &[Boxed])]) -> String {
+    let entries = images.iter().map(|(name, boxes)| {
+        let regions = each_box(boxes, |kind, [x1, y1, x2, y2]| {
+            let shape = json!({"name": "rect", "x": x1, "y": y1, "width": x2 - x1, "height": y2 - y1});
+            json!({"shape_attributes": shape, "region_attributes": {"animal": kind}})
+        });
+        (format!("{name}.jpg77"), json!({"filename": format!("{name}.jpg"), "regions": regions, "file_attributes": {}}))
+    });
+    format!("{:#}", entries.collect::<Value>())
+}
+
+fn create_ml(images: &[(String, &[Boxed])]) -> String {
+    let entries = images.iter().map(|(name, boxes)| {
+        let annotations = each_box(boxes, |label, [x1, y1, x2, y2]| {
+            let centred = json!({"x": x1.midpoint(x2), "y": y1.midpoint(y2), "width": x2 - x1, "height": y2 - y1});
+            json!({"label": label, "coordinates": centred})
+        });
+        json!({"image": format!("{name}.jpg"), "annotations": annotations})
+    });
+    format!("{:#}", entries.collect::<Value>())
+}
+
+fn label_studio(images: &[(String, &[Boxed])]) -> String {
+    let tasks = images.iter().map(|(name, boxes)| {
+        let results = boxes.iter().enumerate().map(|(id, &(class, [x1, y1, x2, y2]))| {
+            let value = json!({"x": x1 / 2.0, "y": y1, "width": (x2 - x1) / 2.0, "height": y2 - y1, "rectanglelabels": [CLASSES[class]]});
+            json!({"id": id, "from_name": "label", "original_width": 200, "original_height": 100, "value": value})
+        });
+        let address = format!("/data/upload/3/0a1b2c3d-{}.jpg", name.replace(' ', "%20"));
+        json!({"data": {"photo": address}, "annotations": [{"result": results.collect::<Value>()}]})
+    });
+    format!("{:#}", tasks.collect::<Value>())
+}
+
+fn makesense(images: &[(String, &[Boxed])]) -> String {
+    let rows = images.iter().map(|(name, boxes)| {
+        lines(boxes, |class, [x1, y1, x2, y2]| {
+            format!("\"{}\",{x1},{y1},{},{},{name}.jpg,200,100", CLASSES[class], x2 - x1, y2 - y1)
+        })
+    });
+    // It wrote a header only from 2022 on.
+    let header = "label_name,bbox_x,bbox_y,bbox_width,bbox_height,image_name,image_width,image_height\n";
+    header.repeat(images.len() % 2) + &rows.collect::<String>()
 }

@@ -38,7 +38,7 @@ fn a_bad_row_is_named_with_its_line_and_value() {
         ("2 0.5 0.5 0.2 0.2", "class-out-of-range", "class 2 is outside the known range, 0 to 1"),
         ("-1 0.5 0.5 0.2 0.2", "class-out-of-range", "class -1"),
         ("0.5 0.5 0.5 0.2 0.2", "bad-row", "not a whole number"),
-        ("dog 0.5 0.5 0.2 0.2", "bad-row", "`dog` is not a number"),
+        ("cow 0.5 0.5 0.2 0.2", "bad-row", "`cow` is neither a number nor"),
         ("0 nan 0.5 0.2 0.2", "bad-row", "`nan` is not a number"),
         ("0 0.5 0.5 0.2", "bad-row", "4 fields"),
         ("0 0,5 0,5 0,2", "bad-row", "4 fields"),
@@ -95,7 +95,9 @@ fn a_missing_split_is_not_replaced_by_another() {
     let set = Scratch::new();
     set.image("images/a.png").write("labels/a.txt", ROW);
     set.write("data.yaml", "nc: 2\ntrain: images\nval: ../valid/images");
-    assert_says(&set.error(""), "missing-path", 3, "`../valid/images`");
+    let dataset = set.open("");
+    assert_eq!(sizes(&dataset), [1, 0, 0]);
+    assert_says(&dataset.warnings[0], "missing-path", 3, "`../valid/images`");
 
     let dataset = set.write("data.yaml", "nc: 2\ntrain: images\nval:\ntest: ../test/images").open("");
     assert_eq!((sizes(&dataset), warnings(&dataset)), ([1, 0, 0], vec!["missing-path"]));
@@ -121,9 +123,12 @@ fn names_keep_their_spelling_and_their_numbers() {
     assert_eq!(classes("names:\n  1: 犬\n  '0': on\nnc: 2"), ["on", "犬"]);
     assert_eq!(classes("nc: 2"), ["0", "1"]);
 
-    for (names, words) in
-        [("names: [a, b]\nnc: 3", "is 3, but"), ("names: {0: a, 2: b}", "expected 1"), ("", "no classes")]
-    {
+    for (names, words) in [
+        ("names: [a, null]", "class 1 has no name"),
+        ("names:\n  0:a\n  1:b", "one text"),
+        ("names: {0:a}", "`0:a`"),
+        ("names: {a: 0}", "no class's number"),
+    ] {
         let error = set.write("data.yaml", format!("train: train/images\n{names}")).error("");
         assert!(error.code == "bad-config" && error.message.contains(words), "{error}");
     }

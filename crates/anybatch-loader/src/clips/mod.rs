@@ -89,7 +89,7 @@ impl Clips {
             let frame = frame_at(centre, place, clip.high.len());
             let is_centre = place == Clip::WINDOW / 2;
             if is_centre || self.filter.is_some() {
-                let file = Sample::new(&clip.high[frame], sample.size, &[]);
+                let file = sample.frame(&clip.high[frame], sample.size);
                 blame(file, || {
                     let rgb = renderer.rgb(file, watch)?;
                     if is_centre {
@@ -105,7 +105,7 @@ impl Clips {
             }
             if self.filter.is_none() {
                 let small = Clip::low_size(sample.size);
-                let file = Sample::new(&clip.low[frame], small, &[]);
+                let file = sample.frame(&clip.low[frame], small);
                 blame(file, || renderer.rgb(file, watch).map(|rgb| flips.copy(rgb, small.width, part, low)))?;
             }
             watch.lap(Stage::Scale);

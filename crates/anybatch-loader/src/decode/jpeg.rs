@@ -37,6 +37,9 @@ fn options(strict: bool) -> DecoderOptions {
 /// Strict decoding also refuses flaws that cameras produce and libjpeg forgives, such as padding between segments.
 /// Lenient decoding forgives truncation too, so it is the second try, and only for a file that reaches its end.
 pub(super) fn decode(file: &[u8], sample: Sample<'_>, buffer: &mut Scratch) -> Result<Layout, String> {
+    if sample.format.lacks_end {
+        return attempt(&[file.strip_suffix(&[0xFF]).unwrap_or(file), &END_OF_IMAGE].concat(), sample, buffer, false);
+    }
     attempt(file, sample, buffer, true).or_else(|_| {
         let mut pairs_from_end = file.windows(2).rev();
         if pairs_from_end.find(|&pair| pair == START_OF_SCAN || pair == END_OF_IMAGE) != Some(&END_OF_IMAGE) {
@@ -82,11 +85,8 @@ fn attempt(file: &[u8], sample: Sample<'_>, buffer: &mut Scratch, strict: bool) 
 }
 
 fn describe(error: &DecodeErrors) -> String {
-    if error.is_recoverable_eof() {
-        TRUNCATED.to_owned()
-    } else {
-        format!("the JPEG is damaged ({})", error.to_string().trim())
-    }
+    if error.is_recoverable_eof() { TRUNCATED } else { "the JPEG is damaged, or of a kind that is not supported" }
+        .to_owned()
 }
 
 /// The picture's layout, and an upper bound on what zune-jpeg allocates for this image.

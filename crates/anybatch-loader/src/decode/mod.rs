@@ -1,5 +1,6 @@
 //! From a file to an upright picture, in buffers that are reused.
 
+mod bands;
 mod jpeg;
 mod raster;
 mod upright;
@@ -7,9 +8,11 @@ mod upright;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Cursor, Read};
 
-use anybatch_dataset::{Sample, Size};
+use anybatch_dataset::{Sample, Size, header, is_tiff};
+pub use bands::ValueRange;
 use image::ColorType;
 
+use crate::error::blame;
 use crate::geometry::rgb_bytes;
 use crate::picture::{Layout, Picture};
 use crate::pool::Scratch;
@@ -30,7 +33,11 @@ impl Decoder {
         if file.is_empty() {
             return Err("the file is empty".to_owned());
         }
-        let (layout, (mut bytes, colour)) = if jpeg::is_jpeg(file) {
+        let (layout, (mut bytes, colour)) = if needs_bands(file, sample) {
+            let rgb = self.stored.take(rgb_bytes(sample.size));
+            bands::decode(file, sample, rgb)?;
+            (Layout::Rgb, (rgb, ColorType::Rgb8))
+        } else if jpeg::is_jpeg(file) {
             let layout = jpeg::decode(file, sample, &mut self.stored)?;
             (layout, (self.stored.take(layout.bytes(sample.size)), ColorType::Rgb8))
         } else {
@@ -44,6 +51,17 @@ impl Decoder {
         watch.lap(Stage::Decode);
         Ok(Picture { bytes, layout, size: sample.size })
     }
+}
+
+/// Whether the image that begins so takes the general way to RGB, which is slower and allocates.
+fn needs_bands(start: &[u8], sample: Sample<'_>) -> bool {
+    is_tiff(start) || sample.channels.bands.is_some() || sample.channels.levels.is_some() && sample.format.is_deep
+}
+
+/// `None` if the image cannot be decoded, or has no data.
+pub fn value_range(sample: Sample<'_>) -> Option<ValueRange> {
+    let mut buffer = Scratch::default();
+    blame(sample, || bands::range(read(sample, &mut buffer).map_err(|error| error.to_string())?, sample)).ok()?
 }
 
 /// The file from the image's first byte on, and the image's length.
@@ -99,12 +117,24 @@ impl Footprint {
         // A file that cannot be opened, or has a bad header, fails as early when it is decoded.
         let Ok((file, length)) = open(sample) else { return Self::default() };
         let mut reader = BufReader::new(file);
-        let decoding = if reader.fill_buf().is_ok_and(jpeg::is_jpeg) {
+        let start = reader.fill_buf().unwrap_or_default();
+        let decoding = if needs_bands(start, sample) {
+            Self::of_bands(length, sample)
+        } else if jpeg::is_jpeg(start) {
             Self::of_jpeg(reader, sample)
         } else {
             Self::of_raster(reader, length, sample)
         };
-        Self { file: length, ..decoding.unwrap_or_default() }
+        Self { file: if sample.format.lacks_end { 2 * length } else { length }, ..decoding.unwrap_or_default() }
+    }
+
+    fn of_bands(length: usize, sample: Sample<'_>) -> Option<Self> {
+        let header = match sample.record {
+            Some(_) => header::of_bytes(read(sample, &mut Scratch::default()).ok()?, sample.path),
+            None => header::read(sample.path),
+        };
+        let (codec, upright) = (bands::codec_bytes(header.ok()?, length), upright_bytes(ColorType::Rgb8, sample));
+        Some(Self { stored: rgb_bytes(sample.size), upright, codec, ..Self::default() })
     }
 
     fn of_jpeg(reader: BufReader<File>, sample: Sample<'_>) -> Option<Self> {

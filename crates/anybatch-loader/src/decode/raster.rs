@@ -1,9 +1,9 @@
-//! PNG, WebP, BMP and TIFF, through the image crate.
+//! PNG, WebP and BMP, through the image crate.
 
 use std::io::{BufRead, Seek};
 
 use anybatch_dataset::{Sample, Size};
-use image::{ColorType, ImageDecoder, ImageError, ImageFormat, ImageReader};
+use image::{ColorType, ImageDecoder, ImageFormat, ImageReader};
 
 use super::check_size;
 use crate::pool::Scratch;
@@ -12,12 +12,13 @@ use crate::pool::Scratch;
 const TABLE_BYTES: usize = 512 << 10;
 /// A few unfiltered rows at the widest pixel, for each column.
 const COLUMN_BYTES: usize = 128;
+const DAMAGED: &str = "the image is truncated or damaged";
 
 fn open<'a>(reader: impl BufRead + Seek + 'a) -> Result<(ImageFormat, impl ImageDecoder + 'a), String> {
     let reader = ImageReader::new(reader).with_guessed_format().map_err(|error| error.to_string())?;
     match reader.format() {
-        Some(format @ (ImageFormat::Png | ImageFormat::WebP | ImageFormat::Bmp | ImageFormat::Tiff)) => {
-            Ok((format, reader.into_decoder().map_err(|error| describe(&error))?))
+        Some(format @ (ImageFormat::Png | ImageFormat::WebP | ImageFormat::Bmp)) => {
+            Ok((format, reader.into_decoder().map_err(|_| DAMAGED)?))
         }
         _ => Err("the file is not a JPEG, PNG, WebP, BMP or TIFF image".to_owned()),
     }
@@ -36,12 +37,8 @@ pub(super) fn decode<'a>(
         // Run-length coding may skip pixels, which must not show the image that this thread decoded before.
         pixels.fill(0);
     }
-    decoder.read_image(pixels).map_err(|error| describe(&error))?;
+    decoder.read_image(pixels).map_err(|_| DAMAGED)?;
     Ok((pixels, colour))
-}
-
-fn describe(error: &ImageError) -> String {
-    format!("the image is truncated or damaged ({})", error.to_string().trim())
 }
 
 /// The stored pixels' type, and an upper bound on what the codec allocates for this file.
@@ -51,8 +48,6 @@ pub(super) fn colour_and_codec_bytes(reader: impl BufRead + Seek, file_bytes: us
     // PNG and BMP stream by rows. WebP holds the coded data and a whole RGBA or YUV frame, and codes alpha as another.
     let frame_bytes = match format {
         ImageFormat::WebP => 2 * file_bytes + width as usize * height as usize * if colour.has_alpha() { 8 } else { 5 },
-        // Its decoder fills a frame of its own, at four channels if it is CMYK.
-        ImageFormat::Tiff => file_bytes + 2 * decoder.total_bytes() as usize,
         _ => 0,
     };
     Some((colour, TABLE_BYTES + COLUMN_BYTES * width as usize + frame_bytes))

@@ -24,7 +24,7 @@ pub fn convert(
     runtime: &dyn Runtime,
     observer: &dyn Observer,
 ) -> Result<Vec<PathBuf>> {
-    let dataset = accept(inspect_whole(data, None, runtime, observer)?, skip_bad, observer)?;
+    let dataset = accept(inspect_whole(data, None, Default::default(), runtime, observer)?, skip_bad, observer)?;
     if dataset.format == Format::Frames {
         return Err(Error::Refused(format!(
             "{} holds clips of video, which have no labels to convert",

@@ -51,7 +51,10 @@ pub(crate) fn leave_out_undecodable(
         );
         findings.extend(failures.into_iter().map(|(index, error)| {
             let record = split.sample(index).record.map(|record| record.number);
-            let remedy = "replace the image, or remove it and its labels";
+            let remedy = match split.channels.bands {
+                Some(_) => "correct --bands, or replace the image",
+                None => "replace the image, or remove it and its labels",
+            };
             Finding::error("bad-image", error.path, error.reason, remedy).at(record).skippable()
         }));
         if !bad.is_empty() {
@@ -75,7 +78,8 @@ fn stamp(sample: Sample<'_>) -> Option<u64> {
         let found = fs::metadata(file.path).ok()?;
         let times = (found.mtime(), found.mtime_nsec(), found.ctime(), found.ctime_nsec());
         let record = file.record.map(|record| record.number);
-        (file.path.as_os_str(), found.len(), times, record, file.size, file.orientation).hash(&mut hasher);
+        (file.path.as_os_str(), found.len(), times, record, file.size, file.orientation, file.channels.bands)
+            .hash(&mut hasher);
     }
     Some(hasher.finish())
 }

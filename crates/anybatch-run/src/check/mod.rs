@@ -2,19 +2,23 @@
 
 mod convert;
 mod decoding;
+mod pixels;
 mod report;
+mod roles;
 mod summary;
 
 use std::path::Path;
 
 use anybatch_core::{Error, Result};
-use anybatch_dataset::{Dataset, Finding, Inspection, Options, Stage, counted, printable, summarise};
+use anybatch_dataset::{Channels, Dataset, Finding, Inspection, Levels, Options, Stage, counted, printable, summarise};
 use anybatch_memory::pager::cache_folder;
 use anybatch_recipe::{ImageSize, TaskName, default_model};
 
 pub use self::convert::convert;
 pub(crate) use self::decoding::{Decoding, leave_out_undecodable};
+pub(crate) use self::pixels::choose_channels;
 pub use self::report::Report;
+pub(crate) use self::roles::marked_objects;
 use crate::backend::{Runtime, Watch};
 use crate::events::{Event, Observer};
 use crate::placement::default_threads;
@@ -22,17 +26,27 @@ use crate::placement::default_threads;
 /// A run lists this many of the errors that it skips.
 const MOST_SKIPPED_SHOWN: usize = 50;
 
-/// Reads every label and decodes every image. `classes` is how many the user expects.
-pub fn check(
-    data: &Path,
-    classes: Option<usize>,
-    imgsz: ImageSize,
-    runtime: &dyn Runtime,
-    observer: &dyn Observer,
-) -> Result<Report> {
-    let mut inspection = inspect_whole(data, None, runtime, observer)?;
-    if inspection.dataset.is_none() && anybatch_dataset::holds_only_frames(data) {
-        inspection = inspect_whole(data, Some(true), runtime, observer)?;
+/// What `check` is asked.
+pub struct CheckJob<'a> {
+    pub data: &'a Path,
+    /// How many the user expects.
+    pub classes: Option<usize>,
+    pub imgsz: ImageSize,
+    /// As a recipe has them.
+    pub levels: &'a str,
+    pub bands: &'a [u16],
+}
+
+/// Reads every label and decodes every image.
+pub fn check(job: &CheckJob<'_>, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<Report> {
+    let CheckJob { data, classes, imgsz, levels, bands } = *job;
+    let channels = (Channels::parse(levels, bands).map_err(Error::Refused)?, levels == Levels::AUTO);
+    let mut inspection = inspect_whole(data, None, channels, runtime, observer)?;
+    let may_be_clips = inspection.dataset.is_none() && anybatch_dataset::holds_only_frames(data);
+    let as_clips = may_be_clips.then(|| inspect_whole(data, Some(true), channels, runtime, observer)).transpose()?;
+    // Numbered photographs of several sizes are no video.
+    if let Some(as_clips) = as_clips.filter(|own| own.findings.iter().all(|finding| finding.code != "size-mismatch")) {
+        inspection = as_clips;
         let message = "there are no labels, only numbered images, so they are read as clips of video";
         let model = &default_model(TaskName::SuperResolution).name;
         let remedy = format!("train on them with --model {model}; for a detector, add labels");
@@ -76,16 +90,25 @@ pub(crate) fn inspect(
     watch.finish().map(|()| inspection)
 }
 
+/// `channels` come with whether their levels are to be measured.
 fn inspect_whole(
     data: &Path,
     clips: Option<bool>,
+    (channels, are_automatic): (Channels, bool),
     runtime: &dyn Runtime,
     observer: &dyn Observer,
 ) -> Result<Inspection> {
     let mut inspection = inspect(data, true, clips, runtime, observer)?;
-    if let Some(Dataset { train, val, test, folders, .. }) = &mut inspection.dataset {
+    if let Some(Dataset { train, val, test, folders, classes, .. }) = &mut inspection.dataset {
+        let findings = &mut inspection.findings;
+        findings.extend(
+            [("train", &*train), ("val", val)]
+                .iter()
+                .flat_map(|(name, split)| marked_objects(data, name, split, classes)),
+        );
+        findings.extend(choose_channels(&mut [train, val, test], channels, are_automatic).1);
         let decoding = Decoding { folders, threads: default_threads(), trusts_memory: false };
-        inspection.findings.extend(leave_out_undecodable([train, val, test], &decoding, runtime, observer)?);
+        findings.extend(leave_out_undecodable([train, val, test], &decoding, runtime, observer)?);
     }
     Ok(inspection)
 }

@@ -118,13 +118,14 @@ impl fmt::Display for Summary {
         self.splits.iter().try_for_each(|(name, _)| write!(f, "{name:>9}"))?;
         writeln!(f)?;
         self.row(f, if has_clips { "clips" } else { "images" }, |split| split.images)?;
-        let rows: [(_, Count); 6] = [
+        let rows: [(_, Count); 7] = [
             ("frames", |split| split.frames.unwrap_or(0)),
             ("backgrounds", |split| split.backgrounds),
             ("objects", |split| split.objects),
             ("with masks", |split| split.masks),
             ("crowds", |split| split.crowds),
             ("difficult", |split| split.difficult),
+            ("ignored regions", |split| split.ignored),
         ];
         for (name, count) in rows.into_iter().filter(|(_, count)| self.splits.iter().any(|(_, split)| count(split) > 0))
         {

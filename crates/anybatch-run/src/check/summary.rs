@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anybatch_dataset::{Dataset, Role, Sample, Size, Split};
+use anybatch_dataset::{Dataset, Object, Role, Sample, Size, Split};
 use anybatch_recipe::ImageSize;
 use serde::Serialize;
 
@@ -19,6 +19,8 @@ pub(super) struct SplitSummary {
     pub(super) backgrounds: usize,
     pub(super) crowds: usize,
     pub(super) difficult: usize,
+    /// Regions of no class, which are not among the objects.
+    pub(super) ignored: usize,
     /// In the order of the classes.
     pub(super) per_class: Vec<usize>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -62,18 +64,31 @@ fn as_map<S: serde::Serializer>(pairs: &[(&str, SplitSummary)], serializer: S) -
     serializer.collect_map(pairs.iter().map(|(name, split)| (name, split)))
 }
 
+fn is_object(object: &Object) -> bool {
+    object.role != Role::Ignored
+}
+
 impl SplitSummary {
     fn of(split: &Split, classes: usize) -> Self {
         let mut per_class = vec![0; classes];
-        split.objects().iter().for_each(|object| per_class[object.class as usize] += 1);
+        split
+            .objects()
+            .iter()
+            .filter(|object| is_object(object))
+            .for_each(|object| per_class[object.class as usize] += 1);
         let with_role = |role| split.objects().iter().filter(|object| object.role == role).count();
         Self {
             images: split.len(),
-            objects: split.objects().len(),
-            masks: split.masks(),
+            objects: per_class.iter().sum(),
+            masks: split
+                .samples()
+                .flat_map(|sample| sample.objects.iter().zip(sample.masks))
+                .filter(|(object, mask)| is_object(object) && mask.is_some())
+                .count(),
             backgrounds: split.samples().filter(|sample| sample.objects.is_empty() && sample.clip.is_none()).count(),
             crowds: with_role(Role::Crowd),
             difficult: with_role(Role::Difficult),
+            ignored: with_role(Role::Ignored),
             per_class,
             frames: split.samples().map(|sample| sample.clip.map(|clip| clip.high.len())).sum(),
         }
@@ -108,7 +123,12 @@ fn tiny_objects(sample: Sample<'_>, imgsz: ImageSize) -> usize {
         (limit.width as f32 / sample.size.width as f32).min(limit.height as f32 / sample.size.height as f32)
     };
     let scale = imgsz.limit().map_or(1.0, within);
-    sample.objects.iter().filter(|object| sides(object.xyxy).iter().any(|side| side * scale < TINY_SIDE)).count()
+    sample
+        .objects
+        .iter()
+        .filter(|object| is_object(object))
+        .filter(|object| sides(object.xyxy).iter().any(|side| side * scale < TINY_SIDE))
+        .count()
 }
 
 impl Summary {
@@ -117,6 +137,7 @@ impl Summary {
         let samples = || splits().flat_map(|(_, split)| split.samples());
         let boxes = splits()
             .flat_map(|(_, split)| split.objects())
+            .filter(|object| is_object(object))
             .map(|object| sides(object.xyxy).map(|side| side.round() as u32));
         let densest = samples()
             .min_by_key(|sample| std::cmp::Reverse(sample.objects.len()))

@@ -56,7 +56,7 @@ impl Feed {
             )));
         }
         // Settings are refused before a large dataset is read for nothing.
-        let recipe = request.choices.resolve(&Facts {
+        let mut recipe = request.choices.resolve(&Facts {
             data: &request.data,
             classes: &[],
             train_images: 1,
@@ -68,7 +68,8 @@ impl Feed {
             return Err(Error::Refused(format!("a loader has no end, and so no close_mosaic; {remedy}")));
         }
         let task = if masks { TaskName::InstanceSegmentation } else { TaskName::Detection };
-        let data = Data::open(&request.data, Some(task), false, runtime, observer)?;
+        let mut data = Data::open(&request.data, Some(task), false, runtime, observer)?;
+        data.follow(&mut recipe, observer);
         let split = Arc::clone(data.split(&request.split, false)?.1);
         if masks {
             data.require_masks(&split, "pass masks=False")?;

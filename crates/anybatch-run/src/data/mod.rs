@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anybatch_core::{Error, Result};
-use anybatch_dataset::{Dataset, Object, Role, Sample, Split, counted};
+use anybatch_dataset::{Dataset, Levels, Object, Role, Sample, Split, counted, printable};
 use anybatch_loader::Augment;
-use anybatch_recipe::{Holds, Recipe, TaskName};
+use anybatch_recipe::{Holds, Mark, Recipe, TaskName};
 use rand::rngs::ChaCha8Rng;
 use rand::{Rng, SeedableRng};
 
@@ -17,7 +17,7 @@ pub use self::feed::{Feed, FeedRequest};
 pub(crate) use self::preprocessing::Preprocessing;
 use crate::backend::Runtime;
 use crate::check::{self, Decoding};
-use crate::events::Observer;
+use crate::events::{Event, Observer};
 
 /// Keeps the hold-out's draws apart from every other use of the seed.
 const HOLD_OUT_STREAM: u64 = 0x686f_6c64;
@@ -75,6 +75,29 @@ impl Data {
         let path = path.canonicalize().or_else(|_| std::path::absolute(path)).unwrap_or_else(|_| path.to_owned());
         let (train, val, test) = (train.into(), val.into(), test.into());
         Ok(Self { path, classes, train, val, test, folders, format: format.to_string(), skips_bad })
+    }
+
+    /// Reads the objects and the pixels as the recipe says. Levels that it leaves to the data are written into it.
+    pub(crate) fn follow(&mut self, recipe: &mut Recipe, observer: &dyn Observer) {
+        let mut splits = [&mut self.train, &mut self.val, &mut self.test].map(Arc::make_mut);
+        for mark in &recipe.train_on {
+            let role = if *mark == Mark::Crowds { Role::Crowd } else { Role::Difficult };
+            for split in &mut splits {
+                split.make_ordinary(role);
+            }
+        }
+        let (channels, mut findings) =
+            check::choose_channels(&mut splits, recipe.channels(), recipe.levels == Levels::AUTO);
+        if recipe.levels == Levels::AUTO {
+            recipe.levels = channels.levels.map_or(Levels::FULL.into(), |levels| levels.to_string());
+            observer.on(Event::Fact("note", &format!("--levels auto is {}", recipe.levels)));
+        }
+        for (name, split) in [("train", &self.train), ("val", &self.val)] {
+            findings.extend(check::marked_objects(&self.path, name, split, &self.classes));
+        }
+        for finding in findings {
+            observer.on(Event::Warning(&printable(&format!("{}: {finding}", finding.code))));
+        }
     }
 
     /// Decodes each image that is not known to be good. Call it before [`Data::hold_out`], which depends on what is left.
@@ -155,8 +178,9 @@ impl Data {
         if self.holds().task().has_clips() {
             return format!("{format}; train {}, val {}", counted(train.len(), "clip"), val.len());
         }
-        let set_aside = train.objects().iter().filter(|object| object.role != Role::Ordinary).count();
-        let objects = match (counted(train.objects().len() - set_aside, "object"), set_aside) {
+        let with_role = |role| train.objects().iter().filter(|object| object.role == role).count();
+        let set_aside = with_role(Role::Crowd) + with_role(Role::Difficult);
+        let objects = match (counted(with_role(Role::Ordinary), "object"), set_aside) {
             (objects, 0) => objects,
             (objects, 1) => format!("{objects}; 1 more is a crowd or difficult, and not trained on"),
             (objects, _) => format!("{objects}; {set_aside} more are crowds or difficult, and not trained on"),
@@ -177,7 +201,7 @@ impl Data {
         let mut renumbered = Split::default();
         for sample in split.samples() {
             let objects = sample.objects.iter().map(|object| match numbers[object.class as usize] {
-                _ if self.classes == classes => Ok(*object),
+                _ if self.classes == classes || object.role == Role::Ignored => Ok(*object),
                 Some(class) => Ok(Object { class: class as u32, ..*object }),
                 None => Err(Error::Refused(format!(
                     "{sample} has an object of class `{}`, and the run knows only {}; evaluate on data with the run's classes",

@@ -48,7 +48,9 @@ impl Job {
             let mut layout = Choices::default();
             if !self.choices.has("model") {
                 layout.inherit("model", model);
-                backbone.into_iter().for_each(|name| layout.inherit("backbone", name));
+                if let Some(name) = backbone {
+                    layout.inherit("backbone", name);
+                }
             } else if !self.choices.has_model(&model) {
                 return Ok(self);
             }
@@ -103,7 +105,8 @@ impl Job {
         if data.train.is_empty() {
             return Err(Error::Refused(format!("{} has no training images; name a train split", path.display())));
         }
-        let draft = self.resolve(choices, &data)?;
+        let mut draft = self.resolve(choices, &data)?;
+        data.follow(&mut draft, observer);
         task_of(&draft).check_labels(&data)?;
         store::keep_out_of_dataset(&placement.page_folder(), "--page-dir", &data.folders)?;
         data.decode(placement.workers.unwrap_or_else(default_threads), runtime, observer)?;
@@ -119,7 +122,7 @@ impl Job {
             }
         }
         // A schedule's defaults depend on the images that are left.
-        let mut recipe = self.resolve(choices, &data)?;
+        let mut recipe = Recipe { levels: draft.levels, ..self.resolve(choices, &data)? };
         if recipe.precision == Precision::Fp16 && !choices.has("precision") {
             recipe.precision = self.instead_of_default_fp16(&recipe, &data, observer);
         }

@@ -4,16 +4,20 @@ use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use serde_json::value::RawValue;
+
 use super::bbox;
 use super::json::{self, Id, Number};
 use super::segmentation::{self, Segmentation};
 use super::stream::Batch;
 use crate::io::parallel;
 use crate::io::text::{self, quoted};
+use crate::types::part::{Part, Parts};
 use crate::types::{Finding, limits};
 
 /// An object or a detection.
 #[derive(Clone, Debug)]
+#[expect(clippy::struct_excessive_bools, reason = "each is a key of the file")]
 pub struct Annotation {
     /// Index into [`super::Truth::images`].
     pub image: u32,
@@ -28,6 +32,9 @@ pub struct Annotation {
     pub score: Option<f64>,
     pub is_crowd: bool,
     pub is_difficult: bool,
+    /// A crowd whose category means nothing.
+    pub is_of_any_class: bool,
+    pub(crate) ignored: Parts,
     pub line: u32,
 }
 
@@ -73,7 +80,7 @@ impl<'a> Unresolved<'a> {
         }
     }
 
-    pub(super) fn add(&mut self, batch: &Batch, errors: &mut Vec<Finding>) {
+    pub(super) fn add(&mut self, batch: &Batch<'_>, errors: &mut Vec<Finding>) {
         self.spans_left.fetch_add(limits::SPANS_PER_BYTE * batch.length(), Ordering::Relaxed);
         let read = parallel::map(&batch.entries, errors, |entry, errors| {
             let text = batch.text(entry);
@@ -112,6 +119,15 @@ impl<'a> Unresolved<'a> {
             error("bad-mask", format!("a bad `segmentation`: {why}"), remedy)
         })?;
         let xywh = bbox::xywh(&written, mask.as_ref()).map_err(|what| error("bad-object", what, box_form))?;
+        let has_digits = |raw: Option<&RawValue>| raw.is_some_and(|raw| raw.get().contains(|c| matches!(c, '1'..='9')));
+        let is_read = self.reads_masks || !states_box;
+        let ignored = Parts::default()
+            .with(Part::Keypoints, has_digits(written.keypoints))
+            .with(Part::Rotation, bbox::is_rotated(&written))
+            .with(
+                Part::ShortPolygon,
+                mask.as_ref().map_or(is_read && has_digits(written.segmentation), |mask| mask.has_short_ring),
+            );
         let value = |number: Option<Number>| number.map(|number| number.0);
         let annotation = Annotation {
             image: 0,
@@ -123,6 +139,8 @@ impl<'a> Unresolved<'a> {
             score: value(written.score),
             is_crowd: value(written.iscrowd).is_some_and(|flag| flag != 0.0),
             is_difficult: written.difficult.and_then(|flag| text::flag(&flag.to_string())).unwrap_or(false),
+            is_of_any_class: written.any_class.is_some_and(|flag| flag.0 != 0.0),
+            ignored,
             line,
         };
         Ok((written.image_id, written.category_id, annotation))

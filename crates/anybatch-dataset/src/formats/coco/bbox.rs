@@ -53,6 +53,11 @@ pub(super) fn xywh(annotation: &Annotation<'_>, mask: Option<&Segmentation>) -> 
     }
 }
 
+pub(super) fn is_rotated(annotation: &Annotation<'_>) -> bool {
+    let own = annotation.bbox.as_ref().and_then(|bbox| bbox.get(4)).map(|degrees| degrees.0);
+    own.or_else(|| annotation.degrees()).is_some_and(|degrees| degrees != 0.0)
+}
+
 /// A box that is not turned keeps its numbers to the last bit, as scoring needs.
 fn upright(xywh @ [x, y, width, height]: [f64; 4], degrees: Option<f64>) -> Result<[f64; 4], String> {
     match degrees.filter(|&degrees| degrees != 0.0) {

@@ -41,6 +41,10 @@ pub(super) struct Annotation<'a> {
     pub(super) iscrowd: Option<Number>,
     /// Pascal VOC's flag, as `convert` writes it.
     pub(super) difficult: Option<Id>,
+    /// Marks an ignored region, as `convert` writes it.
+    pub(super) any_class: Option<Number>,
+    #[serde(borrow)]
+    pub(super) keypoints: Option<&'a RawValue>,
     pub(super) score: Option<Number>,
     /// CVAT's has a `rotation`; other tools' may be anything.
     #[serde(borrow)]

@@ -19,7 +19,7 @@ pub use write::write;
 use crate::discover::listed::find_images;
 use crate::discover::split_files::by_split;
 use crate::discover::split_folders;
-use crate::formats::{Reader, foreign};
+use crate::formats::{Reader, is_of_a_tool};
 use crate::io::files::lower_name;
 use crate::io::text::{self, quoted};
 use crate::types::draft::{Classes, Draft, Label, Reading, SplitName, WrittenMask};
@@ -30,6 +30,7 @@ pub(super) const READER: Reader = Reader {
     formats: &[Format::Coco],
     extensions: &["json"],
     recognises: is_instances,
+    is_last_resort: true,
     resembles: |file| has_keys(&text::peek(file)),
     read_folder: |folder, options, findings| {
         let files = folder.labels(&READER)?;
@@ -43,7 +44,7 @@ pub(super) const READER: Reader = Reader {
 fn is_instances(file: &Path) -> bool {
     let (name, start) = (lower_name(file), text::peek(file));
     let may_be = !name.starts_with("image_info_") && !start.trim_start().starts_with('[');
-    may_be && (has_keys(&start) || has_name(&name) && foreign::json_tool(&start).is_none())
+    may_be && (has_keys(&start) || has_name(&name) && !is_of_a_tool(&start))
 }
 
 /// Whether a file that begins so holds COCO boxes.
@@ -127,8 +128,13 @@ fn label(class: u32, annotation: Annotation) -> Label {
         class,
         // Tools that draw only boxes often write an area of 0.
         area: annotation.area.map(|area| area as f32).filter(|area| area.is_normal() && *area > 0.0),
-        role: Role::of(annotation.is_crowd, annotation.is_difficult),
+        role: if annotation.is_of_any_class {
+            Role::Ignored
+        } else {
+            Role::of(annotation.is_crowd, annotation.is_difficult)
+        },
+        ignored: annotation.ignored,
         line: annotation.line,
-        mask: annotation.mask.map(|Segmentation { shape, size }| WrittenMask::Pixels(shape, size)),
+        mask: annotation.mask.map(|Segmentation { shape, size, .. }| WrittenMask::Pixels(shape, size)),
     }
 }

@@ -16,6 +16,8 @@ pub struct Segmentation {
     pub shape: Shape,
     /// The size of the image that an RLE is for.
     pub size: Option<Size>,
+    /// Whether one of its polygons had under three points, and was left out.
+    pub(crate) has_short_ring: bool,
 }
 
 #[derive(Deserialize)]
@@ -43,7 +45,11 @@ pub(super) fn parse(raw: &RawValue, spans_left: &AtomicU64) -> Result<Option<Seg
         spans_left
             .try_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(spans))
             .map_err(|_| format!("the file's masks exceed the limit of {} columns", limits::SPANS_PER_FILE))?;
-        return Ok(Some(Segmentation { shape: Shape::of_runs(&rle::decode(&counts, size)?), size: Some(size) }));
+        return Ok(Some(Segmentation {
+            shape: Shape::of_runs(&rle::decode(&counts, size)?),
+            size: Some(size),
+            has_short_ring: false,
+        }));
     }
     if !text.contains(char::is_alphanumeric) {
         return Ok(None);
@@ -54,5 +60,6 @@ pub(super) fn parse(raw: &RawValue, spans_left: &AtomicU64) -> Result<Option<Seg
         serde_json::from_str::<Vec<Vec<Number>>>(text).or_else(|_| serde_json::from_str(text).map(|ring| vec![ring]));
     let numbers = |ring: Vec<Number>| ring.into_iter().map(|number| number.0).collect::<Vec<_>>();
     let rings: Vec<_> = rings.map_err(malformed)?.into_iter().map(numbers).collect();
-    Ok(Shape::of_written(&rings)?.map(|shape| Segmentation { shape, size: None }))
+    let has_short_ring = rings.iter().any(|ring| (1..6).contains(&ring.len()));
+    Ok(Shape::of_written(&rings)?.map(|shape| Segmentation { shape, size: None, has_short_ring }))
 }

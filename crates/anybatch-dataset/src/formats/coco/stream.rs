@@ -10,14 +10,14 @@ use std::path::Path;
 use memchr::{memchr_iter, memchr2, memchr3};
 
 use crate::io::files::unreadable;
-use crate::io::text;
+use crate::io::text::{self, Decoder};
 use crate::types::{Finding, limits};
 
 const BATCH_BYTES: usize = 4 << 20;
 
 /// Consecutive entries of one list.
-#[derive(Default)]
-pub(super) struct Batch {
+pub(super) struct Batch<'a> {
+    decoder: &'a Decoder<'a>,
     bytes: Vec<u8>,
     pub(super) entries: Vec<Entry>,
 }
@@ -27,9 +27,9 @@ pub(super) struct Entry {
     pub(super) line: u32,
 }
 
-impl Batch {
+impl Batch<'_> {
     pub(super) fn text(&self, entry: &Entry) -> Cow<'_, str> {
-        text::of_bytes(&self.bytes[entry.range.clone()])
+        self.decoder.decode(&self.bytes[entry.range.clone()])
     }
 
     pub(super) fn length(&self) -> u64 {
@@ -41,13 +41,14 @@ pub(super) struct Stream<'a> {
     path: &'a Path,
     /// Completes "this is not ...".
     what: &'a str,
+    decoder: &'a Decoder<'a>,
     reader: BufReader<Box<dyn Read>>,
     line: u32,
 }
 
 impl<'a> Stream<'a> {
-    pub(super) fn open(path: &'a Path, what: &'a str) -> Result<Self, Finding> {
-        Ok(Self { path, what, reader: BufReader::with_capacity(1 << 18, text::open(path)?), line: 1 })
+    pub(super) fn open(path: &'a Path, decoder: &'a Decoder<'a>, what: &'a str) -> Result<Self, Finding> {
+        Ok(Self { path, what, decoder, reader: BufReader::with_capacity(1 << 18, text::open(path)?), line: 1 })
     }
 
     pub(super) fn fault(&self, why: &str) -> Finding {
@@ -152,7 +153,7 @@ impl<'a> Stream<'a> {
         self.members(*b"{}", |stream| {
             let mut key = Vec::new();
             stream.copy_value(&mut key)?;
-            let key: String = serde_json::from_str(&text::of_bytes(&key))
+            let key: String = serde_json::from_str(&stream.decoder.decode(&key))
                 .map_err(|_| stream.fault("a key is not in double quotes; JSON has no comments or single quotes"))?;
             stream.expect(b':')?;
             field(stream, &key)
@@ -160,11 +161,11 @@ impl<'a> Stream<'a> {
     }
 
     /// `null` is an empty list.
-    pub(super) fn list(&mut self, mut each: impl FnMut(&Batch) -> Result<(), Finding>) -> Result<(), Finding> {
+    pub(super) fn list(&mut self, mut each: impl FnMut(&Batch<'_>) -> Result<(), Finding>) -> Result<(), Finding> {
         if self.peek()? == Some(b'n') {
             return self.skip_value();
         }
-        let mut batch = Batch::default();
+        let mut batch = Batch { decoder: self.decoder, bytes: Vec::new(), entries: Vec::new() };
         self.members(*b"[]", |stream| {
             let (start, line) = (batch.bytes.len(), stream.line);
             stream.copy_value(&mut batch.bytes)?;
@@ -253,7 +254,8 @@ mod tests {
         fn entries_are_those_of_a_real_parser(values in prop::collection::vec(json(), 0..5), capacity in 1..9_usize) {
             let text = format!("{:#}", Value::from(values.clone()));
             let reader = BufReader::with_capacity(capacity, Box::new(std::io::Cursor::new(text.clone())) as Box<dyn Read>);
-            let (mut stream, mut found) = (Stream { path: "".as_ref(), what: "", reader, line: 1 }, Vec::<Value>::new());
+            let decoder = &Decoder::new([]);
+            let (mut stream, mut found) = (Stream { path: "".as_ref(), what: "", decoder, reader, line: 1 }, Vec::<Value>::new());
             stream.list(|batch| {
                 found.extend(batch.entries.iter().map(|entry| serde_json::from_str::<Value>(&batch.text(entry)).unwrap()));
                 Ok(())

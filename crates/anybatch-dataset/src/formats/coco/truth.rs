@@ -10,7 +10,7 @@ use super::annotations::{Annotation, Unresolved};
 use super::json::{self, Id};
 use super::stream::{Batch, Stream};
 use crate::io::parallel;
-use crate::io::text::quoted;
+use crate::io::text::{Decoder, quoted};
 use crate::types::draft::declared_size;
 use crate::types::{Finding, Options, Refusal, Size, Stage};
 
@@ -49,7 +49,8 @@ impl Truth {
     /// Reads a results file whose ids are this file's. Every annotation returned has a score.
     pub fn read_results(&self, path: &Path) -> Result<Vec<Annotation>, Refusal> {
         let (mut unresolved, mut errors) = (Unresolved::new(path, self.reads_masks), Vec::new());
-        let mut stream = Stream::open(path, "a list of COCO results")?;
+        let decoder = Decoder::new([path]);
+        let mut stream = Stream::open(path, &decoder, "a list of COCO results")?;
         stream.list(|batch| {
             unresolved.add(batch, &mut errors);
             Ok(())
@@ -73,7 +74,8 @@ impl Truth {
         let (mut unresolved, mut categories) = (Unresolved::new(path, options.masks), Vec::new());
         let (mut absent, mut done) = (vec!["images", "categories"], 0);
         let total = path.metadata().map_or(0, |file| file.len());
-        let mut stream = Stream::open(path, "a COCO instances file")?;
+        let decoder = Decoder::new([path]);
+        let mut stream = Stream::open(path, &decoder, "a COCO instances file")?;
         stream.object(|stream, key| {
             absent.retain(|wanted| *wanted != key);
             if !["images", "categories", "annotations"].contains(&key) {
@@ -208,7 +210,7 @@ impl Truth {
 /// The images or categories that can be read, with their lines.
 fn entries<T: DeserializeOwned + Send>(
     path: &Path,
-    batch: &Batch,
+    batch: &Batch<'_>,
     errors: &mut Vec<Finding>,
 ) -> impl Iterator<Item = (T, u32)> + use<T> {
     let read = parallel::map(&batch.entries, errors, |entry, errors| {

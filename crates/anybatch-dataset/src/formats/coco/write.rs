@@ -32,6 +32,8 @@ struct Annotation {
     #[serde(skip_serializing_if = "Option::is_none")]
     difficult: Option<u8>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    any_class: Option<u8>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     segmentation: Option<Segmentation>,
 }
 
@@ -94,7 +96,8 @@ pub fn write(mut out: impl Write, split: &Split, file_names: &[String], classes:
         category_id: object.class + 1,
         bbox: xywh(object),
         area: object.area,
-        iscrowd: (object.role == Role::Crowd).into(),
+        iscrowd: matches!(object.role, Role::Crowd | Role::Ignored).into(),
+        any_class: (object.role == Role::Ignored).then_some(1),
         difficult: (object.role == Role::Difficult).then_some(1),
         segmentation: mask.map(|shape| Segmentation::of(shape, size)),
     });

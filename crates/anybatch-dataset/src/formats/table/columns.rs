@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use super::rows::{self, DELIMITERS, Row};
-use crate::io::text::{self, quoted};
+use crate::io::files::is_image;
+use crate::io::text::{self, Decoder, quoted};
 use crate::types::draft::{LARGEST_FRACTION, Label, MAKE_FRACTIONS, SplitName, Units, declared_size};
 use crate::types::{Finding, Role, Size};
 
@@ -11,6 +12,9 @@ use crate::types::{Finding, Role, Size};
 const ROWS_SEARCHED: usize = 20;
 const MOST_COLUMNS: usize = 1000;
 const SIDES: [&str; 4] = ["xmin", "ymin", "xmax", "ymax"];
+/// Those of makesense.ai, which wrote no header before 2022.
+const MAKESENSE: [&str; 8] =
+    ["labelname", "bboxx", "bboxy", "bboxwidth", "bboxheight", "imagename", "imagewidth", "imageheight"];
 pub(crate) const EXPECTED: &str = "ImageID, LabelName, XMin, XMax, YMin and YMax in fractions of the image, \
                                    or filename, class, xmin, ymin, xmax and ymax in pixels";
 
@@ -23,6 +27,8 @@ pub(super) struct Columns {
     names: Vec<String>,
     class: usize,
     sides: [usize; 4],
+    /// Whether the last two sides are a width and a height.
+    has_sizes: bool,
     group: Option<usize>,
     split: Option<usize>,
     size: Option<[usize; 2]>,
@@ -34,11 +40,11 @@ fn folded(name: &str) -> String {
 
 impl Columns {
     pub(super) fn of(file: &Path) -> Result<Option<Self>, Finding> {
-        let mut found = None;
+        let (mut found, decoder) = (None, Decoder::new([file]));
         for delimiter in DELIMITERS {
             let mut searched = 0;
-            rows::read(file, delimiter, |row| {
-                found = Self::of_header(row, delimiter);
+            rows::read(file, &decoder, delimiter, |row| {
+                found = Self::of_row(row, delimiter);
                 searched += 1;
                 Ok(found.is_none() && searched < ROWS_SEARCHED)
             })?;
@@ -49,24 +55,39 @@ impl Columns {
         Ok(found)
     }
 
-    fn of_header(header: &Row<'_>, delimiter: u8) -> Option<Self> {
-        let names: Vec<_> = header.fields().take(MOST_COLUMNS).map(|name| folded(&name)).collect();
+    fn of_row(row: &Row<'_>, delimiter: u8) -> Option<Self> {
+        let is_number = |column| text::number(&row.field(column)).is_some();
+        let is_makesense = row.fields().len() == MAKESENSE.len() && is_image((*row.field(5)).as_ref());
+        if is_makesense && [1, 2, 3, 4, 6, 7].into_iter().all(is_number) {
+            return Self::of_names(MAKESENSE.map(str::to_owned).into(), row.line - 1, delimiter);
+        }
+        Self::of_names(row.fields().take(MOST_COLUMNS).map(|name| folded(&name)).collect(), row.line, delimiter)
+    }
+
+    fn of_names(names: Vec<String>, line: u32, delimiter: u8) -> Option<Self> {
         let first = |wanted: &[&str]| wanted.iter().find_map(|wanted| names.iter().position(|name| name == wanted));
-        let [left, top, right, bottom] = SIDES.map(|side| first(&[side]));
+        let has_sizes = first(&SIDES).is_none() && first(&MAKESENSE[1..2]).is_some();
+        let forms = [SIDES, ["x1", "y1", "x2", "y2"], ["left", "top", "right", "bottom"]];
+        let [left, top, right, bottom] = std::array::from_fn(|side| {
+            if has_sizes { first(&[MAKESENSE[side + 1]]) } else { first(&forms.map(|form| form[side])) }
+        });
+        // Four corners of a rotated box would begin with the same two.
+        first(&["x3"]).is_none().then_some(())?;
         // jetson-inference adds `ClassName` beside the machine id.
         let class = first(&["classname", "labelname", "class", "label"])?;
         let image = first(&["filename", "imageid", "image", "imagepath", "imagename"])?;
         let is_open_images = names[image] == "imageid" && first(&["classname", "labelname"]).is_some();
         Some(Self {
             delimiter,
-            line: header.line,
+            line,
             units: if is_open_images { Units::Fractions } else { Units::Pixels },
             image,
             class,
             sides: [left?, top?, right?, bottom?],
+            has_sizes,
             group: first(&["isgroupof", "iscrowd"]),
             split: first(&["split", "subset", "set"]),
-            size: first(&["width"]).zip(first(&["height"])).map(<[usize; 2]>::from),
+            size: first(&["imagewidth", "width"]).zip(first(&["imageheight", "height"])).map(<[usize; 2]>::from),
             names,
         })
     }
@@ -135,10 +156,14 @@ impl Columns {
             return Err(error("bad-row", "the row has no class".into(), "name its class, or delete the row"));
         }
         let mut xyxy = [0.0; 4];
-        for ((side, written), column) in xyxy.iter_mut().zip(&written).zip(SIDES) {
+        for ((side, written), column) in xyxy.iter_mut().zip(&written).zip(self.sides.map(|column| &self.names[column]))
+        {
             let message = || format!("{column} is {}, which is not a number", quoted(written));
             *side =
                 text::number(written).ok_or_else(|| error("bad-row", message(), "correct it, or delete the row"))?;
+        }
+        if self.has_sizes {
+            xyxy = [xyxy[0], xyxy[1], xyxy[0] + xyxy[2], xyxy[1] + xyxy[3]];
         }
         if self.units == Units::Fractions
             && let Some(far) = xyxy.iter().find(|side| side.abs() > LARGEST_FRACTION)

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use super::columns::{Columns, EXPECTED};
 use super::rows::{self, Row};
 use crate::discover::listed::find_images;
-use crate::io::text::quoted;
+use crate::io::text::{Decoder, quoted};
 use crate::types::draft::{Classes, Draft, Label, SplitName};
 use crate::types::finding::counted;
 use crate::types::{Finding, Size};
@@ -51,6 +51,7 @@ pub(super) struct Images<'a> {
 impl<'a> Images<'a> {
     pub(super) fn read(
         file: &'a Path,
+        decoder: &Decoder<'_>,
         split: SplitName,
         classes: &mut Classes,
         findings: &mut Vec<Finding>,
@@ -61,7 +62,7 @@ impl<'a> Images<'a> {
         })?;
         let (delimiter, header_line) = (columns.delimiter, columns.line);
         let mut images = Self { file, columns, split, in_order: Vec::new(), by_name: HashMap::new() };
-        rows::read(file, delimiter, |row| {
+        rows::read(file, decoder, delimiter, |row| {
             if row.line > header_line && !images.columns.is_header(row) {
                 images.columns.refuse_open_quote(file, row)?;
                 findings.extend(images.add(row, classes).err().map(Finding::skippable));

@@ -1,4 +1,5 @@
-//! CSV files with a row for each box: Open Images', jetson-inference's cut of them, and those written for TensorFlow.
+//! CSV files with a row for each box: Open Images', jetson-inference's cut of them, makesense.ai's, and those
+//! written for TensorFlow.
 
 mod columns;
 mod images;
@@ -16,6 +17,7 @@ use crate::discover::split_files::by_split;
 use crate::discover::split_folders;
 use crate::formats::Reader;
 use crate::io::files::{Listing, is_image, lower_name};
+use crate::io::text::Decoder;
 use crate::types::draft::{Classes, Draft, Reading, SplitName, Units};
 use crate::types::finding::counted;
 use crate::types::paths::folder_of;
@@ -27,6 +29,7 @@ pub(super) const READER: Reader = Reader {
     extensions: &["csv", "tsv"],
     recognises: is_table,
     resembles: is_table,
+    is_last_resort: true,
     read_folder: |folder, _, findings| {
         let files = chosen(folder.labels(&READER)?);
         Some(read(&by_split(folder.root, &files, findings), true, findings))
@@ -58,8 +61,9 @@ fn chosen(mut files: Vec<PathBuf>) -> Vec<PathBuf> {
 /// `are_all` says that no other file labels the images beside these files' own.
 fn read(files: &[(SplitName, &Path)], are_all: bool, findings: &mut Vec<Finding>) -> Result<Reading, Finding> {
     let (mut written, mut drafts, mut states_splits) = (Classes::default(), Vec::new(), false);
+    let decoder = Decoder::new(files.iter().map(|(_, file)| *file));
     for &(split, file) in files {
-        let images = Images::read(file, split, &mut written, findings)?;
+        let images = Images::read(file, &decoder, split, &mut written, findings)?;
         states_splits |= images.states_splits();
         drafts.extend(images.into_drafts(findings));
     }

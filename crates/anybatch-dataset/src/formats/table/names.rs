@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::rows::{self, DELIMITERS};
 use crate::io::files::{Listing, has_extension, lower_name};
-use crate::io::text::quoted;
+use crate::io::text::{Decoder, quoted};
 use crate::types::Finding;
 use crate::types::finding::counted;
 use crate::types::paths::folder_of;
@@ -43,7 +43,7 @@ fn descriptions(tables: &[&Path], findings: &mut Vec<Finding>) -> HashMap<String
     let mut described = HashMap::new();
     for file in files.iter().filter(|file| has_extension(file, &["csv"]) && lower_name(file).contains("class")) {
         let outcome = DELIMITERS.into_iter().try_for_each(|delimiter| {
-            rows::read(file, delimiter, |row| {
+            rows::read(file, &Decoder::new([file.as_path()]), delimiter, |row| {
                 let (id, name) = (row.field(0), row.field(1));
                 if is_machine_id(&id) && !name.is_empty() {
                     described.entry(id.into_owned()).or_insert_with(|| name.into_owned());

@@ -7,13 +7,14 @@ use std::path::Path;
 use csv::{ByteRecord, ReaderBuilder};
 
 use crate::io::files::unreadable;
-use crate::io::text;
+use crate::io::text::{self, Decoder};
 use crate::types::{Finding, limits};
 
 pub(super) const DELIMITERS: [u8; 4] = *b",;\t|";
 
 pub(super) struct Row<'a> {
     record: &'a ByteRecord,
+    decoder: &'a Decoder<'a>,
     pub(super) line: u32,
 }
 
@@ -24,7 +25,7 @@ impl<'a> Row<'a> {
         // Joining files leaves their byte-order marks at the starts of lines.
         let bytes = bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes);
         let is_padding = |c: char| c.is_whitespace() || c == '\x1a';
-        match text::of_bytes(bytes) {
+        match self.decoder.decode(bytes) {
             Cow::Borrowed(text) => text.trim_matches(is_padding).into(),
             Cow::Owned(text) => text.trim_matches(is_padding).to_owned().into(),
         }
@@ -57,11 +58,12 @@ impl Read for Bounded {
 /// Calls `each` with every row that is not blank, until it returns `false`.
 pub(super) fn read(
     file: &Path,
+    decoder: &Decoder<'_>,
     delimiter: u8,
     mut each: impl FnMut(&Row<'_>) -> Result<bool, Finding>,
 ) -> Result<(), Finding> {
     // With the parser's own line ends, a row's line would be that of the blank lines or the line feed before it.
-    let is_old_mac = !text::peek_raw(file).contains(&b'\n');
+    let is_old_mac = !text::peek_bytes(file).contains(&b'\n');
     let (end, mut builder): (&[u8], _) = (if is_old_mac { b"\r" } else { b"\n" }, ReaderBuilder::new());
     let bounded = Bounded { reader: Box::new(text::open(file)?.chain(end)), room: limits::ENTRY_BYTES };
     builder.terminator(csv::Terminator::Any(end[0]));
@@ -71,7 +73,7 @@ pub(super) fn read(
         reader.get_mut().room = limits::ENTRY_BYTES;
         count = count.saturating_add(1);
         let line = if is_old_mac { count } else { line_of(&record, reader.position()) };
-        let row = Row { record: &record, line };
+        let row = Row { record: &record, decoder, line };
         if row.fields().any(|field| !field.is_empty()) && !each(&row)? {
             break;
         }

@@ -5,6 +5,7 @@ use std::io::{self, BufReader, Read, Write};
 use std::path::Path;
 
 use flate2::read::{MultiGzDecoder, ZlibDecoder};
+use prost::bytes::Bytes;
 
 use crate::types::limits::RECORD_BYTES;
 
@@ -53,7 +54,7 @@ pub(super) struct Frame {
     pub(super) number: u32,
     /// Where the payload starts in the file.
     pub(super) offset: u64,
-    pub(super) payload: Vec<u8>,
+    pub(super) payload: Bytes,
     checksum: [u8; 4],
 }
 
@@ -101,7 +102,7 @@ impl Frames {
         read(&mut checksum)?;
         let offset = self.offset + HEADER_BYTES as u64;
         self.offset = offset + length + CHECKSUM_BYTES as u64;
-        Ok(Some(Frame { number: self.number, offset, payload, checksum }))
+        Ok(Some(Frame { number: self.number, offset, payload: payload.into(), checksum }))
     }
 }
 

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use super::wire::{self, Value};
+use prost::Message;
+
 use crate::io::files::{Listing, has_extension, lower_name};
 use crate::io::pbtxt::{Failure, Token, tokens};
 use crate::io::text::{self, quoted};
@@ -97,20 +98,25 @@ fn read(file: &Path) -> Result<LabelMap, Finding> {
     Ok(map)
 }
 
+#[derive(Message)]
+struct BinaryMap {
+    #[prost(message, repeated, tag = 1)]
+    items: Vec<BinaryItem>,
+}
+
+#[derive(Message)]
+struct BinaryItem {
+    #[prost(string, tag = 1)]
+    name: String,
+    #[prost(int64, optional, tag = 2)]
+    id: Option<i64>,
+    #[prost(string, optional, tag = 3)]
+    display_name: Option<String>,
+}
+
 fn parse_binary(bytes: &[u8]) -> Option<Vec<(i64, Item)>> {
-    let item = |message| {
-        let (mut id, mut item) = (None, Item::default());
-        for field in wire::fields(message)? {
-            match field {
-                (1, Value::Bytes(name)) => item.name = String::from_utf8(name.to_vec()).ok()?,
-                (2, Value::Integer(number)) => id = Some(number.cast_signed()),
-                (3, Value::Bytes(name)) => item.display_name = String::from_utf8(name.to_vec()).ok(),
-                _ => {}
-            }
-        }
-        Some((id?, item))
-    };
-    wire::repeated(bytes, 1).filter(|items| !items.is_empty())?.into_iter().map(item).collect()
+    let item = |BinaryItem { name, id, display_name }| Some((id?, Item { name, display_name }));
+    BinaryMap::decode(bytes).ok().filter(|map| !map.items.is_empty())?.items.into_iter().map(item).collect()
 }
 
 fn parse_text(text: &str) -> Result<Vec<(i64, Item)>, Failure> {

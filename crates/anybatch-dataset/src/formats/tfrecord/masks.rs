@@ -3,9 +3,10 @@
 use std::io::Cursor;
 
 use png::{BitDepth, ColorType, Decoder, DecodingError};
+use prost::bytes::Bytes;
 
 use super::cache::MaskCache;
-use super::example::{Example, FLOATS};
+use super::example::Example;
 use crate::types::Size;
 use crate::types::mask::{RowScanner, Runs, Shape};
 
@@ -13,12 +14,12 @@ const KEY: &str = "image/object/mask";
 
 /// One for each of `objects`, or none at all. A fault in one PNG is that object's alone.
 pub(super) fn read(
-    example: &Example<'_>,
+    example: &Example,
     objects: usize,
     image: Size,
     cache: &MaskCache,
 ) -> Result<Vec<Result<Shape, String>>, String> {
-    if example.kind(KEY) == Some(FLOATS) {
+    if example.has_floats(KEY) {
         return Ok(of_floats(&example.float_pieces(KEY)?, objects, image)?.into_iter().map(Ok).collect());
     }
     let pngs = example.bytes(KEY)?;
@@ -32,17 +33,18 @@ pub(super) fn read(
 }
 
 /// The size of the first mask, if it is a PNG.
-pub(super) fn stated_size(example: &Example<'_>) -> Option<Size> {
+pub(super) fn stated_size(example: &Example) -> Option<Size> {
     let mut decoder = Decoder::new(Cursor::new(*example.bytes(KEY).ok()?.first()?));
     decoder.read_header_info().ok().map(|info| Size::new(info.width, info.height))
 }
 
-fn of_floats(pieces: &[&[[u8; 4]]], objects: usize, image: Size) -> Result<Vec<Shape>, String> {
-    let count: usize = pieces.iter().map(|piece| piece.len()).sum();
+fn of_floats(pieces: &[Bytes], objects: usize, image: Size) -> Result<Vec<Shape>, String> {
+    let count: usize = pieces.iter().map(|piece| piece.len() / 4).sum();
     if count as u64 != objects as u64 * image.pixels() {
         return Err(format!("it has {count} mask values, which are not {objects} masks of {image}"));
     }
-    let mut values = pieces.iter().copied().flatten().map(|&bytes| u8::from(f32::from_le_bytes(bytes) > 0.0));
+    let mut values =
+        pieces.iter().flat_map(|piece| piece.as_chunks().0).map(|&bytes| u8::from(f32::from_le_bytes(bytes) > 0.0));
     let mut row = Vec::new();
     let shapes = (0..objects).map(|_| {
         let mut scanner = RowScanner::new(image.width);
@@ -58,7 +60,7 @@ fn of_floats(pieces: &[&[[u8; 4]]], objects: usize, image: Size) -> Result<Vec<S
 
 /// A pixel is inside if its palette index or any of its colour channels is not 0. Rows stream through.
 fn of_png(png: &[u8], image: Size) -> Result<Runs, String> {
-    let damaged = |error: DecodingError| format!("is not a valid PNG ({error})");
+    let damaged = |_: DecodingError| "is not a valid PNG".to_owned();
     let mut reader = Decoder::new(Cursor::new(png)).read_info().map_err(damaged)?;
     let size = Size::new(reader.info().width, reader.info().height);
     if size != image {

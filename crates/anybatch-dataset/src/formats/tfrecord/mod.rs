@@ -11,7 +11,6 @@ mod label_map;
 mod masks;
 mod record;
 mod shards;
-mod wire;
 
 use std::collections::{BTreeMap, btree_map};
 use std::num::NonZero;

@@ -83,13 +83,13 @@ pub(super) fn read(
 }
 
 /// TensorFlow ignores EXIF, so the labels are for the stored pixels unless a stated size shows otherwise.
-fn labelled_size(example: &Example<'_>, header: Header) -> Size {
+fn labelled_size(example: &Example, header: Header) -> Size {
     let side = |name| example.integers(name).ok()?.first().map(|&side| side as f64);
     let stated = masks::stated_size(example).or_else(|| declared_size(side("image/width"), side("image/height")));
     if stated == Some(header.upright()) { header.upright() } else { header.stored }
 }
 
-fn labels(example: &Example<'_>, size: Size, line: u32) -> Result<Vec<(Naming, Label)>, String> {
+fn labels(example: &Example, size: Size, line: u32) -> Result<Vec<(Naming, Label)>, String> {
     let count = example.floats("image/object/bbox/xmin")?.len();
     let column = |name: &str| format!("image/object/{name}");
     let fits = |name: &str, found: usize, is_optional: bool| {
@@ -123,7 +123,7 @@ fn labels(example: &Example<'_>, size: Size, line: u32) -> Result<Vec<(Naming, L
         // Some writers give the area as a fraction of the image, which no object's pixels could be mistaken for.
         let area = areas.get(index).copied().filter(|area| area.is_finite() && *area > 1.0);
         let text = texts.get(index).filter(|text| !text.is_empty()).map(|text| String::from_utf8_lossy(text).into());
-        (Naming { id: ids.get(index).copied(), text }, Label { xyxy, class: 0, area, role, line, mask: None })
+        (Naming { id: ids.get(index).copied(), text }, Label { area, role, ..Label::new(xyxy, 0, line) })
     };
     Ok((0..count).map(label).collect())
 }

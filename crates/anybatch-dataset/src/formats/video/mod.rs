@@ -9,7 +9,7 @@ pub(crate) use layouts::is_laid_out;
 
 use crate::io::{header, parallel};
 use crate::types::draft::SplitName;
-use crate::types::{Clip, Dataset, Finding, Format, Sample, Size, Split};
+use crate::types::{Clip, Dataset, Finding, Format, Header, Sample, Size, Split};
 
 struct Draft {
     split: SplitName,
@@ -20,8 +20,8 @@ struct Draft {
 }
 
 impl Draft {
-    /// The large frames' size.
-    fn check(&self, expects_low: bool) -> Result<Size, Finding> {
+    /// Of the first large frame.
+    fn check(&self, expects_low: bool) -> Result<Header, Finding> {
         let Self { folder, high, low, .. } = self;
         let error = |message: String, remedy| Err(Finding::error("bad-clip", folder, message, remedy));
         if high.len() < Clip::WINDOW {
@@ -40,7 +40,8 @@ impl Draft {
                 "give both frames of a pair the same name",
             );
         }
-        let size = header::read(&high[0])?.stored;
+        let first_header = header::read(&high[0])?;
+        let size = first_header.stored;
         let wanted = high.iter().map(|file| (file, size)).chain(low.iter().map(|file| (file, Clip::low_size(size))));
         for (file, wanted) in wanted {
             let found = header::read(file)?.stored;
@@ -51,7 +52,7 @@ impl Draft {
                 return Err(Finding::error("size-mismatch", file, message, "make the clip's frames again"));
             }
         }
-        Ok(size)
+        Ok(first_header)
     }
 }
 
@@ -71,15 +72,15 @@ pub(crate) fn read(root: &Path, findings: &mut Vec<Finding>) -> Result<Dataset, 
         return Err(Finding::error("no-images", root, "there are no clips of frames here", remedy));
     }
     let has_low = drafts.iter().any(|draft| !draft.low.is_empty());
-    let sizes = parallel::map(&drafts, findings, |draft, findings| {
+    let headers = parallel::map(&drafts, findings, |draft, findings| {
         draft.check(has_low).map_err(|error| findings.push(error.skippable())).ok()
     });
     let mut splits: [Split; 3] = Default::default();
-    for (Draft { split, high, low, scores_only_centre, .. }, size) in drafts.into_iter().zip(sizes) {
-        let Some(size) = size else { continue };
+    for (Draft { split, high, low, scores_only_centre, .. }, header) in drafts.into_iter().zip(headers) {
+        let Some(Header { stored: size, format, .. }) = header else { continue };
         let scored = if scores_only_centre { high.len() / 2..high.len() / 2 + 1 } else { 0..high.len() };
         let clip = Clip { high: high.into(), low: low.into(), scored };
-        splits[split as usize].push(Sample { clip: Some(&clip), ..Sample::new(&clip.high[0], size, &[]) });
+        splits[split as usize].push(Sample { clip: Some(&clip), format, ..Sample::new(&clip.high[0], size, &[]) });
     }
     let ([train, val, test], folders) = (splits, root.canonicalize().into_iter().collect());
     Ok(Dataset { format: Format::Frames, classes: Vec::new(), train, val, test, folders, warnings: Vec::new() })

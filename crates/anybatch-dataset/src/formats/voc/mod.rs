@@ -3,19 +3,18 @@
 mod annotation;
 mod classes;
 mod image_sets;
-mod images;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 
 use annotation::{Annotation, is_annotation};
-use images::ImageIndex;
 
+use crate::discover::paired::{ImageIndex, unlabelled};
 use crate::discover::{locate, split_lists};
-use crate::formats::{Reader, cvat, yolo};
-use crate::io::files::{self, has_extension, lower_name};
+use crate::formats::{Reader, cvat, is_text_labels};
+use crate::io::files::{has_extension, lower_name};
 use crate::io::parallel;
-use crate::io::text::{self, quoted};
+use crate::io::text::{self, Decoder, quoted};
 use crate::types::draft::{Draft, Label, Reading, SplitName};
 use crate::types::finding::marked_skippable;
 use crate::types::paths::folder_of;
@@ -51,9 +50,10 @@ fn read(root: &Path, files: &[PathBuf], findings: &mut Vec<Finding>) -> Reading 
         }
     }
 
+    let decoder = Decoder::new(chosen.iter().map(|(_, xml)| *xml));
     let annotations = marked_skippable(findings, |findings| {
         parallel::map(&chosen, findings, |(_, xml), findings| {
-            annotation::read(xml, findings).map_err(|error| findings.push(error)).ok()
+            annotation::read(xml, &decoder, findings).map_err(|error| findings.push(error)).ok()
         })
     });
     let classes = classes::names(root, annotations.iter().flatten(), findings);
@@ -66,10 +66,7 @@ fn read(root: &Path, files: &[PathBuf], findings: &mut Vec<Finding>) -> Reading 
             continue;
         };
         let Some(image) = index.find(xml, filename.as_deref()) else {
-            let name = filename.unwrap_or_else(|| xml.file_stem().unwrap_or_default().to_string_lossy().into_owned());
-            let message = format!("image {} is not beside this file, or in JPEGImages or images", quoted(&name));
-            let remedy = "restore the image, or remove its annotation";
-            findings.push(Finding::error("missing-image", xml, message, remedy).skippable());
+            findings.push(ImageIndex::missing(xml, filename.as_deref()));
             continue;
         };
         // One folder of annotations may serve a folder of images for each split.
@@ -80,8 +77,8 @@ fn read(root: &Path, files: &[PathBuf], findings: &mut Vec<Finding>) -> Reading 
     if has_lists {
         drafts.extend(backgrounds);
     } else {
-        drafts.extend(unannotated(root, files, &drafts, &unreadable, findings));
-        split_lists::apply(files, yolo::resembles, &mut drafts, findings);
+        drafts.extend(unlabelled(root, files, &drafts, &unreadable, findings));
+        split_lists::apply(files, is_text_labels, &mut drafts, findings);
     }
     Reading { format: Format::Voc, classes, drafts }
 }
@@ -133,25 +130,4 @@ fn choose_listed<'a>(
         }
     }
     chosen
-}
-
-/// Images with no XML file among those that have one. Labelling tools write none for an image with no objects.
-/// The images in `unreadable` have one that cannot be read.
-fn unannotated(
-    root: &Path,
-    files: &[PathBuf],
-    drafts: &[Draft],
-    unreadable: &[PathBuf],
-    findings: &mut Vec<Finding>,
-) -> Vec<Draft> {
-    let annotated = drafts.iter().map(|draft| &draft.image).chain(unreadable);
-    let annotated: HashSet<_> = annotated.map(|image| image.with_extension("")).collect();
-    let folders: HashSet<_> = drafts.iter().map(|draft| folder_of(&draft.image)).collect();
-    let images = files.iter().filter(|file| files::is_image(file) && folders.contains(folder_of(file)));
-    let background = |image: &PathBuf| {
-        let message = "the image has no annotation, so it is treated as having no objects";
-        findings.push(Finding::warning("image-unlabelled", image, message, "if it has objects, label it or remove it"));
-        Draft::background(SplitName::of_file(image, root), image.clone())
-    };
-    images.filter(|image| !annotated.contains(&image.with_extension(""))).map(background).collect()
 }

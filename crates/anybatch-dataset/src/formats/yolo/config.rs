@@ -7,12 +7,16 @@ use serde::Deserialize;
 use serde::de::{Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_saphyr::Spanned;
 
+use super::columns::Columns;
 use crate::discover::locate;
 use crate::io::files::has_extension;
 use crate::io::text::{self, quoted};
 use crate::types::draft::SplitName;
 use crate::types::paths::folder_of;
 use crate::types::{Finding, limits};
+
+/// Names, each with the number that rows use for it, in the order of the numbers.
+pub(super) type Numbered = Vec<(u32, String)>;
 
 /// A folder or list of images, as written.
 pub(super) struct Source {
@@ -25,8 +29,10 @@ pub(super) struct Config {
     /// The `path` key.
     pub(super) root: Option<String>,
     pub(super) sources: Vec<Source>,
-    pub(super) classes: Vec<String>,
-    pub(super) has_keypoints: bool,
+    /// Empty if the file gives neither names nor a count.
+    pub(super) classes: Numbered,
+    /// `None` if the file does not say.
+    pub(super) columns: Option<Columns>,
     pub(super) has_download: bool,
 }
 
@@ -39,22 +45,21 @@ pub(crate) fn is_config(file: &Path) -> bool {
     has_key(&["train", "val"]) && has_key(&["names", "nc"])
 }
 
-pub(super) fn read(file: &Path) -> Result<Config, Finding> {
+pub(super) fn read(file: &Path, findings: &mut Vec<Finding>) -> Result<Config, Finding> {
     let contents = text::read(file)?;
-    let config = if has_extension(file, &["data"]) { darknet(file, &contents) } else { ultralytics(file, &contents) }?;
-    if config.sources.is_empty() {
-        let remedy = "add a line such as `train: images/train`";
-        return Err(Finding::error("bad-config", file, "it names no `train`, `val` or `test` images", remedy));
+    if has_extension(file, &["data"]) {
+        darknet(file, &contents, findings)
+    } else {
+        ultralytics(file, &contents, findings)
     }
-    Ok(config)
 }
 
 pub(super) fn numbered(count: usize) -> Vec<String> {
     (0..count).map(|class| class.to_string()).collect()
 }
 
-fn darknet(file: &Path, contents: &str) -> Result<Config, Finding> {
-    let (mut sources, mut names, mut count) = (Vec::new(), None, None);
+fn darknet(file: &Path, contents: &str, findings: &mut Vec<Finding>) -> Result<Config, Finding> {
+    let (mut sources, mut names, mut count) = (Vec::new(), Vec::new(), None);
     for (line, setting) in text::lines(contents) {
         let Some((key, value)) = setting.split_once('=') else { continue };
         let uncommented = value.split(" #").next().unwrap_or(value);
@@ -64,14 +69,21 @@ fn darknet(file: &Path, contents: &str) -> Result<Config, Finding> {
         } else if key == "classes" {
             count = Some((value.to_owned(), line));
         } else if key == "names" {
-            let found = locate::file(folder_of(file), value).ok_or_else(|| {
+            if let Some(found) = locate::file(folder_of(file), value) {
+                names = (0..).zip(super::names::read(&found.path)?).collect();
+            } else {
                 let message = format!("the names file {} does not exist", quoted(value));
-                Finding::error("missing-path", file, message, "put it beside this file").at(line)
-            })?;
-            names = Some(super::names::read(&found.path)?);
+                findings.push(Finding::warning("missing-path", file, message, "put it beside this file").at(line));
+            }
         }
     }
-    Ok(Config { root: None, sources, classes: classes(file, names, count)?, has_keypoints: false, has_download: false })
+    Ok(Config {
+        root: None,
+        sources,
+        classes: classes(file, names, count, findings)?,
+        columns: None,
+        has_download: false,
+    })
 }
 
 #[derive(Deserialize)]
@@ -83,11 +95,13 @@ struct Yaml {
     test: Option<Spanned<Strings>>,
     names: Option<Spanned<Strings>>,
     nc: Option<Spanned<String>>,
+    channels: Option<Spanned<String>>,
+    task: Option<String>,
     kpt_shape: Option<IgnoredAny>,
     download: Option<IgnoredAny>,
 }
 
-fn ultralytics(file: &Path, contents: &str) -> Result<Config, Finding> {
+fn ultralytics(file: &Path, contents: &str, findings: &mut Vec<Finding>) -> Result<Config, Finding> {
     fn line_of<T>(value: &Spanned<T>) -> u32 {
         value.referenced.line() as u32
     }
@@ -102,40 +116,111 @@ fn ultralytics(file: &Path, contents: &str) -> Result<Config, Finding> {
     for (split, paths) in SplitName::ALL.into_iter().zip([yaml.train, yaml.val, yaml.test]) {
         let Some(paths) = paths else { continue };
         let line = line_of(&paths);
-        let written = paths.value.0.into_iter().filter(|written| !written.is_empty());
+        let written =
+            paths.value.0.into_iter().filter_map(|(_, written)| written).filter(|written| !written.is_empty());
         sources.extend(written.map(|written| Source { split, written, line }));
     }
+    if let Some(channels) =
+        yaml.channels.filter(|channels| text::number(&channels.value).is_some_and(|count| count > 3.0))
+    {
+        let count = &channels.value;
+        let message = format!(
+            "it has `channels: {count}`, but the models take three bands; of bands that are stored as pages, only the \
+             first of {count} pages is used"
+        );
+        let remedy = "choose the bands with --bands, such as --bands 1,2,3";
+        findings.push(Finding::warning("bands-unused", file, message, remedy).at(line_of(&channels)));
+    }
     let count = yaml.nc.map(|count| (count.value.clone(), line_of(&count)));
+    let names = yaml.names.map(|names| {
+        let line = line_of(&names);
+        numbered_names(names.value)
+            .map_err(|(message, remedy)| Finding::error("bad-config", file, message, remedy).at(line))
+    });
+    let has_polygons = yaml.task.is_some_and(|task| ["segment", "obb"].contains(&task.as_str()));
     Ok(Config {
         root: yaml.path,
         sources,
-        classes: classes(file, yaml.names.map(|names| names.value.0), count)?,
-        has_keypoints: yaml.kpt_shape.is_some(),
+        classes: classes(file, names.transpose()?.unwrap_or_default(), count, findings)?,
+        columns: yaml.kpt_shape.map(|_| Columns::Keypoints).or(has_polygons.then_some(Columns::Polygons)),
         has_download: yaml.download.is_some(),
     })
 }
 
-/// Reconciles the names with the stated count and its line. Either is enough.
-fn classes(file: &Path, names: Option<Vec<String>>, count: Option<(String, u32)>) -> Result<Vec<String>, Finding> {
-    let error = |message: String| {
-        Finding::error("bad-config", file, message, "list every class once in `names`, as in `names: [cat, dog]`")
-    };
-    let names = names.filter(|names| !names.is_empty());
-    let Some((written, line)) = count else { return names.ok_or_else(|| error("it names no classes".into())) };
-    let count = text::number(&written).filter(|count| count.fract() == 0.0).map(|count| count as usize);
-    match (names, count) {
-        (Some(names), Some(count)) if names.len() == count => Ok(names),
-        (None, Some(count @ 1..=limits::CLASSES)) => Ok(numbered(count)),
-        (Some(names), Some(_)) => {
-            Err(error(format!("the number of classes is {written}, but the number of names is {}", names.len()))
-                .at(line))
-        }
-        _ => Err(error(format!("{} is not a number of classes", quoted(&written))).at(line)),
+/// An error has its message and its remedy.
+fn numbered_names(Strings(entries): Strings) -> Result<Numbered, (String, &'static str)> {
+    const SPACE: &str = "put a space after each colon, as in `0: cat`";
+    let is_glued = |text: &str| text.split_once(':').is_some_and(|(number, _)| number.parse::<u32>().is_ok());
+    let mut names = Vec::new();
+    for (place, (key, name)) in (0..).zip(entries) {
+        let id = match (key, &name) {
+            (Key::Alone, Some(text)) if is_glued(text) => {
+                return Err((format!("`names` is the one text {}", quoted(text)), SPACE));
+            }
+            (Key::Alone, Some(text)) if text.contains(',') => {
+                return Ok((0..)
+                    .zip(text.split(',').map(str::trim).filter(|name| !name.is_empty()).map(str::to_owned))
+                    .collect());
+            }
+            (Key::Alone | Key::InList, _) => place,
+            (Key::Named(key), _) if is_glued(&key) => {
+                return Err((format!("`names` has the key {}", quoted(&key)), SPACE));
+            }
+            (Key::Named(key), _) => key.parse().map_err(|_| {
+                (
+                    format!("`names` has the key {}, which is no class's number", quoted(&key)),
+                    "write `0: cat`, `1: dog` and so on",
+                )
+            })?,
+        };
+        let remedy = "name it; a class that is called null needs quotes, as in 'null'";
+        names.push((id, name.filter(|name| !name.is_empty()).ok_or((format!("class {id} has no name"), remedy))?));
+    }
+    names.sort();
+    match names.windows(2).find(|pair| pair[0].0 == pair[1].0) {
+        Some(pair) => Err((format!("class {} has two names", pair[0].0), "give each number one name")),
+        None => Ok(names),
     }
 }
 
-/// One string, a list of them, or a map of them by index. Items keep their spelling: `no` and `007` are names.
-struct Strings(Vec<String>);
+/// Reconciles the names with the stated count and its line. Either is enough, and the names say more.
+fn classes(
+    file: &Path,
+    names: Numbered,
+    count: Option<(String, u32)>,
+    findings: &mut Vec<Finding>,
+) -> Result<Numbered, Finding> {
+    const REMEDY: &str = "list every class once in `names`, as in `names: [cat, dog]`";
+    let Some((written, line)) = count else { return Ok(names) };
+    let count = text::number(&written).filter(|count| count.fract() == 0.0).map(|count| count as usize);
+    match (names.last(), count) {
+        (None, Some(count @ 1..=limits::CLASSES)) => Ok((0..).zip(numbered(count)).collect()),
+        (None, _) | (_, None) => {
+            Err(Finding::error("bad-config", file, format!("{} is not a number of classes", quoted(&written)), REMEDY)
+                .at(line))
+        }
+        (Some((last, _)), Some(count)) => {
+            if count != names.len() && count != *last as usize + 1 {
+                let message = format!(
+                    "the number of classes is {written}, but the number of names is {}; the names are used",
+                    names.len()
+                );
+                findings.push(Finding::warning("config-ignored", file, message, REMEDY).at(line));
+            }
+            Ok(names)
+        }
+    }
+}
+
+/// Where one of some [`Strings`] stands.
+enum Key {
+    Alone,
+    InList,
+    Named(String),
+}
+
+/// One string, a list of them, or a map of them. Items keep their spelling: `no` and `007` are names.
+struct Strings(Vec<(Key, Option<String>)>);
 
 impl<'de> Deserialize<'de> for Strings {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
@@ -146,29 +231,23 @@ impl<'de> Deserialize<'de> for Strings {
 struct StringsVisitor;
 
 impl<'de> Visitor<'de> for StringsVisitor {
-    type Value = Vec<String>;
+    type Value = Vec<(Key, Option<String>)>;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("text, a list, or a map from 0, 1, 2...")
+        f.write_str("text, a list, or a map from the classes' numbers")
     }
 
     fn visit_str<E>(self, value: &str) -> Result<Self::Value, E> {
-        Ok(vec![value.trim().to_owned()])
+        Ok(vec![(Key::Alone, Some(value.trim().to_owned()))])
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Self::Value, A::Error> {
-        std::iter::from_fn(|| items.next_element().transpose()).collect()
+        std::iter::from_fn(|| items.next_element().transpose()).map(|item| Ok((Key::InList, item?))).collect()
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
-        let mut entries = Vec::new();
-        while let Some((key, name)) = map.next_entry::<String, String>()? {
-            entries.push((key.parse::<usize>().ok(), name));
-        }
-        entries.sort();
-        match (0..entries.len()).find(|&index| entries[index].0 != Some(index)) {
-            Some(gap) => Err(serde::de::Error::custom(format!("classes must be numbered 0, 1, 2...; expected {gap}"))),
-            None => Ok(entries.into_iter().map(|(_, name)| name).collect()),
-        }
+        std::iter::from_fn(|| map.next_entry().transpose())
+            .map(|entry| entry.map(|(key, name)| (Key::Named(key), name)))
+            .collect()
     }
 }

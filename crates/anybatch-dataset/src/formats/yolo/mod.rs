@@ -1,11 +1,12 @@
 //! YOLO: a text file of rows for each image, described by a configuration or by the layout alone.
 
+mod columns;
 mod config;
 mod names;
 mod rows;
 mod sources;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 pub(crate) use config::is_config;
@@ -15,13 +16,14 @@ pub(crate) use rows::resembles;
 use sources::Entry;
 
 use crate::discover::split_lists;
-use crate::formats::Reader;
-use crate::io::files::{has_extension, is_image, lower_name};
-use crate::io::{parallel, text};
+use crate::formats::{Reader, is_text_labels};
+use crate::io::files::{self, Listing, has_extension, is_image, lower_name};
+use crate::io::parallel;
+use crate::io::text::{self, Decoder};
 use crate::types::draft::{Draft, Reading, SplitName, Units};
 use crate::types::finding::{counted, marked_skippable, noting_errors};
 use crate::types::paths::folder_of;
-use crate::types::{Finding, Format, Severity, limits};
+use crate::types::{Finding, Format, Severity};
 
 pub(super) const READER: Reader = Reader {
     name: "YOLO",
@@ -36,16 +38,51 @@ pub(super) const READER: Reader = Reader {
 };
 
 pub(super) fn read_config(file: &Path, masks: bool, findings: &mut Vec<Finding>) -> Result<Reading, Finding> {
-    let config = config::read(file)?;
-    let entries = sources::of_config(file, &config, findings);
-    let schema = Schema { classes: config.classes.len(), has_keypoints: config.has_keypoints, masks };
-    let drafts = read_labels(&entries, |_| schema, findings);
-    names::report_disagreement(file, &config.classes, &drafts, findings);
-    Ok(Reading { format: Format::Yolo, classes: config.classes, drafts })
+    let (config, home, mut found) = (config::read(file, findings)?, folder_of(file), Vec::new());
+    let mut entries = sources::of_config(file, &config, &mut found);
+    // Only a folder that is laid out as a dataset is searched: a configuration may lie anywhere.
+    let is_part = |each: &PathBuf| lower_name(each) == "images" || SplitName::of_word(&lower_name(each)).is_some();
+    let beside = Listing::of(home);
+    let is_dataset = beside.folders.iter().any(is_part) || beside.files.iter().any(|each| is_image(each));
+    // A list or a folder that is there, and empty, may be meant.
+    let leads_nowhere = entries.is_empty() && found.iter().all(|finding| finding.code == "missing-path");
+    let files = if leads_nowhere && is_dataset { files::walk(home, findings) } else { Vec::new() };
+    let is_stale = has_label_files(&files);
+    if is_stale {
+        let (message, remedy) =
+            ("it leads to no images, so the images in its folder are read", "correct `train` and `val`");
+        findings.push(Finding::warning("config-ignored", file, message, remedy));
+        entries = entries_in(home, &files, findings);
+    } else if config.sources.is_empty() {
+        let remedy = "add a line such as `train: images/train`";
+        return Err(Finding::error("bad-config", file, "it names no `train`, `val` or `test` images", remedy));
+    } else {
+        findings.append(&mut found);
+    }
+
+    let mut lists = Lists::default();
+    if config.classes.is_empty() {
+        lists = Lists::of(home, &[beside.files, Listing::of(&home.join("labels")).files].concat())?;
+    }
+    lists.add(home, config.classes.clone());
+    lists.columns = config.columns;
+    let mut reading = read_entries(file, &entries, lists, masks, findings)?;
+    names::report_disagreement(file, &config.classes, &reading.drafts, findings);
+    if is_stale {
+        split_lists::apply(&files, is_text_labels, &mut reading.drafts, findings);
+    }
+    Ok(reading)
 }
 
-/// A folder with no configuration. Lists at its top give the splits, or else the names of its folders do.
 fn read_folder(root: &Path, files: &[PathBuf], masks: bool, findings: &mut Vec<Finding>) -> Result<Reading, Finding> {
+    let entries = entries_in(root, files, findings);
+    let mut reading = read_entries(root, &entries, Lists::of(root, files)?, masks, findings)?;
+    split_lists::apply(files, is_text_labels, &mut reading.drafts, findings);
+    Ok(reading)
+}
+
+/// Without a configuration, lists at the folder's top give the splits, or else the names of its folders do.
+fn entries_in(root: &Path, files: &[PathBuf], findings: &mut Vec<Finding>) -> Vec<Entry> {
     let mut entries = Vec::new();
     for file in files.iter().filter(|file| folder_of(file) == root && !file.ends_with("trainval.txt")) {
         if let Some(split) = lower_name(file).strip_suffix(".txt").and_then(SplitName::of_word)
@@ -54,30 +91,66 @@ fn read_folder(root: &Path, files: &[PathBuf], masks: bool, findings: &mut Vec<F
             entries.extend(sources::of_list(file, split, findings));
         }
     }
-    if entries.is_empty() {
-        let images = files.iter().filter(|file| is_image(file));
-        entries.extend(images.map(|image| Entry::in_folder(SplitName::of_file(image, root), image.clone())));
-    }
+    if entries.is_empty() { sources::of_folder(root, files, findings) } else { entries }
+}
 
-    let lists = Lists::of(root, files)?;
-    let schema = |file: &Path| Schema {
-        classes: lists.classes_for(file).map_or(limits::CLASSES, <[u32]>::len),
-        has_keypoints: lists.has_keypoints,
-        masks,
-    };
-    let mut drafts = read_labels(&entries, schema, findings);
-    for draft in &mut drafts {
-        if let Some(classes) = lists.classes_for(&draft.source) {
-            draft.labels.iter_mut().for_each(|label| label.class = classes[label.class as usize]);
-        }
+/// Whether the images among `files` have label files with rows in them, and mostly in this format.
+fn has_label_files(files: &[PathBuf]) -> bool {
+    // With no rows in the folder, a sample of the images is enough to find labels beside it.
+    let has_text = files.iter().any(|file| has_extension(file, &["txt"]) && resembles(&text::peek(file)));
+    let images = files.iter().filter(|file| is_image(file)).take(if has_text { usize::MAX } else { 100 });
+    let starts = images.filter_map(|image| sources::label_file(image)).map(|file| text::peek(&file));
+    let are_own: Vec<_> = starts.filter(|start| is_text_labels(start)).take(9).map(|start| resembles(&start)).collect();
+    are_own.contains(&true) && 2 * are_own.iter().filter(|is_own| **is_own).count() >= are_own.len()
+}
+
+/// The names that rows have in place of numbers, sorted. Empty if the first row has a number.
+fn names_in_rows(files: &[&Path], decoder: &Decoder<'_>) -> BTreeSet<String> {
+    let classes = files.iter().filter_map(|file| decoder.read(file).ok()).flat_map(|contents| {
+        text::rows(&contents)
+            .map(|(_, row)| rows::split(row))
+            .filter(|(_, rest)| rest.len() >= 4)
+            .map(|(class, _)| class)
+            .collect::<Vec<_>>()
+    });
+    let mut classes = classes.peekable();
+    let is_name = |class: &String| text::number(class).is_none();
+    if classes.peek().is_some_and(is_name) { classes.filter(is_name).collect() } else { BTreeSet::new() }
+}
+
+fn read_entries(
+    data: &Path,
+    entries: &[Entry],
+    mut lists: Lists,
+    masks: bool,
+    findings: &mut Vec<Finding>,
+) -> Result<Reading, Finding> {
+    let sources =
+        parallel::map(entries, findings, |entry, _| entry.labels.clone().or_else(|| sources::label_file(&entry.image)));
+    let files: Vec<_> = sources.iter().flatten().map(PathBuf::as_path).collect();
+    let (decoder, columns) = (Decoder::new(files.clone()), lists.columns.map_or_else(|| columns::infer(&files), Ok)?);
+    if lists.names.is_empty() {
+        lists.add(data, (0..).zip(names_in_rows(&files, &decoder)).collect());
     }
-    split_lists::apply(files, resembles, &mut drafts, findings);
+    let read = |(entry, source): &(&Entry, &Option<PathBuf>), findings: &mut Vec<Finding>| {
+        let background = Draft::background(entry.split, entry.image.clone());
+        let Some(source) = (*source).clone() else { return background };
+        let (labels, lost_labels) = noting_errors(findings, |findings| {
+            let contents = decoder.read(&source).map_err(|error| findings.push(error)).unwrap_or_default();
+            rows::parse(&source, &contents, Schema { classes: lists.classes_for(&source), columns, masks }, findings)
+        });
+        Draft { labels, lost_labels, source, units: Units::Fractions, ..background }
+    };
+    let pairs: Vec<_> = entries.iter().zip(&sources).collect();
+    let drafts = marked_skippable(findings, |findings| parallel::map(&pairs, findings, read));
+    report_unlabelled(&drafts, findings);
+
     let mut classes = lists.names;
     if classes.is_empty() {
-        let remedy = "add a data.yaml, or a classes.txt with one name per line";
+        let remedy = "add a data.yaml with `names`, or a classes.txt with one name per line";
         findings.push(Finding::warning(
             "classes-unnamed",
-            root,
+            data,
             "the classes have no names, so their numbers are used",
             remedy,
         ));
@@ -85,31 +158,6 @@ fn read_folder(root: &Path, files: &[PathBuf], masks: bool, findings: &mut Vec<F
         classes = config::numbered(counts.max().unwrap_or(0));
     }
     Ok(Reading { format: Format::Yolo, classes, drafts })
-}
-
-/// Whether one of the images among `files` has a label file with rows in it.
-fn has_label_files(files: &[PathBuf]) -> bool {
-    // With no rows in the folder, a sample of the images is enough to find labels beside it.
-    let has_text = files.iter().any(|file| has_extension(file, &["txt"]) && resembles(&text::peek(file)));
-    let images = files.iter().filter(|file| is_image(file)).take(if has_text { usize::MAX } else { 100 });
-    images.filter_map(|image| sources::label_file(image)).any(|file| resembles(&text::peek(&file)))
-}
-
-fn read_labels(entries: &[Entry], schema: impl Fn(&Path) -> Schema + Sync, findings: &mut Vec<Finding>) -> Vec<Draft> {
-    let read = |entry: &Entry, findings: &mut Vec<Finding>| {
-        let background = Draft::background(entry.split, entry.image.clone());
-        let Some(source) = entry.labels.clone().or_else(|| sources::label_file(&entry.image)) else {
-            return background;
-        };
-        let (labels, lost_labels) = noting_errors(findings, |findings| {
-            let contents = text::read(&source).map_err(|error| findings.push(error)).unwrap_or_default();
-            rows::parse(&source, &contents, schema(&source), findings)
-        });
-        Draft { labels, lost_labels, source, units: Units::Fractions, ..background }
-    };
-    let drafts = marked_skippable(findings, |findings| parallel::map(entries, findings, read));
-    report_unlabelled(&drafts, findings);
-    drafts
 }
 
 /// An image with no label file is a background, but a whole split or folder of them may have its labels elsewhere.
@@ -138,6 +186,8 @@ fn report_unlabelled(drafts: &[Draft], findings: &mut Vec<Finding>) {
             folders.entry(folder_of(&draft.image).as_os_str()).or_default().push(draft);
         }
         let unlabelled = folders.values().filter(|drafts| is_unlabelled(drafts));
-        findings.extend(unlabelled.map(|drafts| finding("image-unlabelled", "a folder", drafts)));
+        findings.extend(
+            unlabelled.map(|drafts| finding("image-unlabelled", "a folder that is used as backgrounds", drafts)),
+        );
     }
 }

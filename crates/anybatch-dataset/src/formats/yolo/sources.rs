@@ -1,18 +1,23 @@
 //! From the paths that a configuration or a list gives to images and their label files.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use super::config::{Config, Source};
 use crate::discover::locate;
+use crate::discover::paired::is_mask_folder;
 use crate::io::files::{self, Listing, is_image, swap_component};
 use crate::io::text::{self, quoted};
-use crate::types::draft::SplitName;
+use crate::types::draft::{SplitName, words};
+use crate::types::finding::counted;
 use crate::types::paths::folder_of;
 use crate::types::{Finding, Severity};
 
 /// The conventional names are tried first, since `images/img/a.jpg` has two that could be meant.
 const IMAGE_FOLDERS: [&[&str]; 2] = [&["images", "JPEGImages"], &["image", "imgs", "img"]];
 const LABEL_FOLDERS: [&str; 5] = ["labels", "Labels", "label", "annotations", "Annotations"];
+/// Words in the names of folders whose images have no objects.
+const BACKGROUNDS: [&str; 8] = ["background", "backgrounds", "bg", "negative", "negatives", "neg", "empty", "null"];
 
 pub(super) struct Entry {
     pub(super) split: SplitName,
@@ -65,7 +70,8 @@ pub(super) fn of_config(file: &Path, config: &Config, findings: &mut Vec<Finding
                     Finding::error("no-images", file, message, "write the path of the folder that has the images"),
                 ));
             }
-            entries.extend(images.into_iter().map(|image| Entry::in_folder(source.split, image)));
+            let own = images.into_iter().map(|image| Entry::in_folder(source.split, image)).collect();
+            entries.extend(without_strays(own, |folder| folder != path && is_mask_folder(folder), findings));
         } else if text::peek(&path).trim().is_empty() {
             let message = format!("the list {} is empty or cannot be read", path.display());
             findings.push(absent(source, Finding::error("no-images", file, message, "list one image per line in it")));
@@ -81,6 +87,12 @@ fn resolve(file: &Path, root: Option<&str>, source: &Source) -> Option<(PathBuf,
     let home = folder_of(file);
     let mut roots: Vec<_> = locate::candidates(home, root.unwrap_or(".")).map(|found| found.path).collect();
     roots.push(home.to_owned());
+    // Ultralytics takes a relative `path` from its `datasets` folder, which is beside the project or in it.
+    let datasets =
+        root.into_iter().flat_map(|root| [home, folder_of(home)].map(|above| (above.join("datasets"), root)));
+    let in_datasets = datasets
+        .flat_map(|(folder, root)| locate::candidates(&folder, root).map(|found| found.path).collect::<Vec<_>>());
+    roots.extend(in_datasets);
     // A tail must still name the split: `../valid/images` cut down to `images` would take in the training images.
     let named = SplitName::of_path(source.written.as_ref());
     let keeps_split = |root: &Path, found: &locate::Found| {
@@ -109,7 +121,8 @@ fn resolve(file: &Path, root: Option<&str>, source: &Source) -> Option<(PathBuf,
 
 fn missing_source(file: &Path, config: &Config, source: &Source) -> Finding {
     let (split, written) = (source.split.as_str(), quoted(&source.written));
-    let message = format!("the {split} path {written} does not exist, either as written or beside this file");
+    let under = config.root.as_ref().map(|root| format!(" under `path` {}", quoted(root))).unwrap_or_default();
+    let message = format!("the {split} path {written} does not exist, either as written{under} or beside this file");
     let remedy = if config.has_download {
         "`download` is never run, so download the data yourself, and write the path relative to this file"
     } else {
@@ -118,10 +131,50 @@ fn missing_source(file: &Path, config: &Config, source: &Source) -> Finding {
     absent(source, Finding::error("missing-path", file, message, remedy))
 }
 
-/// Exports name a `test` split whether or not they have one, and training does not need it.
+/// Exports name all three splits whether or not they have them, and training needs only `train`.
 fn absent(source: &Source, finding: Finding) -> Finding {
-    let severity = if source.split == SplitName::Test { Severity::Warning } else { finding.severity };
+    let severity = if source.split == SplitName::Train { finding.severity } else { Severity::Warning };
     Finding { severity, ..finding }.at(source.line)
+}
+
+/// Every image under `root`, in the split that its folders name.
+pub(super) fn of_folder(root: &Path, files: &[PathBuf], findings: &mut Vec<Finding>) -> Vec<Entry> {
+    let images = files.iter().filter(|file| is_image(file));
+    let entries = images.map(|image| Entry::in_folder(SplitName::of_file(image, root), image.clone())).collect();
+    let may_be_stray = |folder: &Path| {
+        let (name, below) = (files::lower_name(folder), folder.strip_prefix(root).unwrap_or(folder));
+        let is_images = |above: &&Path| {
+            IMAGE_FOLDERS.concat().iter().any(|own| own.eq_ignore_ascii_case(&files::lower_name(above)))
+        };
+        let has_twin = |images: &Path| LABEL_FOLDERS.iter().any(|twin| images.with_file_name(twin).is_dir());
+        let images = folder.ancestors().take_while(|above| above.starts_with(root)).find(is_images);
+        let is_in_layout = images.is_some_and(|images| has_twin(images) || SplitName::of_path(below).is_some());
+        let is_named =
+            SplitName::of_word(&name).is_some() || words(&name).split(' ').any(|word| BACKGROUNDS.contains(&word));
+        is_mask_folder(folder) || !is_in_layout && !is_named
+    };
+    without_strays(entries, may_be_stray, findings)
+}
+
+/// Leaves out the folders that `may_be_stray` and have no label file. Masks and unlabelled copies are no backgrounds.
+fn without_strays(
+    entries: Vec<Entry>,
+    may_be_stray: impl Fn(&Path) -> bool,
+    findings: &mut Vec<Finding>,
+) -> Vec<Entry> {
+    let mut strays = HashSet::new();
+    for siblings in entries.chunk_by(|a, b| a.image.parent() == b.image.parent()) {
+        let folder = folder_of(&siblings[0].image);
+        if may_be_stray(folder) && siblings.iter().all(|entry| label_file(&entry.image).is_none()) {
+            let message =
+                format!("the folder has {} and no label files, so it is left out", counted(siblings.len(), "image"));
+            let remedy =
+                "if the images have no objects, give each an empty label file, or call the folder `backgrounds`";
+            findings.push(Finding::warning("image-unlabelled", folder, message, remedy));
+            strays.insert(folder.to_owned());
+        }
+    }
+    entries.into_iter().filter(|entry| strays.is_empty() || !strays.contains(folder_of(&entry.image))).collect()
 }
 
 /// The images that a text file lists, one per line.
@@ -138,7 +191,7 @@ pub(super) fn of_list(list: &Path, split: SplitName, findings: &mut Vec<Finding>
     let mut found: Vec<_> = written.iter().map(|written| locate::file(base, written)).collect();
     locate::drop_namesakes(&written, &mut found);
     for ((line, written), found) in lines.into_iter().zip(found) {
-        let Some(locate::Found { path: image, dropped }) = found else {
+        let Some(locate::Found { path: image, dropped, .. }) = found else {
             findings.push(locate::missing_image(list, written, base).at(line));
             continue;
         };

@@ -8,7 +8,7 @@ mod previews;
 use std::sync::Arc;
 
 use anybatch_core::{Error, Result};
-use anybatch_dataset::{Size, Split, counted};
+use anybatch_dataset::{Role, Size, Split, counted};
 use anybatch_media::{Ids, Inputs, Results};
 use anybatch_recipe::{ImageSize, Recipe, TaskName, default_model};
 use anybatch_report::Figure;
@@ -42,6 +42,14 @@ impl Task for Detection {
     fn check_labels(&self, data: &Data) -> Result<()> {
         if data.classes.is_empty() {
             return Err(Error::Refused(format!("{} has no classes; label some objects", data.path.display())));
+        }
+        let has = |role| data.train.objects().iter().any(|object| object.role == role);
+        if !has(Role::Ordinary) && (has(Role::Crowd) || has(Role::Difficult)) {
+            let mark = if has(Role::Crowd) { "crowds" } else { "difficult" };
+            return Err(Error::Refused(format!(
+                "{} has no object to train on, since all are marked as {mark}; if they are ordinary objects, pass --train-on {mark}",
+                data.path.display()
+            )));
         }
         let instead = format!("train --model {}", default_model(TaskName::Detection).name);
         if self.has_masks { data.require_masks(&data.train, &instead) } else { Ok(()) }
