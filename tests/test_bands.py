@@ -105,6 +105,11 @@ def test_deep_images_are_warned_of_and_scaled(file, dtype, low, high, automatic)
         assert not said
 
 
+def test_chosen_levels_that_turn_most_pixels_white_are_warned_of(file):
+    tifffile.imwrite(file, noise(high=4096, dtype=np.uint16))
+    assert "--levels 0:4095 suits" in load(file, levels="0:255")[1]
+
+
 def test_missing_data_does_not_decide_the_levels(file):
     pixels = np.where(noise() < 128, 10, 20).astype(np.float32)
     pixels[:9], pixels[9:12] = -9999, np.nan
@@ -190,3 +195,5 @@ def test_a_run_keeps_its_levels_and_bands_for_resuming_eval_and_predict(file, tm
     saw_the_chosen_bands()
     run.predict(file)
     saw_the_chosen_bands()
+    run.predict(file, levels="0:819", bands="1")
+    torch.testing.assert_close(seen[-1].float(), torch.tensor([255.0] * 3))

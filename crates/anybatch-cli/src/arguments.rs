@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use anybatch_core::{Bytes, Error, Result};
 use anybatch_memory::Strategy;
 use anybatch_recipe::{AugmentPreset, Choices, Interval};
-use anybatch_run::{Budget, Job, Placement, Worker};
+use anybatch_run::{Budget, Job, PixelChoices, Placement, Worker};
 use clap::{ArgAction, Args, Parser, Subcommand};
 
 use crate::export::ExportArgs;
@@ -225,12 +225,18 @@ pub(crate) struct RecipeArgs {
 
 #[derive(Args)]
 pub(crate) struct PixelArgs {
-    /// For images of more than 8 bits: the values that become 0 and 255. auto measures them [default: the range of the image's type]
+    /// For images of more than 8 bits: the values that become 0 and 255. auto measures them [default: the run's, or the range of the image's type]
     #[arg(long, value_name = "LOW:HIGH|auto", allow_hyphen_values = true)]
     pub(crate) levels: Option<String>,
-    /// The bands or TIFF pages to use as red, green and blue, counted from 1; or one band, as grey [default: the first three]
+    /// The bands or TIFF pages to use as red, green and blue, counted from 1; or one band, as grey [default: the run's, or the first three]
     #[arg(long, value_name = "A,B,C", value_delimiter = ',', action = ArgAction::Set)]
     pub(crate) bands: Option<Vec<u16>>,
+}
+
+impl From<PixelArgs> for PixelChoices {
+    fn from(PixelArgs { levels, bands }: PixelArgs) -> Self {
+        Self { levels, bands }
+    }
 }
 
 const PLACEMENT: &str = "Placement (decides the speed, not the result)";
@@ -283,6 +289,8 @@ pub(crate) struct EvalArgs {
     /// The images to score
     #[arg(long, value_name = "NAME", default_value = "val", value_parser = ["train", "val", "test"])]
     pub(crate) split: String,
+    #[command(flatten)]
+    pub(crate) pixels: PixelArgs,
     /// COCO ground truth, instead of a run
     #[arg(long, value_name = "FILE", requires = "results")]
     pub(crate) truth: Option<PathBuf>,

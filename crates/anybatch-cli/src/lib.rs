@@ -228,9 +228,9 @@ fn run_here(command: Command, placement: Placement, runtime: &dyn Runtime, conso
             return Ok(if json { forecast.to_json().to_string() } else { forecast.to_string() });
         }
         Command::Eval(eval) => {
-            let EvalArgs { run, data, split, trust_code, json, .. } = *eval;
+            let EvalArgs { run, data, split, pixels, trust_code, json, .. } = *eval;
             let run = run.expect("results were scored before");
-            let job = EvalJob { run, data, split, trusts_code: trust_code, placement };
+            let job = EvalJob { run, data, split, pixels: pixels.into(), trusts_code: trust_code, placement };
             return Ok(shown(&anybatch_run::evaluate_run(&job, runtime, console)?, json));
         }
         Command::Predict(predict) => {

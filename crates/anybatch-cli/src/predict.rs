@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anybatch_run::{Placement, PredictJob};
 use clap::{Args, value_parser};
 
-use crate::arguments::MachineArgs;
+use crate::arguments::{MachineArgs, PixelArgs};
 
 #[derive(Args)]
 #[command(
@@ -39,6 +39,8 @@ pub(crate) struct PredictArgs {
     /// Write no annotated pictures or videos
     #[arg(long)]
     results_only: bool,
+    #[command(flatten)]
+    pixels: PixelArgs,
     /// Import the model's code that the run folder names. Pass it only if you trust that code
     #[arg(long)]
     trust_code: bool,
@@ -52,7 +54,7 @@ fn share(text: &str) -> Result<f64, &'static str> {
 
 impl PredictArgs {
     pub(crate) fn job(self, placement: Placement) -> PredictJob {
-        let Self { run, inputs, out, conf, iou, max_det, ids, results_only, trust_code, .. } = self;
+        let Self { run, inputs, out, conf, iou, max_det, ids, results_only, pixels, trust_code, .. } = self;
         PredictJob {
             run,
             inputs,
@@ -62,6 +64,7 @@ impl PredictArgs {
             max_det: max_det.map(usize::from),
             ids,
             results_only,
+            pixels: pixels.into(),
             trusts_code: trust_code,
             placement,
         }

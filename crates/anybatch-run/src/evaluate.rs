@@ -8,7 +8,7 @@ use anybatch_dataset::counted;
 use anybatch_loader::Reuse;
 
 use crate::backend::Runtime;
-use crate::data::Data;
+use crate::data::{Data, PixelChoices};
 use crate::events::{Event, Observer, Scores};
 use crate::moved;
 use crate::placement::{DeviceSetup, Feeding, Placement, Work, WorstCase, default_threads};
@@ -21,6 +21,7 @@ pub struct EvalJob {
     /// Other data with the run's classes, in place of its own.
     pub data: Option<PathBuf>,
     pub split: String,
+    pub pixels: PixelChoices,
     pub trusts_code: bool,
     pub placement: Placement,
 }
@@ -28,6 +29,7 @@ pub struct EvalJob {
 /// Scores a run's best weights, or its last if it has no best.
 pub fn evaluate_run(job: &EvalJob, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<Scores> {
     let mut recipe = trained::recipe_of(&job.run, job.trusts_code, runtime, observer)?;
+    job.pixels.apply(&mut recipe)?;
     let (path, task) = (job.data.as_ref().unwrap_or(&recipe.data), recipe.spec.task);
     let mut data = Data::open(path, Some(task), recipe.skip_bad, runtime, observer)
         .map_err(|error| moved::explain_for_eval(error, &job.run, path))?;

@@ -34,7 +34,7 @@ pub use backend::{
     PredictedMask, Prediction, Runtime, TorchBuild,
 };
 pub use check::{CheckJob, Report, check, convert};
-pub use data::{Feed, FeedRequest};
+pub use data::{Feed, FeedRequest, PixelChoices};
 pub use distributed::{Collectives, Launcher, Link, RENDEZVOUS, Worker};
 pub use evaluate::{EvalJob, evaluate_run};
 pub use events::{EvalRow, Event, FrameScores, ObjectScores, Observer, Scores, StepRow};

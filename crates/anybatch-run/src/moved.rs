@@ -36,7 +36,7 @@ fn explain(error: Error, run: &Path, data: &Path, command: impl Fn(&str) -> Stri
             };
             let (why, file, command) = (why.trim_end(), file.display(), command(&place));
             Error::Refused(format!(
-                "{why}\n{file} stores this path as `data`. If the dataset has moved, {how}:\n  {command}"
+                "{why}\n{file} stores this path as `data`. If the dataset has moved, {how}. Add your other flags to:\n  {command}"
             ))
         }
         _ => error,

@@ -4,13 +4,14 @@ use std::cell::Cell;
 use std::path::{Path, PathBuf};
 
 use anybatch_core::{Error, Result};
-use anybatch_dataset::Split;
+use anybatch_dataset::{Levels, Split};
 use anybatch_loader::Reuse;
 use anybatch_media::{Ids, Inputs, Results};
 use anybatch_recipe::{Eval, Recipe};
 
 use crate::backend::{Runtime, Watch};
 use crate::check;
+use crate::data::PixelChoices;
 use crate::events::{Event, Observer};
 use crate::placement::{DeviceSetup, Placement, Work, WorstCase};
 use crate::store::{self, next_vacant_in, resolved, trained};
@@ -32,6 +33,7 @@ pub struct PredictJob {
     /// A COCO file whose ids the results take.
     pub ids: Option<PathBuf>,
     pub results_only: bool,
+    pub pixels: PixelChoices,
     pub trusts_code: bool,
     pub placement: Placement,
 }
@@ -39,6 +41,7 @@ pub struct PredictJob {
 impl PredictJob {
     fn recipe(&self, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<Recipe> {
         let mut recipe = trained::recipe_of(&self.run, self.trusts_code, runtime, observer)?;
+        self.pixels.apply(&mut recipe)?;
         let Self { conf, iou, max_det, results_only, .. } = *self;
         let model = recipe.model_name();
         if iou.is_some() && !recipe.spec.nms.enabled {
@@ -74,10 +77,11 @@ impl PredictJob {
     }
 }
 
-/// Pictures are read with the run's levels and bands.
+/// Pictures are read with the recipe's levels and bands.
 fn apply_channels(recipe: &Recipe, inputs: &mut Inputs, observer: &dyn Observer) {
-    inputs.pictures.iter_mut().for_each(|input| input.source.channels = recipe.channels());
-    let (_, mut findings) = check::choose_channels(&mut [&mut split_of(&inputs.pictures)], recipe.channels(), false);
+    let (splits, are_automatic) = (&mut [&mut split_of(&inputs.pictures)], recipe.levels == Levels::AUTO);
+    let (channels, mut findings) = check::choose_channels(splits, recipe.channels(), are_automatic, observer);
+    inputs.pictures.iter_mut().for_each(|input| input.source.channels = channels);
     findings.retain(|finding| finding.code != "levels-unused");
     check::tell(&findings, observer);
     if !recipe.bands.is_empty() && !inputs.videos.is_empty() {

@@ -1,11 +1,11 @@
 //! Finding the images that one file lists by name, as COCO, CSV and CVAT files do.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
-use std::ffi::OsString;
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use crate::discover::locate;
-use crate::discover::paired::is_mask_folder;
+use crate::discover::paired::is_under_masks;
 use crate::io::files::{self, Listing, is_image, lower_name};
 use crate::io::{parallel, text};
 use crate::types::Finding;
@@ -28,11 +28,12 @@ pub(crate) fn find_images(
     let tiers = image_folders(file, split);
     let best = tiers.iter().find_map(|tier| Some((locate::best_base(tier, &names)?, tier)));
     let mut found = parallel::map(&names, findings, |name, _| locate::image(best?.0, name));
-    // Among the folders of other splits, a name that one lacks is another image in the next.
-    if found.iter().any(Option::is_none) && best.is_none_or(|(_, tier)| *tier != tiers[2]) {
+    // A file that names no split may list the images of all.
+    let own = split.or_else(|| split_near(file));
+    if found.iter().any(Option::is_none) && (own.is_none() || best.is_none_or(|(_, tier)| *tier != tiers[2])) {
         // With no image found, they may be in a folder of any name beside the file.
         let whole = Some(folder_of(file)).filter(|home| best.is_none() && !files::is_home(home));
-        find_one_by_one(&tiers[..2].concat(), whole, split.or_else(|| split_near(file)), &names, &mut found);
+        find_one_by_one(&tiers[..if own.is_none() { 3 } else { 2 }].concat(), whole, own, &names, &mut found);
     }
     let first_found = found.iter().flatten().next().map(|found| folder_of(&found.path).to_owned());
     let Some((base, tier)) = best.or(first_found.as_deref().map(|folder| (folder, &tiers[2]))) else {
@@ -82,29 +83,48 @@ fn find_one_by_one(
     names: &[&str],
     found: &mut [Option<locate::Found>],
 ) {
-    let mut by_stem = HashMap::<OsString, BTreeSet<PathBuf>>::new();
+    let mut by_stem = HashMap::<String, BTreeSet<PathBuf>>::new();
+    let mut taken: HashSet<_> = found.iter().flatten().map(|found| found.path.clone()).collect();
+    let taken_names: HashSet<_> = taken.iter().filter_map(|path| path.file_name().map(OsStr::to_owned)).collect();
+    // Label Studio writes an upload's name with underscores for its spaces.
+    let key = |stem: &OsStr| stem.to_string_lossy().replace(' ', "_");
     for folder in folders {
         let is_for_images = FOR_IMAGES.contains(&lower_name(folder).as_str()) && lower_name(folder) != "data";
-        let files = if is_for_images || Some(&**folder) == whole {
-            files::walk(folder, &mut Vec::new())
-        } else {
-            Listing::of(folder).files
-        };
-        for file in files.iter().filter(|file| is_image(file) && !is_mask_folder(folder_of(file))) {
-            let inside = folder_of(file).strip_prefix(folder).ok().and_then(SplitName::of_path);
-            if inside.zip(split).is_none_or(|(inside, own)| inside == own) {
-                by_stem.entry(file.file_stem().unwrap_or_default().into()).or_default().insert(folder_of(file).into());
+        let is_walked = is_for_images || Some(&**folder) == whole;
+        let files = if is_walked { files::walk(folder, &mut Vec::new()) } else { Listing::of(folder).files };
+        for siblings in files.chunk_by(|a, b| a.parent() == b.parent()) {
+            let holder = folder_of(&siblings[0]);
+            let inside = holder.strip_prefix(folder).ok().and_then(SplitName::of_path);
+            // Thumbnails, drawings and other splits have other pictures under the same names.
+            let is_copy = |file: &PathBuf| {
+                !taken.contains(file) && file.file_name().is_some_and(|name| taken_names.contains(name))
+            };
+            if inside.zip(split).is_none_or(|(inside, own)| inside == own)
+                && !is_under_masks(holder, folder)
+                && !siblings.iter().any(is_copy)
+            {
+                for image in siblings.iter().filter(|file| is_image(file)) {
+                    by_stem.entry(key(image.file_stem().unwrap_or_default())).or_default().insert(image.clone());
+                }
             }
         }
     }
-    let mut taken: HashSet<_> = found.iter().flatten().map(|found| found.path.clone()).collect();
     for (name, found) in names.iter().zip(found).filter(|(_, found)| found.is_none()) {
         let paths = locate::unwrapped(name).map(|path| PathBuf::from(path.replace('\\', "/")));
-        let stems = paths.iter().filter_map(|path| if is_image(path) { path.file_stem() } else { path.file_name() });
-        let holders: BTreeSet<_> = stems.filter_map(|stem| by_stem.get(stem)).flatten().collect();
-        let mut matches = holders.into_iter().filter_map(|folder| locate::image(folder, name));
-        let only = matches.next().filter(|only| matches.next().is_none() && taken.insert(only.path.clone()));
-        *found = only.map(|only| locate::Found { is_elsewhere: true, ..only });
+        let matches = |path: &PathBuf| {
+            let (stem, extension) =
+                if is_image(path) { (path.file_stem(), path.extension()) } else { (path.file_name(), None) };
+            let is_of_type = |image: &&PathBuf| {
+                extension.is_none_or(|wanted| image.extension().is_some_and(|own| own.eq_ignore_ascii_case(wanted)))
+            };
+            by_stem.get(&key(stem?)).map(|images| images.iter().filter(is_of_type).cloned().collect::<Vec<_>>())
+        };
+        if let Some(Ok([path])) = paths.iter().find_map(matches).map(<[_; 1]>::try_from)
+            && taken.insert(path.clone())
+        {
+            let dropped = locate::candidates(Path::new(""), name).last().map_or(0, |shortest| shortest.dropped);
+            *found = Some(locate::Found { path, dropped, is_elsewhere: true });
+        }
     }
 }
 

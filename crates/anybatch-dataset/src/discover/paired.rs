@@ -30,6 +30,11 @@ pub(crate) fn is_mask_folder(folder: &Path) -> bool {
     is_label_folder(folder) && !["with", "no", "incorrect"].iter().any(|word| lower_name(folder).starts_with(word))
 }
 
+/// Whether `folder` is, or lies in, a folder of masks below `root`.
+pub(crate) fn is_under_masks(folder: &Path, root: &Path) -> bool {
+    folder.ancestors().take_while(|above| *above != root && above.starts_with(root)).any(is_mask_folder)
+}
+
 /// The images of each folder looked in so far, by stem. Listing a folder once costs less than trying extensions.
 #[derive(Default)]
 pub(crate) struct ImageIndex {
@@ -115,17 +120,15 @@ fn by_stem(folder: &Path) -> HashMap<OsString, Vec<PathBuf>> {
 }
 
 /// Images with no label file among those that have one. Labelling tools write none for an image with no objects.
-/// The images in `unreadable` have one that cannot be read.
+/// The `others` are accounted for: they are masks, or have a label file that cannot be read.
 pub(crate) fn unlabelled(
     root: &Path,
     files: &[PathBuf],
     drafts: &[Draft],
-    unreadable: &[PathBuf],
+    others: &[PathBuf],
     findings: &mut Vec<Finding>,
 ) -> Vec<Draft> {
-    // A mask may lie beside its image.
-    let masks = drafts.iter().map(|draft| &draft.source).filter(|source| is_image(source));
-    let annotated = drafts.iter().map(|draft| &draft.image).chain(masks).chain(unreadable);
+    let annotated = drafts.iter().map(|draft| &draft.image).chain(others);
     let annotated: HashSet<_> = annotated.map(|image| image.with_extension("")).collect();
     let folders: HashSet<_> = drafts.iter().map(|draft| folder_of(&draft.image)).collect();
     let images = files.iter().filter(|file| is_image(file) && folders.contains(folder_of(file)));

@@ -35,12 +35,25 @@ pub(crate) fn apply(
     }
     let sources: HashSet<&Path> = drafts.iter().map(|draft| draft.source.as_path()).collect();
     let (mut splits, mut lists, mut is_ambiguous) = (vec![None; drafts.len()], Vec::new(), false);
-    for file in files.iter().filter(|file| has_extension(file, &["txt"]) && !sources.contains(file.as_path())) {
-        let Some(split) = file.file_stem().and_then(|stem| SplitName::of_path(stem.as_ref())) else { continue };
+    let texts = files.iter().filter(|file| has_extension(file, &["txt"]) && !sources.contains(file.as_path()));
+    let mut named_lists: Vec<_> =
+        texts.filter_map(|file| Some((file, SplitName::of_path(file.file_stem()?.as_ref())?))).collect();
+    named_lists.sort_by_key(|(_, split)| *split == SplitName::Test);
+    for (file, split) in named_lists {
         let contents = text::read(file).ok().filter(|contents| !is_labels(contents)).unwrap_or_default();
         let named: Vec<_> =
             text::lines(&contents).map(|(_, line)| stems(line).find_map(|stem| by_stem.get(stem))).collect();
-        for &index in named.iter().flatten().copied().flatten() {
+        let indices = || named.iter().flatten().copied().flatten();
+        // KITTI's test images have no labels, and are numbered from 0 again.
+        if split == SplitName::Test
+            && 2 * indices().filter(|&&index| splits[index].is_some()).count() > indices().count()
+        {
+            let message =
+                "most of its names are in another split's list too, so it is taken for other images, and not used";
+            findings.push(Finding::warning("labels-unused", file, message, "to use it, give each image one split"));
+            continue;
+        }
+        for &index in indices() {
             // `trainval` also has those of `val`.
             splits[index] = splits[index].filter(|&known| known != SplitName::Train).or(Some(split));
         }

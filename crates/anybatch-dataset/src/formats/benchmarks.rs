@@ -131,7 +131,12 @@ fn rows(contents: &str) -> impl Iterator<Item = (u32, &str)> {
 
 impl Benchmark {
     fn begins(&self, start: &str) -> bool {
-        rows(start).take(3).any(|(_, row)| (self.parse)(&text::fields(row)).is_some_and(|row| row.is_in_pixels))
+        // ICDAR's rows of text are DOTA's with commas, and their words are no classes.
+        let is_icdar = |row: &str| self.format == Format::Dota && row.matches(',').count() >= 8;
+        rows(start)
+            .take(3)
+            .filter(|(_, row)| !is_icdar(row))
+            .any(|(_, row)| (self.parse)(&text::fields(row)).is_some_and(|row| row.is_in_pixels))
     }
 
     fn read(&self, folder: &Folder<'_>, recognised: Vec<PathBuf>, findings: &mut Vec<Finding>) -> Reading {

@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use crate::formats::Reader;
 use crate::formats::labelled::{Entry, locate_entries, read_entries};
+use crate::formats::{Folder, Reader};
 use crate::io::files::lower_name;
 use crate::io::json::{Json, as_list, as_name, has_keys, numbers};
 use crate::io::text::{self, Decoder};
@@ -18,7 +18,7 @@ pub(super) const READER: Reader = Reader {
     formats: &[Format::CreateMl],
     extensions: &["json"],
     recognises: |file| lower_name(file).ends_with(".createml.json") || begins(&text::peek(file)),
-    read_folder: |folder, _, findings| Some(Ok(read(Some(folder.root), &folder.labels(&READER)?, findings))),
+    read_folder: |folder, _, findings| Some(Ok(read(Some(folder), &folder.labels(&READER)?, findings))),
     read_file: Some(|file, _, findings| Ok(read(None, &[file.to_owned()], findings))),
     ..Reader::DEFAULT
 };
@@ -32,9 +32,9 @@ pub(super) fn begins(start: &str) -> bool {
         && !has_any(&["from_name", "original_width"])
 }
 
-fn read(root: Option<&Path>, sources: &[PathBuf], findings: &mut Vec<Finding>) -> Reading {
-    let entries = locate_entries(root, sources, findings, entries_of);
-    read_entries(Format::CreateMl, entries, false, findings, |entry, collector| {
+fn read(folder: Option<&Folder<'_>>, sources: &[PathBuf], findings: &mut Vec<Finding>) -> Reading {
+    let entries = locate_entries(folder, sources, findings, entries_of);
+    read_entries(Format::CreateMl, folder, entries, false, findings, |entry, collector| {
         for object in as_list(&entry.contents) {
             let drawn = numbers(&object["coordinates"], ["x", "y", "width", "height"])
                 .and_then(|[x, y, w, h]| Outline::rectangle([x - w / 2.0, y - h / 2.0, x + w / 2.0, y + h / 2.0], 0.0));

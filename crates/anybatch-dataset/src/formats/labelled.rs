@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 use crate::discover::listed::find_images;
 use crate::discover::paired::{ImageIndex, unlabelled};
 use crate::discover::split_files::by_split;
-use crate::discover::{split_folders, split_lists};
+use crate::discover::{locate, split_folders, split_lists};
 use crate::formats::{Folder, is_text_labels};
+use crate::io::files::{has_extension, lower_name};
+use crate::io::parallel;
 use crate::io::text::{Decoder, quoted};
-use crate::io::{files, parallel};
 use crate::types::draft::{Classes, Draft, Label, Reading, SplitName};
 use crate::types::finding::marked_skippable;
 use crate::types::outline::Drawn;
@@ -143,16 +144,26 @@ impl FilePerImage<'_> {
             match index.find(source, name.as_deref()) {
                 Some(image) => images.push(Labelled::in_folder(folder.root, image, source, labels)),
                 None if labels.objects.is_empty() => {}
+                None if self.format == Format::Labelme => {
+                    let remedy = "restore the image's own file, since a copy in `imageData` is not read".into();
+                    findings.push(Finding { remedy, ..ImageIndex::missing(source, name.as_deref()) });
+                }
                 None => findings.push(ImageIndex::missing(source, name.as_deref())),
             }
         }
-        self.finish(folder, images, findings)
+        self.finish(folder, images, &[], findings)
     }
 
-    /// Adds the images that have no label file, and follows any lists of the splits.
-    pub(super) fn finish(&self, folder: &Folder<'_>, images: Vec<Labelled>, findings: &mut Vec<Finding>) -> Reading {
+    /// Adds the images that have no label file, and follows any lists of the splits. `masks` are no such images.
+    pub(super) fn finish(
+        &self,
+        folder: &Folder<'_>,
+        images: Vec<Labelled>,
+        masks: &[PathBuf],
+        findings: &mut Vec<Finding>,
+    ) -> Reading {
         let mut reading = number_classes(self.format, images, self.declared_classes, findings);
-        reading.drafts.extend(unlabelled(folder.root, folder.files, &reading.drafts, &[], findings));
+        reading.drafts.extend(unlabelled(folder.root, folder.files, &reading.drafts, masks, findings));
         split_lists::apply(folder.files, is_text_labels, &mut reading.drafts, findings);
         reading
     }
@@ -185,14 +196,15 @@ pub(super) struct Located<T> {
     pub(super) contents: T,
 }
 
-/// For formats whose files list images. `root` is the folder that the user gave, if it was not one file.
+/// For formats whose files list images. `folder` is the one that the user gave, if it was not one file.
 pub(super) fn locate_entries<T>(
-    root: Option<&Path>,
+    folder: Option<&Folder<'_>>,
     sources: &[PathBuf],
     findings: &mut Vec<Finding>,
     entries_of: impl Fn(&Path, &Decoder<'_>, &mut Vec<Finding>) -> Result<Vec<Entry<T>>, Finding>,
 ) -> Vec<Located<T>> {
     let (decoder, mut index) = (Decoder::new(sources.iter().map(PathBuf::as_path)), ImageIndex::default());
+    let root = folder.map(|folder| folder.root);
     // Some tools write such a file for each image. Its name then says nothing about a split.
     let (mut placed, mut shared) = (Vec::new(), Vec::new());
     for source in sources {
@@ -216,6 +228,13 @@ pub(super) fn locate_entries<T>(
         let names: Vec<_> = entries.iter().map(|entry| (entry.name.as_str(), entry.line)).collect();
         let images = match namesake {
             Some(image) if entries.len() == 1 => vec![Some(image)],
+            // Searching for each of many such files would list the same folders again and again.
+            _ if let [(name, _)] = names[..]
+                && sources.len() > SplitName::ALL.len()
+                && let Some(image) = locate::unwrapped(name).iter().find_map(|name| index.find(source, Some(name))) =>
+            {
+                vec![Some(image)]
+            }
             _ => find_images(source, None, &names, findings),
         };
         for (Entry { line, contents, .. }, image) in entries.into_iter().zip(images) {
@@ -228,6 +247,7 @@ pub(super) fn locate_entries<T>(
 /// `parse` fills the collector from one entry.
 pub(super) fn read_entries<T: Sync>(
     format: Format,
+    folder: Option<&Folder<'_>>,
     entries: Vec<Located<T>>,
     masks: bool,
     findings: &mut Vec<Finding>,
@@ -241,16 +261,18 @@ pub(super) fn read_entries<T: Sync>(
     let labelled = |(Located { split, image, source, .. }, labels)| Labelled { split, image, source, labels };
     let mut reading = number_classes(format, entries.into_iter().zip(all).map(labelled).collect(), &[], findings);
     split_folders::apply(&mut reading.drafts, findings);
+    split_lists::apply(folder.map_or(&[], |folder| folder.files), is_text_labels, &mut reading.drafts, findings);
     reading
 }
 
-/// The files with this extension in the folders of `recognised` files. An empty or damaged one tells nothing itself.
+/// The files with this extension in folders named as those of the `recognised` files.
+/// An empty or damaged one tells nothing itself.
 pub(super) fn with_namesakes(folder: &Folder<'_>, recognised: Vec<PathBuf>, extension: &str) -> Vec<PathBuf> {
-    let folders: BTreeSet<_> = recognised.iter().map(|file| folder_of(file).to_owned()).collect();
+    let folders: BTreeSet<_> = recognised.iter().map(|file| lower_name(folder_of(file))).collect();
     let (recognised, mut index) = (BTreeSet::from_iter(recognised), ImageIndex::default());
     let is_labels = |file: &&PathBuf| {
-        files::has_extension(file, &[extension])
-            && folders.contains(folder_of(file))
+        has_extension(file, &[extension])
+            && folders.contains(&lower_name(folder_of(file)))
             && (recognised.contains(*file) || index.find(file, None).is_some())
     };
     folder.files.iter().filter(is_labels).cloned().collect()

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use crate::formats::Reader;
 use crate::formats::labelled::{Entry, Located, locate_entries, read_entries};
+use crate::formats::{Folder, Reader};
 use crate::io::json::{self, Json, as_list, as_name, as_number, has_keys, numbers};
 use crate::io::text::{self, Decoder, quoted};
 use crate::types::draft::Reading;
@@ -25,7 +25,7 @@ pub(super) const READER: Reader = Reader {
     extensions: &["json"],
     recognises: |file| begins(&text::peek(file)),
     read_folder: |folder, options, findings| {
-        Some(Ok(read(Some(folder.root), &folder.labels(&READER)?, options.masks, findings)))
+        Some(Ok(read(Some(folder), &folder.labels(&READER)?, options.masks, findings)))
     },
     read_file: Some(|file, options, findings| Ok(read(None, &[file.to_owned()], options.masks, findings))),
     ..Reader::DEFAULT
@@ -42,10 +42,10 @@ struct Region {
     attributes: BTreeMap<String, Vec<String>>,
 }
 
-fn read(root: Option<&Path>, sources: &[PathBuf], masks: bool, findings: &mut Vec<Finding>) -> Reading {
-    let entries = locate_entries(root, sources, findings, entries_of);
+fn read(folder: Option<&Folder<'_>>, sources: &[PathBuf], masks: bool, findings: &mut Vec<Finding>) -> Reading {
+    let entries = locate_entries(folder, sources, findings, entries_of);
     let key = class_attribute(&entries, findings);
-    read_entries(Format::Via, entries, masks, findings, |entry, collector| {
+    read_entries(Format::Via, folder, entries, masks, findings, |entry, collector| {
         for Region { shape, attributes } in &entry.contents {
             let classes = key.as_ref().and_then(|key| attributes.get(key)).map_or(&[][..], Vec::as_slice);
             let kind = shape["name"].as_str().unwrap_or("region");

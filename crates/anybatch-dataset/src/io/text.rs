@@ -38,7 +38,8 @@ impl<'a> Decoder<'a> {
         let pieces = readers.flat_map(|reader| BufReader::new(reader).split(b',').map_while(Result::ok));
         let legacy = pieces.filter(|piece| str::from_utf8(piece).is_err()).flat_map(|piece| [piece, vec![b',']]);
         detector.feed(&legacy.flatten().take(GUESSED_BYTES).collect::<Vec<_>>(), false);
-        detector.guess(None, Utf8Detection::Deny)
+        // With the domain of a Western country, close calls go to Windows-1252 rather than to its neighbours.
+        detector.guess(Some(b"de"), Utf8Detection::Deny)
     }
 
     /// The file's text, with `\n` line ends and no byte-order mark.
@@ -119,10 +120,14 @@ pub(crate) fn lines(text: &str) -> impl Iterator<Item = (u32, &str)> {
     (1..).zip(trimmed).filter(|(_, line)| !line.is_empty())
 }
 
-/// The lines of a label file that have more than a `#` comment.
+/// The lines of a label file that have more than separators and a `#` comment. A spreadsheet's error is no comment.
 pub(crate) fn rows(text: &str) -> impl Iterator<Item = (u32, &str)> {
-    let uncommented = lines(text).map(|(line, row)| (line, row.split('#').next().unwrap_or(row).trim_end()));
-    uncommented.filter(|(_, row)| !row.is_empty())
+    const ERRORS: [&str; 6] = ["#N/A", "#VALUE!", "#REF!", "#DIV/0!", "#NUM!", "#NAME?"];
+    let uncommented = lines(text).map(|(line, row)| {
+        let comment = row.find('#').filter(|&at| !ERRORS.iter().any(|error| row[at..].starts_with(error)));
+        (line, row[..comment.unwrap_or(row.len())].trim_end())
+    });
+    uncommented.filter(|(_, row)| row.contains(|c: char| !c.is_whitespace() && !",;".contains(c)))
 }
 
 /// A row's fields, whatever separates them. A comma is a decimal mark only in a row that has five fields without it.

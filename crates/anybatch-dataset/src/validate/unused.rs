@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
+use crate::discover::paired::is_under_masks;
 use crate::formats::Kind;
 use crate::io::files::{self, has_extension, is_image};
 use crate::io::parallel;
@@ -44,9 +45,11 @@ pub(crate) fn report(data: &Path, reading: &Reading, scope: Scope, folders: &[Pa
     let Some(own) = Kind::of_format(reading.format).filter(|_| scope != Scope::File) else { return };
     let all: Vec<_> = folders.iter().flat_map(|folder| files::walk(folder, &mut Vec::new())).collect();
     let unused = unused_labels(&all, reading, own, findings);
-    if [Format::Voc, Format::Coco, Format::Via, Format::CreateMl, Format::Kitti].contains(&reading.format) {
+    // These readers account for such images themselves.
+    if ![Format::Yolo, Format::OpenImages, Format::Csv, Format::Tfrecord, Format::LabelStudio].contains(&reading.format)
+    {
         let named = unused.values().flatten().copied().chain(findings.iter().map(|finding| &finding.file));
-        let unlabelled = unlabelled_images(&all, reading, &named.filter_map(|file| file.file_stem()).collect());
+        let unlabelled = unlabelled_images(data, &all, reading, &named.filter_map(|file| file.file_stem()).collect());
         findings.extend(unlabelled);
     }
     let apart = LazyCell::new(|| branches_apart(data, &all, reading));
@@ -109,12 +112,24 @@ fn warnings(files: &[&PathBuf], kind: Kind, own: Kind) -> Vec<Finding> {
 
 /// One finding for each folder of the dataset's images, or of a split, that has images which nothing labels.
 /// Those with one of the `named` stems have a finding already.
-fn unlabelled_images(all: &[PathBuf], reading: &Reading, named: &HashSet<&OsStr>) -> Vec<Finding> {
+fn unlabelled_images(data: &Path, all: &[PathBuf], reading: &Reading, named: &HashSet<&OsStr>) -> Vec<Finding> {
     let used = Files::of(reading.drafts.iter().map(|draft| draft.image.as_path()));
+    let has_file_per_image =
+        [Format::Labelme, Format::Kitti, Format::VisDrone, Format::Dota, Format::MaskImages].contains(&reading.format);
     let of_folder = |siblings: &[PathBuf]| {
         let folder = folder_of(&siblings[0]);
-        let is_of_split = SplitName::of_word(&files::lower_name(folder)).is_some();
-        (is_of_split || folder.canonicalize().is_ok_and(|folder| used.0.contains_key(&folder))).then_some(())?;
+        let is_of_split = folder
+            .strip_prefix(data)
+            .is_ok_and(|below| below.iter().any(|name| SplitName::of_word(&name.to_string_lossy()).is_some()))
+            && !folder.starts_with(data.join("runs"));
+        let is_in_use = folder.canonicalize().is_ok_and(|folder| used.0.contains_key(&folder));
+        // With a label file for each image, the folders in use have their backgrounds, and any other may have lost its labels.
+        let is_reported = if has_file_per_image {
+            !is_in_use && !folder.starts_with(data.join("runs"))
+        } else {
+            is_of_split || is_in_use
+        };
+        (is_reported && !is_under_masks(folder, data)).then_some(())?;
         let is_unnamed = |file: &&PathBuf| is_image(file) && file.file_stem().is_some_and(|stem| !named.contains(stem));
         let mut images = used.lacking(siblings).filter(is_unnamed);
         let (first, count) = (images.next()?, counted(1 + images.count(), "image"));

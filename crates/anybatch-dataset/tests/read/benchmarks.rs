@@ -76,3 +76,26 @@ fn a_damaged_file_is_named_and_does_not_change_the_format() {
     }
     assert_says(&set.write("labels/a.txt", &KITTI_ROW[..40]).error(""), "bad-row", 1, "not a row of kitti labels");
 }
+
+#[test]
+fn a_spreadsheets_error_is_no_comment_and_its_empty_rows_are_no_rows() {
+    let set = Scratch::new();
+    set.image("images/a.png").write("annotations/a.txt", "9,9,9,9,1,4,0,0\n,,,,,,,\n# checked");
+    assert_eq!(roles(&set), [Role::Ordinary]);
+    assert_says(&set.write("annotations/a.txt", "9,9,9,9,1,4,0,0\n#N/A,9,9,9,1,4,0,0").error(""), "bad-row", 2, "#N/A");
+}
+
+#[test]
+fn kittis_test_list_is_of_other_images_and_a_split_without_labels_is_named() {
+    let set = Scratch::new();
+    for (name, list) in [("000000", "train"), ("000001", "val")] {
+        set.image(&format!("training/image_2/{name}.png")).write(&format!("training/label_2/{name}.txt"), KITTI_ROW);
+        set.write(&format!("ImageSets/{list}.txt"), name)
+            .write(&format!("training/calib/{name}.txt"), "P0: 7 0 6 0 0 7");
+    }
+    let dataset = set.image("testing/image_2/000009.png").write("ImageSets/test.txt", "000000\n000001").open("");
+    assert_eq!(
+        (sizes(&dataset), warnings(&dataset)),
+        ([1, 1, 0], vec!["labels-unused", "part-ignored", "image-unlabelled"])
+    );
+}

@@ -13,6 +13,8 @@ fn a_list_of_names_is_read_in_its_encoding_and_a_guess_is_told() {
         (EUC_KR, "사람\n자동차"),
         (WINDOWS_1251, "кошка\nсобака"),
         (WINDOWS_1252, "Fußgänger\ncafé"),
+        (WINDOWS_1252, "pêche"),
+        (WINDOWS_1252, "maçã\nmaïs"),
     ] {
         let set = Scratch::new();
         let dataset = set

@@ -125,3 +125,48 @@ fn a_jpeg_mask_is_thresholded_and_a_mask_of_another_size_is_an_error() {
         "mask's size is 20x10",
     );
 }
+
+fn with_palette(palette: &[u8], index: impl Fn(usize) -> u8) -> Vec<u8> {
+    let mut file = Vec::new();
+    let mut encoder = png::Encoder::new(&mut file, 200, 100);
+    encoder.set_color(png::ColorType::Indexed);
+    encoder.set_palette(palette);
+    encoder
+        .write_header()
+        .unwrap()
+        .write_image_data(&(0..20_000).map(|at| index(at % 200)).collect::<Vec<_>>())
+        .unwrap();
+    file
+}
+
+#[test]
+fn a_palette_gives_indices_only_where_they_are_labels() {
+    let set = Scratch::new();
+    set.image("images/a.png")
+        .write("masks/a.png", with_palette(&[0, 0, 0, 9, 9, 9, 128, 0, 0], |x| 2 * u8::from(x < 10)));
+    assert_eq!(named(&set.write("classes.txt", "type 1\ntype 2").open("")), [("type 2", 0, 10)]);
+
+    let set = Scratch::new();
+    set.image("images/a.png").write("masks/a.png", with_palette(&[255, 255, 255, 0, 0, 0], |x| u8::from(x >= 10)));
+    assert_eq!(named(&set.open("")), [("object", 0, 10)]);
+    set.write("masks/a.png", with_palette(&[0, 99, 0, 0, 0, 0], |x| u8::from(x >= 10)));
+    assert_eq!(named(&set.write("class_dict.csv", "name,r,g,b\ncar,9,0,0\ntree,0,99,0").open("")), [("tree", 0, 10)]);
+}
+
+#[test]
+fn an_image_may_have_a_mask_for_each_object_or_class() {
+    let set = Scratch::new();
+    set.image("a.png").write("a_mask.png", squares(&[255])).write("a_mask_1.png", squares(&[0, 1]));
+    let dataset = set.open("");
+    assert_eq!((named(&dataset), sizes(&dataset)), (vec![("object", 0, 10), ("object", 20, 30)], [1, 0, 0]));
+    let set = Scratch::new();
+    set.image("images/a.png").write("masks/cat/a.png", squares(&[255])).write("masks/dog/a.png", squares(&[0, 255]));
+    assert_eq!(named(&set.open("")), [("cat", 0, 10), ("dog", 20, 30)]);
+}
+
+#[test]
+fn many_classes_among_void_are_no_soft_edge() {
+    let set = Scratch::new();
+    let mask = grey(|x, y| if x < 40 && y == 0 { x as u8 / 2 + 1 } else { 255 }, ImageFormat::Png);
+    assert_eq!(set.image("images/a.png").write("masks/a.png", mask).open("").classes.len(), 20);
+}

@@ -56,6 +56,8 @@ fn stray_pictures_are_left_out_and_backgrounds_are_kept() {
         ("originals/images", false),
         ("train/masks", false),
         ("images/train/masks", false),
+        ("masks/train", false),
+        ("runs/detect/train", false),
         ("negatives", true),
         ("images/train/day2", true),
     ] {
@@ -91,6 +93,38 @@ fn images_are_looked_for_one_by_one_but_never_guessed() {
 
     let set = Scratch::new();
     assert_eq!(sizes(&set.write("labels.json", listing(&["a.png"])).image("holiday photos/a.png").open("")), [1, 0, 0]);
+}
+
+#[test]
+fn a_missing_image_is_not_replaced_by_a_mask_or_a_drawing() {
+    let set = Scratch::new();
+    set.write("labels.json", listing(&["a.png", "b.png"])).image("masks/train/a.png").image("masks/train/b.png");
+    assert_says(&set.error(""), "missing-image", 1, "none was found");
+    set.image("images/a.png").image("images/drawn/a.png").image("images/drawn/b.png");
+    assert_says(&set.error(""), "missing-image", 1, "`b.png`");
+
+    let set = Scratch::new();
+    set.write("labels.json", listing(&["a.png", "0a1b2c3d-b_c.png"])).image("train/a.png").image("val/b c.png");
+    assert_eq!(sizes(&set.open("")), [1, 1, 0]);
+}
+
+#[test]
+fn a_renamed_split_is_found_and_another_folder_does_not_stand_in() {
+    let set = with_two_splits();
+    set.write("data.yaml", "train: [images/train, images/train_extra]\nnc: 2");
+    assert_says(&set.error(""), "missing-path", 1, "train_extra");
+    set.write("data.yaml", "train: images/train2017\nval: images/train2017\nnames: [person, bicycle]");
+    let dataset = set.write("classes.txt", "cat\ndog").open("");
+    assert_eq!((sizes(&dataset), dataset.classes), ([1, 1, 0], vec!["cat".into(), "dog".into()]));
+    assert_eq!(sizes(&set.write("data.yaml", "train: images/train\nval: images/valid\nnc: 2").open("")), [1, 1, 0]);
+}
+
+#[test]
+fn a_table_with_an_unknown_header_is_not_taken_for_one_without() {
+    let set = Scratch::new();
+    set.image("a.png")
+        .write("boxes.csv", "label,x_center,y_center,w,h,filename,width,height\ncat,20,20,10,10,a.png,200,100");
+    assert_says(&set.error(""), "unknown-format", None, "header");
 }
 
 #[test]

@@ -43,6 +43,14 @@ fn undeclared_keypoints_are_refused_in_every_spelling() {
 }
 
 #[test]
+fn keypoints_of_large_objects_show_in_their_flags_or_their_crossings() {
+    for points in ["0.3 0.3 0.7 0.7 0.3 0.7 0.7 0.3", "0.3 0.3 1 0.7 0.7 1", "0.3 0.3 0.9 0.7 0.7 0.8 0.3 0.7 0.9 0.95"]
+    {
+        assert_says(&with_rows(format!("1 0.5 0.5 0.6 0.7 {points}")).error(""), "bad-row", 1, "a box with keypoints");
+    }
+}
+
+#[test]
 fn small_and_rotated_polygons_are_not_taken_for_keypoints() {
     for rows in [
         "1 0.45 0.45 0.55 0.45 0.55 0.55 0.45 0.55",

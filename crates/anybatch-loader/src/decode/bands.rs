@@ -73,6 +73,7 @@ pub(super) fn codec_bytes(header: Header, file_bytes: usize) -> usize {
 #[derive(Clone, Copy, Debug)]
 pub struct ValueRange {
     pub low: f64,
+    pub median: f64,
     pub high: f64,
     /// Of the image's type.
     pub full: Levels,
@@ -98,6 +99,7 @@ pub(super) fn range(file: &[u8], sample: Sample<'_>) -> Result<Option<ValueRange
     let usual = &values[values.len() / VALUES_PER_OUTLIER..values.len() - values.len() / VALUES_PER_OUTLIER];
     Ok(kind.zip(usual.first().zip(usual.last())).map(|((full, is_float), (&low, &high))| ValueRange {
         low,
+        median: usual[usual.len() / 2],
         high,
         full,
         is_float,

@@ -106,7 +106,7 @@ fn inspect_whole(
                 .iter()
                 .flat_map(|(name, split)| marked_objects(data, name, split, classes)),
         );
-        findings.extend(choose_channels(&mut [train, val, test], channels, are_automatic).1);
+        findings.extend(choose_channels(&mut [train, val, test], channels, are_automatic, observer).1);
         let decoding = Decoding { folders, threads: default_threads(), trusts_memory: false };
         findings.extend(leave_out_undecodable([train, val, test], &decoding, runtime, observer)?);
     }

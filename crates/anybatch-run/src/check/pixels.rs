@@ -3,6 +3,8 @@
 use anybatch_dataset::{Channels, Finding, Levels, Sample, Split, counted};
 use anybatch_loader::{ValueRange, value_range};
 
+use crate::events::{Event, Observer};
+
 /// Evenly spaced among those of more than eight bits.
 const IMAGES_MEASURED: usize = 64;
 /// An image is flat if its values span less than this fraction of its type's range. 14 of 16 bits span a quarter.
@@ -13,11 +15,12 @@ const FLAT_IF_CHOSEN: f64 = 1.0 / 16.0;
 const OVERSHOOT: f64 = 0.05;
 
 /// Gives the splits these `channels`, with levels from the data if they `are_automatic`. Returns the channels, and
-/// warnings.
+/// warnings. Measured levels are told.
 pub(crate) fn choose_channels(
     splits: &mut [&mut Split],
     mut channels: Channels,
     are_automatic: bool,
+    observer: &dyn Observer,
 ) -> (Channels, Vec<Finding>) {
     for split in &mut *splits {
         split.channels = channels;
@@ -34,7 +37,8 @@ pub(crate) fn choose_channels(
         findings.push(Finding::warning("levels-unused", first.path, message, "leave out --levels"));
     }
     if are_automatic {
-        channels.levels = fitting(&ranges);
+        channels.levels =
+            fitting(&ranges).inspect(|levels| observer.on(Event::Fact("note", &format!("--levels auto is {levels}"))));
     }
     findings.extend(flat(&ranges, channels.levels));
     if channels.bands.is_none() {
@@ -85,7 +89,7 @@ fn flat(ranges: &[(Sample<'_>, ValueRange)], chosen: Option<Levels>) -> Option<F
         let Levels { low, high } = chosen.unwrap_or(range.full);
         let (margin, span) = (OVERSHOOT * (high - low), (range.high.min(high) - range.low.max(low)) / (high - low));
         let is_clipped = range.low < low - margin || range.high > high + margin;
-        if chosen.is_some() { span < FLAT_IF_CHOSEN } else { span < FLAT || is_clipped }
+        if chosen.is_some() { span < FLAT_IF_CHOSEN || range.median > high + margin } else { span < FLAT || is_clipped }
     };
     let spoiled: Vec<_> = ranges.iter().filter(|(_, range)| is_spoiled(range)).copied().collect();
     let (first, range) = spoiled.first().filter(|_| 4 * spoiled.len() >= ranges.len())?;
@@ -103,6 +107,6 @@ fn flat(ranges: &[(Sample<'_>, ValueRange)], chosen: Option<Levels>) -> Option<F
         "levels-flat",
         first.path,
         format!("{message}; --levels {better} suits them"),
-        "train with those --levels, or with --levels auto",
+        "pass those --levels, or --levels auto",
     ))
 }

@@ -29,7 +29,7 @@ pub(crate) fn marked_objects(data: &Path, name: &str, split: &Split, classes: &[
             format!("the objects of `{}` in {name}", classes[lost.class as usize])
         };
         let message = format!("{subject} are marked as {marked}, and such objects are not trained on or scored");
-        let remedy = format!("if they are ordinary objects, pass --train-on {word}");
+        let remedy = format!("if they are ordinary objects, train with --train-on {word}");
         Some(Finding::warning("objects-marked", data, message, remedy))
     };
     MARKS.into_iter().filter_map(warning).collect()

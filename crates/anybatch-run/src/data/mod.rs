@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anybatch_core::{Error, Result};
-use anybatch_dataset::{Dataset, Levels, Object, Role, Sample, Split, counted, printable};
+use anybatch_dataset::{Channels, Dataset, Levels, Object, Role, Sample, Split, counted, printable};
 use anybatch_loader::Augment;
 use anybatch_recipe::{Holds, Mark, Recipe, TaskName};
 use rand::rngs::ChaCha8Rng;
@@ -45,6 +45,21 @@ pub(crate) fn augmentation(recipe: &Recipe, mosaic_until_step: u64) -> Augment {
         expand,
         expand_max,
         crop,
+    }
+}
+
+/// Levels and bands in place of a run's own, for the images of another camera.
+#[derive(Clone, Debug, Default)]
+pub struct PixelChoices {
+    pub levels: Option<String>,
+    pub bands: Option<Vec<u16>>,
+}
+
+impl PixelChoices {
+    pub(crate) fn apply(&self, recipe: &mut Recipe) -> Result<()> {
+        self.levels.iter().for_each(|levels| recipe.levels.clone_from(levels));
+        self.bands.iter().for_each(|bands| recipe.bands.clone_from(bands));
+        Channels::parse(&recipe.levels, &recipe.bands).map(drop).map_err(Error::Refused)
     }
 }
 
@@ -87,10 +102,9 @@ impl Data {
             }
         }
         let (channels, mut findings) =
-            check::choose_channels(&mut splits, recipe.channels(), recipe.levels == Levels::AUTO);
+            check::choose_channels(&mut splits, recipe.channels(), recipe.levels == Levels::AUTO, observer);
         if recipe.levels == Levels::AUTO {
             recipe.levels = channels.levels.map_or(Levels::FULL.into(), |levels| levels.to_string());
-            observer.on(Event::Fact("note", &format!("--levels auto is {}", recipe.levels)));
         }
         for (name, split) in [("train", &self.train), ("val", &self.val)] {
             findings.extend(check::marked_objects(&self.path, name, split, &self.classes));

@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use crate::formats::Reader;
 use crate::formats::labelled::{Entry, locate_entries, read_entries};
+use crate::formats::{Folder, Reader};
 use crate::io::files::is_image;
 use crate::io::json::{self, Json, as_list, as_name, has_keys};
 use crate::io::text::{self, Decoder};
@@ -23,7 +23,7 @@ pub(super) const READER: Reader = Reader {
     extensions: &["json"],
     recognises: |file| begins(&text::peek(file)),
     read_folder: |folder, options, findings| {
-        Some(Ok(read(Some(folder.root), &folder.labels(&READER)?, options.masks, findings)))
+        Some(Ok(read(Some(folder), &folder.labels(&READER)?, options.masks, findings)))
     },
     read_file: Some(|file, options, findings| Ok(read(None, &[file.to_owned()], options.masks, findings))),
     ..Reader::DEFAULT
@@ -41,9 +41,11 @@ pub(super) fn begins(start: &str) -> bool {
     forms.iter().any(|keys| has_keys(start, keys))
 }
 
-fn read(root: Option<&Path>, sources: &[PathBuf], masks: bool, findings: &mut Vec<Finding>) -> Reading {
-    let entries = locate_entries(root, sources, findings, entries_of);
-    read_entries(Format::LabelStudio, entries, masks, findings, regions::collect)
+fn read(folder: Option<&Folder<'_>>, sources: &[PathBuf], masks: bool, findings: &mut Vec<Finding>) -> Reading {
+    let entries = locate_entries(folder, sources, findings, entries_of);
+    // Its addresses are those of its own server, so none is ever a path here.
+    findings.retain(|finding| finding.code != "path-relocated");
+    read_entries(Format::LabelStudio, folder, entries, masks, findings, regions::collect)
 }
 
 /// The user names the key of the image. JSON-MIN has it beside the results.

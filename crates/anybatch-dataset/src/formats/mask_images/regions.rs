@@ -1,9 +1,11 @@
 //! From a mask image's pixels to its connected regions of one value.
 
 use std::collections::{BTreeMap, HashMap};
+use std::io::BufReader;
 use std::path::Path;
 
-use crate::io::files::unreadable;
+use super::pairs::Pair;
+use crate::io::files::{self, unreadable};
 use crate::io::header;
 use crate::io::raster::{Palette, Raster};
 use crate::types::mask::{Runs, Shape, Span};
@@ -11,6 +13,7 @@ use crate::types::{Finding, Size, limits};
 
 /// With more grey values than this, of which white is the commonest, a mask has one value and soft edges.
 const MOST_SHARP_VALUES: usize = 16;
+const PALETTES_SAMPLED: usize = 50;
 const WHITE: u32 = 255;
 /// Marks a value that is a colour, with red, green and blue in its three lower bytes.
 pub(super) const COLOUR: u32 = 1 << 24;
@@ -19,12 +22,33 @@ pub(super) struct MaskImage {
     pub(super) size: Size,
     /// The regions of each value but 0. Pixels that touch at a corner are connected.
     pub(super) regions: BTreeMap<u32, Vec<Shape>>,
+    /// Whether it was thresholded.
+    pub(super) was_soft: bool,
+    /// Whether no pixel of its first and last rows is 0.
+    pub(super) fills_its_border: bool,
 }
 
-pub(super) fn read(file: &Path) -> Result<MaskImage, Finding> {
-    let size = header::read(file)?.stored;
+/// Whether the indices of palette PNGs are labels. A picture that was only reduced to few colours has a palette of
+/// its own, or one that begins with white.
+pub(super) fn share_a_palette(pairs: &[Pair<'_>]) -> bool {
+    let palette_of = |pair: &Pair<'_>| {
+        let reader = png::Decoder::new(BufReader::new(files::open(pair.mask).ok()?.0)).read_info().ok()?;
+        Some(reader.info().palette.as_ref()?.to_vec())
+    };
+    let palettes: Vec<_> =
+        pairs.iter().step_by(pairs.len().div_ceil(PALETTES_SAMPLED)).filter_map(palette_of).collect();
+    let agrees = |pair: &[Vec<u8>]| pair[0].iter().zip(&pair[1]).all(|(one, other)| one == other);
+    palettes.windows(2).all(agrees) && !palettes.iter().any(|palette| palette.starts_with(&[255; 3]))
+}
+
+pub(super) fn read(file: &Path, palette: Palette) -> Result<MaskImage, Finding> {
+    let header::Header { stored: size, format, .. } = header::read(file)?;
+    if format.pages > 1 {
+        let message = format!("the mask has {} pages", format.pages);
+        return Err(Finding::error("bad-mask", file, message, "save each page as a file, such as a_mask_1.png"));
+    }
     let bytes = std::fs::read(file).map_err(|error| unreadable(file, &error))?;
-    let raster = Raster::decode(&bytes, 0, Palette::Indices)
+    let raster = Raster::decode(&bytes, 0, palette)
         .map_err(|why| Finding::error("bad-mask", file, why, "save the mask again as a PNG file"))?;
     let mut values = values_of(&raster);
     let mut counts = HashMap::<u32, usize>::new();
@@ -38,7 +62,11 @@ pub(super) fn read(file: &Path) -> Result<MaskImage, Finding> {
     let commonest = counts.iter().max_by_key(|(value, count)| (**count, **value)).map(|(value, _)| *value);
     let is_grey = counts.keys().all(|value| *value <= WHITE);
     let is_jpeg = bytes.starts_with(b"\xff\xd8");
-    if is_grey && (is_jpeg || counts.len() > MOST_SHARP_VALUES) && commonest.is_none_or(|value| value > WHITE - 8) {
+    // Classes and objects are numbered from 1, where an edge has every shade.
+    let has_shades =
+        counts.len() > MOST_SHARP_VALUES && counts.keys().any(|value| (WHITE / 2..WHITE - 8).contains(value));
+    let was_soft = is_grey && (is_jpeg || has_shades) && commonest.is_none_or(|value| value > WHITE - 8);
+    if was_soft {
         values = values.into_iter().map(|value| if value > WHITE / 2 { WHITE } else { 0 }).collect();
     } else if is_jpeg {
         let message = "the mask is a JPEG that is not black and white, and JPEG changes a mask's values";
@@ -49,7 +77,8 @@ pub(super) fn read(file: &Path) -> Result<MaskImage, Finding> {
     })?;
     let regions = connected(&spans);
     limits::check_objects(file, regions.values().map(Vec::len).sum())?;
-    Ok(MaskImage { size, regions })
+    let border = values[..size.width as usize].iter().chain(&values[values.len() - size.width as usize..]);
+    Ok(MaskImage { size, regions, was_soft, fills_its_border: border.copied().all(|value| value != 0) })
 }
 
 /// A grey pixel gives its level, whether or not the file has colours.

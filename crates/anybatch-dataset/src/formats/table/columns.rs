@@ -44,7 +44,7 @@ impl Columns {
         for delimiter in DELIMITERS {
             let mut searched = 0;
             rows::read(file, &decoder, delimiter, |row| {
-                found = Self::of_row(row, delimiter);
+                found = Self::of_row(row, delimiter, searched == 0);
                 searched += 1;
                 Ok(found.is_none() && searched < ROWS_SEARCHED)
             })?;
@@ -55,10 +55,10 @@ impl Columns {
         Ok(found)
     }
 
-    fn of_row(row: &Row<'_>, delimiter: u8) -> Option<Self> {
+    fn of_row(row: &Row<'_>, delimiter: u8, is_first: bool) -> Option<Self> {
         let is_number = |column| text::number(&row.field(column)).is_some();
         let is_makesense = row.fields().len() == MAKESENSE.len() && is_image((*row.field(5)).as_ref());
-        if is_makesense && [1, 2, 3, 4, 6, 7].into_iter().all(is_number) {
+        if is_first && is_makesense && [1, 2, 3, 4, 6, 7].into_iter().all(is_number) {
             return Self::of_names(MAKESENSE.map(str::to_owned).into(), row.line - 1, delimiter);
         }
         Self::of_names(row.fields().take(MOST_COLUMNS).map(|name| folded(&name)).collect(), row.line, delimiter)
@@ -75,7 +75,7 @@ impl Columns {
         first(&["x3"]).is_none().then_some(())?;
         // jetson-inference adds `ClassName` beside the machine id.
         let class = first(&["classname", "labelname", "class", "label"])?;
-        let image = first(&["filename", "imageid", "image", "imagepath", "imagename"])?;
+        let image = first(&["filename", "imageid", "image", "imagepath", "imagename", "file"])?;
         let is_open_images = names[image] == "imageid" && first(&["classname", "labelname"]).is_some();
         Some(Self {
             delimiter,

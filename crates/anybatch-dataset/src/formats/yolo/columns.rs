@@ -7,6 +7,8 @@ use crate::types::Finding;
 
 /// A class and a box.
 pub(super) const BOX_FIELDS: usize = 5;
+/// Whole-body poses have 133 keypoints.
+const MOST_POINTS: usize = 210;
 const FILES_SAMPLED: usize = 200;
 /// How far outside its box a keypoint may lie, as a fraction of the box's side. The same goes for a box and its image.
 const MARGIN: f64 = 0.1;
@@ -60,8 +62,7 @@ pub(super) fn must_be_keypoints(values: &[f64]) -> bool {
 }
 
 /// Each row has a box in its image, with as many points in the box. A small polygon fits that too, since its second
-/// point makes a large box around its first. But that point is then in the box, where a true width and height often
-/// are not.
+/// point makes a large box around its first. So some rows must also make no sense as polygons.
 fn are_keypoints(rows: &[Vec<f64>], numbers_per_point: usize) -> bool {
     let (mut outside, mut points, mut telling) = (0, 0, 0);
     for row in rows {
@@ -70,13 +71,30 @@ fn are_keypoints(rows: &[Vec<f64>], numbers_per_point: usize) -> bool {
             |[px, py]: [f64; 2]| (px - x).abs() <= width * (0.5 + MARGIN) && (py - y).abs() <= height * (0.5 + MARGIN);
         let is_in_image =
             [(x, width), (y, height)].iter().all(|(at, side)| (at - 0.5).abs() + side / 2.0 <= 0.5 + MARGIN);
-        if row.len() != rows[0].len() || !rest.len().is_multiple_of(numbers_per_point) || !is_in_image {
+        // One number may be left over, for a detector's score.
+        let keypoints = rest.chunks_exact(numbers_per_point);
+        if row.len() != rows[0].len() || keypoints.remainder().len() > 1 || !is_in_image {
             return false;
         }
-        let present = rest.chunks(numbers_per_point).map(|point| [point[0], point[1]]).filter(|[x, y]| x + y > 0.0);
+        let has_flags = keypoints.clone().all(|point| matches!(point, [_, _, 0.0 | 1.0 | 2.0]));
+        let present = keypoints.map(|point| [point[0], point[1]]).filter(|[x, y]| x + y > 0.0);
         points += present.clone().count();
         outside += present.filter(|&point| !is_in_box(point)).count();
-        telling += usize::from(!is_in_box([width, height]) || must_be_keypoints(rest));
+        let is_no_polygon = has_flags || must_be_keypoints(rest) || crosses_itself(row.as_chunks().0);
+        telling += usize::from(!is_rotated_box(row) && (is_no_polygon || !is_in_box([width, height])));
     }
     10 * outside <= points && 10 * telling >= rows.len() && (points > 1 || must_be_keypoints(&rows[0][4..]))
+}
+
+/// Whether it is four corners whose diagonals halve each other.
+fn is_rotated_box(row: &[f64]) -> bool {
+    row.len() == 8 && (0..2).all(|axis| (row[axis] + row[4 + axis] - row[2 + axis] - row[6 + axis]).abs() < 0.01)
+}
+
+/// Outlines are drawn without crossings. Those of very many points are not tested.
+fn crosses_itself(ring: &[[f64; 2]]) -> bool {
+    let side = |[a, b]: [[f64; 2]; 2], c: [f64; 2]| (b[0] - a[0]) * (c[1] - a[1]) - (b[1] - a[1]) * (c[0] - a[0]);
+    let parts = |edge, [c, d]: [[f64; 2]; 2]| side(edge, c) * side(edge, d) < 0.0;
+    let edges = || (0..ring.len()).map(|index| [ring[index], ring[(index + 1) % ring.len()]]);
+    ring.len() <= MOST_POINTS && edges().any(|one| edges().any(|other| parts(one, other) && parts(other, one)))
 }

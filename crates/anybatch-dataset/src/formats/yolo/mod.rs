@@ -61,15 +61,19 @@ pub(super) fn read_config(file: &Path, masks: bool, findings: &mut Vec<Finding>)
     }
 
     let mut lists = Lists::default();
-    if config.classes.is_empty() {
+    // A configuration that leads nowhere may be another dataset's, so a list of names beside it comes first.
+    if config.classes.is_empty() || is_stale {
         lists = Lists::of(home, &[beside.files, Listing::of(&home.join("labels")).files].concat())?;
     }
-    lists.add(home, config.classes.clone());
+    if lists.names.is_empty() {
+        lists.add(home, config.classes.clone());
+    }
     lists.columns = config.columns;
     let mut reading = read_entries(file, &entries, lists, masks, findings)?;
-    names::report_disagreement(file, &config.classes, &reading.drafts, findings);
     if is_stale {
         split_lists::apply(&files, is_text_labels, &mut reading.drafts, findings);
+    } else {
+        names::report_disagreement(file, &config.classes, &reading.drafts, findings);
     }
     Ok(reading)
 }

@@ -52,8 +52,9 @@ pub(super) fn parse(file: &Path, contents: &str, schema: Schema<'_>, findings: &
 
 /// Whether `contents` begins like a label file, rather than a list of names, a note or another format's labels.
 pub(crate) fn resembles(contents: &str) -> bool {
-    rows(contents).next().is_some_and(|(_, row)| fields(row).into_iter().filter_map(text::number).count() >= 4)
-        && !benchmarks::begins(contents)
+    // KITTI's calibration files have rows such as `P0: 7.2e+02 ...`.
+    let is_row = |row: &str| !row.contains(':') && fields(row).into_iter().filter_map(text::number).count() >= 4;
+    rows(contents).next().is_some_and(|(_, row)| is_row(row)) && !benchmarks::begins(contents)
 }
 
 /// The class as it is written, and the other fields. A class that is a name may have spaces.

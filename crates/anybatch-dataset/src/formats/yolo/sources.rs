@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::config::{Config, Source};
 use crate::discover::locate;
-use crate::discover::paired::is_mask_folder;
+use crate::discover::paired::is_under_masks;
 use crate::io::files::{self, Listing, is_image, swap_component};
 use crate::io::text::{self, quoted};
 use crate::types::draft::{SplitName, words};
@@ -71,7 +71,7 @@ pub(super) fn of_config(file: &Path, config: &Config, findings: &mut Vec<Finding
                 ));
             }
             let own = images.into_iter().map(|image| Entry::in_folder(source.split, image)).collect();
-            entries.extend(without_strays(own, |folder| folder != path && is_mask_folder(folder), findings));
+            entries.extend(without_strays(own, |folder| is_under_masks(folder, &path), findings));
         } else if text::peek(&path).trim().is_empty() {
             let message = format!("the list {} is empty or cannot be read", path.display());
             findings.push(absent(source, Finding::error("no-images", file, message, "list one image per line in it")));
@@ -109,14 +109,18 @@ fn resolve(file: &Path, root: Option<&str>, source: &Source) -> Option<(PathBuf,
     // Configurations kept in a project's `data` or `cfg` folder give paths from the project's root.
     let project = locate::candidates(folder_of(home), root.unwrap_or(".")).next()?.path;
     let in_project = locate::candidates(&project, &source.written).next().filter(|found| found.path.exists());
-    // The folder may have been renamed, as from `valid` to `val`.
+    // The split's folder may have been renamed, as from `valid` to `val`.
     let renamed = || {
+        let parts: Vec<_> = source.written.split(['/', '\\']).filter(|part| !part.is_empty()).collect();
+        let at = parts.iter().rposition(|part| SplitName::of_word(part).is_some())?;
         let mut folders =
             [home.to_owned(), home.join("images")].into_iter().flat_map(|parent| Listing::of(&parent).folders);
-        folders.find(|folder| named.is_some() && SplitName::of_word(&files::lower_name(folder)) == named)
+        let folder =
+            folders.find(|folder| SplitName::of_word(&files::lower_name(folder)) == SplitName::of_word(parts[at]))?;
+        let whole = parts[at + 1..].iter().fold(folder.clone(), |path, part| path.join(part));
+        if whole.exists() { Some(whole) } else { (parts[at + 1..] == ["images"]).then_some(folder) }
     };
-    let is_list = files::has_extension(source.written.as_ref(), &["txt"]);
-    in_project.map(|found| found.path).or_else(|| renamed().filter(|_| !is_list)).map(|path| (path, false))
+    in_project.map(|found| found.path).or_else(renamed).map(|path| (path, false))
 }
 
 fn missing_source(file: &Path, config: &Config, source: &Source) -> Finding {
@@ -149,9 +153,10 @@ pub(super) fn of_folder(root: &Path, files: &[PathBuf], findings: &mut Vec<Findi
         let has_twin = |images: &Path| LABEL_FOLDERS.iter().any(|twin| images.with_file_name(twin).is_dir());
         let images = folder.ancestors().take_while(|above| above.starts_with(root)).find(is_images);
         let is_in_layout = images.is_some_and(|images| has_twin(images) || SplitName::of_path(below).is_some());
-        let is_named =
-            SplitName::of_word(&name).is_some() || words(&name).split(' ').any(|word| BACKGROUNDS.contains(&word));
-        is_mask_folder(folder) || !is_in_layout && !is_named
+        // A trainer's `runs/detect/train` is no split.
+        let is_split = SplitName::of_word(&name).is_some() && folder_of(folder) == root;
+        let is_background = words(&name).split(' ').any(|word| BACKGROUNDS.contains(&word));
+        is_under_masks(folder, root) || !is_in_layout && !is_split && !is_background
     };
     without_strays(entries, may_be_stray, findings)
 }
