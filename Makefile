@@ -81,6 +81,6 @@ wheel: .venv/installed-maturin
 	touch $@
 
 .venv/installed-extras: .venv/installed-dependencies
-	$(REQUIREMENTS) dev yolo > $@.txt
+	$(REQUIREMENTS) dev yolo hf > $@.txt
 	$(INSTALL) --requirement $@.txt
 	touch $@

@@ -1,4 +1,4 @@
-"""Runs every benchmark of docs/benchmarks.md, one after another. On two cores that takes about six hours.
+"""Runs every benchmark of docs/benchmarks.md, one after another. On two cores that takes about eight hours.
 
     python benchmarks/all.py [--only PATTERN] [--quick] [--list]
 
@@ -25,7 +25,13 @@ FULL_HD_YOLO = "--model yolov8n --weights none --imgsz 1920x1080 --batch 16"
 BENCHMARKS = {
     "strategies": ["step_time.py whole split quarter operation deformable gpu | --rounds 1"],
     "batch-32": ["step_time.py batch32 batch32-bypassed --rounds 1 | --size 640 384"],
-    "versus-ultralytics": ["versus_ultralytics.py {data}/bccd-voc --seeds 0 1 2 | --seeds 0 --epochs 1"],
+    "versus-ultralytics": ["versus_ultralytics.py {data}/bccd-voc --models yolov8n yolo11n yolo26n | --epochs 1"],
+    "versus-transformers": ["versus_transformers.py {data}/bccd-voc | --epochs 1"],
+    "published-detr": [
+        "anybatch train {data}/coco-tiny --model hf:facebook/detr-resnet-50 --steps 0 --out detr",
+        "anybatch eval detr",
+    ],
+    "model-memory": ["model_memory.py {data}/bccd-voc | --only yolo26n$"],
     "ssd": [f"{BCCD} --model ssd-mobilenet --weights none --batch 16 --epochs 30 | --epochs 1"],
     "faster-rcnn": [
         f"{BCCD} --model faster-rcnn {RCNN} --steps 1000 --set rcnn.roi_regions=128 | --steps 4 --eval-every never",
@@ -52,6 +58,8 @@ BENCHMARKS = {
         f"anybatch train {{data}}/football-yolo {FULL_HD_YOLO} --memory 2GiB --steps 2 --out in-2",
         "anybatch train {data}/coco-tiny --model faster-rcnn --weights none --set rcnn.freeze_at=2 "
         "--batch 28 --memory 3GiB --steps 1",
+        "anybatch train {data}/football-yolo --model yolo26n --weights none --imgsz 1920x1080 --memory 4GiB --steps 1",
+        "anybatch train {data}/coco-tiny --model hf:facebook/detr-resnet-50 --memory 3GiB --steps 1 --eval-every never",
     ],
     "forecasts": [
         "budget_grid.py {data}/football-yolo | --only ssd",

@@ -1,8 +1,8 @@
 """`anybatch train` beside `yolo train`, from the command's start to its end, on the same cores and recipe.
 
-    python benchmarks/versus_ultralytics.py bccd-voc [--seeds 0 1 2]
+    python benchmarks/versus_ultralytics.py bccd-voc [--models yolo11n yolo26n] [--seeds 0 1 2]
 
-Both train yolov8n from scratch on one YOLO copy of the data, with all cores, and evaluate after every epoch.
+Both train a model from scratch on one YOLO copy of the data, with all cores, and evaluate after every epoch.
 Ultralytics makes one update a batch, draws no plots and caches the images. pycocotools scores each tool's best weights.
 """
 
@@ -62,15 +62,15 @@ def timed(command: list[str]) -> str:
     return f"{time.perf_counter() - started:.0f} s, {sum(after[:2]) - sum(before[:2]):.0f} s of CPU"
 
 
-def by_anybatch(data: Path, recipe: list[str], run: Path) -> tuple[str, Path]:
-    flags = [f"--{each}" for each in (*recipe, "model=yolov8n", "weights=none", f"out={run}")]
+def by_anybatch(model: str, data: Path, recipe: list[str], run: Path) -> tuple[str, Path]:
+    flags = [f"--{each}" for each in (*recipe, f"model={model}", "weights=none", f"out={run}")]
     taken = timed([*ANYBATCH, "train", str(data), *flags])
     subprocess.run([*ANYBATCH, "export", run, "--format=ultralytics"], check=True, capture_output=True)
-    return taken, run / "yolov8n.pt"
+    return taken, run / f"{model}.pt"
 
 
-def by_ultralytics(data: Path, recipe: list[str], run: Path) -> tuple[str, Path]:
-    settings = [f"data={data}", "model=yolov8n.yaml", f"nbs={BATCH}", "amp=False", "plots=False", "cache=ram"]
+def by_ultralytics(model: str, data: Path, recipe: list[str], run: Path) -> tuple[str, Path]:
+    settings = [f"data={data}", f"model={model}.yaml", f"nbs={BATCH}", "amp=False", "plots=False", "cache=ram"]
     taken = timed(
         [sys.executable, "-c", YOLO, "train", *recipe, *settings, f"project={run.parent}", f"name={run.name}"]
     )
@@ -100,6 +100,7 @@ def scores(checkpoint: Path, data: Path) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data")
+    parser.add_argument("--models", nargs="+", default=["yolov8n"])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--epochs", type=int, default=30)
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=list(TOOLS))
@@ -111,10 +112,10 @@ def main() -> None:
         Path(folder, "Ultralytics").mkdir()
         Path(folder, "Ultralytics", "Arial.ttf").touch()
         data = as_yolo(options.data, Path(folder, "data"))
-        for seed, tool in itertools.product(options.seeds, options.tools):
+        for model, seed, tool in itertools.product(options.models, options.seeds, options.tools):
             recipe = [f"imgsz={SIDE}", f"batch={BATCH}", f"epochs={options.epochs}", f"seed={seed}", "device=cpu"]
-            taken, checkpoint = TOOLS[tool](data, recipe, Path(folder, f"{tool}-{seed}"))
-            print(f"seed {seed}, {tool}: {taken}; {scores(checkpoint, data)}", file=out, flush=True)
+            taken, checkpoint = TOOLS[tool](model, data, recipe, Path(folder, f"{model}-{tool}-{seed}"))
+            print(f"{model}, seed {seed}, {tool}: {taken}; {scores(checkpoint, data)}", file=out, flush=True)
 
 
 if __name__ == "__main__":

@@ -187,7 +187,7 @@ def returning(**changes):
         (changed(__init__=lambda self, classes, depth: None), {}, "missing a required argument: 'depth'"),
         (Grid, {"options.widht": 3}, "did you mean `options.width`"),
         (Grid, {"weights": "pretrained"}, "none are published"),
-        (Grid, {"eval.iou": 0.2}, "nms = False"),
+        (Grid, {"eval.iou": 0.2}, "has no NMS"),
         (Grid, {"options.loss_form": "with-total"}, "all terms are summed"),
         (changed(predict=lambda self, images: {}), {}, "one dict per image"),
         (returning(scores=None), {}, "a dict with the tensors boxes, scores, labels"),

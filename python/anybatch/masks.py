@@ -38,6 +38,15 @@ class Masks:
         cells = self._compact.cut(self._indices(objects), boxes.detach().cpu().double().numpy(), size)
         return torch.from_numpy(cells).to(boxes.device)
 
+    def overlaid(self, extent: tuple[int, int], grid: tuple[int, int]) -> tuple[Tensor, list[int]]:
+        """All masks on one int32 grid on the CPU, and the objects' indices from the largest mask to the smallest.
+
+        The grid is stretched over `extent`. Both are a width and a height. A cell is 0, or else the place in that
+        order, from 1, of the smallest mask that covers it.
+        """
+        cells, order = self._compact.overlaid(extent, grid)
+        return torch.from_numpy(cells), order
+
     def polygons(self, index: int) -> list[Tensor] | None:
         """An object's rings, each points × 2, cut where the image is. `None` unless its mask is a polygon."""
         rings = self._compact.polygons(index)

@@ -94,6 +94,7 @@ pub(crate) enum Command {
 Examples:
   anybatch train data.yaml --model yolov8n --imgsz 1920x1080 --batch 16 --memory 4GiB
   anybatch train coco --model faster-rcnn --batch 28 --memory 3GiB
+  anybatch train coco --model hf:facebook/detr-resnet-50 --memory 3GiB
   anybatch train train.record@10 --model mask-rcnn --backbone resnet18.a1_in1k
   anybatch train VOC2007 --model ssd-mobilenet --weights none --batch 64 --group 8 --set augment.crop=0.5
   anybatch train vimeo_septuplet --model tdan --batch 64 --devices 0 1 2
@@ -144,7 +145,7 @@ pub(crate) struct PlanArgs {
 #[derive(Args)]
 #[command(next_help_heading = "Recipe (decides the result; defaults follow the model's source tool)")]
 pub(crate) struct RecipeArgs {
-    /// A name from `anybatch models`, or your own anybatch.Detector as file.py:Name or package.module:Name [default: chosen by the data's labels]
+    /// A name from `anybatch models`, an Ultralytics layout.yaml or best.pt, a transformers detector as hf:REPO or hf:FOLDER, or your own anybatch.Detector as file.py:Name or package.module:Name [default: chosen by the data's labels]
     #[arg(long)]
     pub(crate) model: Option<String>,
     /// For R-CNN: resnet50, which is Detectron2's, or a timm name such as resnet18.a1_in1k

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use anybatch_core::Result;
-use anybatch_recipe::{ImageSize, built_in};
+use anybatch_recipe::{ImageSize, listed};
 use anybatch_run::{ExportJob, Runtime};
 use clap::Args;
 use clap::builder::PossibleValuesParser;
@@ -37,7 +37,7 @@ pub(crate) struct ExportArgs {
 }
 
 fn formats() -> PossibleValuesParser {
-    let names = built_in().iter().flat_map(|spec| &spec.exports).map(|format| format.name.as_str());
+    let names = listed().iter().flat_map(|spec| &spec.exports).map(|format| format.name.as_str());
     PossibleValuesParser::new(names.collect::<BTreeSet<_>>())
 }
 

@@ -1,6 +1,6 @@
 //! `anybatch models`.
 
-use anybatch_recipe::{Spec, built_in, word};
+use anybatch_recipe::{Spec, listed, word};
 
 fn weights_of(spec: &Spec) -> String {
     let mut names: Vec<_> = spec.weights.iter().map(|own| format!("{} ({})", own.name, own.trained_on)).collect();
@@ -9,16 +9,18 @@ fn weights_of(spec: &Spec) -> String {
 }
 
 pub(crate) fn table() -> String {
-    let row = |spec: &Spec| [spec.name.clone(), word(spec.task), spec.licence.clone(), weights_of(spec)];
+    let row = |spec: &Spec| [spec.series.clone(), word(spec.task), spec.licence.clone(), weights_of(spec)];
     let heading = ["--model", "task", "licence", "--weights"].map(String::from);
-    let rows: Vec<_> = [heading].into_iter().chain(built_in().iter().map(row)).collect();
+    let mut rows: Vec<_> = [heading].into_iter().chain(listed().iter().map(row)).collect();
+    rows.dedup();
     let [a, b, c] = [0, 1, 2].map(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
     let lines =
         rows.iter().map(|[name, task, licence, weights]| format!("{name:a$}  {task:b$}  {licence:c$}  {weights}"));
-    let own = "To train your own model, subclass anybatch.Detector and pass --model file.py:Name.";
+    let own = "Braces list the sizes: write one of them in the name.\n\
+        To train your own model, subclass anybatch.Detector and pass --model file.py:Name.";
     format!("{}\n\n{own}", lines.collect::<Vec<_>>().join("\n"))
 }
 
 pub(crate) fn json() -> String {
-    serde_json::to_string(built_in()).expect("a spec has string keys")
+    serde_json::to_string(listed()).expect("a spec has string keys")
 }

@@ -44,4 +44,9 @@ impl Frame {
     pub fn to_source(&self, xyxy: [f32; 4]) -> [f32; 4] {
         Rect::of(self.source).clip(self.canvas_to_source.bounds(xyxy.map(f64::from))).map(|edge| edge as f32)
     }
+
+    /// As [`Self::to_source`], but the box may reach beyond the image.
+    pub fn to_source_plane(&self, xyxy: [f32; 4]) -> [f32; 4] {
+        self.canvas_to_source.bounds(xyxy.map(f64::from)).map(|edge| edge as f32)
+    }
 }

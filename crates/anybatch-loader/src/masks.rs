@@ -43,6 +43,24 @@ impl Mask {
         }
     }
 
+    /// Draws masks on one grid that is stretched over `extent` of the canvas, so that smaller masks cover larger ones.
+    /// Returns the grid, and the masks' indices from the largest. A cell is 0, or its mask's place in that order from 1.
+    pub fn overlay(masks: &[Option<Self>], extent: Size, grid: Size) -> (Vec<i32>, Vec<usize>) {
+        let mut drawn = vec![0; grid.pixels() as usize];
+        let cells_of = |mask: &Option<Self>| -> Vec<usize> {
+            drawn.fill(0);
+            mask.iter().for_each(|mask| mask.cut(Rect::of(extent).xyxy(), grid, &mut drawn));
+            (0..drawn.len()).filter(|&cell| drawn[cell] != 0).collect()
+        };
+        let mut each: Vec<_> = masks.iter().map(cells_of).enumerate().collect();
+        each.sort_by_key(|(_, cells)| std::cmp::Reverse(cells.len()));
+        let mut places = vec![0; grid.pixels() as usize];
+        for (place, (_, cells)) in (1..).zip(&each) {
+            cells.iter().for_each(|&cell| places[cell] = place);
+        }
+        (places, each.into_iter().map(|(index, _)| index).collect())
+    }
+
     /// The polygons in canvas pixels, cut where the image is. `None` for a mask that was given as pixels.
     pub fn polygons(&self) -> Option<Vec<Vec<[f64; 2]>>> {
         let visible = |ring: &[[f32; 2]]| {

@@ -12,12 +12,16 @@ pub struct SoftMask<'a> {
 
 impl SoftMask<'_> {
     /// The pixels of `image` whose centres interpolate to a half or more, with zeros around the grid, as in Detectron2.
-    pub fn paste(self, [left, top, right, bottom]: [f32; 4], image: Size) -> Runs {
-        let rows: Vec<_> = Self::taps(top, bottom, self.grid.height, image.height).collect();
+    /// Only pixels whose top left corner is `within` a box count, as in Ultralytics.
+    pub fn paste(self, [left, top, right, bottom]: [f32; 4], within: Option<[f32; 4]>, image: Size) -> Runs {
+        let [x0, y0, x1, y1] = within.unwrap_or([0.0, 0.0, f32::INFINITY, f32::INFINITY]);
+        let rows = Self::taps(top, bottom, self.grid.height, image.height);
+        let rows: Vec<_> = rows.filter(|&(y, ..)| (y0..y1).contains(&(y as f32))).collect();
+        let columns = Self::taps(left, right, self.grid.width, image.width);
         let mut spans = Vec::<Span>::new();
         // The grid at one column of pixels, with the zero above it and the one below.
         let mut column = vec![0.0; self.grid.height as usize + 2];
-        for (x, before, weight) in Self::taps(left, right, self.grid.width, image.width) {
+        for (x, before, weight) in columns.filter(|&(x, ..)| (x0..x1).contains(&(x as f32))) {
             for (value, row) in column[1..].iter_mut().zip(self.rows.chunks(self.grid.width.max(1) as usize)) {
                 let cell = |index: usize| index.checked_sub(1).and_then(|index| row.get(index)).unwrap_or(&0.0);
                 *value = cell(before) * (1.0 - weight) + cell(before + 1) * weight;
@@ -50,7 +54,7 @@ mod tests {
 
     fn drawn(rows: &[f32], xyxy: [f32; 4]) -> Vec<String> {
         let (size, mut pixels) = (Size::new(8, 5), [0; 40]);
-        SoftMask { rows, grid: Size::new(2, 2) }.paste(xyxy, size).paint(&mut pixels, size);
+        SoftMask { rows, grid: Size::new(2, 2) }.paste(xyxy, None, size).paint(&mut pixels, size);
         pixels.chunks(8).map(|row| row.iter().map(|&pixel| if pixel == 1 { '#' } else { '.' }).collect()).collect()
     }
 

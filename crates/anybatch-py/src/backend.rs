@@ -49,6 +49,10 @@ impl ModelCode for PyRuntime {
     fn describe_model(&self, name: &str) -> Result<String> {
         in_python(|py| py.import("anybatch.models.custom")?.call_method1("describe", (name,))?.extract())
     }
+
+    fn describe_source(&self, entry: &str, name: &str, config: Option<&str>) -> Result<String> {
+        in_python(|py| py.import("anybatch.models")?.call_method1("describe_source", (entry, name, config))?.extract())
+    }
 }
 
 impl Runtime for PyRuntime {
@@ -105,9 +109,9 @@ impl Runtime for PyRuntime {
             let recipe = py.import("json")?.call_method1("loads", (recipe,))?;
             let [size, trained_size] = [size, trained_size].map(|size| size.map(|size| (size.width, size.height)));
             let arguments = (recipe, format, path.as_os_str(), size, trained_size, opset);
-            let (model, config, warning): (Bound<'_, PyBytes>, _, _) =
+            let (model, config, warning, texts): (Bound<'_, PyBytes>, _, _, _) =
                 py.import("anybatch.training.export")?.call_method1("serialise", arguments)?.extract()?;
-            Ok(Exported { model: model.as_bytes().to_vec(), config, warning })
+            Ok(Exported { model: model.as_bytes().to_vec(), config, warning, texts })
         })
     }
 
@@ -171,21 +175,24 @@ struct PyPrediction<'py> {
     detections: Option<Candidates<'py>>,
     masks: Vec<([f32; 4], PyReadonlyArray2<'py, f32>)>,
     image: Option<PyReadonlyArray3<'py, u8>>,
+    crops_masks: bool,
 }
 
 impl From<PyPrediction<'_>> for Prediction {
     fn from(own: PyPrediction<'_>) -> Self {
-        let masks = own.masks.iter().map(|(xyxy, grid)| {
+        let detections = own.detections.as_ref().map(detections).unwrap_or_default();
+        let masks = own.masks.iter().zip(&detections).map(|((xyxy, grid), found)| {
             let (grid, (height, width)) = (grid.as_array(), grid.as_array().dim());
             PredictedMask {
                 xyxy: *xyxy,
                 grid: Size::new(width as u32, height as u32),
                 probabilities: grid.iter().copied().collect(),
+                within: own.crops_masks.then_some(found.xyxy),
             }
         });
         Self {
-            detections: own.detections.as_ref().map(detections).unwrap_or_default(),
             masks: masks.collect(),
+            detections,
             image: own.image.map(|image| image.as_array().iter().copied().collect()).unwrap_or_default(),
         }
     }

@@ -82,6 +82,18 @@ impl PyImages {
 
     #[getter]
     fn counts(&self) -> Vec<usize> {
-        self.0.annotations.iter().map(|own| own.boxes.len()).collect()
+        self.0.objects()
+    }
+
+    /// As `counts`, for the batch of all workers. It may be empty if the model's spec does not ask for it.
+    #[getter]
+    fn all_counts(&self) -> Vec<usize> {
+        self.0.all_objects.clone()
+    }
+
+    /// The batch's epoch, from 0, and the run's number of epochs.
+    #[getter]
+    fn epoch(&self) -> (u64, u64) {
+        self.0.epoch
     }
 }

@@ -18,6 +18,7 @@ mod tensor_pool;
 #[pyo3::pymodule]
 mod _engine {
     use std::ffi::OsString;
+    use std::path::PathBuf;
 
     use pyo3::prelude::*;
 
@@ -73,6 +74,13 @@ mod _engine {
     fn train(py: Python<'_>, keywords: &str, callbacks: Py<PyAny>) -> PyResult<String> {
         let callbacks = PyCallbacks(callbacks);
         py.detach(|| anybatch_cli::train(keywords, &PyRuntime::default(), Some(&callbacks))).map_err(to_python)
+    }
+
+    /// A text file in any encoding that people save one in.
+    #[pyfunction]
+    #[expect(clippy::needless_pass_by_value, reason = "PyO3 extracts arguments by value")]
+    fn read_text(file: PathBuf) -> PyResult<String> {
+        anybatch_dataset::pbtxt::read_text(&file).map_err(|finding| RefusedError::new_err(finding.to_string()))
     }
 
     /// The built-in models' specs, as a JSON list.

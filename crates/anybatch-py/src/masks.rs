@@ -99,6 +99,18 @@ impl PyMasks {
         })
     }
 
+    /// All masks in one grid that is stretched over `extent`, and the objects' indices from the largest to the smallest.
+    fn overlaid<'py>(
+        &self,
+        py: Python<'py>,
+        extent: (u32, u32),
+        grid: (u32, u32),
+    ) -> PyResult<(Bound<'py, PyArray2<i32>>, Vec<usize>)> {
+        let (extent, grid) = (Size::new(extent.0, extent.1), Size::new(grid.0, grid.1));
+        let (cells, order) = py.detach(|| Mask::overlay(&self.masks, extent, grid));
+        Ok((cells.into_pyarray(py).reshape([grid.height as usize, grid.width as usize])?, order))
+    }
+
     fn polygons<'py>(&self, py: Python<'py>, index: i64) -> PyResult<Option<Vec<Bound<'py, PyArray2<f64>>>>> {
         let rings = self.mask(index)?.and_then(Mask::polygons);
         Ok(rings.map(|rings| rings.into_iter().map(|ring| Array2::from(ring).into_pyarray(py)).collect()))

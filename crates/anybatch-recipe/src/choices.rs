@@ -6,9 +6,9 @@ use std::str::FromStr;
 use anybatch_core::{Error, Result};
 use toml::Value;
 
-use crate::keys::{self, Keys};
+use crate::keys::{self, Keys, flatten};
 use crate::registry::{self, ModelCode, current_name};
-use crate::spec::{Spec, TaskName};
+use crate::spec::{Architecture, Spec, TaskName};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AugmentPreset {
@@ -37,6 +37,8 @@ pub struct Choices {
     pub(crate) file: Option<PathBuf>,
     /// A spec that the model's name alone does not give.
     pub(crate) spec: Option<Spec>,
+    /// What is known of a source, and the value of `model` that named it.
+    source: Option<(String, Architecture)>,
     /// Whether the user named the model on this command. A model that a file names is data, until it is trusted.
     names_model: bool,
     /// Whether the file's group was its whole batch.
@@ -50,8 +52,11 @@ impl Choices {
         keys.retain(|key, _| key != "data" && key != "classes");
         // A group that is the whole batch stays so when the batch changes.
         let has_whole_group = keys.get("group") == keys.get("batch") && keys.remove("group").is_some();
+        let architecture = Architecture::take_from(&mut keys)
+            .map_err(|why| Error::Refused(format!("cannot read the recipe {}: {why}", path.display())))?;
+        let source = keys.get("model").and_then(Value::as_str).map(str::to_owned).zip(architecture);
         // Under today's names, so that a later choice replaces the key by either name.
-        let mut choices = Self { file: Some(path.to_owned()), has_whole_group, ..Self::default() };
+        let mut choices = Self { file: Some(path.to_owned()), source, has_whole_group, ..Self::default() };
         choices.keys = keys.into_iter().map(|(key, value)| (current_name(&key).to_owned(), value)).collect();
         Ok(choices)
     }
@@ -80,12 +85,19 @@ impl Choices {
         self.keys.insert(current_name(key).to_owned(), value.into());
     }
 
+    /// The model of an earlier run, with its architecture.
+    pub fn inherit_model(&mut self, name: &str, architecture: Option<Architecture>) {
+        self.inherit("model", name);
+        self.source = architecture.map(|own| (name.to_owned(), own));
+    }
+
     /// These choices, and those of `base` that they do not replace.
     pub fn over(self, mut base: Self) -> Self {
         self.augment.into_iter().for_each(|preset| base.set_augment(preset));
         self.keys.into_iter().for_each(|(key, value)| base.inherit(&key, value));
         let has_whole_group = self.has_whole_group || base.has_whole_group;
-        Self { file: base.file.or(self.file), names_model: self.names_model, has_whole_group, ..base }
+        let (file, source) = (base.file.or(self.file), self.source.or(base.source));
+        Self { file, source, names_model: self.names_model, has_whole_group, ..base }
     }
 
     /// `KEY=VALUE`, where the value is TOML or a bare word.
@@ -102,18 +114,41 @@ impl Choices {
         Ok(())
     }
 
-    /// If the model is the user's own, imports it, and puts its `defaults` under these choices.
+    /// Imports a user's own model, or reads a source. Puts the defaults that they give under these choices.
     pub fn with_model_code(mut self, trusts_code: bool, code: &dyn ModelCode) -> Result<Self> {
-        let Some(name) = self.text("model").filter(|name| registry::names_code(name)) else { return Ok(self) };
-        let (spec, keys) = registry::describe(name, trusts_code || self.names_model, code)?;
+        let name = self.text("model").unwrap_or_default().to_owned();
+        // A source that this command names is read again, since it may have been edited.
+        let stored = self.architecture().filter(|_| !self.names_model);
+        if let Some((model, weights)) = registry::meant_by_missing_file(&name).filter(|_| stored.is_none()) {
+            self.inherit("model", model);
+            self.keys.entry("weights".into()).or_insert(weights.into());
+            Ok(self)
+        } else if registry::names_source(&name) {
+            let registry::Source { name, architecture, defaults } = registry::read_source(&name, stored, code)?;
+            self.inherit_model(&name, Some(architecture));
+            Ok(self.over_defaults(flatten(defaults)))
+        } else if registry::names_code(&name) {
+            let (spec, keys) = registry::describe(&name, trusts_code || self.names_model, code)?;
+            Ok(Self { spec: Some(spec), ..self.over_defaults(keys) })
+        } else {
+            Ok(self)
+        }
+    }
+
+    fn over_defaults(mut self, keys: Keys) -> Self {
         let mut defaults = Self::default();
         for (key, value) in keys.into_iter().filter(|(key, _)| key != "group" || !self.has_whole_group) {
             defaults.inherit(&key, value);
         }
-        // These ask for the default, which is the class's.
+        // These ask for the default, which is the model's own.
         self.augment.take_if(|preset| *preset == AugmentPreset::Default);
         self.keys.retain(|key, value| key != "optimizer" || value.as_str() != Some("auto"));
-        Ok(Self { spec: Some(spec), ..self.over(defaults) })
+        self.over(defaults)
+    }
+
+    /// Of the chosen model, if that is a source that has been read.
+    pub(crate) fn architecture(&self) -> Option<&Architecture> {
+        self.source.as_ref().filter(|(name, _)| self.text("model") == Some(name)).map(|(_, own)| own)
     }
 
     /// Whether this model is chosen, wherever its file lies.
@@ -124,7 +159,7 @@ impl Choices {
     /// `None` if the data is to decide.
     pub(crate) fn chosen_spec(&self) -> Option<std::result::Result<Spec, String>> {
         let name = self.keys.get("model").map(|name| name.as_str().map_or_else(|| name.to_string(), str::to_owned));
-        self.spec.clone().map(Ok).or_else(|| name.map(|name| registry::find(&name)))
+        self.spec.clone().map(Ok).or_else(|| name.map(|name| registry::find(&name, self.architecture())))
     }
 
     /// The chosen model's task, if a model is chosen.

@@ -12,7 +12,7 @@ use crate::keys::{Keys, dotted, flatten};
 use crate::recipe::Recipe;
 use crate::registry::{default_model, no_augmentation};
 use crate::schedule::Length;
-use crate::spec::{PRETRAINED, Resize, Rule, Spec, TaskName, holds, migrate_weights};
+use crate::spec::{Architecture, PRETRAINED, Resize, Rule, Spec, TaskName, holds, migrate_weights};
 use crate::values::{Degradation, Span, word};
 
 /// What defaults depend on, beside the model.
@@ -154,7 +154,7 @@ impl Choices {
         }
         migrate_weights(&mut chosen);
         if !spec.nms.enabled && chosen.get("eval.iou").is_some_and(|iou| *iou != defaults["eval.iou"]) {
-            return Err("`eval.iou` is the IoU threshold of NMS, and this model has `nms = False`".into());
+            return Err("`eval.iou` is the IoU threshold of NMS, and this model has no NMS".into());
         }
         Ok(chosen)
     }
@@ -171,6 +171,7 @@ impl Choices {
         keys.insert("group".into(), chosen.get("group").unwrap_or(&keys["batch"]).clone());
         keys.insert("data".into(), facts.data.to_string_lossy().as_ref().into());
         keys.insert("classes".into(), facts.classes.to_vec().into());
+        keys.extend(self.architecture().into_iter().flat_map(Architecture::keys));
 
         let draft = Recipe::from_keys(keys.clone(), Arc::clone(&spec))?;
         if draft.degradation == Some(Degradation::Files) && facts.holds == Holds::Clips {

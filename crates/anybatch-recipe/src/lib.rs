@@ -3,6 +3,7 @@
 mod check;
 mod choices;
 mod defaults;
+mod family;
 mod keys;
 mod recipe;
 mod registry;
@@ -16,7 +17,7 @@ pub use choices::{AugmentPreset, Choices};
 pub use defaults::{Facts, Holds};
 pub use keys::FORMAT_VERSION;
 pub use recipe::{Augment, Eval, Mark, Recipe};
-pub use registry::{ModelCode, built_in, default_model, names_code};
+pub use registry::{ModelCode, built_in, default_model, listed, names_code, suggestion, unsupported};
 pub use schedule::{Interval, Length, Rates, rates};
-pub use spec::{ExportFormat, Input, Nms, Resize, Spec, TaskName, Weights};
+pub use spec::{Architecture, ExportFormat, Input, Nms, Resize, Spec, TaskName, Weights};
 pub use values::{Degradation, ImageSize, LrSchedule, Optimizer, Precision, Span, word};

@@ -12,7 +12,7 @@ use toml::{Table, Value};
 use crate::check;
 use crate::keys::{self, FORMAT_VERSION, Keys, flatten, nest, number};
 use crate::registry::{self, ModelCode, current_name};
-use crate::spec::{ExportFormat, Spec, Weights, holds, migrate_weights};
+use crate::spec::{Architecture, ExportFormat, Spec, Weights, holds, migrate_weights};
 use crate::values::{Degradation, ImageSize, LrSchedule, Optimizer, Precision, Span};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -76,6 +76,8 @@ pub struct Recipe {
     #[serde(flatten)]
     pub sections: Table,
     pub eval: Option<Eval>,
+    /// If `model` names a source: a file or a repository.
+    pub architecture: Option<Architecture>,
 }
 
 fn full_levels() -> String {
@@ -143,8 +145,14 @@ impl Recipe {
         let mut keys: Keys =
             keys::read(path)?.into_iter().map(|(key, value)| (current_name(&key).to_owned(), value)).collect();
         migrate_weights(&mut keys);
-        let spec = registry::find(keys.get("model").and_then(Value::as_str).unwrap_or_default());
-        let recipe = spec.and_then(|spec| Self::from_keys(keys, spec.into()));
+        let recipe = Architecture::take_from(&mut keys.clone()).and_then(|architecture| {
+            let name = keys.get("model").and_then(Value::as_str).unwrap_or_default();
+            if registry::names_source(name) != architecture.is_some() {
+                return Err("`architecture` does not suit `model`; restore the run's own recipe.toml".into());
+            }
+            let spec = registry::find(name, architecture.as_ref())?;
+            Self::from_keys(keys, spec.into())
+        });
         recipe.map_err(|why| Error::Refused(format!("{}: {why}", path.display())))
     }
 
@@ -180,7 +188,7 @@ impl Recipe {
 
     /// With its backbone, if it has a choice of them.
     pub fn model_name(&self) -> String {
-        let model = registry::portable(&self.model);
+        let model = registry::shown(&self.model);
         self.backbone.as_ref().map_or_else(|| model.to_owned(), |backbone| format!("{model} on {backbone}"))
     }
 
@@ -235,6 +243,8 @@ impl Recipe {
         // Most defaults follow from the model.
         if own.get("model") != other.get("model") {
             differing.retain(|key| *key == "model");
+        } else if differing.iter().any(|key| key.starts_with("architecture.")) {
+            return vec![format!("architecture is not the one that {} has now", registry::shown(&self.model))];
         }
         differing
             .into_iter()

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use toml::Table;
+use toml::{Table, Value};
 
-use crate::keys::{Keys, dotted};
+use crate::check::describe;
+use crate::keys::{Keys, dotted, flatten, nest};
 use crate::values::{Precision, Span};
 
 /// The `weights` that a model's source tool publishes.
@@ -18,6 +19,9 @@ const COCO: &str = "coco";
 pub struct Spec {
     /// The value of `--model`.
     pub name: String,
+    /// The names of all of its sizes in one, as a shell's braces write them.
+    #[serde(skip)]
+    pub series: String,
     /// The Python class, as `package.module:Name` or `file.py:Name`.
     pub entry: String,
     pub task: TaskName,
@@ -26,6 +30,9 @@ pub struct Spec {
     /// Whether this model is chosen for its task when the user names none.
     #[serde(default)]
     pub is_default: bool,
+    /// Whether the model needs the number of objects in each image of its group, also where other workers have them.
+    #[serde(default, skip_serializing)]
+    pub needs_group_objects: bool,
     pub input: Input,
     pub nms: Nms,
     #[serde(default)]
@@ -61,6 +68,17 @@ pub struct Spec {
     /// From a key's name in an earlier release to its name now.
     #[serde(default, skip_serializing)]
     pub(crate) aliases: BTreeMap<String, String>,
+}
+
+/// What a recipe keeps of a model's file or repository, so that the run opens without that source.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Architecture {
+    /// The tables of the family's `kinds` that make up its spec.
+    pub kinds: Vec<String>,
+    pub stride: u32,
+    /// JSON that only the family's Python reads.
+    pub config: String,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -142,6 +160,8 @@ pub struct ExportFormat {
     /// Whether the tool opens no file with another extension.
     #[serde(default)]
     pub needs_extension: bool,
+    /// The model's file without its extension, if the format is a folder whose files have fixed names.
+    pub stem: Option<String>,
     /// Whether the file holds the class names, so that it needs no `labels.txt`.
     #[serde(default)]
     pub names_classes: bool,
@@ -176,8 +196,24 @@ pub(crate) fn holds(condition: &Table, keys: &Keys) -> bool {
 }
 
 impl Spec {
+    pub fn has_key(&self, key: &str) -> bool {
+        flatten(self.defaults.clone()).contains_key(key)
+    }
+
     pub(crate) fn is_open(&self, key: &str) -> bool {
         self.open_keys.iter().any(|open| open.strip_suffix('*').map_or(open == key, |start| key.starts_with(start)))
+    }
+}
+
+impl Architecture {
+    /// Removes its keys from a recipe file's.
+    pub(crate) fn take_from(keys: &mut Keys) -> Result<Option<Self>, String> {
+        let own = nest(keys.extract_if(.., |key, _| key.starts_with("architecture.")).collect()).remove("architecture");
+        own.map(|own| own.try_into().map_err(|error| format!("`architecture`: {}", describe(&error)))).transpose()
+    }
+
+    pub(crate) fn keys(&self) -> Keys {
+        flatten(Table::from_iter([("architecture".into(), Value::try_from(self).expect("it is a table"))]))
     }
 }
 

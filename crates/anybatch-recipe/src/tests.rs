@@ -71,7 +71,10 @@ fn a_written_recipe_gives_the_same_again_and_flags_override_it() {
 #[test]
 fn a_mistake_is_named_with_its_remedy() {
     for (settings, words) in [
-        ("model=yolov9", "choose from"),
+        ("model=yolov11n", "the nearest names are yolo11n, "),
+        ("model=yolo26n-obb", "oriented boxes"),
+        ("model=facebook/detr-resnet-50", "write hf:facebook/detr-resnet-50"),
+        ("model=centernet", "anybatch.Detector"),
         ("weight_decy=1", "did you mean `weight_decay`"),
         ("model=yolov8n backbone=resnet50", "no key `backbone`"),
         ("batch=4 group=5", "`group` is 5; it must be from 1 to 4"),
@@ -113,6 +116,12 @@ impl ModelCode for Own {
             "defaults": {"steps": 7, "augment": {"hue": 0.1}}, "options": {"sizes": [1, 2]}, "open_options": ["head"]}"#
             .into())
     }
+
+    /// The config is the source's name, which shows whether the source or the stored config was read.
+    fn describe_source(&self, _: &str, name: &str, config: Option<&str>) -> Result<String> {
+        let architecture = serde_json::json!({"kinds": ["segment"], "stride": 64, "config": config.unwrap_or(name)});
+        Ok(serde_json::json!({"name": name, "architecture": architecture, "defaults": {"imgsz": "256"}}).to_string())
+    }
 }
 
 #[test]
@@ -136,6 +145,43 @@ fn an_own_model_is_imported_only_when_named_or_trusted() {
     assert!(Recipe::read(file.path()).unwrap().with_model_code(false, &Own).is_err());
     assert_eq!(own(stored(), "", true).unwrap(), first);
     assert_eq!(own(stored(), "model=own.py:Own", false).unwrap(), first);
+}
+
+fn from_source(mut choices: Choices, settings: &str) -> Result<Recipe> {
+    settings.split_whitespace().try_for_each(|setting| choices.assign(setting))?;
+    resolve(choices.with_model_code(false, &Own)?, "")
+}
+
+#[test]
+fn a_recipe_keeps_its_sources_architecture_until_another_model_is_named() {
+    let first = from_source(Choices::default(), "model=/layouts/own.yaml").unwrap();
+    assert_eq!((first.spec.task, first.spec.input.stride), (TaskName::InstanceSegmentation, 64));
+    assert_eq!((first.short_model_name().as_str(), first.size_limit().unwrap().width), ("own", 256));
+
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let text = first.to_toml().unwrap().replace("config = \"/layouts/own.yaml", "config = \"earlier");
+    std::fs::write(&file, &text).unwrap();
+    let (read, stored) = (Recipe::read(file.path()).unwrap(), || Choices::from_file(file.path()).unwrap());
+    assert_eq!((&read.spec, &read), (&first.spec, &from_source(stored(), "").unwrap()));
+    let again = from_source(stored(), "model=/layouts/own.yaml").unwrap();
+    assert_eq!(read.differences(&again), ["architecture is not the one that own.yaml has now"]);
+    assert_eq!(from_source(stored(), "model=yolo11n").unwrap().architecture, None);
+
+    for (old, new) in [("\"segment\"", "\"pose\""), ("stride = 64", "stride = 0"), ("[architecture]", "[other]")] {
+        std::fs::write(&file, text.replace(old, new)).unwrap();
+        assert!(Recipe::read(file.path()).is_err(), "{new}");
+    }
+}
+
+#[test]
+fn a_missing_file_may_name_a_built_in_model() {
+    for (name, model, weights) in [("yolo11n.pt", "yolo11n", "pretrained"), ("yolo26s-seg.yaml", "yolo26s-seg", "none")]
+    {
+        let found = from_source(Choices::default(), &format!("model={name}")).unwrap();
+        assert_eq!(found, recipe(&format!("model={model} weights={weights}")));
+    }
+    let pose = from_source(Choices::default(), "model=yolo11n-pose.pt").unwrap_err().to_string();
+    assert!(pose.contains("pose models"), "{pose}");
 }
 
 #[test]

@@ -45,7 +45,7 @@ impl PredictJob {
         let Self { conf, iou, max_det, results_only, .. } = *self;
         let model = recipe.model_name();
         if iou.is_some() && !recipe.spec.nms.enabled {
-            return Err(Error::Refused(format!("--iou is the IoU threshold of NMS, and {model} has `nms = False`")));
+            return Err(Error::Refused(format!("--iou is the IoU threshold of NMS, and {model} has no NMS")));
         } else if let Some(eval) = &mut recipe.eval {
             let (iou, max_det) = (iou.unwrap_or(eval.iou), max_det.unwrap_or(eval.max_det));
             *eval = Eval { conf: conf.unwrap_or(DEFAULT_CONF), iou, max_det };

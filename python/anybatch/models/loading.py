@@ -10,7 +10,7 @@ from torch import Tensor
 from .._engine import RefusedError, some_of
 from ..weights.files import WeightsFile, read
 from . import families
-from .base.model import ClassLayer, Model
+from .base.model import ClassLayer, Model, Recipe
 from .class_rows import Pairing, pair
 
 # BatchNorm's count of steps changes no result here, and older files lack it.
@@ -26,7 +26,7 @@ def _class_layer(
     layer: ClassLayer, state: Mapping[str, Tensor], stored: Mapping[str, Tensor], pairing: Pairing, classes: int
 ) -> dict[str, Tensor]:
     """Its fresh weight and bias, with the file's rows for the classes that both have. Nothing if there are none."""
-    names = [f"{layer.name}.weight", f"{layer.name}.bias"]
+    names = [name for part in ("weight", "bias") if (name := f"{layer.name}.{part}") in state]
     outputs = layer.repeats * (pairing.stored + (layer.background is not None)) * layer.values
     fits = all(name in stored and stored[name].shape == (outputs, *state[name].shape[1:]) for name in names)
     if not fits or not pairing.sources:
@@ -46,9 +46,23 @@ def _too_little(file: WeightsFile, usable: int, needed: int) -> RefusedError:
     )
 
 
+def load_initial(model: Model, recipe: Recipe) -> Loaded:
+    """What the recipe's `weights` names, once the engine has downloaded those that have an address."""
+    weights, classes, loaded = recipe["weights"], recipe["classes"], Loaded([], [])
+    if weights not in ["none", *(published["name"] for published in recipe["spec"]["weights"])]:
+        loaded = load(model, weights, classes)
+    elif weights != "none" and (file := model.fetch_published(recipe)):
+        loaded = _load_file(model, file, classes)
+    return loaded._replace(notes=[*model.assumptions(), *loaded.notes])
+
+
 def load(model: Model, path: str, classes: Sequence[str]) -> Loaded:
+    return _load_file(model, read(path), classes)
+
+
+def _load_file(model: Model, file: WeightsFile, classes: Sequence[str]) -> Loaded:
     """Tensors go by name and shape, and classes by name. A model may get new layers, from PyTorch's generator."""
-    file = read(path)
+    path = file.path
     try:
         file = model.adapt_weights(file)
     except ValueError as error:
@@ -65,16 +79,18 @@ def load(model: Model, path: str, classes: Sequence[str]) -> Loaded:
 
     needed = [name for name in state if not name.endswith(_STEP_COUNT)]
     fresh = [name for name in needed if name not in usable]
-    if len(fresh) * 2 > len(needed):
+    backbone = tuple(f"{name}." for name in model.backbone_names())
+    has_backbone = backbone and not any(name.startswith(backbone) for name in fresh)
+    if len(fresh) * 2 > len(needed) and not has_backbone:
         raise _too_little(file, len(needed) - len(fresh), len(needed))
     finite = [name for name in needed if name in usable and state[name].isfinite().all()]
     if broken := [name for name in finite if not usable[name].isfinite().all()]:
         raise RefusedError(f"{path}: {broken[0]} is not finite; take a checkpoint from before its run diverged")
     network.load_state_dict(usable, strict=False)
 
-    merged = [layer.name for layer in class_layers if f"{layer.name}.bias" in usable]
+    merged = [layer.name for layer in class_layers if f"{layer.name}.weight" in usable]
     if merged and (new := [f"`{name}`" for index, name in enumerate(classes) if index not in pairing.sources]):
-        fresh.append(f"the rows for {', '.join(new)} in {', '.join(merged)}")
+        fresh.append(f"the rows for {', '.join(new)} in {some_of(merged)}")
     notes = [pairing.note] if pairing.note else []
     if not class_layers and file.classes not in (None, list(classes)):
         notes.append(

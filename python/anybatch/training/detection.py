@@ -6,8 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional as F
 
 from .._engine import Images, RefusedError, nms
 from ..models.base.detector import Candidates, Detector, Found, Loss, run_predict
@@ -17,6 +20,8 @@ from .task import Detections, PredictedMask, Prediction
 
 # The most boxes of one image that go on to NMS, as in Ultralytics.
 _CANDIDATES = 30_000
+# From the cells of a box's corners to a window of the padded prototypes, with one cell to spare on each side.
+_MARGINS = np.array([0, 0, 3, 3])
 
 
 class Limits(NamedTuple):
@@ -39,7 +44,26 @@ class Limits(NamedTuple):
         return (arrays[0][kept], arrays[1][kept], arrays[2][kept]), kept
 
 
-def _from_candidates(found: Candidates, image: int, limits: Limits) -> Prediction:
+def _from_prototypes(
+    coefficients: Tensor, prototypes: Tensor, boxes: NDArray[np.float32], extent: tuple[int, int]
+) -> list[PredictedMask]:
+    """Only the cells around each box. Their logits are moved up by a half, where the engine's threshold lies."""
+    # The border's cells are repeated, as bilinear upsampling does.
+    padded = F.pad(prototypes.float(), (1, 1, 1, 1), mode="replicate")
+    sides = np.array([prototypes.shape[2], prototypes.shape[1]] * 2)
+    cell = np.array(extent * 2) / sides
+    windows = (np.floor(np.nan_to_num(boxes) / cell).clip(0, sides - 1) + _MARGINS).astype(int)
+    grids = [
+        torch.tensordot(own.float(), padded[:, top:bottom, left:right], 1)
+        for own, (left, top, right, bottom) in zip(coefficients, windows.tolist(), strict=True)
+    ]
+    # One copy, and so one wait for a GPU.
+    flat = torch.cat([padded.new_empty(0), *(grid.flatten() for grid in grids)]).add_(0.5).cpu()
+    pieces = zip(((windows - 1) * cell).tolist(), flat.split([grid.numel() for grid in grids]), grids, strict=False)
+    return [(rectangle, piece.view(grid.shape).numpy()) for rectangle, piece, grid in pieces]
+
+
+def _from_candidates(found: Candidates, image: int, limits: Limits, extent: tuple[int, int]) -> Prediction:
     boxes, scores = found.boxes[image], found.scores[image]
     if limits.best_class_only:
         top, likeliest = scores.max(dim=1, keepdim=True)
@@ -48,6 +72,10 @@ def _from_candidates(found: Candidates, image: int, limits: Limits) -> Predictio
     candidates, classes = places // scores.shape[1], places % scores.shape[1]
     chosen = boxes[candidates] if boxes.dim() == 2 else boxes[candidates, classes]
     detections, kept = limits.survivors(chosen, best, classes)
+    if found.prototypes is not None:
+        coefficients, prototypes = (each[image] for each in found.prototypes)
+        masks = _from_prototypes(coefficients[candidates[kept]], prototypes, detections[0], extent)
+        return Prediction(detections, masks, crops_masks=True)
     if found.segment is None:
         return Prediction(detections)
     grids = found.segment(image, chosen[kept], classes[kept]).float().cpu().numpy()
@@ -75,11 +103,16 @@ def _from_dict(found: Mapping[str, Tensor], size: tuple[int, int], limits: Limit
 
 
 def predictions_of(
-    found: Found, sizes: Sequence[tuple[int, int]], limits: Limits, has_masks: bool = False
+    found: Found,
+    sizes: Sequence[tuple[int, int]],
+    limits: Limits,
+    has_masks: bool = False,
+    extent: tuple[int, int] | None = None,
 ) -> Iterator[Prediction]:
+    """`extent` is the tensor's width and height, if the images are padded."""
     for image, size in enumerate(sizes):
         if isinstance(found, Candidates):
-            yield _from_candidates(found, image, limits)
+            yield _from_candidates(found, image, limits, extent or size)
         else:
             yield _from_dict(found[image], size, limits, has_masks)
 
@@ -112,7 +145,7 @@ def _fault_in(found: object, images: torch.Size, classes: int, has_masks: bool) 
     if isinstance(found, Candidates):
         boxes, scores = found.boxes.shape, found.scores.shape
         fits = len(scores) == 3 and scores[::2] == (images[0], classes) and boxes in [(*scores[:2], 4), (*scores, 4)]
-        if fits and (found.segment or not has_masks):
+        if fits and (found.segment or found.prototypes or not has_masks):
             return _fault_in_scores(found.scores)
         return (
             f"returned Candidates with boxes {tuple(boxes)} and scores {tuple(scores)}; they must be "
@@ -127,15 +160,16 @@ class Detection:
     """The task of detection, and of instance segmentation."""
 
     def __init__(self, detector: Detector, upload: Uploader, recipe: Recipe) -> None:
-        self._detector, self._upload, self._group = detector, upload, recipe["group"]
+        self._detector, self._upload = detector, upload
         self._classes, self._has_masks = len(recipe["classes"]), recipe["spec"]["task"] == "instance-segmentation"
         limits = Limits(**recipe["eval"])
         self._limits = limits if recipe["spec"]["nms"]["enabled"] else limits._replace(iou=None)
 
-    def loss(self, images: Images, start: int, stop: int) -> Loss:
+    def loss(self, images: Images, start: int, stop: int, group: int) -> Loss:
         # Padding belongs to the group: a micro-batch padded by itself would see other anchors and other borders.
-        first = (images.first + start) // self._group * self._group
-        extent, targets = images.extent(first, first + self._group), self._upload.targets(images, start, stop)
+        first = (images.first + start) // group * group
+        extent, objects = images.extent(first, first + group), images.all_counts[first : first + group]
+        targets = [each._replace(group_objects=objects) for each in self._upload.targets(images, start, stop)]
         # With no name for the pixels here, a detector can free them.
         return self._detector.loss(self._upload.pixels(images, start, stop, extent), targets)
 
@@ -151,5 +185,5 @@ class Detection:
             found = run_predict(model, pixels, sizes)
             if fault := _fault_in(found, pixels.shape, self._classes, self._has_masks):
                 raise RefusedError(f"{type(model).__name__}.predict {fault}")
-            yield from predictions_of(found, sizes, limits, self._has_masks)
+            yield from predictions_of(found, sizes, limits, self._has_masks, extent)
             del pixels, found

@@ -29,7 +29,7 @@ class SuperResolution:
         low, high = (each.flatten(0, -4).movedim(-1, -3).to(dtype, memory_format=layout) for each in (low, high))
         return low.unflatten(0, (-1, FRAMES)), high
 
-    def loss(self, images: Images, start: int, stop: int) -> Terms:
+    def loss(self, images: Images, start: int, stop: int, group: int) -> Terms:
         return self._model.loss(*self._frames(images, start, stop))
 
     def predict(self, model: Model, images: Images, is_worst_case: bool) -> Iterator[Prediction]:

@@ -22,10 +22,12 @@ class Prediction(NamedTuple):
     detections: Detections | None = None
     masks: Sequence[PredictedMask] = ()
     image: NDArray[np.uint8] | None = None  # H×W×3
+    crops_masks: bool = False  # whether each mask is cut to its detection's box
 
 
 class Task(Protocol):
-    def loss(self, images: Images, start: int, stop: int) -> Loss: ...
+    def loss(self, images: Images, start: int, stop: int, group: int) -> Loss:
+        """Of the images from `start` to `stop`, in a batch whose groups have `group` images."""
 
     def predict(self, model: Model, images: Images, is_worst_case: bool) -> Iterator[Prediction]:
         """By `model`, which may be the EMA. In the worst case, no confidence threshold applies."""

@@ -18,7 +18,7 @@ from ..models import custom
 from ..models.base.detector import Detector, Loss
 from ..models.base.model import Model
 from ..models.base.upscaler import Upscaler
-from ..models.loading import Loaded, load
+from ..models.loading import load_initial
 from ..step.core.batch import Axis
 from ..step.core.precision import computing_at, weight_type
 from ..step.core.terms import Terms
@@ -51,6 +51,7 @@ class _Input(NamedTuple):
     make_up: Callable[[Sequence[int]], Images]
     # `None` for a built-in model, whose loss is `Terms` already.
     user_loss: UserLoss | None
+    group: int
 
     @property
     def size(self) -> int:
@@ -59,11 +60,14 @@ class _Input(NamedTuple):
     def terms(self, images: Sequence[int], is_cut: bool = False) -> Terms:
         """`images` are consecutive. A probe may ask for more than there are."""
         if images[-1] >= self.size:
-            return self._sample_terms(images)
-        return self._as_terms(self.task.loss(self.images, images[0], images[-1] + 1), is_cut)
+            return self._sample_terms([images], images)
+        return self._as_terms(self.task.loss(self.images, images[0], images[-1] + 1, self.group), is_cut)
 
-    def _sample_terms(self, seeds: Sequence[int]) -> Terms:
-        return self._as_terms(self.task.loss(self.make_up(seeds), 0, len(seeds)), False)
+    def _sample_terms(self, groups: Sequence[Sequence[int]], seeds: Sequence[int]) -> Terms:
+        """`seeds` are consecutive ones of one of these `groups`."""
+        group = next(each for each in groups if seeds[0] in each)
+        start = group.index(seeds[0])
+        return self._as_terms(self.task.loss(self.make_up(group), start, start + len(seeds), len(group)), False)
 
     def _as_terms(self, loss: Loss, is_cut: bool) -> Terms:
         if self.user_loss is None:
@@ -81,7 +85,7 @@ class _Input(NamedTuple):
 
     def samples(self, count: int | None, step: int) -> Samples:
         """Small made-up images, so that the check takes a moment whatever the recipe's size."""
-        return Samples(self._sample_terms, _SAMPLE_SETS)
+        return Samples(partial(self._sample_terms, _SAMPLE_SETS), _SAMPLE_SETS)
 
 
 def _freeze(model: Model, words: Sequence[str]) -> list[nn.Module]:
@@ -117,15 +121,14 @@ class Trainer:
         with seeded(recipe["seed"], cpu), computing_at("fp32", cpu):
             self._model = model = models.build(recipe)
             self._network = model.saved_module().to(device.torch, dtype)
-            is_file = recipe["weights"] not in ["none", *(published["name"] for published in spec["weights"])]
-            self.loaded = load(model, recipe["weights"], recipe["classes"]) if is_file else Loaded([], [])
+            self.loaded = load_initial(model, recipe)
         layout = device.memory_format(recipe["precision"]) if model.allows_channels_last else torch.contiguous_format
         if model.allows_channels_last:
             self._network.to(memory_format=layout)
         upload = Uploader(device, dtype, layout, spec["input"]["pad_value"], spec["input"]["pixel_max"])
         self._task = _task_of(model, upload, recipe)
         # A user's own model gets the checks that `Step` gives a user's loss.
-        own_loss = model.loss if isinstance(model, Detector) and recipe["model"] not in models.built_in() else None
+        own_loss = model.loss if isinstance(model, Detector) and models.is_users_own(recipe) else None
         self._user_loss = UserLoss(model, own_loss) if own_loss else None
         # A built-in model's depth may follow its weights file.
         self.fingerprint = custom.fingerprint(model) if own_loss else str(sum(map(Tensor.numel, model.parameters())))
@@ -141,7 +144,7 @@ class Trainer:
 
     def _input(self, images: Images) -> _Input:
         make_up = partial(images.samples, stride=self._recipe["probe_stride"], classes=len(self._recipe["classes"]))
-        return _Input(self._task, images, make_up, self._user_loss)
+        return _Input(self._task, images, make_up, self._user_loss, self._recipe["group"])
 
     def _seeded(self, images: Images) -> AbstractContextManager[None]:
         """A user's model draws from the global generators. A built-in one draws from each target's key."""
@@ -189,6 +192,7 @@ class Trainer:
         scale, finite = loss_scale * (self._recipe["batch"] if self._model.scales_with_batch else 1), False
         self._optimizer.zero_grad()
         self._set_training_mode()
+        self._model.set_schedule_position(*images.epoch)
         with self._precision(), torch.enable_grad(), self._seeded(images):
             terms, snapshot = self.executor.attempt(self._input(images), scale)
         try:

@@ -40,6 +40,7 @@ class WeightsFile(NamedTuple):
     author: object = None  # a checkpoint's `__author__`
     guesses: Sequence[Guess] = ()  # the likeliest first
     numbers: Mapping[str, float] = {}  # the attributes of a pickled module's layers, named as tensors are
+    attributes: Mapping[str, object] = {}  # those of a pickled module itself
 
 
 def _unwrapped(named: dict[str, _Value]) -> dict[str, _Value]:
@@ -96,7 +97,8 @@ def _from_pickle(path: str, file: IO[bytes]) -> WeightsFile:
         raise ValueError("it holds no named tensors")
     classes = _names(_attributes(section).get("names", top.get(CLASSES)))
     numbers = _unwrapped(dict(_numbers_of(section)))
-    return WeightsFile(path, False, _unwrapped_tensors(tensors), classes, top.get("__author__"), numbers=numbers)
+    found = WeightsFile(path, False, _unwrapped_tensors(tensors), classes, top.get("__author__"))
+    return found._replace(numbers=numbers, attributes=_attributes(section))
 
 
 def _from_safetensors(path: str) -> WeightsFile:

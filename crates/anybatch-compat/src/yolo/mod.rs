@@ -39,8 +39,7 @@ const SAME: [(&str, f64, &str); 18] = [
 ];
 
 /// Settings, the default that they must keep, and why.
-const FIXED: [(&str, &str, &str); 13] = [
-    ("task", "detect", "anybatch's YOLO only detects boxes, and `--model mask-rcnn` predicts masks"),
+const FIXED: [(&str, &str, &str); 12] = [
     ("mode", "train", "only training is translated, and `anybatch eval`, `predict` and `export` do the rest"),
     ("time", "None", "a recipe's length is in epochs or steps, so that the hardware cannot change it"),
     ("perspective bgr mixup cutmix copy_paste multi_scale", "0", "anybatch does not have this augmentation"),
@@ -78,9 +77,6 @@ pub(crate) fn translate<'a>(words: &[String], own: &'a Own) -> Result<Translator
     for (names, wanted, why) in FIXED {
         names.split(' ').for_each(|name| t.only(name, wanted, why));
     }
-    for (names, why) in UNNEEDED {
-        t.unneeded(names, why);
-    }
     for (name, default, key) in SAME {
         t.copy(name, default, key);
     }
@@ -92,13 +88,20 @@ pub(crate) fn translate<'a>(words: &[String], own: &'a Own) -> Result<Translator
 
     let data = Data::named(&mut t);
     data::image_size(&mut t, &data);
-    model::translate(&mut t);
+    let has_masks = model::translate(&mut t);
+    if has_masks {
+        t.only("overlap_mask", "True", "an image's masks are always drawn on one grid");
+        t.only("mask_ratio", "4", "masks are always trained at a quarter of the image's size");
+    }
+    for (names, why) in UNNEEDED {
+        t.unneeded(names, why);
+    }
     let devices = devices(&mut t);
     optimizer::translate(&mut t, &data, devices);
     precision(&mut t);
     keeping(&mut t);
     let resumes = resuming(&mut t);
-    run_folder(&mut t, resumes);
+    run_folder(&mut t, resumes, if has_masks { "runs/segment" } else { "runs/detect" });
     Ok(t)
 }
 
@@ -159,7 +162,7 @@ fn keeping(t: &mut Translator<'_>) {
 /// Returns whether the command, or the user's own flags, resume an earlier run.
 fn resuming(t: &mut Translator<'_>) -> bool {
     let resumes = t.text("resume").is_some_and(|text| value::switch(&text) != Some(false));
-    if resumes && t.text("model").is_some_and(|model| model::size_named(&model).is_none()) {
+    if resumes && t.text("model").is_some_and(|model| model::named(&model).is_none()) {
         let why = "only the weights of Ultralytics' checkpoints are read; remove it to fine-tune them in a new run";
         t.refuse("resume", why);
     } else if t.switch("resume", false) {
@@ -169,7 +172,7 @@ fn resuming(t: &mut Translator<'_>) -> bool {
     resumes || t.own.replaces("resume")
 }
 
-fn run_folder(t: &mut Translator<'_>, resumes: bool) {
+fn run_folder(t: &mut Translator<'_>, resumes: bool, runs: &str) {
     // In an args.yaml, it is where the earlier run went.
     if t.is_in_file("save_dir") {
         t.unneeded("save_dir", "project and name give the new run's folder");
@@ -187,7 +190,7 @@ fn run_folder(t: &mut Translator<'_>, resumes: bool) {
         (_, Some(_)) => "name",
         (Some(_), None) => "project",
     };
-    let runs = if project.is_some() && version::is_before_8_4(t, "project") { "" } else { "runs/detect" };
+    let runs = if project.is_some() && version::is_before_8_4(t, "project") { "" } else { runs };
     let first = Path::new(runs).join(project.unwrap_or_default()).join(name.as_deref().unwrap_or("train"));
     let numbered =
         |number: u32| if number == 1 { first.clone() } else { PathBuf::from(format!("{}-{number}", first.display())) };

@@ -1,41 +1,62 @@
-//! `model`, `pretrained` and `freeze`.
+//! `task`, `model`, `pretrained`, `nms` and `freeze`.
 
 use std::path::Path;
+
+use anybatch_recipe::{Spec, built_in, suggestion, unsupported};
 
 use super::version;
 use crate::NoteKind::{Differs, Translated};
 use crate::translator::Translator;
 use crate::{value, yaml};
 
-const MODELS: [&str; 5] = ["yolov8n", "yolov8s", "yolov8m", "yolov8l", "yolov8x"];
+/// What `yolo detect train` and `yolo segment train` take without `model`.
+const DEFAULT_DETECTOR: &str = "yolo26n.pt";
+const DEFAULT_SEGMENTER: &str = "yolo26n-seg.pt";
 /// A run may have begun with another run's weights, and that one with a third's.
 const MOST_RUNS_BACK: usize = 16;
 
-pub(super) fn size_named(model: &str) -> Option<&'static str> {
-    let stem = Path::new(model).file_stem()?;
-    MODELS.into_iter().find(|name| stem == *name)
-}
-
-/// For `RUN/weights/best.pt`, the model that `RUN/args.yaml` names.
-fn size_trained(weights: &str) -> Option<&'static str> {
-    let started_from = |weights: &String| {
-        let arguments = Path::new(weights).parent()?.parent()?.join("args.yaml");
-        Some(yaml::read(&arguments).ok()?.remove("model")?.text)
-    };
-    std::iter::successors(Some(weights.to_owned()), started_from)
-        .take(MOST_RUNS_BACK)
-        .find_map(|file| size_named(&file))
-}
-
-pub(super) fn translate(t: &mut Translator<'_>) {
-    let given = t.text("model");
-    size(t, given.as_deref());
-    weights(t, given.as_deref());
-    freeze(t);
-}
-
 fn is_layout(model: &str) -> bool {
     Path::new(model).extension().is_some_and(|end| end == "yaml" || end == "yml")
+}
+
+/// The built-in model of this name. A layout's file that exists may have been edited, whatever its name.
+pub(super) fn named(model: &str) -> Option<&'static Spec> {
+    let stem = Path::new(model).file_stem()?.to_str().filter(|stem| stem.starts_with("yolo"))?;
+    // YOLOv5's layouts lack the `u` of its weights.
+    let spec = built_in().iter().find(|spec| spec.name == stem || spec.name.strip_suffix('u') == Some(stem));
+    spec.filter(|_| !(is_layout(model) && Path::new(model).is_file()))
+}
+
+/// For `RUN/weights/best.pt`, the published model that the run began with, as `RUN/args.yaml` names it.
+fn trained_from(weights: &str) -> Option<&'static Spec> {
+    let started_from = |weights: &String| {
+        let arguments = Path::new(weights).parent()?.parent()?.join("args.yaml");
+        Some(yaml::read(&arguments).ok()?.remove("model")?.text).filter(|model| !is_layout(model))
+    };
+    std::iter::successors(Some(weights.to_owned()), started_from).take(MOST_RUNS_BACK).find_map(|file| named(&file))
+}
+
+/// Returns whether the model predicts masks, as far as its name or the task tells.
+pub(super) fn translate(t: &mut Translator<'_>) -> bool {
+    let segments = t.text("task").is_some_and(|task| task == "segment");
+    if !segments {
+        t.only("task", "detect", "anybatch's YOLO trains detection and instance segmentation");
+    }
+    let model = t.text("model").unwrap_or(if segments { DEFAULT_SEGMENTER } else { DEFAULT_DETECTOR }.into());
+    let spec = trained_from(&model);
+    architecture(t, &model, spec);
+    weights(t, &model);
+    freeze(t);
+    if t.text("nms").is_some_and(|text| value::switch(&text) == Some(false)) {
+        // Ultralytics ignores it for a model with one head. So does an older args.yaml, where it is for exporting.
+        if spec.is_some_and(|spec| spec.has_key("options.nms_free")) && !t.is_in_file("nms") {
+            t.set("options.nms_free", true, "nms");
+        } else if spec.is_none_or(|spec| spec.has_key("options.nms_free")) {
+            let text = "evaluation uses NMS; for an NMS-free head, add `-- --set options.nms_free=true`";
+            t.note(Differs, "nms", text);
+        }
+    }
+    spec.map_or(segments, |spec| spec.task.has_masks())
 }
 
 /// Whether it is no file, and is named as Ultralytics names a generation's models, such as `yolo11n.pt`.
@@ -46,37 +67,32 @@ fn is_family_name(model: &str) -> bool {
 
 /// Ultralytics downloads a published model that it does not find, and adds `.pt` to a bare name.
 fn is_missing_but_published(weights: &str) -> bool {
-    size_named(weights).is_some() && !weights.contains(['/', '\\']) && !Path::new(weights).exists()
+    named(weights).is_some() && !weights.contains(['/', '\\']) && !Path::new(weights).exists()
 }
 
-fn size(t: &mut Translator<'_>, given: Option<&str>) {
-    let model = given.unwrap_or_default();
-    let size = size_named(model).or_else(|| size_trained(model));
-    // A size stands in for a refused model, so that the other settings are still checked against YOLO's recipe.
-    if size.is_some() || !t.own.replaces("model") {
-        t.set("model", size.unwrap_or(MODELS[0]), "model");
-    }
-    match size {
-        Some(_) => {}
-        None if t.own.replaces("model") => {}
-        None if given.is_none() => t.refuse("model", "Ultralytics' default is not a YOLOv8; add model=yolov8n.pt"),
-        None if is_layout(model) || is_family_name(model) => {
-            t.refuse("model", "anybatch has yolov8n to yolov8x; choose one of those");
-        }
-        None => {
-            t.refuse(
-                "model",
-                "its name does not tell the size; if it is a YOLOv8, give the size with `-- --model NAME`",
-            );
-        }
-    }
-    if is_layout(model) && Path::new(model).is_file() {
-        t.note(Differs, "model", "the file is not read; the network has Ultralytics' standard architecture");
+fn architecture(t: &mut Translator<'_>, model: &str, spec: Option<&Spec>) {
+    let (path, objection) = (Path::new(model), unsupported(model));
+    // A layout's file may lack the size that its name is given with, which only `train` finds out.
+    let is_readable = match path.extension() {
+        _ if is_layout(model) => path.is_file() || objection.is_none(),
+        extension => extension.is_some_and(|end| end == "pt") && path.is_file(),
+    };
+    if let Some(spec) = spec {
+        t.set("model", spec.name.as_str(), "model");
+    } else if is_readable {
+        t.set("model", model, "model");
+    } else if !t.own.replaces("model") {
+        // This stands in, so that the other settings are still checked against YOLO's recipe.
+        t.set("model", DEFAULT_DETECTOR, "model");
+        let stem = path.file_stem().unwrap_or_default().to_string_lossy();
+        t.refuse(
+            "model",
+            objection.map_or_else(|| format!("there is no such file; {}", suggestion(&stem)), Into::into),
+        );
     }
 }
 
-fn weights(t: &mut Translator<'_>, given: Option<&str>) {
-    let model = given.unwrap_or_default();
+fn weights(t: &mut Translator<'_>, model: &str) {
     let pretrained = t.text("pretrained").unwrap_or("True".into());
     let mut switch = value::switch(&pretrained);
     if switch == Some(false) && !is_layout(model) {
@@ -91,8 +107,12 @@ fn weights(t: &mut Translator<'_>, given: Option<&str>) {
         t.note(Translated, "pretrained", text);
     }
     match switch {
-        None if size_named(&pretrained) == size_named(model) && is_missing_but_published(&pretrained) => {
+        None if named(&pretrained) == named(model) && is_missing_but_published(&pretrained) => {
             t.set("weights", "pretrained", "pretrained");
+        }
+        None if is_missing_but_published(&pretrained) => {
+            let published = named(&pretrained).and_then(|spec| spec.weights.first()?.url.clone());
+            t.set("weights", published.unwrap_or(pretrained), "pretrained");
         }
         None => t.set("weights", pretrained, "pretrained"),
         Some(false) => t.set("weights", "none", "pretrained"),
@@ -104,7 +124,7 @@ fn weights(t: &mut Translator<'_>, given: Option<&str>) {
                 "a YAML model file has no weights, so training starts from scratch, as in Ultralytics",
             );
         }
-        Some(true) if given.is_none_or(is_missing_but_published) => t.set("weights", "pretrained", "model"),
+        Some(true) if is_missing_but_published(model) => t.set("weights", "pretrained", "model"),
         Some(true) if is_family_name(model) && t.own.replaces("model") => {
             t.set("weights", "pretrained", "model");
             t.note(Differs, "model", "replaced by the --model after `--`, with that model's pretrained weights");

@@ -71,7 +71,7 @@ fn the_model_names_the_size_and_the_weights() {
     assert_eq!(weights("model=yolov8s.yaml"), "none");
     assert_eq!(weights("model=yolov8s.yaml pretrained=yolov8s.pt"), "pretrained");
     assert_eq!(weights("model=yolov8s.pt pretrained=False"), "none");
-    assert_refused(&format!("yolo train data=d model={best}"), &["best.pt: ", "-- --model"]);
+    run(&format!("yolo train data=d model={best}")).assert_keys(&format!("model='{best}' weights='{best}'"));
     assert_eq!(weights(&format!("model={best} -- --model yolov8m")), best);
     scratch.write("run/args.yaml", "model: yolov8l.pt\n");
     run(&format!("yolo train data=d model={best} freeze=10")).assert_keys("model='yolov8l' freeze=['10']");
@@ -102,11 +102,11 @@ fn a_taken_folder_is_numbered_unless_it_is_resumed() {
 #[test]
 fn what_cannot_be_followed_is_named() {
     assert_refused(
-        "yolo segment val model=yolo11n.pt mixup=0.1 time=2 optimizer=NAdam device=mps epocs=3 hsv_s=7 imgsz=1,2,3",
+        "yolo pose val model=yolo11n-pose.pt mixup=0.1 time=2 optimizer=NAdam device=mps epocs=3 hsv_s=7 imgsz=1,2,3",
         &[
-            "task=segment: ",
+            "task=pose: ",
             "mode=val: ",
-            "model=yolo11n.pt: ",
+            "model=yolo11n-pose.pt: anybatch does not train pose models",
             "data: ",
             "mixup=0.1: ",
             "time=2: ",
@@ -123,12 +123,36 @@ fn what_cannot_be_followed_is_named() {
 
 #[test]
 fn a_model_that_is_missing_or_unsupported_is_the_only_objection() {
-    for model in ["", "model=None", "model=yolo11n.pt", "model=yolov8n-seg.pt", "model=own.yaml", "model=rtdetr-l.pt"] {
+    for model in ["model=yolov11n.pt", "model=yolov8n-obb.yaml", "model=absent/best.pt", "model=rtdetr-l.pt"] {
         let refusal = attempt(&format!("yolo train data=d freeze=10 optimizer=SGD {model}")).unwrap_err();
         assert!(refusal.starts_with("model") && !refusal.contains('\n'), "{refusal}");
     }
-    let refusal = attempt("yolo train data=d hsv_s=7").unwrap_err();
+    let refusal = attempt("yolo train data=d model=yolo99n.pt hsv_s=7").unwrap_err();
     assert!(refusal.lines().count() == 3 && refusal.contains("hsv_s=7: ") && !refusal.contains("tdan"), "{refusal}");
+}
+
+#[test]
+fn every_generation_and_masks_are_translated() {
+    for (settings, wanted) in [
+        ("", "model='yolo26n' weights='pretrained' options.nms_free=false"),
+        ("segment", "model='yolo26n-seg' weights='pretrained'"),
+        ("model=yolov5s.yaml", "model='yolov5su' weights='none'"),
+        ("model=yolov10n.pt nms=False", "model='yolov10n' options.nms_free=true"),
+        ("model=yolo11n.pt nms=False mask_ratio=2", "model='yolo11n'"),
+    ] {
+        run(&format!("yolo train data=d {settings}")).assert_keys(wanted);
+    }
+    assert!(
+        run("yolo train data=d model=yolov8n-p2.yaml pretrained=yolov8n.pt").recipe.weights.ends_with("/yolov8n.pt")
+    );
+    assert_eq!(run("yolo train data=d model=yolo11n-seg.pt name=a").flag("--out").unwrap(), "runs/segment/a");
+    assert_refused(
+        "yolo segment train data=d mask_ratio=2 overlap_mask=False",
+        &["mask_ratio=2: ", "overlap_mask=False: "],
+    );
+    let scratch = Scratch::new();
+    let own = scratch.write("yolo11n.yaml", "");
+    run(&format!("yolo train data=d model={own}")).assert_keys(&format!("model='{own}' weights='none'"));
 }
 
 /// Keys by which an `args.yaml` of 8.0, of 8.3, of an early 8.4 and of a late 8.4 differ.

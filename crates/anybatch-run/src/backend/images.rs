@@ -24,6 +24,10 @@ pub struct Images {
     /// Where these images begin in the batch of all workers, and the sizes of all of those.
     pub first: usize,
     pub all_sizes: Vec<Size>,
+    /// The number of objects in each image of that batch. It may be empty if the model's spec does not ask for it.
+    pub all_objects: Vec<usize>,
+    /// The batch's epoch, from 0, and the run's number of epochs.
+    pub epoch: (u64, u64),
     /// How many canvases each image has room for: 1, or a clip's.
     pub layers: usize,
     /// A seed for each image, for what a model draws at random.
@@ -56,6 +60,8 @@ impl Images {
             sizes,
             first,
             all_sizes,
+            all_objects: Vec::new(),
+            epoch: (0, 1),
             layers,
             seeds,
             annotations,
@@ -72,6 +78,8 @@ impl Images {
             sizes: vec![canvas; count],
             first: 0,
             all_sizes: vec![canvas; count],
+            all_objects: Vec::new(),
+            epoch: (0, 1),
             layers,
             seeds: vec![0; count],
             annotations: vec![Annotations::default(); count],
@@ -82,6 +90,10 @@ impl Images {
     /// The size of the tensor that holds these images, of all workers', together.
     pub fn extent(&self, images: Range<usize>) -> Size {
         self.ragged_stride.map_or(self.canvas, |stride| padded(self.all_sizes[images].iter().copied(), stride))
+    }
+
+    pub fn objects(&self) -> Vec<usize> {
+        self.annotations.iter().map(|own| own.boxes.len()).collect()
     }
 
     /// The bytes that an image has room for.

@@ -22,12 +22,14 @@ pub struct PredictedMask {
     pub xyxy: [f32; 4],
     pub grid: Size,
     pub probabilities: Vec<f32>,
+    /// A box that the mask is cut to.
+    pub within: Option<[f32; 4]>,
 }
 
 impl PredictedMask {
     /// As pixels of an image of this size. `moved` takes a rectangle into that image.
-    pub(crate) fn paste(&self, moved: impl FnOnce([f32; 4]) -> [f32; 4], image: Size) -> Runs {
-        SoftMask { rows: &self.probabilities, grid: self.grid }.paste(moved(self.xyxy), image)
+    pub(crate) fn paste(&self, moved: impl Fn([f32; 4]) -> [f32; 4], image: Size) -> Runs {
+        SoftMask { rows: &self.probabilities, grid: self.grid }.paste(moved(self.xyxy), self.within.map(moved), image)
     }
 }
 
@@ -38,6 +40,6 @@ impl Prediction {
     }
 
     pub(crate) fn masks_on_source(&self, frame: Frame, source: Size) -> impl Iterator<Item = Runs> {
-        self.masks.iter().map(move |mask| mask.paste(|xyxy| frame.to_source(xyxy), source))
+        self.masks.iter().map(move |mask| mask.paste(|xyxy| frame.to_source_plane(xyxy), source))
     }
 }

@@ -52,6 +52,8 @@ pub struct Exported {
     pub config: Option<String>,
     /// What the other tool cannot know or do.
     pub warning: Option<String>,
+    /// In a format that is a folder, the name and the text of each other file.
+    pub texts: Vec<(String, String)>,
 }
 
 /// The process that the engine runs in. PyTorch is not loaded until a device is opened.

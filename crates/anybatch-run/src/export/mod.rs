@@ -2,7 +2,7 @@
 
 mod files;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anybatch_core::{Error, Result};
 use anybatch_dataset::Size;
@@ -65,7 +65,11 @@ impl ExportJob {
     fn path(&self, recipe: &Recipe, format: &ExportFormat) -> Result<PathBuf> {
         let (out, extension) = (self.out.as_ref().unwrap_or(&self.run), format.extension.as_str());
         let is_folder = out.is_dir() || out.extension().is_none() || out.as_os_str().as_encoded_bytes().ends_with(b"/");
-        let path = if is_folder { out.join(format!("{}.{extension}", recipe.short_model_name())) } else { out.clone() };
+        let path = match &format.stem {
+            Some(stem) => self.out.clone().unwrap_or(self.run.join(&format.name)).join(format!("{stem}.{extension}")),
+            None if is_folder => out.join(format!("{}.{extension}", recipe.short_model_name())),
+            None => out.clone(),
+        };
         let is_own = |name: &str| resolved(&path).starts_with(resolved(&self.run.join(name)));
         if store::CONTENTS.into_iter().any(is_own) {
             return Err(Error::Refused(format!("{} is part of the run; choose another --out", path.display())));
@@ -88,7 +92,7 @@ fn labels(recipe: &Recipe, format: &ExportFormat) -> String {
     names.map(|name| name.lines().collect::<Vec<_>>().join(" ") + "\n").collect()
 }
 
-/// Returns the files written, the model's first.
+/// Returns what was written, the model's file or folder first.
 pub fn export(job: &ExportJob, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<Vec<PathBuf>> {
     let recipe = trained::recipe_of(&job.run, job.trusts_code, runtime, observer)?;
     let format = job.format(&recipe)?;
@@ -96,9 +100,11 @@ pub fn export(job: &ExportJob, runtime: &dyn Runtime, observer: &dyn Observer) -
     let size = (format.name == ONNX).then(|| job.input_size(&recipe, observer)).transpose()?;
     let (trained_size, opset) = (recipe.size_limit(), job.opset);
     let request = Export { format: format.name.clone(), path: path.clone(), size, trained_size, opset };
-    let Exported { model, config, warning } = runtime.export(&recipe, &request)?;
+    let Exported { model, config, warning, texts } = runtime.export(&recipe, &request)?;
     warning.inspect(|warning| observer.on(Event::Warning(warning)));
     let config = config.map(|text| (path.with_extension("yaml"), text));
     let labels = (!format.names_classes).then(|| (path.with_file_name("labels.txt"), labels(&recipe, format)));
-    files::write(&path, &model, &config.into_iter().chain(labels).collect::<Vec<_>>())
+    let texts = texts.into_iter().map(|(name, text)| (path.with_file_name(name), text));
+    let files = files::write(&path, &model, &config.into_iter().chain(labels).chain(texts).collect::<Vec<_>>())?;
+    Ok(path.parent().filter(|_| format.stem.is_some()).map(Path::to_owned).into_iter().chain(files).collect())
 }

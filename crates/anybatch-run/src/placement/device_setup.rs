@@ -34,14 +34,14 @@ const MOST_PROBED: usize = 64;
 
 /// All that measurements depend on.
 fn subject(recipe: &Recipe, fingerprint: &str, worst_case: WorstCase, device: &DeviceInfo) -> String {
-    let Recipe { model, backbone, precision, freeze, optimizer, sections, eval, .. } = recipe;
+    let Recipe { model, architecture, backbone, precision, freeze, optimizer, sections, eval, .. } = recipe;
     let kept = (
         recipe.classes.len(),
         recipe.ema_decay > 0.0,
         recipe.group < recipe.batch,
         recipe.group.min(MOST_PROBED).ilog2(),
     );
-    let model = (model, fingerprint, backbone, precision, freeze, optimizer, sections, eval, kept);
+    let model = (model, architecture, fingerprint, backbone, precision, freeze, optimizer, sections, eval, kept);
     format!("{} {} {model:?} {worst_case:?}", device.kind, device.software)
 }
 

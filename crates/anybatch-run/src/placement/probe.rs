@@ -80,7 +80,13 @@ impl WorstCase {
             Annotations { masks: boxes.iter().map(mask).collect(), labels: vec![0; self.objects], boxes }
         };
         let annotations = seeds.iter().map(annotate).collect();
-        Images { annotations, seeds: seeds.into(), ..Images::unlabelled(pixels, canvas, self.layers, count) }
+        let all_objects = vec![self.objects; count];
+        Images {
+            annotations,
+            all_objects,
+            seeds: seeds.into(),
+            ..Images::unlabelled(pixels, canvas, self.layers, count)
+        }
     }
 }
 
@@ -99,7 +105,7 @@ impl Images {
             masks.truncate(count);
             *labels = (0..count as u64).map(|index| ((seed + index) % u64::from(classes.max(1))) as u32).collect();
         }
-        images
+        Self { all_objects: images.objects(), ..images }
     }
 }
 

@@ -43,11 +43,11 @@ impl Job {
         }
         let earlier = self.choices.text("weights").map(Path::new).filter(|run| trained::is_run(run));
         if let Some(run) = earlier {
-            let Recipe { model, backbone, sections, .. } = Recipe::read(&run.join(store::RECIPE))?;
+            let Recipe { model, backbone, sections, architecture, .. } = Recipe::read(&run.join(store::RECIPE))?;
             // These decide which layers the weights are for.
             let mut layout = Choices::default();
             if !self.choices.has("model") {
-                layout.inherit("model", model);
+                layout.inherit_model(&model, architecture);
                 if let Some(name) = backbone {
                     layout.inherit("backbone", name);
                 }

@@ -166,7 +166,12 @@ impl Training<'_> {
         let waited = started.elapsed();
         let samples = std::mem::take(&mut batch.samples);
         let rates = rates(self.recipe, self.length, step - 1);
-        let (images, classes) = (Arc::new(self.input.images(batch)), &self.recipe.classes);
+        let epoch = ((step - 1) / self.length.steps_an_epoch, self.length.epochs());
+        let mut images = Images { epoch, ..self.input.images(batch) };
+        if self.recipe.spec.needs_group_objects {
+            images.all_objects = exchange(self.planned.backend.as_mut(), &images.objects())?.concat();
+        }
+        let (images, classes) = (Arc::new(images), &self.recipe.classes);
         let preview = |(index, &sample)| {
             task_of(self.recipe).preview(Shown { images: &images, index, sample: self.split.sample(sample), classes })
         };

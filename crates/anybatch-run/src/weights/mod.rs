@@ -9,7 +9,7 @@ use std::{env, io};
 use anybatch_core::{Error, Result};
 use anybatch_download::{Address, Download, MIRROR};
 use anybatch_memory::pager::cache_folder;
-use anybatch_recipe::{Recipe, built_in};
+use anybatch_recipe::{Recipe, listed};
 
 pub use self::pairing::{Guess, Pairing, StoredClasses, some_of};
 use crate::backend::Runtime;
@@ -20,7 +20,7 @@ const NONE: &str = "none";
 
 /// Whether `weights` is a word for published weights, of any model, and so not a file's name.
 fn is_word(weights: &str) -> bool {
-    built_in().iter().flat_map(|spec| &spec.weights).any(|published| published.name == weights)
+    listed().iter().flat_map(|spec| &spec.weights).any(|published| published.name == weights)
 }
 
 fn other_choices(recipe: &Recipe) -> String {
@@ -68,7 +68,7 @@ pub(crate) fn check(recipe: &mut Recipe, may_resume: bool) -> Result<()> {
 
 /// The recipe as it is loaded for measuring, which no download is worth: weights hardly change what a step takes.
 pub(crate) fn without_download(recipe: &Recipe) -> Result<Recipe> {
-    let weights = if address(recipe)?.is_some() { NONE } else { &recipe.weights };
+    let weights = if address(recipe)?.is_some() || is_word(&recipe.weights) { NONE } else { &recipe.weights };
     Ok(Recipe { weights: weights.to_owned(), ..recipe.clone() })
 }
 
@@ -87,6 +87,8 @@ pub(crate) fn for_training(
                 return stand_in.ok_or_else(|| unreadable(recipe, &error));
             }
             observer.on(Event::Fact("weights", &recipe.weights));
+        } else if let Some(own) = stand_in.filter(|_| is_word(&recipe.weights)) {
+            return Ok(own);
         }
         return Ok(recipe.clone());
     };

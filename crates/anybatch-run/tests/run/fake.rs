@@ -60,6 +60,10 @@ impl ModelCode for Fake {
     fn describe_model(&self, _: &str) -> Result<String> {
         unreachable!("the models are built in")
     }
+
+    fn describe_source(&self, _: &str, _: &str, _: Option<&str>) -> Result<String> {
+        unreachable!("the models are built in")
+    }
 }
 
 impl Runtime for Fake {
@@ -87,7 +91,8 @@ impl Runtime for Fake {
     }
     fn export(&self, _: &Recipe, export: &Export) -> Result<Exported> {
         let model = export.size.or(export.trained_size).map_or("no size".into(), |size| size.to_string()).into();
-        Ok(Exported { model, config: (export.format == "detectron2").then(|| "VERSION: 2".into()), warning: None })
+        let config = (export.format == "detectron2").then(|| "VERSION: 2".into());
+        Ok(Exported { model, config, ..Exported::default() })
     }
     fn torch_build(&self) -> Option<TorchBuild> {
         None

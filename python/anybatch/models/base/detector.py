@@ -23,11 +23,18 @@ class Target(NamedTuple):
     size: tuple[int, int]  # width and height at the top left of the tensor; the rest is padding
     key: int  # seeds whatever is drawn at random for this image
     masks: Masks | None = None
+    # The number of objects in each image of the whole group, if the model's spec has `needs_group_objects`.
+    group_objects: Sequence[int] = ()
 
     @property
     def region(self) -> tuple[int, int, int, int]:
         """The rectangle of the tensor that is not padding: left, top, right, bottom."""
         return 0, 0, *self.size
+
+
+def group_objects(targets: Sequence[Target]) -> Sequence[int]:
+    """Targets that say nothing of their group are the whole group."""
+    return targets[0].group_objects or [len(target.labels) for target in targets]
 
 
 class Candidates(NamedTuple):
@@ -37,6 +44,9 @@ class Candidates(NamedTuple):
     scores: Tensor  # N×candidates×classes
     # From an image's index and some boxes and their classes, to a grid of probabilities inside each box.
     segment: Callable[[int, Tensor, Tensor], Tensor] | None = None
+    # Or else each candidate's coefficients, N×candidates×K, and the prototypes that they weight, N×K×h×w. The sum is
+    # a mask's logits over the whole tensor, which count inside the candidate's box.
+    prototypes: tuple[Tensor, Tensor] | None = None
 
 
 Loss = Tensor | Mean | Mapping[str, Tensor | Mean]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ class Exported(NamedTuple):
     model: bytes
     config: str | None = None  # YAML, for a tool that builds its model from one
     warning: str | None = None  # what the other tool cannot know or do
+    texts: Sequence[tuple[str, str]] = ()  # in a format that is a folder, the name and text of each other file
 
 
 def saved_by_pytorch(checkpoint: object) -> bytes:

@@ -22,6 +22,16 @@ class ClassLayer(NamedTuple):
     background: Literal["first", "last"] | None = None  # where it is among the classes
 
 
+class Source(NamedTuple):
+    """What a family finds in the file or the repository that `--model` names."""
+
+    name: str  # as a recipe stores it, which does not depend on the working directory
+    config: object  # all that building the network needs, as JSON holds it
+    kinds: Sequence[str]  # of the family's spec
+    stride: int
+    defaults: Mapping[str, object]  # recipe keys
+
+
 class Model(nn.Module):
     """Layers are named as in `saved_module`."""
 
@@ -36,6 +46,25 @@ class Model(nn.Module):
     def from_recipe(cls, recipe: Recipe) -> Model:
         """Weights that it does not download come from PyTorch's generator."""
         raise NotImplementedError
+
+    @classmethod
+    def read_source(cls, name: str, config: Any) -> Source:
+        """For a family whose spec has `sources`. With a `config` from an earlier call, the source is not opened.
+
+        Both are data from anyone. Raises `ValueError` if they cannot be used.
+        """
+        raise NotImplementedError
+
+    def fetch_published(self, recipe: Recipe) -> WeightsFile | None:
+        """The weights that the spec lists without an address, unless building the model has loaded them."""
+        return None
+
+    def assumptions(self) -> Sequence[str]:
+        """What building the model had to assume, for the user to read."""
+        return ()
+
+    def set_schedule_position(self, epoch: int, epochs: int) -> None:
+        """For a loss that changes over the run. It is called before each step, and `epoch` counts from 0."""
 
     def saved_module(self) -> nn.Module:
         """The module that has all the weights. A built-in model gives one with its source tool's names."""

@@ -1,4 +1,4 @@
-"""YOLOv8, through Ultralytics' own model and loss."""
+"""YOLO's detectors and instance segmenters, through Ultralytics' own model and loss."""
 
 from .model import Yolo
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,23 +17,30 @@ class _Graph(nn.Module):
         super().__init__()
         self.network = network
 
-    def forward(self, images: Tensor) -> Tensor:
-        decoded: Tensor = self.network(images)[0]
+    def forward(self, images: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+        """With masks, the prototypes come second."""
+        decoded: Tensor | tuple[Tensor, Tensor] = self.network(images)[0]
         return decoded
+
+
+def _task_of(network: Any) -> str:
+    return "segment" if hasattr(network.model[-1], "proto") else "detect"
 
 
 def as_onnx(network: Any, request: ExportRequest, recipe: Recipe) -> Exported:
     assert request.size is not None
     (width, height), stride = request.size, int(network.stride.max())
     # Ultralytics reads each of these as a Python literal.
-    metadata = {"task": "detect", "stride": stride, "batch": 1, "channels": 3, "imgsz": [height, width]}
-    metadata["names"] = dict(enumerate(recipe["classes"]))
+    metadata = {"task": _task_of(network), "stride": stride, "batch": 1, "channels": 3, "imgsz": [height, width]}
+    metadata |= {"names": dict(enumerate(recipe["classes"])), "end2end": network.end2end}
+    network.model[-1].max_det = recipe["eval"]["max_det"]
+    outputs = ("output0", "output1") if metadata["task"] == "segment" else ("output0",)
     properties = {key: str(value) for key, value in metadata.items()}
-    return Exported(traced(_Graph(network), Signature("images", ("output0",)), request, properties))
+    return Exported(traced(_Graph(network), Signature("images", outputs), request, properties))
 
 
 def as_checkpoint(network: Any, request: ExportRequest, recipe: Recipe) -> Exported:
-    arguments: dict[str, object] = {"task": "detect"}
+    arguments: dict[str, object] = {"task": _task_of(network)}
     warning, stride = None, int(network.stride.max())
     if request.trained_size:
         width, height = (-(-side // stride) * stride for side in request.trained_size)
@@ -40,7 +48,8 @@ def as_checkpoint(network: Any, request: ExportRequest, recipe: Recipe) -> Expor
     else:
         warning = "this run kept each image's own size, which Ultralytics cannot do; give it imgsz, or it uses 640"
     network.names, network.nc, network.args = dict(enumerate(recipe["classes"])), len(recipe["classes"]), arguments
-    # The layout was read from this machine's copy, whose path means nothing elsewhere.
-    network.yaml["yaml_file"] = f"{recipe['model']}.yaml"
+    network.yaml["yaml_file"] = Path(recipe["model"]).with_suffix(".yaml").name
+    if network.end2end:
+        warning = warning or "Ultralytics takes the NMS-free head only if you pass it nms=False"
     # An epoch of -1 marks a finished run, which cannot be resumed.
     return Exported(saved_by_pytorch({"model": network, "train_args": arguments, "epoch": -1}), warning=warning)

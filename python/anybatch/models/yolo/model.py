@@ -1,80 +1,88 @@
-"""Ultralytics' network and loss, as a detector."""
+"""Ultralytics' network, as a detector."""
 
 from __future__ import annotations
 
-import sys
+import json
 from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
-from pathlib import Path
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..._engine import RefusedError
-from ..._ultralytics import TESTED_VERSION, ultralytics
-from ...step.core.chunks import in_chunks
-from ...step.core.terms import Mean, Terms
+from ...step.core.terms import Terms
 from ...weights.files import WeightsFile
 from ..base.detector import Candidates, Detector, Target
 from ..base.export import Exported, ExportRequest
-from ..base.model import ClassLayer, Recipe
+from ..base.model import ClassLayer, Recipe, Source
+from . import attention, layouts
+from .loss import Criterion, find_fault, refusal
 
-_TERMS = ("box_loss", "cls_loss", "dfl_loss")
 # More classes than this widen a class branch no further.
 _MOST_CLASSES_WIDE = 100
-# Where the target scores are among what Ultralytics' assigner returns.
-_TARGET_SCORES_AT = 2
-# The assigner has tables of images × objects × anchors, and needs about 20 bytes for each entry.
-_ASSIGNER_ENTRIES = 1 << 24
 # Under MuSGD, Ultralytics multiplies the learning rate of the class branches by this.
 _CLASS_BRANCH_LR_FACTOR = 3.0
 # By the channels of the first convolution.
 _SIZES = {16: "n", 32: "s", 48: "m", 64: "l", 80: "x"}
-# The boxes in three small images. Their summed target scores are above Ultralytics' floor of 1, below it, and 0.
-_CHECK_BOXES: Sequence[list[list[float]]] = ([[1.0, 1.0, 63.0, 63.0]], [[20.0, 20.0, 44.0, 44.0]], [])
-_CHECK_SIDE = 64
-
-
-def _network(name: str, classes: int) -> Any:
-    tasks = ultralytics("nn.tasks")
-    # A bare name would be looked for in the working directory first.
-    layout = Path(str(tasks.__file__)).parents[1] / "cfg" / "models" / "v8" / f"{name}.yaml"
-    return tasks.DetectionModel(str(layout), nc=classes, verbose=False)
+# The lists in a head that hold each level's class branch, and YOLO26's branch for semantic masks.
+_CLASS_BRANCHES, _SEMANTIC_BRANCH = ("cv3", "one2one_cv3"), "proto.semseg"
 
 
 class Yolo(Detector):
     scales_with_batch = True
     allows_channels_last = True
 
-    def __init__(self, name: str, classes: int, *, box: float, cls: float, dfl: float) -> None:
+    def __init__(
+        self, layout: str | layouts.Layout, classes: int, *, box: float, cls: float, dfl: float, nms_free: bool = False
+    ) -> None:
+        """`layout` may be a built-in model's name."""
         super().__init__()
-        network = _network(name, classes)
+        self._layout = layouts.built_in(layout) if isinstance(layout, str) else layout
+        self.network: Any = layouts.network(self._layout, classes)
         # Under autograd, an activation that runs in place first copies its input.
-        for module in network.modules():
+        for module in self.network.modules():
             if isinstance(module, nn.SiLU):
                 module.inplace = False
-        network.args = SimpleNamespace(box=box, cls=cls, dfl=dfl)
-        self.network: Any = network
-        self._name = name
-        self._score_sum = torch.zeros(())
+        attention.fuse(self.network)
+        self.network.args = SimpleNamespace(box=box, cls=cls, dfl=dfl, overlap_mask=True, epochs=1)
+        self._epoch, self._is_nms_free = 0, nms_free
         # Found now, outside any step's trace, and raised only if the model is trained.
-        self._loss_fault: str | None = None
-        self._loss_fault = self._find_loss_fault()
+        self._loss_fault = find_fault(self.network)
 
     @classmethod
     def from_recipe(cls, recipe: Recipe) -> Yolo:
-        return cls(recipe["model"], len(recipe["classes"]), **recipe["loss"])
+        layout = json.loads(stored["config"]) if (stored := recipe.get("architecture")) else recipe["model"]
+        nms_free = bool(recipe.get("options", {}).get("nms_free"))
+        return cls(layout, len(recipe["classes"]), **recipe["loss"], nms_free=nms_free)
+
+    @classmethod
+    def read_source(cls, name: str, config: Any) -> Source:
+        name, layout = (name, config) if config else layouts.read(name)
+        network = layouts.network(layout, 1)
+        has = {"end-to-end": hasattr(network.model[-1], "one2one_cv3"), "segment": hasattr(network.model[-1], "proto")}
+        defaults = {"weights": name} if layouts.is_checkpoint(name) else {}
+        return Source(name, layout, [kind for kind in has if has[kind]], int(network.stride.max()), defaults)
+
+    def assumptions(self) -> Sequence[str]:
+        if self._layout.get("scale") or len(scales := list(self._layout.get("scales") or ())) < 2:
+            return ()
+        return [
+            f"the layout has the sizes {', '.join(scales)}, and its name gives none, so it is built at size "
+            f"{scales[0]}, as in Ultralytics; to choose, add a line such as `scale: {scales[1]}` to the file"
+        ]
+
+    def set_schedule_position(self, epoch: int, epochs: int) -> None:
+        self._epoch, self.network.args.epochs = epoch, epochs
 
     @property
     def _head(self) -> Any:
         return self.network.model[-1]
 
-    @property
-    def _class_branches(self) -> str:
-        """The name of the list that holds each level's class branch."""
-        return f"model.{len(self.network.model) - 1}.cv3"
+    def _in_head(self, names: Sequence[str]) -> dict[str, Any]:
+        """Those of these modules that the head has, by their names in the network."""
+        modules = dict(self._head.named_modules())
+        return {f"model.{len(self.network.model) - 1}.{name}": modules[name] for name in names if name in modules}
 
     def saved_module(self) -> nn.Module:
         network: nn.Module = self.network
@@ -88,11 +96,13 @@ class Yolo(Detector):
         return [f"model.{index}" for index in range(int(word))] if word.isdigit() else super().layers_to_freeze(word)
 
     def lr_factors(self, optimizer: str) -> Mapping[str, float]:
-        return {self._class_branches: _CLASS_BRANCH_LR_FACTOR} if optimizer == "musgd" else {}
+        branches = self._in_head([*_CLASS_BRANCHES, _SEMANTIC_BRANCH]) if optimizer == "musgd" else {}
+        return dict.fromkeys(branches, _CLASS_BRANCH_LR_FACTOR)
 
     def class_output_layers(self) -> Sequence[ClassLayer]:
-        branches = enumerate(self._head.cv3)
-        return [ClassLayer(f"{self._class_branches}.{level}.{len(branch) - 1}") for level, branch in branches]
+        levels = self._in_head([f"{name}.{level}" for name in _CLASS_BRANCHES for level in range(self._head.nl)])
+        branches = levels | self._in_head([_SEMANTIC_BRANCH])
+        return [ClassLayer(f"{name}.{len(branch) - 1}") for name, branch in branches.items()]
 
     def adapt_weights(self, file: WeightsFile) -> WeightsFile:
         weight = file.tensors.get(f"{self.class_output_layers()[0].name}.weight")
@@ -111,6 +121,9 @@ class Yolo(Detector):
     def export_as(self, request: ExportRequest, recipe: Recipe) -> Exported:
         from .export import as_checkpoint, as_onnx
 
+        attention.restore(self.network)
+        if self._is_nms_free:
+            self.network.end2end = True
         return (as_onnx if request.format == "onnx" else as_checkpoint)(self.network, request, recipe)
 
     def _resize_class_branches(self, width: int) -> None:
@@ -122,67 +135,21 @@ class Yolo(Detector):
         last = self._head.cv3[0][-1]
         if width == last.in_channels or width > _MOST_CLASSES_WIDE:
             return
-        branches = _network(self._name, width).model[-1].cv3
-        if branches[0][-1].in_channels == width:
-            for branch, own in zip(branches, self._head.cv3, strict=True):
+        wider = layouts.network(self._layout, width).model[-1]
+        if wider.cv3[0][-1].in_channels != width:
+            return
+        for name in (name for name in _CLASS_BRANCHES if hasattr(wider, name)):
+            for branch, own in zip(getattr(wider, name), getattr(self._head, name), strict=True):
                 branch[-1] = nn.Conv2d(width, last.out_channels, 1)
                 branch[-1].bias = own[-1].bias
-            self._head.cv3 = branches.to(last.weight)
-
-    @torch.no_grad()
-    def _find_loss_fault(self) -> str | None:
-        """If `loss` rightly undoes Ultralytics' normalisation, a batch's totals and counts are its images' sums."""
-        images = torch.zeros(len(_CHECK_BOXES), 3, _CHECK_SIDE, _CHECK_SIDE)
-        targets = [
-            Target(torch.tensor(boxes).view(-1, 4), torch.zeros(len(boxes), dtype=torch.int64), (_CHECK_SIDE,) * 2, 0)
-            for boxes in _CHECK_BOXES
-        ]
-
-        def sums(own: Sequence[Target]) -> Tensor:
-            terms = self.loss(images[: len(own)], own).values()
-            return torch.tensor([[float(term.total), float(term.count)] for term in terms])
-
-        # The head must be in training mode, but BatchNorm must not couple the images.
-        for module in self.network.modules():
-            module.training = not isinstance(module, nn.BatchNorm2d)
-        try:
-            whole, parts = sums(targets), torch.stack([sums([each]) for each in targets]).sum(dim=0)
-        # Another version can fail in any way.
-        except Exception as error:
-            return f"{type(error).__name__}: {error}"
-        finally:
-            self.network.train()
-            vars(self).pop("_criterion", None)
-        for name, found, wanted in zip(_TERMS, whole, parts, strict=True):
-            if not torch.allclose(found, wanted, rtol=1e-3):
-                return f"{name} totals {found[0]:.4g} for a batch, but {wanted[0]:.4g} for its images one by one"
-        return None
+            setattr(self._head, name, getattr(wider, name).to(last.weight))
 
     @cached_property
-    def _criterion(self) -> Any:
+    def _criterion(self) -> Criterion:
         """Made on first use, since it stays on the device where it finds the network."""
         if self._loss_fault:
-            version = sys.modules["ultralytics"].__version__
-            raise RefusedError(
-                f"Ultralytics {version} computes or normalises its loss in a way that anybatch does not know "
-                f"({self._loss_fault}), so the gradient would be wrong; run `pip install ultralytics=={TESTED_VERSION}`"
-            )
-        criterion = ultralytics("utils.loss").v8DetectionLoss(self.network)
-        criterion.assigner = partial(self._assign, criterion.assigner)
-        return criterion
-
-    def _assign(
-        self, assigner: nn.Module, scores: Tensor, boxes: Tensor, anchors: Tensor, *objects: Tensor
-    ) -> tuple[Tensor, ...]:
-        """Ultralytics' assigner treats each image alone, so it can take a few at a time."""
-        (count, anchor_count, _), most_objects = scores.shape, objects[0].shape[1]
-        pieces = [
-            assigner(scores[chunk], boxes[chunk], anchors, *(each[chunk] for each in objects))
-            for chunk in in_chunks(count, _ASSIGNER_ENTRIES / (max(most_objects, 1) * anchor_count))
-        ]
-        assignment = tuple(pieces[0]) if len(pieces) == 1 else tuple(map(torch.cat, zip(*pieces, strict=True)))
-        self._score_sum = assignment[_TARGET_SCORES_AT].sum()
-        return assignment
+            raise refusal(self._loss_fault)
+        return Criterion(self.network)
 
     def loss(self, images: Tensor, targets: Sequence[Target]) -> Terms:
         height, width = images.shape[2:]
@@ -191,23 +158,14 @@ class Yolo(Detector):
             images = images.to(torch.get_autocast_dtype(images.device.type))
         outputs = self.network(images)
         del images
-        start, end = torch.cat([target.boxes for target in targets]).split(2, dim=1)
-        owners = [torch.full_like(target.labels, image) for image, target in enumerate(targets)]
-        boxes = torch.cat([(start + end) / 2, end - start], dim=1)
-        # Dividing by a tensor of the sides would upload it, and wait for the forward pass.
-        boxes[:, 0::2] /= width
-        boxes[:, 1::2] /= height
-        batch = {
-            "batch_idx": torch.cat(owners).to(start.dtype),
-            "cls": torch.cat([target.labels for target in targets]).to(start.dtype),
-            "bboxes": boxes,
-        }
-        # Ultralytics divides by these images' summed target scores, at least 1, and multiplies by their number.
-        # Undoing both leaves totals, for the group's sum to divide.
-        totals = self._criterion(outputs, batch)[0] * (self._score_sum.clamp(min=1) / len(targets))
-        return {name: Mean(total, self._score_sum, min_count=1) for name, total in zip(_TERMS, totals, strict=True)}
+        return self._criterion.terms(outputs, targets, (width, height), self._epoch)
 
     def predict(self, images: Tensor) -> Candidates:
-        decoded = self.network(images)[0].transpose(1, 2)
-        centre, size = decoded[..., :2], decoded[..., 2:4]
-        return Candidates(torch.cat([centre - size / 2, centre + size / 2], dim=2), decoded[..., 4:])
+        decoded, heads = self.network(images)
+        decoded, prototypes = decoded if isinstance(decoded, tuple) else (decoded, None)
+        if self._is_nms_free:
+            # The network has decoded its other head, and would keep only 300 boxes of this one.
+            decoded = self._head._inference(heads["one2one"])
+        centre, size, scores, rest = decoded.transpose(1, 2).tensor_split([2, 4, 4 + self._head.nc], dim=2)
+        boxes = torch.cat([centre - size / 2, centre + size / 2], dim=2)
+        return Candidates(boxes, scores, prototypes=None if prototypes is None else (rest, prototypes))

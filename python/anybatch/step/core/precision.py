@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -48,3 +50,17 @@ def computing_at(precision: str, device: torch.device) -> Iterator[None]:
             yield
     finally:
         torch.set_default_dtype(default_type)
+
+
+class _KeepFloat64(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is Tensor.float or (func is Tensor.to and len(args) == 2 and args[1] is torch.float32):
+            return args[0].double()
+        return func(*args, **(kwargs or {}))
+
+
+def keeping_float64() -> AbstractContextManager[object]:
+    """Libraries cast to float32 where half precision would not do. Under fp64 that would round, or mix two types."""
+    return _KeepFloat64() if torch.get_default_dtype() == torch.float64 else nullcontext()
