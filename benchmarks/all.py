@@ -31,6 +31,7 @@ BENCHMARKS = {
         "anybatch train {data}/coco-tiny --model hf:facebook/detr-resnet-50 --steps 0 --out detr",
         "anybatch eval detr",
     ],
+    "yolo-masks": ["yolo_masks.py {data}/tfrecord-masks/train_data-00000-of-00001 | --steps 150"],
     "model-memory": ["model_memory.py {data}/bccd-voc | --only yolo26n$"],
     "ssd": [f"{BCCD} --model ssd-mobilenet --weights none --batch 16 --epochs 30 | --epochs 1"],
     "faster-rcnn": [

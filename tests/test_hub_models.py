@@ -132,6 +132,15 @@ def test_what_cannot_be_trained_is_named(name, changes, options, words, scenes, 
     assert not (tmp_path / "run").exists()
 
 
+def test_a_folder_from_transformers_4_opens_offline(scenes, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    source = write_hub_model("detr", tmp_path / "source")
+    (source / "preprocessor_config.json").write_text('{"image_mean": 0.5, "image_std": 0.5}')
+    old = {"backbone": "test_resnet", "backbone_kwargs": {"in_chans": 3, "out_indices": [4]}, "backbone_config": None}
+    model = edited(source, use_timm_backbone=True, **old)
+    assert anybatch.train(scenes, model=model, steps=1, out=tmp_path / "run", **SMALL).last.exists()
+
+
 def test_outputs_that_are_not_finite_end_the_run_as_divergence(scenes, tmp_path):
     model = f"hf:{write_hub_model('detr', tmp_path / 'source')}"
     options = {"optimizer": "sgd", "lr": 1e9, "set": {"clip_norm": 0}, "checkpoint_every": "never"}

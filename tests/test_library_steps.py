@@ -10,6 +10,7 @@ from anybatch._ultralytics import ultralytics
 from anybatch.models.hf.draws import KeyedDraws
 from anybatch.models.yolo import attention
 from anybatch.step.core.precision import computing_at, keeping_float64
+from anybatch.step.core.terms import values_of
 from hub_models import HUB_MODELS
 from library_models import MODELS, OBJECTS, YOLOS, detector_of, labelled, step
 from support import ROOT, assert_same_step, gradients_of, python, randn, relative_error
@@ -127,6 +128,16 @@ def test_a_group_without_objects(name):
     step(whole := detector_of(name), objects=(0,) * 4)
     step(cut := detector_of(name), 3, objects=(0,) * 4)
     assert_same_step(cut.network, whole.network)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("name", ["yolo26n-seg", "detr", "d_fine"])
+def test_half_precision_gives_nearly_the_same_loss(name, precision):
+    wanted, (images, targets) = sum(step(detector_of(name, draws=False)).values()), labelled(detector_of(name))
+    targets = [each._replace(boxes=each.boxes.float()) for each in targets]
+    with computing_at(precision, CPU.torch):
+        terms = detector_of(name, draws=False).float().loss(images.float(), targets)
+    assert sum(values_of(terms).values()).item() == pytest.approx(wanted.item(), rel=0.1)
 
 
 def test_two_workers_give_one_step(tmp_path):

@@ -124,6 +124,7 @@ def test_a_checkpoint_brings_its_layout_and_weights(scenes, tmp_path):
         ('nn.Upsample, [None, 2, "nearest"]', "DetectionModel, [other.yaml]", "layer 4 is `DetectionModel`"),
         ("[16, True]", "[16, ast]", "the argument `ast`"),
         ("-1, 2, C2f", "-1, 1000000, C2f", "the limit is 100"),
+        ("nc: 80", "depth_multiple: 1000000.0", "the limit is 100"),
         ("[[4, 3], 1", "[[4, 9], 1", "Ultralytics cannot build it"),
         ("Detect, [nc]", "Pose, [nc, [17, 3]]", "a pose model"),
         ("Detect, [nc]", "OBB, [nc, 1]", "oriented boxes"),
@@ -141,9 +142,22 @@ def test_a_layout_is_data(old, new, words, scenes, tmp_path, monkeypatch):
 
 def test_a_size_comes_from_the_files_name(tmp_path):
     (tmp_path / "yolo11-own.yaml").write_bytes((THEIRS / "11" / "yolo11.yaml").read_bytes())
-    for name, width, warnings in [("yolo11s-own.yaml", 32, 0), ("yolo11-own.yaml", 16, 1)]:
+    (tmp_path / "yolo11-1280x720.yaml").write_bytes((THEIRS / "11" / "yolo11.yaml").read_bytes())
+    for name, width, warnings in [("yolo11s-own.yaml", 32, 0), ("yolo11-1280x720.yaml", 16, 1)]:
         model = models.yolo.Yolo(layouts.read(str(tmp_path / name))[1], 2, box=1, cls=1, dfl=1)
         assert (model.network.model[0].conv.out_channels, len(model.assumptions())) == (width, warnings)
+
+
+def test_a_layout_causes_no_download(monkeypatch):
+    monkeypatch.setattr("torchvision.models._api.load_state_dict_from_url", lambda *_, **__: pytest.fail("a download"))
+    layout = {"backbone": [[-1, 1, "TorchVision", [512, "resnet18"]]], "head": [[[0], 1, "Detect", ["nc"]]]}
+    assert "random weights" in models.yolo.Yolo(layout, 2, box=1, cls=1, dfl=1).assumptions()[0]
+
+
+def test_dropout_in_a_layout_follows_the_seed(scenes, tmp_path):
+    (file := tmp_path / "own.yaml").write_text(OWN.replace('nn.Upsample, [None, 2, "nearest"]', "nn.Dropout, [0.5]"))
+    first, second = (anybatch.train(scenes, model=file, steps=1, out=tmp_path / name, **SMALL) for name in "ab")
+    assert losses_of(first) == losses_of(second)
 
 
 def test_the_end_to_end_schedule_follows_the_epoch_after_a_resume(scenes, tmp_path):

@@ -49,14 +49,18 @@ impl Mask {
         let mut drawn = vec![0; grid.pixels() as usize];
         let cells_of = |mask: &Option<Self>| -> Vec<usize> {
             drawn.fill(0);
-            mask.iter().for_each(|mask| mask.cut(Rect::of(extent).xyxy(), grid, &mut drawn));
+            if let Some(mask) = mask {
+                mask.cut(Rect::of(extent).xyxy(), grid, &mut drawn);
+            }
             (0..drawn.len()).filter(|&cell| drawn[cell] != 0).collect()
         };
         let mut each: Vec<_> = masks.iter().map(cells_of).enumerate().collect();
         each.sort_by_key(|(_, cells)| std::cmp::Reverse(cells.len()));
         let mut places = vec![0; grid.pixels() as usize];
         for (place, (_, cells)) in (1..).zip(&each) {
-            cells.iter().for_each(|&cell| places[cell] = place);
+            for &cell in cells {
+                places[cell] = place;
+            }
         }
         (places, each.into_iter().map(|(index, _)| index).collect())
     }

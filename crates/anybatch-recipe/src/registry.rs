@@ -23,6 +23,7 @@ const LARGEST_STRIDE: u32 = 1024;
 /// A refusal suggests at most this many names, which are at least this similar.
 const SUGGESTED: usize = 5;
 const LEAST_SIMILARITY: f64 = 0.5;
+const SAME_DIGITS_BONUS: f64 = 0.15;
 
 fn families() -> &'static [Family] {
     static PARSED: LazyLock<Vec<Family>> = LazyLock::new(|| FAMILIES.iter().map(|text| Family::parse(text)).collect());
@@ -118,13 +119,20 @@ pub(crate) fn short_name(name: &str) -> String {
 pub fn unsupported(name: &str) -> Option<&'static str> {
     let lowercase = portable(name).to_lowercase();
     let mut parts = families().iter().flat_map(|family| &family.unsupported);
-    parts.find(|(part, _)| lowercase.contains(*part)).map(|(_, why)| why.as_str())
+    // `-sem` is not in `-semi`.
+    let has = |part: &str| lowercase.split(part).skip(1).any(|rest| !rest.starts_with(char::is_alphabetic));
+    parts.find(|(part, _)| has(part)).map(|(_, why)| why.as_str())
 }
 
 /// The built-in models whose names are nearest to this one, as the start of a remedy.
 pub fn suggestion(name: &str) -> String {
     let lowercase = name.to_lowercase();
-    let similarity = |spec: &Spec| strsim::normalized_damerau_levenshtein(&lowercase, &spec.name);
+    // A letter too many is a likelier slip than another digit, which would be another generation.
+    let digits = |name: &str| name.replace(|each: char| !each.is_ascii_digit(), "");
+    let similarity = |spec: &Spec| {
+        let bonus = if digits(&spec.name) == digits(name) { SAME_DIGITS_BONUS } else { 0.0 };
+        strsim::normalized_damerau_levenshtein(&lowercase, &spec.name) + bonus
+    };
     let is_near = |spec: &&Spec| similarity(spec) >= LEAST_SIMILARITY || spec.name.contains(&lowercase);
     let mut near: Vec<_> = built_in().iter().filter(is_near).collect();
     near.sort_by(|first, second| similarity(second).total_cmp(&similarity(first)));

@@ -180,6 +180,7 @@ fn a_missing_file_may_name_a_built_in_model() {
         let found = from_source(Choices::default(), &format!("model={name}")).unwrap();
         assert_eq!(found, recipe(&format!("model={model} weights={weights}")));
     }
+    assert!(from_source(Choices::default(), "model=yolo11s-semi-finetuned.yaml").is_ok());
     let pose = from_source(Choices::default(), "model=yolo11n-pose.pt").unwrap_err().to_string();
     assert!(pose.contains("pose models"), "{pose}");
 }

@@ -48,12 +48,13 @@ def _too_little(file: WeightsFile, usable: int, needed: int) -> RefusedError:
 
 def load_initial(model: Model, recipe: Recipe) -> Loaded:
     """What the recipe's `weights` names, once the engine has downloaded those that have an address."""
-    weights, classes, loaded = recipe["weights"], recipe["classes"], Loaded([], [])
-    if weights not in ["none", *(published["name"] for published in recipe["spec"]["weights"])]:
-        loaded = load(model, weights, classes)
-    elif weights != "none" and (file := model.fetch_published(recipe)):
-        loaded = _load_file(model, file, classes)
-    return loaded._replace(notes=[*model.assumptions(), *loaded.notes])
+    weights, classes = recipe["weights"], recipe["classes"]
+    if weights == "none":
+        return Loaded([], list(model.assumptions()))
+    if weights not in (published["name"] for published in recipe["spec"]["weights"]):
+        return load(model, weights, classes)
+    file = model.fetch_published(recipe)
+    return _load_file(model, file, classes) if file else Loaded([], [])
 
 
 def load(model: Model, path: str, classes: Sequence[str]) -> Loaded:

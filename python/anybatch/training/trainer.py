@@ -147,8 +147,10 @@ class Trainer:
         return _Input(self._task, images, make_up, self._user_loss, self._recipe["group"])
 
     def _seeded(self, images: Images) -> AbstractContextManager[None]:
-        """A user's model draws from the global generators. A built-in one draws from each target's key."""
-        return seeded(next(iter(images.seeds), 0), self._device.torch) if self._user_loss else nullcontext()
+        """A user's model or layout may draw from the global generators. A built-in one draws from each target's key."""
+        if self._recipe["model"] in models.built_in():
+            return nullcontext()
+        return seeded(next(iter(images.seeds), 0), self._device.torch)
 
     def _obstacles(self) -> dict[bool, str]:
         return self.executor.obstacles | self._user_loss.obstacles() if self._user_loss else {}

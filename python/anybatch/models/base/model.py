@@ -60,7 +60,7 @@ class Model(nn.Module):
         return None
 
     def assumptions(self) -> Sequence[str]:
-        """What building the model had to assume, for the user to read."""
+        """What building the model had to assume, for a user who trains it from random weights."""
         return ()
 
     def set_schedule_position(self, epoch: int, epochs: int) -> None:

@@ -50,11 +50,12 @@ def _size_keys(size: object, kind: Kind, config: Any) -> dict[str, object]:
 
 
 class HubDetector(Detector):
-    def __init__(self, settings: Mapping[str, Any], classes: Sequence[str]) -> None:
+    def __init__(self, settings: object, classes: Sequence[str]) -> None:
         """`settings` are what `source.read` gave."""
         super().__init__()
-        self.kind, self.processor = source.kind_of(settings["model"]), settings["processor"]
-        self.network: Any = source.network(source.configuration(settings["model"], classes))
+        config, self.processor = source.parts_of(settings)
+        self.kind = source.kind_of(config)
+        self.network: Any = source.network(source.configuration(config, classes))
         self.network.loss_function = partial(loss.of_finite_outputs, self.network.loss_function)
         self._has_dropout = source.has_dropout(self.network.config)
         if self.kind.denoises:
@@ -72,8 +73,9 @@ class HubDetector(Detector):
     @classmethod
     def read_source(cls, name: str, config: Any) -> Source:
         name, settings = (name, config) if config else source.read(name)
-        kind, configured = source.kind_of(settings["model"]), source.configuration(settings["model"], ["object"])
-        return Source(name, settings, kind.spec_kinds, 1, _size_keys(settings["processor"]["size"], kind, configured))
+        own, processor = source.parts_of(settings)
+        kind, configured = source.kind_of(own), source.configuration(own, ["object"])
+        return Source(name, settings, kind.spec_kinds, 1, _size_keys(processor["size"], kind, configured))
 
     def _check_size(self, size: Size | None) -> None:
         config = self.network.config

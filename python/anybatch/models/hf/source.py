@@ -98,7 +98,7 @@ def _settings(config: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _without_code(config: Mapping[str, Any]) -> Json:
-    kept = {key: value for key, value in config.items() if not any(part in key for part in _DROPPED)}
+    kept = {key: value for key, value in config.items() if not any(part in str(key) for part in _DROPPED)}
     return {key: _without_code(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
@@ -118,7 +118,37 @@ def kind_of(config: Mapping[str, Any]) -> Kind:
 def _config_in(place: str) -> Json:
     if (config := _json_in(place, "config.json")) is None:
         raise ValueError("it has no config.json; give a model that transformers saved with `save_pretrained`")
+    return _with_timm_backbone(config)
+
+
+def _with_timm_backbone(config: Json) -> Json:
+    """transformers 4 saved a timm backbone as a name with keywords, which transformers 5 would look for on the hub."""
+    match config:
+        case {"backbone": str(name), "backbone_kwargs": {"out_indices": _} as own} if config.get("use_timm_backbone"):
+            backbone = {"model_type": "timm_backbone", "backbone": name, "out_indices": own["out_indices"]}
+            backbone["output_stride"] = own.get("output_stride", 16 if config.get("dilation") else None)
+            return config | {"backbone_config": backbone, "backbone": None, "backbone_kwargs": None}
     return config
+
+
+def _channels(processor: Mapping[str, Any], key: str) -> list[float]:
+    match processor.get(key):
+        case int() | float() as value:
+            return [value] * 3
+        case [int() | float(), int() | float(), int() | float()] as values:
+            return list(values)
+        case None if not processor.get("do_normalize"):
+            return [0.5] * 3
+    raise ValueError(f"its image processor's `{key}` is {processor.get(key)!r:.60}; give one number, or three")
+
+
+def parts_of(settings: object) -> tuple[Json, Json]:
+    """The settings of the model and of its image processor, from what `read` gave or a recipe stores."""
+    match settings:
+        case {"model": dict(model), "processor": dict(processor)}:
+            own = {"do_normalize": bool(processor.get("do_normalize")), "size": processor.get("size")}
+            return model, own | {key: _channels(processor, key) for key in ("image_mean", "image_std")}
+    raise ValueError("the recipe's `architecture.config` is damaged; restore the run's own recipe.toml")
 
 
 def read(name: str) -> tuple[str, Json]:
@@ -129,6 +159,10 @@ def read(name: str) -> tuple[str, Json]:
     given = _json_in(place, "preprocessor_config.json") or {}
     # The class's own size is not every model's, so the spec's stands in for it.
     processor = {key: given.get(key, None if key == "size" else getattr(usual, key)) for key in _OF_PROCESSOR}
+    if config.get("use_timm_backbone") is False and not config.get("backbone_config"):
+        # The backbone's config is in a repository of its own, which the run must not depend on.
+        backbone = configuration(config, ["object"]).backbone_config.to_dict()
+        config |= {"backbone_config": backbone, "backbone": None, "backbone_kwargs": None}
     return PREFIX + place, {"model": _without_code(config), "processor": processor}
 
 

@@ -39,7 +39,7 @@ _OTHER_HEADS = {
 # From the start of a layer's name to the package that has it.
 _PACKAGES = {"nn": "torch.nn", "torchvision.ops": "torchvision.ops", "": "ultralytics.nn.tasks"}
 # A name's size, which the name of its file may lack: yolo11s-seg is yolo11-seg.yaml at size s.
-_SIZE = re.compile(r"(?<=\d)[nslmx](?![a-z])")
+_SIZE = re.compile(r"(yolov?\d+)([nslmx])")
 
 
 def is_checkpoint(name: str) -> bool:
@@ -66,7 +66,7 @@ def _essentials(content: object) -> Layout:
         raise ValueError(f"{cause}; give an Ultralytics model layout, or a name from `anybatch models`")
     if "anchors" in content:
         raise ValueError("it is for the YOLOv5 repository's head with anchors; take Ultralytics' yolov5nu to yolov5xu")
-    if not isinstance(content.get("scales") or {}, dict):
+    if not isinstance(content.get("scales"), (dict, type(None))):
         raise ValueError("`scales` must have a line for each size, such as `n: [0.5, 0.25, 1024]`")
     try:
         own = {key: content[key] for key in (*_KEYS, *_SECTIONS) if content.get(key) is not None}
@@ -77,8 +77,8 @@ def _essentials(content: object) -> Layout:
 
 
 def _from_yaml(path: Path) -> Layout:
-    size = _SIZE.search(path.stem) if "yolo" in path.stem else None
-    file = path if path.exists() or not size else path.with_stem(_SIZE.sub("", path.stem, count=1))
+    size = _SIZE.search(path.stem)
+    file = path if path.exists() or not size else path.with_stem(_SIZE.sub(r"\1", path.stem, count=1))
     if not file.is_file():
         raise ValueError("there is no such file; correct the path, or choose from `anybatch models`")
     if file.stat().st_size > _MOST_BYTES:
@@ -88,7 +88,7 @@ def _from_yaml(path: Path) -> Layout:
     except (yaml.YAMLError, RecursionError) as error:
         place = f"line {mark.line + 1}: " if (mark := getattr(error, "problem_mark", None)) else ""
         raise ValueError(f"{place}{getattr(error, 'problem', None) or error}; correct the YAML") from None
-    return layout | {"scale": size[0]} if size else layout
+    return layout | {"scale": size[2]} if size else layout
 
 
 def built_in(name: str) -> Layout:
@@ -117,10 +117,22 @@ def _is_layer(name: str) -> bool:
     return bool(is_block) and isinstance(found, type) and issubclass(found, nn.Module)
 
 
+def _sizes(layout: Layout) -> list[list[Any]]:
+    return [each for each in layout.get("scales", {}).values() if isinstance(each, list) and each]
+
+
+def torchvision_layers(layout: Layout) -> list[list[Any]]:
+    """The arguments of each layer for which Ultralytics would download torchvision's weights."""
+    layers = (arguments for _, _, module, arguments in layout["backbone"] + layout["head"] if module == "TorchVision")
+    return [arguments for arguments in layers if arguments[2:3] not in ([None], ["None"])]
+
+
 def _check_layers(layout: Layout) -> None:
     # Ultralytics replaces an argument that names one of its own variables with that variable.
     parser = ultralytics("nn.tasks").parse_model.__code__
     variables = {*parser.co_varnames, *parser.co_cellvars} - {"nc"}
+    depths = [layout.get("depth_multiple"), *(each[0] for each in _sizes(layout))]
+    depth = max([1, *(each for each in depths if isinstance(each, (int, float)))])
     for index, row in enumerate(layout["backbone"] + layout["head"]):
         match row:
             # Early YOLOv9 checkpoints begin with this layer, which Ultralytics renames.
@@ -132,8 +144,8 @@ def _check_layers(layout: Layout) -> None:
                         f"layer {index} is `{module}`, which is no layer of Ultralytics or torch.nn; for a layer of "
                         "your own, subclass anybatch.Detector"
                     )
-                if repeats > _MOST_REPEATS:
-                    raise ValueError(f"layer {index} has {repeats} repeats; the limit is {_MOST_REPEATS}")
+                if repeats > 1 and repeats * depth > _MOST_REPEATS:
+                    raise ValueError(f"layer {index} has {repeats * depth:.0f} repeats; the limit is {_MOST_REPEATS}")
                 if named := [each for each in arguments if isinstance(each, str) and each in variables]:
                     raise ValueError(f"layer {index} has the argument `{named[0]}`; write its value, or `nc`")
             case _:
@@ -178,6 +190,8 @@ def network(layout: Layout, classes: int) -> Any:
     _check_layers(layout)
     if (scale := layout.get("scale")) and layout.get("scales") and str(scale) not in layout["scales"]:
         raise ValueError(f"its size is `{scale}`, which `scales` lacks; choose from {', '.join(layout['scales'])}")
+    for arguments in torchvision_layers(layout):
+        arguments[2:3] = [None]
     with _default_activation(activation := layout.pop("activation", None)):
         try:
             built = model_class(copy.deepcopy(layout), verbose=False)

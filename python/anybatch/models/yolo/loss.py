@@ -104,7 +104,7 @@ class _Head:
         foreground = foreground & self._has_mask.gather(1, objects)
         self._masked_anchors = foreground.sum()
         if not self._masked_anchors:
-            return torch.stack([each.sum() * 0 for each in rest]).sum()
+            return torch.stack([(each * 0).sum() for each in rest]).sum()
         return mean(foreground, masks, objects, *rest) * self._masked_anchors
 
     def terms(self, outputs: dict[str, Any], batch: dict[str, Tensor], targets: Sequence[Target]) -> dict[str, Mean]:

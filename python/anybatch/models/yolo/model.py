@@ -65,12 +65,18 @@ class Yolo(Detector):
         return Source(name, layout, [kind for kind in has if has[kind]], int(network.stride.max()), defaults)
 
     def assumptions(self) -> Sequence[str]:
-        if self._layout.get("scale") or len(scales := list(self._layout.get("scales") or ())) < 2:
-            return ()
-        return [
-            f"the layout has the sizes {', '.join(scales)}, and its name gives none, so it is built at size "
-            f"{scales[0]}, as in Ultralytics; to choose, add a line such as `scale: {scales[1]}` to the file"
-        ]
+        notes = []
+        if not self._layout.get("scale") and len(scales := list(self._layout.get("scales", ()))) > 1:
+            notes.append(
+                f"the layout has the sizes {', '.join(scales)}, and its name gives none, so it is built at size "
+                f"{scales[0]}, as in Ultralytics; to choose, add a line such as `scale: {scales[1]}` to the file"
+            )
+        if layouts.torchvision_layers(self._layout):
+            notes.append(
+                "the layout's TorchVision layer starts from random weights, since a layout causes no download; to "
+                "start from torchvision's, save the model with Ultralytics and give that .pt as --model"
+            )
+        return notes
 
     def set_schedule_position(self, epoch: int, epochs: int) -> None:
         self._epoch, self.network.args.epochs = epoch, epochs
