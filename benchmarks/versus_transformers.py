@@ -21,9 +21,8 @@ from pathlib import Path
 import torch
 from PIL import Image, ImageOps
 from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
 from transformers import AutoImageProcessor, AutoModelForObjectDetection
-from versus_ultralytics import ANYBATCH, timed
+from versus_ultralytics import ANYBATCH, average_precisions, timed
 
 REPOSITORY = "facebook/detr-resnet-50"
 SHORT_SIDE, LONG_SIDE, BATCH = 256, 1333, 4
@@ -101,10 +100,7 @@ def scores(folder: Path, data: Path) -> str:
         for (left, top, right, bottom), score, label in zip(*columns, strict=True):
             box = [left, top, right - left, bottom - top]
             results.append({"image_id": image["id"], "category_id": label + 1, "bbox": box, "score": score})
-    evaluation = COCOeval(truth, truth.loadRes(results), "bbox")
-    for stage in (evaluation.evaluate, evaluation.accumulate, evaluation.summarize):
-        stage()
-    return f"AP {evaluation.stats[0]:.3f}, AP50 {evaluation.stats[1]:.3f}"
+    return average_precisions(truth, results)
 
 
 def main() -> None:

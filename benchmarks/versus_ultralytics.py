@@ -89,6 +89,10 @@ def scores(checkpoint: Path, data: Path) -> str:
         for left, top, right, bottom, score, label in detector(file, imgsz=SIDE, conf=0.001)[0].boxes.data.tolist():
             box = [left, top, right - left, bottom - top]
             results.append({"image_id": image["id"], "category_id": int(label) + 1, "bbox": box, "score": score})
+    return average_precisions(truth, results)
+
+
+def average_precisions(truth: COCO, results: list[dict]) -> str:
     if not results:
         return "no detections"
     evaluation = COCOeval(truth, truth.loadRes(results), "bbox")

@@ -66,7 +66,7 @@ def test_a_spec_describes_its_network(name):
     spec, model = models.built_in()[name], models.build(yolo_recipe(name))
     assert spec["input"]["stride"] == model.network.stride.max()
     assert (spec["task"] == "instance-segmentation") == hasattr(model.network.model[-1], "proto")
-    assert model._loss_fault is None
+    assert (model._loss_fault, model.assumptions()) == (None, [])
     for weights in spec["weights"]:
         assert weights["url"].rpartition("/")[2] in ultralytics("utils.downloads").GITHUB_ASSETS_NAMES
 
@@ -146,6 +146,11 @@ def test_a_size_comes_from_the_files_name(tmp_path):
     for name, width, warnings in [("yolo11s-own.yaml", 32, 0), ("yolo11-1280x720.yaml", 16, 1)]:
         model = models.yolo.Yolo(layouts.read(str(tmp_path / name))[1], 2, box=1, cls=1, dfl=1)
         assert (model.network.model[0].conv.out_channels, len(model.assumptions())) == (width, warnings)
+
+
+def test_a_layer_that_nothing_reads_is_named(tmp_path):
+    (file := tmp_path / "own.yaml").write_text(OWN.replace("[[4, 3]", "[[1, 3]"))
+    assert "layer 4" in models.yolo.Yolo(layouts.read(str(file))[1], 2, box=1, cls=1, dfl=1).assumptions()[0]
 
 
 def test_a_layout_causes_no_download(monkeypatch):

@@ -16,7 +16,7 @@ pub(crate) fn table() -> String {
     let [a, b, c] = [0, 1, 2].map(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
     let lines =
         rows.iter().map(|[name, task, licence, weights]| format!("{name:a$}  {task:b$}  {licence:c$}  {weights}"));
-    let own = "Braces list the sizes: write one of them in the name.\n\
+    let own = "Braces list the sizes: write one of them in the name. A layout or a checkpoint may also segment.\n\
         To train your own model, subclass anybatch.Detector and pass --model file.py:Name.";
     format!("{}\n\n{own}", lines.collect::<Vec<_>>().join("\n"))
 }

@@ -76,6 +76,12 @@ mod _engine {
         py.detach(|| anybatch_cli::train(keywords, &PyRuntime::default(), Some(&callbacks))).map_err(to_python)
     }
 
+    /// Returns all free host memory to the kernel.
+    #[pyfunction]
+    fn trim_memory() {
+        anybatch_memory::allocator::trim();
+    }
+
     /// A text file in any encoding that people save one in.
     #[pyfunction]
     #[expect(clippy::needless_pass_by_value, reason = "PyO3 extracts arguments by value")]

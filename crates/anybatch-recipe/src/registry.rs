@@ -147,10 +147,14 @@ fn unknown(name: &str) -> String {
     let prefix = families().iter().find_map(|family| family.sources.prefix.as_deref()).unwrap_or_default();
     if Path::new(name).extension().is_some_and(|own| own == "py") {
         format!("`model`: {name} names a file but no class; write {name}:Name")
+    } else if Path::new(name).join("recipe.toml").is_file() {
+        format!("`model`: {name} is a run; to start from it, leave out --model and pass --weights {name}")
+    } else if Path::new(name).is_dir() {
+        format!("`model`: {name} is a folder; if transformers saved a model there, write {prefix}{name}")
     } else if name.contains('/') {
-        format!("`model`: there is no `{name}`; write {prefix}{name} for a model on the hub or in a folder, {own}")
+        format!("`model`: there is no `{name}`; write {prefix}{name} for a model on the hub, {own}")
     } else if let Some(why) = unsupported(name) {
-        format!("`model`: `{name}` is not supported: {why}; choose from `anybatch models`, {own}")
+        format!("`model`: there is no `{name}`, since {why}; choose from `anybatch models`, {own}")
     } else {
         format!("`model`: there is no `{name}`; {}, {own}", suggestion(name))
     }

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import models
-from .._engine import Images, PagerSettings, Plan, Rates, RefusedError, RunError
+from .._engine import Images, PagerSettings, Plan, Rates, RefusedError, RunError, trim_memory
 from ..models import custom
 from ..models.base.detector import Detector, Loss
 from ..models.base.model import Model
@@ -165,6 +165,8 @@ class Trainer:
         self._set_training_mode()
         if self._measuring is None:
             self._optimizer.zero_grad()
+            # The first gradients came from the C library's heap, whose free blocks the tensor pool cannot reuse.
+            trim_memory()
             self._measuring = Measuring(self.executor.runner, max(self._recipe["group"], 2) if self._user_loss else 2)
             # A group that is split keeps its own gradient beside the batch's.
             if self._recipe["group"] < self._recipe["batch"] and not has_live_norms(self._network):

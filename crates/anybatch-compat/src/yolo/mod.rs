@@ -64,7 +64,7 @@ const UNNEEDED: [(&str, &str); 6] = [
         "training a detector does not use it",
     ),
     (
-        "save_json save_hybrid half int8 dnn nms end2end source vid_stride stream_buffer visualize retina_masks embed \
+        "save_json save_hybrid half int8 dnn end2end source vid_stride stream_buffer visualize retina_masks embed \
          show save_frames save_txt save_conf save_crop show_labels show_conf show_boxes line_width boxes hide_labels \
          hide_conf line_thickness format keras optimize dynamic simplify opset workspace tracker",
         "it is for validating, predicting or exporting",

@@ -47,16 +47,27 @@ pub(super) fn translate(t: &mut Translator<'_>) -> bool {
     architecture(t, &model, spec);
     weights(t, &model);
     freeze(t);
-    if t.text("nms").is_some_and(|text| value::switch(&text) == Some(false)) {
-        // Ultralytics ignores it for a model with one head. So does an older args.yaml, where it is for exporting.
-        if spec.is_some_and(|spec| spec.has_key("options.nms_free")) && !t.is_in_file("nms") {
-            t.set("options.nms_free", true, "nms");
-        } else if spec.is_none_or(|spec| spec.has_key("options.nms_free")) {
-            let text = "evaluation uses NMS; for an NMS-free head, add `-- --set options.nms_free=true`";
-            t.note(Differs, "nms", text);
-        }
+    nms(t, spec);
+    if segments && spec.is_some_and(|spec| !spec.task.has_masks()) {
+        t.note(
+            Differs,
+            "task",
+            "this model predicts only boxes, and the model decides; for masks, take its -seg model",
+        );
     }
     spec.map_or(segments, |spec| spec.task.has_masks())
+}
+
+/// `nms=False` chooses the NMS-free head of a model that has one. In an older args.yaml, it is only for exporting.
+fn nms(t: &mut Translator<'_>, spec: Option<&Spec>) {
+    let is_off = t.text("nms").is_some_and(|text| value::switch(&text) == Some(false));
+    match spec.map(|spec| spec.has_key("options.nms_free")) {
+        Some(true) if is_off && !t.is_in_file("nms") => t.set("options.nms_free", true, "nms"),
+        Some(true) | None if is_off => {
+            t.note(Differs, "nms", "evaluation uses NMS; for an NMS-free head, add `-- --set options.nms_free=true`");
+        }
+        _ => t.unneeded("nms", "it is for validating, predicting or exporting"),
+    }
 }
 
 /// Whether it is no file, and is named as Ultralytics names a generation's models, such as `yolo11n.pt`.

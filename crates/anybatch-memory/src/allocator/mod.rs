@@ -233,7 +233,7 @@ pub(crate) fn with_limit<T>(limit: u64, work: impl FnOnce() -> T) -> Option<T> {
 }
 
 /// Returns all free memory to the kernel.
-pub(crate) fn trim() {
+pub fn trim() {
     let pool = &mut state().pool;
     pool.shrink_to(0);
     pool.highest = pool.live;

@@ -118,7 +118,8 @@ impl<'a> DeviceSetup<'a> {
             self.observer.on(Event::Warning(note));
         }
         if !fresh.is_empty() {
-            let (file, fresh) = (&recipe.weights, fresh.join(", "));
+            let is_published = recipe.spec.weights.iter().any(|published| published.name == recipe.weights);
+            let (file, fresh) = (if is_published { &recipe.model } else { &recipe.weights }, fresh.join(", "));
             let warning = format!("{file} has no weights for these, so they keep their initial values: {fresh}");
             self.observer.on(Event::Warning(&warning));
         }

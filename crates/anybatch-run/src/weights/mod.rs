@@ -87,8 +87,11 @@ pub(crate) fn for_training(
                 return stand_in.ok_or_else(|| unreadable(recipe, &error));
             }
             observer.on(Event::Fact("weights", &recipe.weights));
-        } else if let Some(own) = stand_in.filter(|_| is_word(&recipe.weights)) {
-            return Ok(own);
+        } else if is_word(&recipe.weights) {
+            if let Some(own) = stand_in {
+                return Ok(own);
+            }
+            observer.on(Event::Fact("weights", &format!("{}, for {}", recipe.weights, recipe.model_name())));
         }
         return Ok(recipe.clone());
     };

@@ -121,6 +121,13 @@ def _sizes(layout: Layout) -> list[list[Any]]:
     return [each for each in layout.get("scales", {}).values() if isinstance(each, list) and each]
 
 
+def unused_layers(layout: Layout) -> list[int]:
+    """A layer that was inserted without renumbering the later inputs leaves some."""
+    inputs = [row[0] if isinstance(row[0], list) else [row[0]] for row in layout["backbone"] + layout["head"]]
+    used = {each if each >= 0 else index + each for index, own in enumerate(inputs) for each in own}
+    return [index for index in range(len(inputs) - 1) if index not in used]
+
+
 def torchvision_layers(layout: Layout) -> list[list[Any]]:
     """The arguments of each layer for which Ultralytics would download torchvision's weights."""
     layers = (arguments for _, _, module, arguments in layout["backbone"] + layout["head"] if module == "TorchVision")

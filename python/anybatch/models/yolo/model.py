@@ -71,6 +71,10 @@ class Yolo(Detector):
                 f"the layout has the sizes {', '.join(scales)}, and its name gives none, so it is built at size "
                 f"{scales[0]}, as in Ultralytics; to choose, add a line such as `scale: {scales[1]}` to the file"
             )
+        if unused := layouts.unused_layers(self._layout):
+            notes.append(
+                f"nothing reads layer {unused[0]} of the layout; check the numbers of the later layers' inputs"
+            )
         if layouts.torchvision_layers(self._layout):
             notes.append(
                 "the layout's TorchVision layer starts from random weights, since a layout causes no download; to "
