@@ -49,6 +49,15 @@ def test_the_budget_that_a_refusal_names_is_enough(tmp_path):
     assert abs(plan["peak_bytes"] / done.peak_bytes - 1) < 0.15
 
 
+def test_measuring_a_model_of_large_weights_takes_no_more_than_its_step(scenes, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "detr"}')
+    recipe = [f"--model=hf:{tmp_path}", "--weights=none", "--imgsz=64", "--batch=2", "--steps=1", "--strategy=whole"]
+    done = command("train", scenes, *recipe, "--eval-every=never", "--out", tmp_path / "run")
+    forecast = float(re.search(r"peak ([\d.]+) GiB", done.err)[1]) * 1024 * MIB
+    # The gradients alone are 160 MiB.
+    assert json.loads((tmp_path / "run" / "metrics.jsonl").read_text())["peak_bytes"] < forecast + 90 * MIB
+
+
 def test_without_the_pool_a_run_keeps_its_budget_and_warns(own_allocator, scenes, tmp_path):
     recipe = ["--model", "yolov8n", "--weights", "none", "--imgsz", "384x384", "--batch", 4, "--steps", 2]
     arguments = [scenes, *recipe, "--out", tmp_path / "run"]

@@ -19,7 +19,7 @@ mod speeds;
 pub mod trace;
 
 pub use active_plan::{ActivePlan, Executor};
-pub use allocator::Lease;
+pub use allocator::{Lease, trim};
 use anybatch_core::{Bytes, Error, MIB, Result};
 pub use cache::measure_once;
 pub use gauge::{Gauge, HostGauge};

@@ -79,7 +79,7 @@ mod _engine {
     /// Returns all free host memory to the kernel.
     #[pyfunction]
     fn trim_memory() {
-        anybatch_memory::allocator::trim();
+        anybatch_memory::trim();
     }
 
     /// A text file in any encoding that people save one in.
