@@ -11,10 +11,12 @@ import argparse
 import contextlib
 import io
 import json
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import anybatch
@@ -29,6 +31,9 @@ SIDE, CONFIDENT = 160, 0.25
 
 def by_ultralytics(checkpoint: Path, truth: COCO, images: Path) -> list[dict]:
     detector, results = ultralytics("models").YOLO(checkpoint), []
+    # As in its validator and in `anybatch eval`, a box is scored for every class.
+    nms = ultralytics("utils.nms")
+    nms.non_max_suppression = partial(nms.non_max_suppression, multi_label=True)
     for image in truth.imgs.values():
         file = images / Path(image["file_name"]).name
         (found,) = detector(file, imgsz=SIDE, rect=False, conf=0.001, retina_masks=True, device="cpu")
@@ -47,9 +52,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         data, program = Path(folder, "data"), [sys.executable, "-m", "anybatch"]
         subprocess.run([*program, "convert", options.data, f"--out={data}"], check=True, capture_output=True)
+        # Otherwise anybatch would hold some images out, and score only the others.
+        shutil.copy(data / "train.json", data / "val.json")
+        shutil.copytree(data / "images" / "train", data / "images" / "val")
         recipe = {"model": "yolo11n-seg", "weights": "none", "imgsz": (SIDE, SIDE), "batch": 8, "augment": "flip"}
         run = anybatch.train(data, steps=options.steps, eval_every="never", out=Path(folder, "run"), **recipe)
-        scores = json.loads(subprocess.check_output([*program, "eval", run.path, data, "--split=train", "--json"]))
+        scores = json.loads(subprocess.check_output([*program, "eval", run.path, "--json"]))
         truth, images = COCO(data / "train.json"), data / "images" / "train"
         ours, theirs = (
             run.predict(images, conf=CONFIDENT).results,
