@@ -1,6 +1,7 @@
 """Trains on the second device and on the CPU, and prints what came of each case as JSON."""
 
 import json
+import os
 import sys
 import tempfile
 import threading
@@ -45,7 +46,9 @@ def recipe_and_images(family, folder):
     def caught(trainer, images, *_):
         raise _CaughtError(trainer, images.samples(range(BATCH), stride=32, classes=2))
 
-    with mock.patch.object(Trainer, "profile", caught):
+    # With another test's measurements in the cache, nothing would be profiled.
+    fresh = mock.patch.dict(os.environ, XDG_CACHE_HOME=f"{os.environ['XDG_CACHE_HOME']}/second-device")
+    with mock.patch.object(Trainer, "profile", caught), fresh:
         try:
             anybatch.train(data_for(family, folder), out=folder / "run", **FAMILIES[family].options)
         except _CaughtError as error:

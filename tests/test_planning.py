@@ -53,7 +53,7 @@ def test_a_whole_training_step_adds_few_operations_and_one_host_sync(scenes, tmp
     def differentiate(trainer, images, scale, differentiate=Trainer.differentiate):
         trainer._optimizer.zero_grad()
         with recording(theirs):
-            terms = trainer._task.loss(images, 0, len(images.counts))
+            terms = trainer._task.loss(images, 0, len(images.counts), len(images.counts))
             sum(term.total / term.count for term in terms.values()).backward()
             torch.nn.utils.clip_grad_norm_(trainer._network.parameters(), 10, foreach=True)
         monkeypatch.setattr(
@@ -70,7 +70,7 @@ def test_a_whole_training_step_adds_few_operations_and_one_host_sync(scenes, tmp
 
 
 def test_yolos_assigner_gives_the_same_in_chunks(monkeypatch):
-    monkeypatch.setattr(yolo.model, "_ASSIGNER_ENTRIES", 3 * 5 * 126)
+    monkeypatch.setattr(yolo.loss, "_ASSIGNER_ENTRIES", 3 * 5 * 126)
     assert_same_step(run("yolo", SOME_EMPTY, 4), reference("yolo", SOME_EMPTY))
 
 

@@ -95,7 +95,7 @@ def saved(model, recipe, folder):
 
 def exported(recipe, format, path, size=None, opset=None, trained_size=None):
     """Writes the model to `path`, and any config beside it, as the engine would."""
-    model, config, _ = serialise(recipe, format, str(path), size, trained_size or size, opset)
+    model, config, *_ = serialise(recipe, format, str(path), size, trained_size or size, opset)
     path.write_bytes(model)
     if config:
         path.with_suffix(".yaml").write_text(config)
