@@ -177,7 +177,8 @@ def returning(**changes):
         (torch.nn.Linear, {}, "not a subclass of anybatch.Detector"),
         (Grid(2), {}, "pass the class"),
         (changed(loss=anybatch.Detector.loss), {}, "has no `loss` method"),
-        (changed(__init__=anybatch.Detector.__init__), {}, "has no `__init__` method"),
+        # It inherits the method, since torch.compile replaces that of nn.Module.
+        (type("Bare", (anybatch.Detector,), {}), {}, "has no `__init__` method"),
         (Grid, {"options.width": "wide"}, 'is the text "wide"'),
         (Grid, ["lr=0.5"], "give a dict"),
         (returning(boxes=torch.ones(1, 4), scores=-torch.ones(1), labels=torch.tensor([0])), {}, "the score -1"),
