@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from functools import cache
 from pkgutil import resolve_name
 from typing import Any
 
-from .._engine import RefusedError, model_specs
+from .._engine import model_specs
 from . import custom
-from .base.model import Model, Recipe
+from .base.model import Model, Recipe, refusing
 
 
 @cache
@@ -28,18 +27,10 @@ def is_users_own(recipe: Recipe) -> bool:
     return recipe["model"] not in built_in() and not recipe.get("architecture")
 
 
-@contextmanager
-def _refusing(name: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise RefusedError(f"--model {name}: {error}") from error
-
-
 def describe_source(entry: str, name: str, config: str | None) -> str:
     """The JSON of the engine's `Source`. A stored `config` stands for what the source held."""
     family: type[Model] = resolve_name(entry)
-    with _refusing(name):
+    with refusing(name):
         source = family.read_source(name, config and json.loads(config))
     architecture = {"kinds": source.kinds, "stride": source.stride, "config": json.dumps(source.config)}
     return json.dumps({"name": source.name, "architecture": architecture, "defaults": source.defaults})
@@ -50,5 +41,5 @@ def build(recipe: Recipe) -> Model:
     if is_users_own(recipe):
         return custom.build(recipe)
     family: type[Model] = resolve_name((built_in().get(recipe["model"]) or recipe["spec"])["entry"])
-    with _refusing(recipe["model"]) if recipe.get("architecture") else nullcontext():
+    with refusing(recipe["model"]) if recipe.get("architecture") else nullcontext():
         return family.from_recipe(recipe)

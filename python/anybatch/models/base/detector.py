@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar, Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..._engine import RefusedError
@@ -35,6 +36,16 @@ class Target(NamedTuple):
 def group_objects(targets: Sequence[Target]) -> Sequence[int]:
     """Targets that say nothing of their group are the whole group."""
     return targets[0].group_objects or [len(target.labels) for target in targets]
+
+
+def normalized_cxcywh(boxes: Tensor, size: tuple[int, int]) -> Tensor:
+    """Corner boxes as centre, width and height, in fractions of `size`, which is (width, height)."""
+    start, end = boxes.split(2, dim=1)
+    boxes = torch.cat([(start + end) / 2, end - start], dim=1)
+    # Dividing by a tensor of the sides would upload it, and wait for the forward pass.
+    boxes[:, 0::2] /= size[0]
+    boxes[:, 1::2] /= size[1]
+    return boxes
 
 
 class Candidates(NamedTuple):

@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from torch import Tensor, nn
 
+from ..._engine import RefusedError
 from ...weights.files import WeightsFile
 from .export import Exported, ExportRequest
 
 Recipe = Mapping[str, Any]
+
+
+@contextmanager
+def refusing(name: str) -> Iterator[None]:
+    """A `ValueError` in reading the model `name` becomes a refusal of that `--model`."""
+    try:
+        yield
+    except ValueError as error:
+        raise RefusedError(f"--model {name}: {error}") from error
 
 
 class ClassLayer(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.detector import Target, group_objects
+from ..base.detector import Target, group_objects, normalized_cxcywh
 from .draws import KeyedDraws
 
 _DENOISER = "get_contrastive_denoising_training_group"
@@ -20,12 +20,8 @@ class Labels(list[dict[str, Tensor]]):
     def __init__(self, targets: Sequence[Target]) -> None:
         super().__init__()
         for target in targets:
-            start, end = target.boxes.split(2, dim=1)
             # As fractions of the image without its padding.
-            boxes = torch.cat([(start + end) / 2, end - start], dim=1)
-            boxes[:, 0::2] /= target.size[0]
-            boxes[:, 1::2] /= target.size[1]
-            self.append({"class_labels": target.labels, "boxes": boxes})
+            self.append({"class_labels": target.labels, "boxes": normalized_cxcywh(target.boxes, target.size)})
         # The number of objects in each image: of these, and of the whole group.
         self.own, self.group = [len(target.labels) for target in targets], group_objects(targets)
         self.generators = [torch.Generator(target.boxes.device).manual_seed(target.key) for target in targets]

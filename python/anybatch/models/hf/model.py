@@ -17,7 +17,7 @@ from ...step.core.terms import Terms
 from ...weights.files import WeightsFile
 from ..base.detector import Candidates, Detector, Target
 from ..base.export import Exported, ExportRequest, Size
-from ..base.model import ClassLayer, Recipe, Source
+from ..base.model import ClassLayer, Recipe, Source, refusing
 from . import loss, source
 from .draws import KeyedDraws
 from .kinds import Kind
@@ -91,10 +91,8 @@ class HubDetector(Detector):
             )
 
     def fetch_published(self, recipe: Recipe) -> WeightsFile:
-        try:
+        with refusing(recipe["model"]):
             return source.weights(recipe["model"])
-        except ValueError as error:
-            raise RefusedError(f"--model {recipe['model']}: {error}") from error
 
     def saved_module(self) -> nn.Module:
         network: nn.Module = self.network

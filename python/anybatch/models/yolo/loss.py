@@ -18,7 +18,7 @@ from ...masks import Masks
 from ...step.core.chunks import in_chunks
 from ...step.core.precision import keeping_float64
 from ...step.core.terms import Mean, Terms
-from ..base.detector import Target, group_objects
+from ..base.detector import Target, group_objects, normalized_cxcywh
 
 # Where the target scores are among what Ultralytics' assigner returns.
 _TARGET_SCORES_AT = 2
@@ -51,13 +51,9 @@ def _batch(targets: Sequence[Target], extent: tuple[int, int], has_masks: bool) 
     if has_masks:
         masks, order = _masks(targets, extent)
         boxes, labels, batch = boxes[order], labels[order], {key: each.to(boxes.device) for key, each in masks.items()}
-    start, end = boxes.split(2, dim=1)
     owners = [torch.full_like(target.labels, image) for image, target in enumerate(targets)]
-    boxes = torch.cat([(start + end) / 2, end - start], dim=1)
-    # Dividing by a tensor of the sides would upload it, and wait for the forward pass.
-    boxes[:, 0::2] /= extent[0]
-    boxes[:, 1::2] /= extent[1]
-    return batch | {"batch_idx": torch.cat(owners).to(start.dtype), "cls": labels.to(start.dtype), "bboxes": boxes}
+    boxes = normalized_cxcywh(boxes, extent)
+    return batch | {"batch_idx": torch.cat(owners).to(boxes.dtype), "cls": labels.to(boxes.dtype), "bboxes": boxes}
 
 
 def _class_masks(batch: Mapping[str, Tensor], targets: Sequence[Target], like: Tensor) -> Tensor:
