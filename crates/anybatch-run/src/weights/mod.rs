@@ -9,7 +9,7 @@ use std::{env, io};
 use anybatch_core::{Error, Result};
 use anybatch_download::{Address, Download, MIRROR};
 use anybatch_memory::pager::cache_folder;
-use anybatch_recipe::{Recipe, listed};
+use anybatch_recipe::{Recipe, built_in};
 
 pub use self::pairing::{Guess, Pairing, StoredClasses, some_of};
 use crate::backend::Runtime;
@@ -20,7 +20,7 @@ const NONE: &str = "none";
 
 /// Whether `weights` is a word for published weights, of any model, and so not a file's name.
 fn is_word(weights: &str) -> bool {
-    listed().iter().flat_map(|spec| &spec.weights).any(|published| published.name == weights)
+    built_in().iter().flat_map(|spec| &spec.weights).any(|published| published.name == weights)
 }
 
 fn other_choices(recipe: &Recipe) -> String {
@@ -113,4 +113,15 @@ pub(crate) fn for_training(
     let weights = download.path.to_string_lossy().into_owned();
     observer.on(Event::Fact("weights", &weights));
     Ok(Recipe { weights, ..recipe.clone() })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_word;
+
+    #[test]
+    fn a_placeholder_in_the_list_of_models_is_a_name_that_a_file_may_have() {
+        assert!(is_word("pretrained"));
+        assert!(!is_word("CHECKPOINT.pt"));
+    }
 }
