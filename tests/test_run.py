@@ -253,3 +253,23 @@ def test_data_loading_workers_are_not_affected():
     status, out, err = outcome(*RUN, "--strategy=offload", "workers.py")
     assert (status, out.splitlines()) == (0, ["fork False True"] * 2 + ["spawn False True"] * 2), err
     assert len(plan_lines(err)) == 1
+
+
+AT_EXIT = """
+import atexit
+
+def resident():
+    return int(open("/proc/self/statm").read().split()[1]) * 4096
+
+atexit.register(lambda: print(at_end - resident()))
+import torch
+
+torch.nn.Conv2d(1, 64, 1)(torch.rand(8, 1, 256, 256)).sum().backward()
+at_end = resident()
+"""
+
+
+def test_free_blocks_are_returned_before_the_libraries_unload():
+    write("train.py", AT_EXIT)
+    done = command("run", "--memory=4GiB", "train.py")
+    assert int(done.out) > 100 * MIB, done.err

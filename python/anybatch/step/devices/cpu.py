@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import gc
 import os
 import time
@@ -13,12 +14,15 @@ from os import PathLike
 import torch
 from torch import Tensor
 
-from ..._engine import HostGauge
+from ..._engine import HostGauge, trim_memory
 from ..._fingerprint import software_fingerprint
 from .host_store import HostStore
 
 # Bytes that are read and written to time the memory. They should be more than the caches hold.
 _MEMORY_SAMPLE = 128 << 20
+
+# PyTorch's destructors touch tens of mebibytes of library code. The pool's free blocks would take that past the budget.
+atexit.register(trim_memory)
 
 
 class Device:
