@@ -18,10 +18,12 @@ _environment.prepare()
 _NEEDING_TORCH = {
     "Batch": ".loader",
     "Candidates": ".models.base.detector",
+    "Detections": ".predictor",
     "Detector": ".models.base.detector",
     "Loader": ".loader",
     "Masks": ".masks",
     "Mean": ".step.core.terms",
+    "Predictor": ".predictor",
     "Step": ".step.step",
     "Target": ".models.base.detector",
     "plan_of": ".wrapping.wrap",
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
     from .loader import Batch, Loader
     from .masks import Masks
     from .models.base.detector import Candidates, Detector, Target
+    from .predictor import Detections, Predictor
     from .step.core.terms import Mean
     from .step.step import Step
     from .wrapping.wrap import plan_of, wrap
@@ -47,6 +50,7 @@ __all__ = [
     "AnybatchError",
     "Batch",
     "Candidates",
+    "Detections",
     "Detector",
     "DivergenceError",
     "Loader",
@@ -55,6 +59,7 @@ __all__ = [
     "Mean",
     "Plan",
     "Predictions",
+    "Predictor",
     "RefusedError",
     "Run",
     "RunError",

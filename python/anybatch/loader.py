@@ -28,6 +28,10 @@ class Batch:
     masks: list[Masks] | None
     sizes: list[tuple[int, int]]  # width and height at the top left of the tensor; the rest is padding
     indices: list[int]  # into the split; for a mosaic, that of its top left image
+    # Each is a pair, for x and y. A point of the file is at `point * scale + padding` in the tensor.
+    source_sizes: list[tuple[int, int]] = dataclasses.field(default_factory=list)
+    scales: list[tuple[float, float]] = dataclasses.field(default_factory=list)
+    paddings: list[tuple[float, float]] = dataclasses.field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -153,7 +157,7 @@ class Loader:
     def _next(self) -> list[Batch]:
         if self._stream is None or not self._stream.is_running:
             self._stream = self._feed.stream(self._step)
-        images, indices = self._stream.next()
+        images, indices, placed = self._stream.next()
         pixels = torch.from_numpy(images.pixels)
         # A copy, since PyTorch's pinned allocator knows when a transfer has finished with a buffer, and ours cannot.
         pixels = pixels.pin_memory() if self._pins else pixels
@@ -161,7 +165,8 @@ class Loader:
         boxes, labels = ([torch.from_numpy(array[each]) for each in ranges] for array in (images.boxes, images.labels))
         masks = list(map(Masks, images.masks(0, len(indices)))) if self._has_masks else None
         self._step += 1
-        return [Batch(pixels.permute(0, 3, 1, 2), boxes, labels, masks, images.sizes, indices)]
+        frames = [each[0] for each in placed], [each[1] for each in placed], [each[2] for each in placed]
+        return [Batch(pixels.permute(0, 3, 1, 2), boxes, labels, masks, images.sizes, indices, *frames)]
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next loop that epoch. Without it, loops count up by themselves."""

@@ -4,13 +4,22 @@ from __future__ import annotations
 
 import json
 import os
+import tempfile
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from . import _engine
+from ._images import Image, as_rgb, is_one, is_path
 from .callbacks import Callbacks
+
+if TYPE_CHECKING:
+    import torch
+
+    from .predictor import Predictor
 
 Location = str | os.PathLike[str]
 Option = str | int | float | os.PathLike[str] | Sequence[str | int] | None
@@ -37,7 +46,7 @@ class Run:
     """A run folder."""
 
     path: Path
-    # Whether `predict` and `export` may import the model's code that the folder names.
+    # Whether predicting and exporting may import the model's code that the folder names.
     trust_code: bool = field(default=False, compare=False, repr=False)
 
     @property
@@ -62,19 +71,54 @@ class Run:
         """The page of curves and pictures."""
         return self.path / "report.html"
 
-    def predict(self, *inputs: Location | Sequence[Location], **options: Option) -> Predictions:
+    @cached_property
+    def model(self) -> torch.nn.Module:
+        """The network with the best weights, on the CPU and in evaluation mode."""
+        from .training.inference import trained_model
+
+        return trained_model(json.loads(_engine.trained_recipe(self.path, self.trust_code))).saved_module()
+
+    def predictor(
+        self,
+        *,
+        conf: float | None = None,
+        iou: float | None = None,
+        max_det: int | None = None,
+        imgsz: str | int | tuple[int, int] | None = None,
+        weights: Literal["best", "last"] = "best",
+        device: str | int | torch.device | None = None,
+    ) -> Predictor:
+        """Loads the detector once, for a camera loop or a server. It prints nothing, and writes nothing.
+
+        The keywords are as for `predict`. `device` is `"cpu"` or a GPU's index; by default, GPU 0 if there is one.
+        """
+        if max_det is not None and max_det < 1:
+            raise _engine.RefusedError(f"max_det is {max_det}; it must be at least 1")
+        size = "x".join(map(str, imgsz)) if isinstance(imgsz, (tuple, list)) else None if imgsz is None else str(imgsz)
+        settings = {"conf": conf, "iou": iou, "max_det": max_det, "imgsz": size, "weights": weights}
+        engine = _engine.Predictor(self.path, {**settings, "trust_code": self.trust_code})
+        for warning in engine.warnings:
+            warnings.warn(warning, stacklevel=2)
+        from .predictor import Predictor
+
+        return Predictor(engine, device)
+
+    def predict(self, *inputs: Image | Sequence[Image], **options: Option) -> Predictions:
         """Runs the best weights on images, videos and folders, as `anybatch predict` does.
 
+        An RGB array or a PIL image counts as a file `image-N.png`, where N is its place among the inputs, from 0.
         Each of that command's flags is a keyword, such as `out="shown"`, `conf=0.5` or `memory="2GiB"`.
         """
-        paths = [path for each in inputs for path in _paths(each)]
+        given: list[Image] = [image for each in inputs for image in ([each] if is_one(each) else each)]
         flags = _flags({"trust_code": self.trust_code, **options})
-        return Predictions(Path(_call("predict", flags, self.path, *paths)).absolute())
+        with tempfile.TemporaryDirectory(prefix="anybatch-") as folder:
+            paths = [each if is_path(each) else _saved(each, folder, number) for number, each in enumerate(given)]
+            return Predictions(Path(_call("predict", flags, self.path, *paths)).absolute())
 
     def export(self, format: str, **options: Option) -> Path:
         """Writes the best weights as `onnx` or in the format of the model's source tool, as `anybatch export` does.
 
-        The keywords are `out`, `imgsz` and `opset`. Returns the model's file; any that go with it lie beside it.
+        The keywords are `out`, `imgsz`, `batch` and `opset`. Returns the model's file; any others lie beside it.
         """
         flags = _flags({"format": format, "trust_code": self.trust_code, **options})
         return Path(_call("export", flags, self.path).split("\n")[0]).absolute()
@@ -90,11 +134,9 @@ def load(path: Location, *, trust_code: bool = False) -> Run:
     return Run(Path(path).absolute(), trust_code)
 
 
-def _paths(given: object) -> list[Location]:
-    paths: list[Any] = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    if not all(isinstance(path, (str, os.PathLike)) for path in paths):
-        raise TypeError(f"predict takes paths, but got {type(given).__name__}; save the image to a file first")
-    return paths
+def _saved(image: Image, folder: str, number: int) -> Path:
+    _engine.write_image(path := Path(folder, f"image-{number}.png"), as_rgb(image))
+    return path
 
 
 def _call(command: str, flags: Iterable[str], *paths: Location) -> str:

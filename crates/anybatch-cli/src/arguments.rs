@@ -7,10 +7,12 @@ use std::path::PathBuf;
 
 use anybatch_core::{Bytes, Error, Result};
 use anybatch_memory::Strategy;
-use anybatch_recipe::{AugmentPreset, Choices, Interval};
-use anybatch_run::{Budget, Job, PixelChoices, Placement, Worker};
+use anybatch_recipe::{AugmentPreset, Choices, ImageSize, Interval, MOST_DETECTIONS};
+use anybatch_run::{Budget, Job, PixelChoices, Placement, TrainedModel, WhichWeights, Worker};
+use clap::builder::RangedU64ValueParser;
 use clap::{ArgAction, Args, Parser, Subcommand};
 
+use crate::eval::EvalArgs;
 use crate::export::ExportArgs;
 use crate::predict::PredictArgs;
 
@@ -73,8 +75,10 @@ pub(crate) enum Command {
     Plan(Box<PlanArgs>),
     /// Train a model, and print its run folder
     Train(Box<TrainArgs>),
-    /// Score a run, or a COCO results file
+    /// Score a run or a COCO results file, and explain its errors
     Eval(Box<EvalArgs>),
+    /// Show runs side by side: the recipe keys that differ, their scores and their curves
+    Compare(crate::compare::CompareArgs),
     /// Find objects in images and videos, or upscale them, and print the folder of results
     Predict(Box<PredictArgs>),
     /// Write a run's model as ONNX, or as its source tool's checkpoint, and print the files
@@ -240,6 +244,43 @@ impl From<PixelArgs> for PixelChoices {
     }
 }
 
+/// Which model of a run is used, and how it reads images.
+#[derive(Args)]
+pub(crate) struct ModelArgs {
+    /// Which of the run's weights [default: best]
+    #[arg(long, value_name = "best|last")]
+    weights: Option<WhichWeights>,
+    /// Resize images to fit in width x height, or to this long side; native keeps their size [default: the run's]
+    #[arg(long, value_name = "WxH|N|native")]
+    imgsz: Option<ImageSize>,
+    #[command(flatten)]
+    pixels: PixelArgs,
+    /// Import the model's code that the run folder names. Pass it only if you trust that code
+    #[arg(long)]
+    trust_code: bool,
+}
+
+impl ModelArgs {
+    pub(crate) fn of(self, run: PathBuf) -> TrainedModel {
+        let Self { weights, imgsz, pixels, trust_code } = self;
+        TrainedModel {
+            run,
+            weights: weights.unwrap_or_default(),
+            imgsz,
+            pixels: pixels.into(),
+            trusts_code: trust_code,
+        }
+    }
+}
+
+pub(crate) fn share(text: &str) -> std::result::Result<f64, &'static str> {
+    text.parse().ok().filter(|value| (0.0..=1.0).contains(value)).ok_or("it must be a number from 0 to 1")
+}
+
+pub(crate) fn detections() -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=MOST_DETECTIONS as u64)
+}
+
 const PLACEMENT: &str = "Placement (decides the speed, not the result)";
 
 #[derive(Args, Default)]
@@ -274,41 +315,6 @@ pub(crate) struct StepArgs {
     /// Do not cache decoded images between epochs
     #[arg(long)]
     pub(crate) no_cache: bool,
-}
-
-#[derive(Args)]
-#[command(after_help = "\
-Examples:
-  anybatch eval runs/football --split test
-  anybatch eval --truth instances_val.json --results detections.json --json")]
-pub(crate) struct EvalArgs {
-    /// A run folder
-    #[arg(required_unless_present = "truth", conflicts_with_all = ["truth", "results"])]
-    pub(crate) run: Option<PathBuf>,
-    /// A dataset with the run's classes [default: the run's own]
-    pub(crate) data: Option<PathBuf>,
-    /// The images to score
-    #[arg(long, value_name = "NAME", default_value = "val", value_parser = ["train", "val", "test"])]
-    pub(crate) split: String,
-    #[command(flatten)]
-    pub(crate) pixels: PixelArgs,
-    /// COCO ground truth, instead of a run
-    #[arg(long, value_name = "FILE", requires = "results")]
-    pub(crate) truth: Option<PathBuf>,
-    /// COCO results to score against --truth
-    #[arg(long, value_name = "FILE", requires = "truth")]
-    pub(crate) results: Option<PathBuf>,
-    /// Score the results' masks as well as their boxes
-    #[arg(long, requires = "truth")]
-    pub(crate) masks: bool,
-    /// Import the model's code that the run folder names. Pass it only if you trust that code
-    #[arg(long)]
-    pub(crate) trust_code: bool,
-    /// Print JSON
-    #[arg(long)]
-    pub(crate) json: bool,
-    #[command(flatten)]
-    pub(crate) machine: MachineArgs,
 }
 
 impl RecipeArgs {

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anybatch_compat::command_line;
 use anybatch_core::{Bytes, duration};
-use anybatch_run::{Event, FrameScores, Observer, Scores, StepRow, Worker};
+use anybatch_run::{EvalRow, Event, FrameScores, Observer, Scores, StepRow, Worker};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
@@ -67,7 +67,12 @@ fn headline(scores: &Scores) -> String {
     };
     let pair = |stats: [Option<f64>; 12]| format!("AP {}  AP50 {}", score(stats[0]), score(stats[1]));
     let masks = scores.masks.as_ref().map(|masks| format!("  mask {}", pair(masks.stats)));
-    pair(scores.boxes.stats) + &masks.unwrap_or_default()
+    let uncapped = scores.uncapped_ap.map(|ap| format!("  uncapped AP {ap:.3}"));
+    pair(scores.boxes.stats) + &masks.unwrap_or_default() + &uncapped.unwrap_or_default()
+}
+
+fn val_loss(row: &EvalRow) -> String {
+    row.val_loss.map(|loss| format!("  val loss {loss:.3}")).unwrap_or_default()
 }
 
 impl Run {
@@ -205,12 +210,13 @@ impl<'a> Console<'a> {
             }
             (Event::Stepped(row), Some(run)) => self.stepped(run, row),
             (Event::Evaluated { row, is_best }, Some(run)) => self.line(&format!(
-                "epoch {}/{}  step {}/{}  loss {:.3}  {}{}",
+                "epoch {}/{}  step {}/{}  loss {:.3}{}  {}{}",
                 row.epoch,
                 run.epochs,
                 row.step,
                 run.steps,
                 run.recent.map_or(f64::NAN, |(_, loss)| loss),
+                val_loss(row),
                 headline(&row.eval),
                 if is_best { "  best" } else { "" }
             )),

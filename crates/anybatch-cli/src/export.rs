@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anybatch_core::Result;
 use anybatch_recipe::{ImageSize, listed};
-use anybatch_run::{ExportJob, Runtime};
+use anybatch_run::{ExportJob, OnnxBatch, Runtime};
 use clap::Args;
 use clap::builder::PossibleValuesParser;
 
@@ -28,6 +28,9 @@ pub(crate) struct ExportArgs {
     /// For onnx, the input's width x height [default: from the run's imgsz]
     #[arg(long, value_name = "WxH")]
     imgsz: Option<ImageSize>,
+    /// For onnx, the images in one call, or dynamic for any number [default: 1]
+    #[arg(long, value_name = "N|dynamic")]
+    batch: Option<OnnxBatch>,
     /// For onnx, the operator set's version
     #[arg(long, value_name = "N")]
     opset: Option<u32>,
@@ -44,9 +47,9 @@ fn formats() -> PossibleValuesParser {
 impl ExportArgs {
     /// Returns the files written, one per line.
     pub(crate) fn run(&self, runtime: &dyn Runtime, console: &Console<'_>) -> Result<String> {
-        let Self { imgsz, opset, trust_code, .. } = *self;
+        let Self { imgsz, opset, batch, trust_code, .. } = *self;
         let (run, format, out) = (self.run.clone(), self.format.clone(), self.out.clone());
-        let job = ExportJob { run, format, out, imgsz, opset, trusts_code: trust_code };
+        let job = ExportJob { run, format, out, imgsz, opset, batch, trusts_code: trust_code };
         let files = anybatch_run::export(&job, runtime, console)?;
         Ok(files.iter().map(|file| file.to_string_lossy()).collect::<Vec<_>>().join("\n"))
     }

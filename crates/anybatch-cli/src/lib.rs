@@ -3,11 +3,13 @@
 mod arguments;
 mod callbacks;
 mod check;
+mod compare;
 mod compat;
 mod console;
 mod demo;
 mod devices;
 mod doctor;
+mod eval;
 mod export;
 mod keywords;
 mod launch;
@@ -20,17 +22,16 @@ mod usage;
 mod workers;
 
 use std::ffi::OsString;
-use std::fmt::Write as _;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileTypeExt;
 
 use anybatch_core::{Error, Result};
-use anybatch_run::{EvalJob, Event, FrameScores, ObjectScores, Observer, Placement, Runtime, Scores, Worker};
+use anybatch_run::{Event, Observer, Placement, Runtime, Worker};
 use clap::Parser;
 
-use crate::arguments::{Cli, Command, EvalArgs, MachineArgs, PlanArgs, TRAIN_KEYWORDS};
+use crate::arguments::{Cli, Command, MachineArgs, PlanArgs, TRAIN_KEYWORDS};
 pub use crate::callbacks::Callbacks;
 use crate::callbacks::Relay;
 use crate::compat::{CompatArgs, Translated};
@@ -179,9 +180,8 @@ fn execute(command: Command, worker: Option<&Worker>, caller: Caller<'_>) -> Res
         Command::Models { json } => return Ok(if *json { models::json() } else { models::table() }),
         Command::TrainKeywords { .. } => unreachable!("it has become `Train`"),
         Command::Doctor(doctor) => return doctor.run(&inspect(), runtime, &console),
-        Command::Eval(eval) if eval.run.is_none() => {
-            return score_results(eval).map(|scores| shown(&scores, eval.json));
-        }
+        Command::Eval(eval) if eval.run.is_none() => return eval.of_files(&console),
+        Command::Compare(compare) => return compare.run(&console),
         Command::Export(export) => return export.run(runtime, &console),
         Command::Run(_) => {
             return Err(Error::Refused("run replaces its process; in a program, call anybatch.wrap".into()));
@@ -227,17 +227,13 @@ fn run_here(command: Command, placement: Placement, runtime: &dyn Runtime, conso
             let forecast = anybatch_run::plan(&train.job(placement)?, runtime, console)?;
             return Ok(if json { forecast.to_json().to_string() } else { forecast.to_string() });
         }
-        Command::Eval(eval) => {
-            let EvalArgs { run, data, split, pixels, trust_code, json, .. } = *eval;
-            let run = run.expect("results were scored before");
-            let job = EvalJob { run, data, split, pixels: pixels.into(), trusts_code: trust_code, placement };
-            return Ok(shown(&anybatch_run::evaluate_run(&job, runtime, console)?, json));
-        }
+        Command::Eval(eval) => return eval.of_run(placement, runtime, console),
         Command::Predict(predict) => {
             return anybatch_run::predict(&predict.job(placement), runtime, console)
                 .map(|out| out.display().to_string());
         }
         Command::Check(_)
+        | Command::Compare(_)
         | Command::Convert(_)
         | Command::Compat(_)
         | Command::Export(_)
@@ -250,40 +246,4 @@ fn run_here(command: Command, placement: Placement, runtime: &dyn Runtime, conso
         }
     };
     anybatch_run::train(&job, runtime, console).map(|out| out.display().to_string())
-}
-
-fn score_results(eval: &EvalArgs) -> Result<Scores> {
-    let (truth, results) = eval.truth.as_ref().zip(eval.results.as_ref()).expect("clap requires a run, or both files");
-    let score = |masks| {
-        anybatch_metrics::score_files(truth, results, masks).map_err(|refusal| Error::Refused(refusal.to_string()))
-    };
-    let (classes, boxes) = score(false)?;
-    let masks = eval.masks.then(|| score(true)).transpose()?.map(|(_, masks)| masks);
-    Ok(Scores::Objects(Box::new(ObjectScores { classes, boxes, masks })))
-}
-
-fn shown(scores: &Scores, json: bool) -> String {
-    match scores {
-        _ if json => serde_json::to_string(scores).expect("scores have string keys"),
-        Scores::Objects(scores) => table(scores),
-        Scores::Frames(FrameScores { psnr, ssim, bicubic_psnr, bicubic_ssim }) => {
-            format!(
-                "{psnr:6.3}  psnr\n{ssim:.4}  ssim\n{bicubic_psnr:6.3}  bicubic_psnr\n{bicubic_ssim:.4}  bicubic_ssim"
-            )
-        }
-    }
-}
-
-fn table(scores: &ObjectScores) -> String {
-    let mut text = String::new();
-    for (name, value) in scores.statistics() {
-        writeln!(text, "{}  {name}", console::score(value)).ok();
-    }
-    for (kind, statistics) in scores.kinds() {
-        writeln!(text, "\n{kind}_ap by class").ok();
-        for (name, &value) in scores.classes.iter().zip(&statistics.per_class) {
-            writeln!(text, "{}  {name}", console::score(value)).ok();
-        }
-    }
-    text.trim_end().to_owned()
 }

@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
-use anybatch_run::{Placement, PredictJob};
-use clap::{Args, value_parser};
+use anybatch_run::{Placement, PredictJob, Thresholds};
+use clap::Args;
 
-use crate::arguments::{MachineArgs, PixelArgs};
+use crate::arguments::{MachineArgs, ModelArgs, detections, share};
 
 #[derive(Args)]
 #[command(
@@ -31,8 +31,8 @@ pub(crate) struct PredictArgs {
     #[arg(long, value_name = "X", value_parser = share)]
     iou: Option<f64>,
     /// The most detections per image [default: the run's]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=30_000))]
-    max_det: Option<u16>,
+    #[arg(long, value_name = "N", value_parser = detections())]
+    max_det: Option<usize>,
     /// A COCO file whose image and category ids the results take, so that they can be scored against it
     #[arg(long, value_name = "FILE")]
     ids: Option<PathBuf>,
@@ -40,33 +40,15 @@ pub(crate) struct PredictArgs {
     #[arg(long)]
     results_only: bool,
     #[command(flatten)]
-    pixels: PixelArgs,
-    /// Import the model's code that the run folder names. Pass it only if you trust that code
-    #[arg(long)]
-    trust_code: bool,
+    model: ModelArgs,
     #[command(flatten)]
     pub(crate) machine: MachineArgs,
 }
 
-fn share(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|value| (0.0..=1.0).contains(value)).ok_or("it must be a number from 0 to 1")
-}
-
 impl PredictArgs {
     pub(crate) fn job(self, placement: Placement) -> PredictJob {
-        let Self { run, inputs, out, conf, iou, max_det, ids, results_only, pixels, trust_code, .. } = self;
-        PredictJob {
-            run,
-            inputs,
-            out,
-            conf,
-            iou,
-            max_det: max_det.map(usize::from),
-            ids,
-            results_only,
-            pixels: pixels.into(),
-            trusts_code: trust_code,
-            placement,
-        }
+        let Self { run, inputs, out, conf, iou, max_det, ids, results_only, model, .. } = self;
+        let thresholds = Thresholds { conf, iou, max_det };
+        PredictJob { model: model.of(run), inputs, out, thresholds, ids, results_only, placement }
     }
 }

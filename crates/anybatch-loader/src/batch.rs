@@ -40,6 +40,17 @@ pub struct Frame {
 }
 
 impl Frame {
+    pub fn source(&self) -> Size {
+        self.source
+    }
+
+    /// From the source's pixels to the canvas's: the factors across and down, and then what is added. A flip gives a
+    /// negative factor. Rotation and shear are left out.
+    pub fn scale_and_offset(&self) -> ([f64; 2], [f64; 2]) {
+        let Affine([across, down]) = self.canvas_to_source.inverse();
+        ([across[0], down[1]], [across[2], down[2]])
+    }
+
     /// Maps a box from canvas pixels to the source image's, and clips it to that image.
     pub fn to_source(&self, xyxy: [f32; 4]) -> [f32; 4] {
         Rect::of(self.source).clip(self.canvas_to_source.bounds(xyxy.map(f64::from))).map(|edge| edge as f32)

@@ -28,6 +28,11 @@ impl Rect {
         Self::at(0, 0, size)
     }
 
+    pub(crate) fn centred(size: Size, canvas: Size) -> Self {
+        let margin = |outer: u32, inner: u32| (i64::from(outer) - i64::from(inner)) / 2;
+        Self::at(margin(canvas.width, size.width), margin(canvas.height, size.height), size)
+    }
+
     /// The pixels that `xyxy` touches, and `margin` more on every side.
     pub(crate) fn around([left, top, right, bottom]: Xyxy, margin: f64) -> Self {
         let (below, above) = (|edge: f64| (edge - margin).floor() as i64, |edge: f64| (edge + margin).ceil() as i64);

@@ -35,13 +35,18 @@ impl Curve {
         }
     }
 
-    /// The mean, over recall levels, of the best precision at that recall or more. `None` with no objects.
+    /// For each recall level, the best precision at that recall or more.
+    pub(crate) fn envelope(&self) -> [f64; RECALL_LEVELS] {
+        let mut envelope = self.best;
+        for level in (1..RECALL_LEVELS).rev() {
+            envelope[level - 1] = envelope[level - 1].max(envelope[level]);
+        }
+        envelope
+    }
+
+    /// `None` with no objects.
     pub(crate) fn average_precision(&self) -> Option<f64> {
-        let envelope = self.best.iter().rev().scan(0.0, |highest: &mut f64, &precision| {
-            *highest = highest.max(precision);
-            Some(*highest)
-        });
-        (self.objects > 0).then(|| envelope.sum::<f64>() / RECALL_LEVELS as f64)
+        (self.objects > 0).then(|| self.envelope().iter().rev().sum::<f64>() / RECALL_LEVELS as f64)
     }
 
     pub(crate) fn recall(&self) -> Option<f64> {

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::curve::Curve;
 use crate::ledger::{Ledger, Record};
 use crate::matching::{Candidate, Matcher, Region, Target, Verdict};
-use crate::protocol::{ALL_AREAS, AREAS, MOST_DETECTIONS, RECALL_LIMITS, REPORTED_THRESHOLDS, THRESHOLDS};
+use crate::protocol::{ALL_AREAS, AREAS, RECALL_LIMITS, REPORTED_THRESHOLDS, THRESHOLDS};
 use crate::{Detection, Statistics};
 
 /// Working room for one image's objects: enough for about 10,000.
@@ -31,21 +31,24 @@ struct Tally {
 #[derive(Serialize, Deserialize)]
 pub struct Evaluator {
     tallies: Vec<Tally>,
+    max_scored: usize,
 }
 
 impl Evaluator {
-    pub fn new(classes: usize) -> Self {
-        Self { tallies: vec![Tally::default(); classes] }
+    /// The best `max_scored` detections of each image and class count. COCO's is [`crate::COCO_MAX_SCORED`].
+    pub fn new(classes: usize, max_scored: usize) -> Self {
+        Self { tallies: vec![Tally::default(); classes], max_scored }
     }
 
     /// The most memory that an evaluator takes from `new` to the end of `finish`, for images of up to 10,000 objects.
-    pub fn memory_bytes(images: usize, detections_per_image: usize, classes: usize) -> u64 {
+    pub fn memory_bytes(images: usize, detections_per_image: usize, classes: usize, max_scored: usize) -> u64 {
         let (images, detections, classes) = (images as u64, detections_per_image as u64, classes as u64);
-        let kept = |classes: u64| images.saturating_mul(detections.min(classes.saturating_mul(MOST_DETECTIONS as u64)));
+        let kept = |classes: u64| images.saturating_mul(detections.min(classes.saturating_mul(max_scored as u64)));
         let parts = [
             Ledger::memory_bytes(kept(classes), classes, kept(1)),
-            // Each class's tally, its statistics and its entry in `per_class`.
-            classes.saturating_mul((size_of::<Tally>() + size_of::<ClassStats>() + size_of::<Option<f64>>()) as u64),
+            // Each class's tally, its statistics and its entries in the result.
+            classes
+                .saturating_mul((size_of::<Tally>() + size_of::<ClassStats>() + 2 * size_of::<Option<f64>>()) as u64),
             // A stable sort may take as much again.
             detections.saturating_mul(2 * size_of::<Candidate>() as u64),
             OBJECT_SCRATCH_BYTES,
@@ -59,10 +62,7 @@ impl Evaluator {
     ///
     /// If a class is not below the number given to [`Self::new`].
     pub fn add(&mut self, truth: &[Object], detections: &[Detection]) {
-        let target =
-            |&Object { xyxy, class, area, role }| Target { region: boxed(xyxy), area: area.into(), class, role };
-        let candidates = detections.iter().map(|detection| candidate(detection, boxed(detection.xyxy)));
-        self.add_image(truth.iter().map(target).collect(), candidates.collect());
+        self.add_image(truth.iter().map(Target::of_box).collect(), detections.iter().map(Candidate::of_box).collect());
     }
 
     /// As [`Self::add`], by masks. Neither finding nor missing an object that has none is scored.
@@ -70,9 +70,9 @@ impl Evaluator {
         let target = |(index, &Object { xyxy, class, area, role })| {
             let mask = truth.mask(index).map(|shape| Region::of_runs(shape.runs(truth.size)));
             let role = if mask.is_none() && role == Role::Ordinary { Role::Difficult } else { role };
-            Target { region: mask.unwrap_or_else(|| boxed(xyxy)), area: area.into(), class, role }
+            Target { region: mask.unwrap_or_else(|| Region::of_box(xyxy)), area: area.into(), class, role }
         };
-        let candidates = detections.map(|(detection, runs)| candidate(&detection, Region::of_runs(runs)));
+        let candidates = detections.map(|(detection, runs)| Candidate::new(&detection, Region::of_runs(runs)));
         self.add_image(truth.objects.iter().enumerate().map(target).collect(), candidates.collect());
     }
 
@@ -94,7 +94,7 @@ impl Evaluator {
             let class = of_class[0].class;
             let start = targets.partition_point(|target| target.class < class);
             let end = targets.partition_point(|target| target.class <= class);
-            self.tallies[class as usize].judge(&targets[start..end], of_class);
+            self.tallies[class as usize].judge(&targets[start..end], &of_class[..of_class.len().min(self.max_scored)]);
         }
     }
 
@@ -110,6 +110,7 @@ impl Evaluator {
         Statistics {
             stats: std::array::from_fn(|stat| mean(by_class.iter().map(|stats| stats[stat]))),
             per_class: by_class.iter().map(|stats| stats[0]).collect(),
+            per_class_ap50: by_class.iter().map(|stats| stats[1]).collect(),
         }
     }
 }
@@ -118,7 +119,7 @@ impl Tally {
     /// Takes one image's objects and detections of this class. The detections must come best first.
     fn judge(&mut self, targets: &[Target], candidates: &[Candidate]) {
         let mut matcher = Matcher::new(targets);
-        for (position, candidate) in candidates.iter().take(MOST_DETECTIONS).enumerate() {
+        for (position, candidate) in candidates.iter().enumerate() {
             let verdicts = matcher.judge(candidate);
             let true_positives =
                 verdicts[ALL_AREAS].unpack().iter().filter(|&&verdict| verdict == Verdict::TruePositive).count();
@@ -164,24 +165,4 @@ impl Tally {
 fn mean(values: impl Iterator<Item = Option<f64>>) -> Option<f64> {
     let (sum, count) = values.flatten().fold((0.0, 0_u32), |(sum, count), value| (sum + value, count + 1));
     (count > 0).then(|| sum / f64::from(count))
-}
-
-/// A box that is not finite or is inside out becomes one with no area, which matches nothing.
-fn boxed(xyxy: [f32; 4]) -> Region {
-    let [x1, y1, x2, y2] = if xyxy.iter().all(|side| side.is_finite()) { xyxy.map(f64::from) } else { [0.0; 4] };
-    Region::Box([x1, y1, (x2 - x1).max(0.0), (y2 - y1).max(0.0)])
-}
-
-fn candidate(detection: &Detection, region: Region) -> Candidate {
-    Candidate { area: region.area(), region, rank: rank(detection.score), class: detection.class }
-}
-
-/// An integer that falls as the score rises.
-fn rank(score: f32) -> u32 {
-    if score.is_nan() {
-        return u32::MAX;
-    }
-    // Adding zero turns -0 into 0. A float's bits rise with its magnitude, under a sign bit that is set if negative.
-    let bits = (score + 0.0).to_bits();
-    if score < 0.0 { bits } else { (u32::MAX >> 1) - bits }
 }

@@ -1,8 +1,9 @@
 //! Matching one image's detections of one class to its objects.
 
-use anybatch_dataset::Role;
 use anybatch_dataset::mask::Runs;
+use anybatch_dataset::{Object, Role};
 
+use crate::Detection;
 use crate::protocol::{AREA_RANGES, AREAS, THRESHOLDS, iou_threshold};
 
 /// What is compared. Boxes are left, top, width and height, as pycocotools computes with them.
@@ -13,6 +14,12 @@ pub(crate) enum Region {
 }
 
 impl Region {
+    /// A box that is not finite or is inside out becomes one with no area, which matches nothing.
+    pub(crate) fn of_box(xyxy: [f32; 4]) -> Self {
+        let [x1, y1, x2, y2] = if xyxy.iter().all(|side| side.is_finite()) { xyxy.map(f64::from) } else { [0.0; 4] };
+        Self::Box([x1, y1, (x2 - x1).max(0.0), (y2 - y1).max(0.0)])
+    }
+
     pub(crate) fn of_runs(runs: Runs) -> Self {
         let [left, top, right, bottom] = runs.bounds().unwrap_or_default().map(f64::from);
         Self::Mask { xywh: [left, top, right - left, bottom - top], area: runs.area() as f64, runs }
@@ -28,6 +35,11 @@ impl Region {
     fn xywh(&self) -> [f64; 4] {
         let (Self::Box(xywh) | Self::Mask { xywh, .. }) = self;
         *xywh
+    }
+
+    pub(crate) fn xyxy(&self) -> [f32; 4] {
+        let [x, y, width, height] = self.xywh();
+        [x, y, x + width, y + height].map(|edge| edge as f32)
     }
 
     fn shared_area(&self, other: &Self) -> f64 {
@@ -53,6 +65,10 @@ pub(crate) struct Target {
 }
 
 impl Target {
+    pub(crate) fn of_box(&Object { xyxy, class, area, role }: &Object) -> Self {
+        Self { region: Region::of_box(xyxy), area: area.into(), class, role }
+    }
+
     /// Whether missing it lowers the recall of an area range.
     pub(crate) fn counts_in(&self, area: usize) -> bool {
         self.role == Role::Ordinary && AREA_RANGES[area].contains(&self.area)
@@ -62,9 +78,30 @@ impl Target {
 pub(crate) struct Candidate {
     pub(crate) region: Region,
     pub(crate) area: f64,
-    /// Lower for a higher score and equal for an equal one. Only the order of scores matters.
+    pub(crate) score: f32,
+    /// Lower for a higher score and equal for an equal one. A file's scores may differ only in `f64`.
     pub(crate) rank: u32,
     pub(crate) class: u32,
+}
+
+impl Candidate {
+    pub(crate) fn new(&Detection { score, class, .. }: &Detection, region: Region) -> Self {
+        Self { area: region.area(), region, score, rank: rank(score), class }
+    }
+
+    pub(crate) fn of_box(detection: &Detection) -> Self {
+        Self::new(detection, Region::of_box(detection.xyxy))
+    }
+}
+
+/// An integer that falls as the score rises.
+pub(crate) fn rank(score: f32) -> u32 {
+    if score.is_nan() {
+        return u32::MAX;
+    }
+    // Adding zero turns -0 into 0. A float's bits rise with its magnitude, under a sign bit that is set if negative.
+    let bits = (score + 0.0).to_bits();
+    if score < 0.0 { bits } else { (u32::MAX >> 1) - bits }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -136,7 +173,7 @@ impl<'a> Matcher<'a> {
 }
 
 /// Intersection over union; for a crowd, over the detection alone.
-fn iou(found: &Region, target: &Target) -> f64 {
+pub(crate) fn iou(found: &Region, target: &Target) -> f64 {
     let area = match (found, &target.region) {
         // An object without a mask is compared by boxes.
         (Region::Mask { xywh, .. }, Region::Box(_)) => Region::Box(*xywh).area(),
@@ -144,7 +181,7 @@ fn iou(found: &Region, target: &Target) -> f64 {
     };
     match (found.shared_area(&target.region), target.role) {
         (0.0, _) => 0.0,
-        (shared, Role::Crowd) => shared / area,
+        (shared, Role::Crowd | Role::Ignored) => shared / area,
         (shared, _) => shared / (area + target.region.area() - shared),
     }
 }

@@ -8,7 +8,7 @@ pub(crate) const REPORTED_THRESHOLDS: [usize; 2] = [0, 5];
 pub(crate) const RECALL_LEVELS: usize = 101;
 
 /// The best-scored detections that count, for each image and class.
-pub(crate) const MOST_DETECTIONS: usize = 100;
+pub const COCO_MAX_SCORED: usize = 100;
 /// The smaller limits at which recall is also reported.
 pub(crate) const RECALL_LIMITS: [usize; 2] = [1, 10];
 

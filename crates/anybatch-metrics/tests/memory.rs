@@ -22,7 +22,7 @@ fn peak_memory_is_within_the_bound_and_near_it() {
     let detections: Vec<_> = (1..=300).map(detection).collect();
 
     let before = status_bytes("VmRSS:");
-    let mut evaluator = Evaluator::new(classes);
+    let mut evaluator = Evaluator::new(classes, 100);
     for _ in 1..images {
         evaluator.add(&truth, &detections);
     }
@@ -30,6 +30,6 @@ fn peak_memory_is_within_the_bound_and_near_it() {
     assert!(evaluator.finish().stats[0].is_some());
     let used = status_bytes("VmHWM:") - before;
 
-    let bound = Evaluator::memory_bytes(images, detections.len(), classes);
+    let bound = Evaluator::memory_bytes(images, detections.len(), classes, 100);
     assert!(bound * 3 / 4 < used && used <= bound, "{used} bytes were used, and the bound is {bound}");
 }

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anybatch_dataset::{Object, Refusal, Role};
-use anybatch_metrics::{Detection, Evaluator, Statistics, score_files};
+use anybatch_metrics::{Detection, Evaluator, ResultsFile, Statistics};
 use serde_json::{Value, json};
 
 const HERE: [f32; 4] = [0.0, 0.0, 100.0, 100.0];
@@ -17,7 +17,7 @@ fn object(xyxy: [f32; 4], role: Role) -> Object {
 
 fn score(truth: &[Object], detections: &[([f32; 4], f32)]) -> Statistics {
     let detections: Vec<_> = detections.iter().map(|&(xyxy, score)| Detection { xyxy, score, class: 0 }).collect();
-    let mut evaluator = Evaluator::new(2);
+    let mut evaluator = Evaluator::new(2, 100);
     evaluator.add(truth, &detections);
     evaluator.finish()
 }
@@ -27,7 +27,8 @@ fn score_json(truth: &Value, results: &Value) -> Result<(Vec<String>, Statistics
     let paths = ["truth.json", "results.json"].map(|name| folder.path().join(name));
     fs::write(&paths[0], truth.to_string()).unwrap();
     fs::write(&paths[1], results.to_string()).unwrap();
-    score_files(&paths[0], &paths[1], false)
+    let file = ResultsFile::read(&paths[0], &paths[1], false)?;
+    Ok((file.classes().to_vec(), file.score_boxes(100)?.0))
 }
 
 #[track_caller]
@@ -150,7 +151,7 @@ fn results_are_checked_and_keep_their_precision() {
 fn an_ignored_region_excuses_a_detection_of_any_class() {
     let found = [(THERE, 0.9), (HERE, 0.8)].map(|(xyxy, score)| Detection { xyxy, score, class: 1 });
     let ap_with = |role| {
-        let mut evaluator = Evaluator::new(2);
+        let mut evaluator = Evaluator::new(2, 100);
         evaluator.add(&[Object { class: 1, ..object(HERE, Role::Ordinary) }, object(THERE, role)], &found);
         evaluator.finish().stats[0].unwrap()
     };

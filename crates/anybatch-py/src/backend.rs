@@ -10,8 +10,8 @@ use anybatch_memory::{Executor, Phase, Plan, Profile, host};
 use anybatch_metrics::Detection;
 use anybatch_recipe::{ModelCode, Rates, Recipe};
 use anybatch_run::{
-    Backend, Collectives, DeviceInfo, DeviceMemory, Export, Exported, Gradient, Images, Link, Loaded, Model,
-    PredictedMask, Prediction, Runtime, TorchBuild, Worker,
+    Backend, Collectives, DeviceInfo, DeviceMemory, Export, Exported, Gradient, Images, Link, Loaded, LossTerm, Model,
+    OnnxBatch, PredictedMask, Prediction, Runtime, TorchBuild, Worker,
 };
 use numpy::{PyReadonlyArray1, PyReadonlyArray2, PyReadonlyArray3};
 use pyo3::prelude::*;
@@ -103,12 +103,14 @@ impl Runtime for PyRuntime {
         })
     }
 
-    fn export(&self, recipe: &Recipe, Export { format, path, size, trained_size, opset }: &Export) -> Result<Exported> {
+    fn export(&self, recipe: &Recipe, export: &Export) -> Result<Exported> {
+        let Export { format, path, size, trained_size, opset, batch, description } = export;
+        let batch = batch.map(|batch| if let OnnxBatch::Fixed(images) = batch { images } else { 0 });
         let recipe = recipe.to_json().to_string();
         in_python(|py| {
             let recipe = py.import("json")?.call_method1("loads", (recipe,))?;
             let [size, trained_size] = [size, trained_size].map(|size| size.map(|size| (size.width, size.height)));
-            let arguments = (recipe, format, path.as_os_str(), size, trained_size, opset);
+            let arguments = (recipe, format, path.as_os_str(), size, trained_size, opset, batch, description);
             let (model, config, warning, texts): (Bound<'_, PyBytes>, _, _, _) =
                 py.import("anybatch.training.export")?.call_method1("serialise", arguments)?.extract()?;
             Ok(Exported { model: model.as_bytes().to_vec(), config, warning, texts })
@@ -171,11 +173,12 @@ pub(crate) fn py_nms(candidates: Candidates<'_>, iou: f32, most: usize) -> Vec<u
 
 /// `anybatch.training.task.Prediction`.
 #[derive(FromPyObject)]
-struct PyPrediction<'py> {
+pub(crate) struct PyPrediction<'py> {
     detections: Option<Candidates<'py>>,
     masks: Vec<([f32; 4], PyReadonlyArray2<'py, f32>)>,
     image: Option<PyReadonlyArray3<'py, u8>>,
     crops_masks: bool,
+    loss: Vec<(String, f64, f64, f64)>,
 }
 
 impl From<PyPrediction<'_>> for Prediction {
@@ -193,6 +196,11 @@ impl From<PyPrediction<'_>> for Prediction {
         Self {
             masks: masks.collect(),
             detections,
+            loss: own
+                .loss
+                .into_iter()
+                .map(|(name, total, count, min_count)| LossTerm { name, total, count, min_count })
+                .collect(),
             image: own.image.map(|image| image.as_array().iter().copied().collect()).unwrap_or_default(),
         }
     }

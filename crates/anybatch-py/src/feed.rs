@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anybatch_core::{Bytes, Error};
-use anybatch_loader::{Loader, Report, Stage};
+use anybatch_loader::{Frame, Loader, Report, Stage};
 use anybatch_recipe::Choices;
 use anybatch_run::{Event, Feed, FeedRequest, Images, Observer};
 use pyo3::prelude::*;
@@ -22,8 +22,15 @@ fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Keeps the warnings, for Python to give.
 #[derive(Default)]
-struct Warnings(Mutex<Vec<String>>);
+pub(crate) struct Warnings(Mutex<Vec<String>>);
+
+impl Warnings {
+    pub(crate) fn take(self) -> Vec<String> {
+        std::mem::take(&mut locked(&self.0))
+    }
+}
 
 impl Observer for Warnings {
     fn on(&self, event: Event<'_>) {
@@ -84,7 +91,7 @@ impl PyFeed {
                 cache_bytes,
             };
             let feed = Feed::open(&request, &PyRuntime::default(), &warnings)?;
-            Ok(Self { feed, warnings: std::mem::take(&mut locked(&warnings.0)) })
+            Ok(Self { feed, warnings: warnings.take() })
         };
         py.detach(open).map_err(to_python)
     }
@@ -113,6 +120,14 @@ impl PyFeed {
     }
 }
 
+/// The source's size, the scale and the padding, each across and down.
+type Placed = ((u32, u32), (f64, f64), (f64, f64));
+
+fn placed(frame: &Frame) -> Placed {
+    let (scale, offset) = frame.scale_and_offset();
+    ((frame.source().width, frame.source().height), scale.into(), offset.into())
+}
+
 /// Batches without end. Its threads stop when it is dropped.
 #[pyclass(name = "Stream", module = "anybatch._engine", frozen)]
 pub(crate) struct PyStream {
@@ -135,14 +150,15 @@ impl PyStream {
         self.process == std::process::id()
     }
 
-    /// The images, and their indices in the split.
-    fn next(&self, py: Python<'_>) -> PyResult<(PyImages, Vec<usize>)> {
+    /// The images, their indices in the split, and how each was placed.
+    fn next(&self, py: Python<'_>) -> PyResult<(PyImages, Vec<usize>, Vec<Placed>)> {
         loop {
             if let Some(batch) = self.with_loader(py, |loader| loader.wait(PATIENCE).then(|| loader.next())) {
                 let batch = batch.expect("the stream has no end");
                 let mut batch = batch.map_err(|error| to_python(Error::Failed(error.to_string())))?;
                 let samples = std::mem::take(&mut batch.samples);
-                return Ok((PyImages(Arc::new(Images::new(batch, None))), samples));
+                let placed = batch.frames.iter().map(placed).collect();
+                return Ok((PyImages(Arc::new(Images::new(batch, None))), samples, placed));
             }
             py.check_signals()?;
         }

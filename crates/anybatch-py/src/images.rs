@@ -68,6 +68,11 @@ impl PyImages {
         self.0.best_class_only
     }
 
+    #[getter]
+    fn wants_loss(&self) -> bool {
+        self.0.wants_loss
+    }
+
     /// Where these images begin in the batch of all workers.
     #[getter]
     fn first(&self) -> usize {

@@ -13,6 +13,7 @@ mod masks;
 mod pager;
 mod pairing;
 mod plan;
+mod predictor;
 mod tensor_pool;
 
 #[pyo3::pymodule]
@@ -47,6 +48,8 @@ mod _engine {
     use crate::pairing::{pair_classes, some_of};
     #[pymodule_export]
     use crate::plan::PyPlan;
+    #[pymodule_export]
+    use crate::predictor::{PyPredictor, PyPrepared, trained_recipe, write_image};
     #[pymodule_export]
     use crate::tensor_pool::TensorPool;
 

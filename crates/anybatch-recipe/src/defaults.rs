@@ -9,7 +9,7 @@ use toml::Value;
 use crate::check;
 use crate::choices::{AugmentPreset, Choices};
 use crate::keys::{Keys, dotted, flatten};
-use crate::recipe::Recipe;
+use crate::recipe::{Recipe, coco_max_scored};
 use crate::registry::{default_model, no_augmentation};
 use crate::schedule::Length;
 use crate::spec::{Architecture, PRETRAINED, Resize, Rule, Spec, TaskName, holds, migrate_weights};
@@ -61,6 +61,10 @@ fn fixed_defaults(spec: &Spec, preset: Option<AugmentPreset>, facts: &Facts<'_>)
     }
     if spec.task.has_clips() && facts.holds == Holds::ClipsWithSmallFrames {
         keys.insert("degradation".into(), word(Degradation::Files).into());
+    }
+    if keys.contains_key("eval.max_det") {
+        keys.entry("eval.max_scored".into()).or_insert((coco_max_scored() as i64).into());
+        keys.entry("eval.best_uncapped".into()).or_insert(false.into());
     }
     if facts.on_gpu {
         keys.insert("precision".into(), word(spec.gpu_precision).into());

@@ -16,7 +16,7 @@ mod values;
 pub use choices::{AugmentPreset, Choices};
 pub use defaults::{Facts, Holds};
 pub use keys::FORMAT_VERSION;
-pub use recipe::{Augment, Eval, Mark, Recipe};
+pub use recipe::{Augment, Eval, MOST_DETECTIONS, Mark, Recipe};
 pub use registry::{ModelCode, built_in, default_model, listed, names_code, suggestion, unsupported};
 pub use schedule::{Interval, Length, Rates, rates};
 pub use spec::{Architecture, ExportFormat, Input, Nms, Resize, Spec, TaskName, Weights};

@@ -37,6 +37,9 @@ pub struct Recipe {
     pub weights: String,
     /// Either this is set, or `min_size` and `max_size` are.
     pub imgsz: Option<ImageSize>,
+    /// The `imgsz` that the weights were trained at, if `imgsz` has been changed since.
+    #[serde(skip)]
+    pub trained_size: Option<Size>,
     pub min_size: Option<Vec<u32>>,
     pub max_size: Option<u32>,
     pub aspect_grouping: Option<bool>,
@@ -113,12 +116,25 @@ pub struct Augment {
     pub crop: f64,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// The greatest `eval.max_det`: as many boxes as go on to NMS.
+pub const MOST_DETECTIONS: usize = 30_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Eval {
     pub conf: f64,
     pub iou: f64,
     pub max_det: usize,
+    /// The detections of one class in an image that count for AP.
+    #[serde(default = "coco_max_scored")]
+    pub max_scored: usize,
+    /// Whether the best weights are chosen by an AP for which all count.
+    #[serde(default)]
+    pub best_uncapped: bool,
+}
+
+pub(crate) fn coco_max_scored() -> usize {
+    anybatch_metrics::COCO_MAX_SCORED
 }
 
 /// The spec follows from the model's name.
@@ -164,6 +180,26 @@ impl Recipe {
         Ok(Self { spec: registry::describe(&self.model, trusts_code, code)?.0.into(), ..self })
     }
 
+    /// For a recipe that has been changed since it was made.
+    pub fn check(&self) -> Result<()> {
+        check::recipe(self).map_err(Error::Refused)
+    }
+
+    /// For the same weights on images of another size.
+    pub fn at_size(self, imgsz: ImageSize) -> Result<Self> {
+        let resized =
+            Self { imgsz: Some(imgsz), trained_size: self.size_limit(), min_size: None, max_size: None, ..self };
+        resized.check().map(|()| resized)
+    }
+
+    /// Each key that is not the same in all of `recipes`, with each one's value.
+    pub fn differing_keys(recipes: &[Self]) -> Vec<(String, Vec<Option<Value>>)> {
+        let all: Vec<_> = recipes.iter().map(Self::keys).collect();
+        let mut keys: BTreeSet<_> = all.iter().flat_map(Keys::keys).collect();
+        keys.retain(|key| *key != "format_version" && all.iter().any(|own| own.get(*key) != all[0].get(*key)));
+        keys.into_iter().map(|key| (key.clone(), all.iter().map(|own| own.get(key).cloned()).collect())).collect()
+    }
+
     pub(crate) fn keys(&self) -> Keys {
         flatten(Table::try_from(self).unwrap_or_default())
     }
@@ -173,6 +209,9 @@ impl Recipe {
         let mut json = serde_json::json!(self);
         json["spec"] = serde_json::json!(*self.spec);
         json["probe_stride"] = self.probe_stride().into();
+        for (key, size) in [("size_limit", self.size_limit()), ("trained_size", self.trained_size)] {
+            json[key] = size.map(|size| vec![size.width, size.height]).into();
+        }
         json
     }
 

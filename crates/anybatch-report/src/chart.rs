@@ -1,15 +1,17 @@
-//! Line charts over a run's steps, as SVG.
+//! Line charts, as SVG.
 
 use maud::{Markup, html};
 
 const WIDTH: f64 = 480.0;
-const HEIGHT: f64 = 240.0;
+const HEIGHT: f64 = 270.0;
 /// The plot's left, top, right and bottom.
-const PLOT: [f64; 4] = [52.0, 10.0, WIDTH - 18.0, HEIGHT - 22.0];
+const PLOT: [f64; 4] = [72.0, 10.0, WIDTH - 22.0, HEIGHT - 42.0];
 /// `page.css` has a colour for each.
-const COLOURS: usize = 7;
+pub(crate) const COLOURS: usize = 7;
 /// A line with no more points than this shows each as a dot.
 const MOST_DOTS: usize = 40;
+/// A loss chart's top is at most this many times the median loss, so that the first steps do not flatten the rest.
+const LOSS_RANGE: f64 = 4.0;
 
 pub(crate) type Line<'a> = (&'a str, Vec<[f64; 2]>);
 
@@ -44,38 +46,68 @@ impl Axis {
     }
 }
 
-/// Values above `ceiling` are drawn at the top.
-pub(crate) fn chart(title: &str, lines: &[Line<'_>], steps: u64, ceiling: f64) -> Markup {
-    let values = || lines.iter().flat_map(|(_, points)| points).map(|[_, value]| value.min(ceiling));
-    let across = Axis::spanning(0.0, steps as f64, 1.0);
-    let up = Axis::spanning(values().fold(0.0, f64::min), values().fold(0.0, f64::max), 0.0);
-    let [left, top, right, bottom] = PLOT;
-    let (x, y) = (|step| across.place(step, left, right), |value| up.place(value, bottom, top));
-    html! {
-        figure.chart {
-            figcaption { (title) }
-            svg viewBox=(format!("0 0 {WIDTH} {HEIGHT}")) role="img" aria-label=(title) {
-                @for (value, label) in up.ticks() {
-                    line x1=(left) x2=(right) y1=(y(value)) y2=(y(value)) {}
-                    text x=(left - 6.0) y=(y(value) + 4.0) text-anchor="end" { (label) }
-                }
-                @for (step, label) in across.ticks() {
-                    text x=(x(step)) y=(HEIGHT - 5.0) text-anchor="middle" { (label) }
-                }
-                @for (index, (name, points)) in lines.iter().enumerate() {
-                    g class={ "series-" (index % COLOURS) } {
-                        polyline points={ @for [step, value] in points { (x(*step)) "," (y(*value)) " " } } {}
-                        @for [step, value] in points.iter().filter(|_| points.len() <= MOST_DOTS) {
-                            circle cx=(x(*step)) cy=(y(*value)) r="2.5" {
-                                title { (format!("{name} {value:.4} at step {step}")) }
+/// For a chart of losses.
+pub(crate) fn ceiling_of(lines: &[Line<'_>]) -> Option<f64> {
+    let median = |(_, points): &Line<'_>| {
+        let mut values: Vec<_> = points.iter().map(|point| point[1].abs()).collect();
+        values.sort_by(f64::total_cmp);
+        values.get(values.len() / 2).copied()
+    };
+    lines.iter().filter_map(median).reduce(f64::max).map(|median| LOSS_RANGE * median)
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Chart<'a> {
+    pub(crate) title: &'a str,
+    /// The axes' labels.
+    pub(crate) across: &'a str,
+    pub(crate) up: &'a str,
+    /// The horizontal axis runs from 0 to this. Above 1, it counts whole things.
+    pub(crate) right: f64,
+    pub(crate) least_top: f64,
+    /// Values above it are drawn at the top.
+    pub(crate) ceiling: Option<f64>,
+    /// Where a vertical line stands.
+    pub(crate) marker: Option<f64>,
+}
+
+impl Chart<'_> {
+    pub(crate) fn of(self, lines: &[Line<'_>]) -> Markup {
+        let ceiling = self.ceiling.unwrap_or(f64::INFINITY);
+        let values = || lines.iter().flat_map(|(_, points)| points).map(|[_, value]| value.min(ceiling));
+        let across = Axis::spanning(0.0, self.right, if self.right > 1.0 { 1.0 } else { 0.0 });
+        let up = Axis::spanning(values().fold(0.0, f64::min), values().fold(self.least_top, f64::max), 0.0);
+        let [left, top, right, bottom] = PLOT;
+        let (x, y) = (|step| across.place(step, left, right), |value| up.place(value, bottom, top));
+        html! {
+            figure.chart {
+                figcaption { (self.title) }
+                svg viewBox=(format!("0 0 {WIDTH} {HEIGHT}")) role="img" aria-label=(self.title) {
+                    @for (value, label) in up.ticks() {
+                        line x1=(left) x2=(right) y1=(y(value)) y2=(y(value)) {}
+                        text x=(left - 6.0) y=(y(value) + 4.0) text-anchor="end" { (label) }
+                    }
+                    @for (step, label) in across.ticks() {
+                        text x=(x(step)) y=(bottom + 18.0) text-anchor="middle" { (label) }
+                    }
+                    text.axis x=(left.midpoint(right)) y=(HEIGHT - 4.0) { (self.across) }
+                    text.axis x=(-top.midpoint(bottom)) y="13" transform="rotate(-90)" { (self.up) }
+                    @if let Some(marker) = self.marker { line.marker x1=(x(marker)) x2=(x(marker)) y1=(top) y2=(bottom) {} }
+                    @for (index, (name, points)) in lines.iter().enumerate() {
+                        g class={ "series-" (index % COLOURS) } {
+                            polyline points={ @for [step, value] in points { (x(*step)) "," (y(*value)) " " } } {}
+                            @for [step, value] in points.iter().filter(|_| points.len() <= MOST_DOTS) {
+                                circle cx=(x(*step)) cy=(y(*value)) r="2.5" {
+                                    title { (format!("{name} {value:.4}, {} {step}", self.across)) }
+                                }
                             }
                         }
                     }
                 }
-            }
-            p.legend {
-                @for (index, (name, _)) in lines.iter().enumerate() {
-                    span class={ "series-" (index % COLOURS) } { (name) }
+                p.legend {
+                    @for (index, (name, _)) in lines.iter().enumerate() {
+                        span class={ "series-" (index % COLOURS) } { (name) }
+                    }
                 }
             }
         }

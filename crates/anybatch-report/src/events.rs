@@ -61,10 +61,13 @@ fn scalars(row: &Value) -> Vec<Scalar> {
     if let Some(scores) = row.get("eval") {
         let groups = [
             ("val", scores),
+            ("val", &row["val_terms"]),
             ("box_ap_by_class", &scores["per_class"]),
             ("mask_ap_by_class", &scores["mask_per_class"]),
         ];
-        return groups.iter().flat_map(|(group, values)| numbers(values).map(|each| scalar(group, each))).collect();
+        let loss = row["val_loss"].as_f64().map(|loss| scalar("val", ("loss", loss)));
+        let scores = groups.iter().flat_map(|(group, values)| numbers(values).map(|each| scalar(group, each)));
+        return scores.chain(loss).collect();
     }
     let logged = numbers(row).filter(|(name, _)| *name != "step");
     logged.map(|each| scalar(if is_loss(each.0) { "train" } else { "run" }, each)).collect()

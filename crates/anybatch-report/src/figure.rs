@@ -1,4 +1,4 @@
-//! A picture on the page. Masks are tinted into its pixels; boxes and names lie over it, so names stay text.
+//! A picture on the page. Masks are tinted into its pixels; boxes lie over it, and a box's name shows under the pointer.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use image::codecs::jpeg::JpegEncoder;
@@ -6,21 +6,22 @@ use image::{ImageBuffer, Rgb, RgbImage, imageops};
 use maud::{Markup, html};
 
 /// In pixels.
-const LONGEST_SIDE: u32 = 480;
-const JPEG_QUALITY: u8 = 85;
-/// With more boxes than this, names would hide the picture, and show only under the pointer.
-const MOST_NAMED: usize = 12;
+const LONGEST_SIDE: u32 = 960;
+const JPEG_QUALITY: u8 = 80;
 
 pub struct Outline {
     /// Left, top, right, bottom, in the pixels of the picture before it was made small.
     pub xyxy: [f32; 4],
     pub name: String,
     pub colour: [u8; 3],
+    /// Tells kinds of boxes apart without colour.
+    pub is_dashed: bool,
 }
 
 pub struct Thumbnail {
     image: RgbImage,
-    full_size: [u32; 2],
+    /// The rectangle that it shows: left, top, width and height.
+    shows: [u32; 4],
 }
 
 impl Thumbnail {
@@ -29,7 +30,12 @@ impl Thumbnail {
         let full = ImageBuffer::<Rgb<u8>, _>::from_raw(width, height, rgb).expect("the picture is all there");
         let scale = (f64::from(LONGEST_SIDE) / f64::from(width.max(height))).min(1.0);
         let [small_width, small_height] = [width, height].map(|side| ((f64::from(side) * scale).round() as u32).max(1));
-        Self { image: imageops::thumbnail(&full, small_width, small_height), full_size: [width, height] }
+        Self { image: imageops::thumbnail(&full, small_width, small_height), shows: [0, 0, width, height] }
+    }
+
+    /// Pixels that have their final size, and show this left, top, width and height of a picture.
+    pub fn of_part(rgb: Vec<u8>, [width, height]: [u32; 2], shows: [u32; 4]) -> Self {
+        Self { image: RgbImage::from_raw(width, height, rgb).expect("the picture is all there"), shows }
     }
 
     pub fn size(&self) -> [u32; 2] {
@@ -49,36 +55,38 @@ impl Thumbnail {
         let mut jpeg = Vec::new();
         JpegEncoder::new_with_quality(&mut jpeg, JPEG_QUALITY).encode_image(&self.image).expect("it is small, and RGB");
         let source = format!("data:image/jpeg;base64,{}", BASE64_STANDARD.encode(jpeg));
-        Figure { source, full_size: self.full_size, caption, outlines }
+        Figure { source, shows: self.shows, caption, outlines }
     }
 }
 
 pub struct Figure {
     source: String,
-    full_size: [u32; 2],
+    shows: [u32; 4],
     caption: String,
     outlines: Vec<Outline>,
 }
 
-impl Figure {
-    fn style(&self, Outline { xyxy: [left, top, right, bottom], colour: [red, green, blue], .. }: &Outline) -> String {
-        let [across, down] = self.full_size.map(|side| 100.0 / side as f32);
-        format!(
-            "left:{:.2}%;top:{:.2}%;width:{:.2}%;height:{:.2}%;color:rgb({red},{green},{blue})",
-            left * across,
-            top * down,
-            (right - left) * across,
-            (bottom - top) * down
-        )
-    }
+pub(crate) fn css_colour([red, green, blue]: [u8; 3]) -> String {
+    format!("#{red:02x}{green:02x}{blue:02x}")
+}
 
+impl Figure {
+    /// The checkbox opens the picture over the page, with no script.
     pub(crate) fn markup(&self) -> Markup {
+        let [left, top, width, height] = self.shows;
+        let rounded = |value: f32| (value * 10.0).round() / 10.0;
         html! {
-            figure.picture {
-                div.frame.crowded[self.outlines.len() > MOST_NAMED] {
-                    img src=(self.source) alt=(self.caption);
-                    @for outline in &self.outlines {
-                        div.outline style=(self.style(outline)) { span { (outline.name) } }
+            figure.picture style=(format!("--aspect:{:.4}", f64::from(width) / f64::from(height))) {
+                label {
+                    input type="checkbox" aria-label="Enlarge";
+                    span.frame {
+                        img src=(self.source) alt=(self.caption);
+                        svg viewBox=(format!("{left} {top} {width} {height}")) preserveAspectRatio="none" {
+                            @for Outline { xyxy: [x0, y0, x1, y1], name, colour, is_dashed } in &self.outlines {
+                                rect.dashed[*is_dashed] x=(rounded(*x0)) y=(rounded(*y0)) width=(rounded(x1 - x0))
+                                    height=(rounded(y1 - y0)) stroke=(css_colour(*colour)) { title { (name) } }
+                            }
+                        }
                     }
                 }
                 figcaption { (self.caption) }

@@ -4,13 +4,24 @@
 //! files, so all text goes through `maud`, which escapes it, and the page forbids scripts.
 
 mod chart;
+mod compare;
 mod curve;
+mod diagnosis;
+mod document;
 mod events;
 mod figure;
+mod findings;
 mod history;
+mod matrix;
 mod page;
+mod table;
 
+pub use compare::{Compared, Comparison, MOST_COMPARED};
+pub use diagnosis::{Diagnosed, DiagnosisSection, Gallery, Inspected};
+pub use document::is_own_page;
 pub use events::Events;
 pub use figure::{Figure, Outline, Thumbnail};
+pub use findings::Finding;
 pub use history::History;
-pub use page::Page;
+pub use page::{Page, Training};
+pub use table::{Table, score};

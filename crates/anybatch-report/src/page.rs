@@ -1,109 +1,81 @@
-//! The page itself.
+//! The report of a run, or of one evaluation.
 
 use anybatch_core::{Bytes, duration};
-use maud::{DOCTYPE, Markup, PreEscaped, html};
-use serde_json::Value;
+use maud::{Markup, html};
 
-use crate::chart::{Line, chart};
+use crate::chart::{Chart, Line, ceiling_of};
+use crate::document::{bar, document};
 use crate::history::{Best, Curves};
-use crate::{Figure, History};
+use crate::{DiagnosisSection, Figure, Finding, History};
 
-const POLICY: &str = "default-src 'none'; img-src data:; style-src 'unsafe-inline'";
-/// The loss chart's top is at most this many times the median loss, so that the first steps do not flatten the rest.
-const LOSS_RANGE: f64 = 4.0;
 const GIB: f64 = (1_u64 << 30) as f64;
 
 #[derive(Default)]
 pub struct Page {
     pub title: String,
-    /// How the run ended. While there is none, a browser loads the page again now and then.
+    /// How the run ended, or what was evaluated. While there is none, a browser loads the page again now and then.
     pub ending: Option<String>,
-    pub steps: u64,
-    pub budget: u64,
+    /// Empty for a file of results, as is `recipe`.
+    pub history: History,
+    pub recipe: String,
+    pub training: Option<Training>,
+    pub diagnosis: Option<DiagnosisSection>,
     /// Headings and sentences, as the terminal shows them.
     pub facts: Vec<(String, String)>,
-    pub findings: Vec<String>,
+    pub data_findings: Vec<String>,
     pub warnings: Vec<String>,
-    pub recipe: String,
-    pub history: History,
+    /// Which weights, and for each of the first images the truth and the model's answer.
+    pub comparisons: (String, Vec<Vec<Figure>>),
+}
+
+/// What only the process that trains knows.
+#[derive(Default)]
+pub struct Training {
+    pub steps: u64,
+    pub budget: u64,
     /// Seconds since the last start that no row accounts for.
     pub other_seconds: f64,
     /// The first images of some steps.
     pub batches: Vec<(u64, Vec<Figure>)>,
-    /// The step of the latest evaluation, and for each of its first images the truth and the model's answer.
-    pub comparisons: (u64, Vec<Vec<Figure>>),
 }
 
 fn lines(curves: &Curves) -> Vec<Line<'_>> {
     curves.0.iter().map(|(name, curve)| (name.as_str(), curve.points())).collect()
 }
 
-fn bar(fraction: f64) -> Markup {
-    html! { td.bar { div style=(format!("width:{:.1}%", 100.0 * fraction.clamp(0.0, 1.0))) {} } }
-}
-
 fn list(heading: &str, items: &[String]) -> Markup {
-    html! { h2 { (heading) } ul.messages { @for item in items { li { (item) } } } }
+    html! { @if !items.is_empty() { h2 { (heading) } ul.messages { @for item in items { li { (item) } } } } }
 }
 
-fn by_class(Best { step, scores, .. }: &Best) -> Markup {
-    let kinds = [("Box", "per_class"), ("Mask", "mask_per_class")];
-    html! {
-        @for (kind, classes) in kinds.iter().filter_map(|(kind, key)| Some((kind, scores.get(*key)?.as_object()?))) {
-            section {
-                h2 { (kind) " AP by class" small { "best weights, from step " (step) } }
-                table.by-class { @for (name, score) in classes {
-                    tr {
-                        th { (name) }
-                        td.number { (score.as_f64().map_or("no objects".into(), |score| format!("{score:.3}"))) }
-                        (bar(Value::as_f64(score).unwrap_or(0.0)))
-                    }
-                } }
-            }
-        }
-    }
-}
-
-impl Page {
-    fn headlines(&self) -> Markup {
-        let History { step, images, best, peak_bytes, step_seconds, data_wait_seconds, .. } = &self.history;
+impl Training {
+    fn headlines(&self, history: &History) -> Markup {
+        let History { step, images, best, peak_bytes, step_seconds, data_wait_seconds, .. } = history;
         let speed = images / (step_seconds + data_wait_seconds).max(f64::MIN_POSITIVE);
-        html! { div.headlines {
+        html! {
             p { b { (step) } "of " (self.steps) " steps" }
             @if let Some(Best { name, metric, step, .. }) = best {
                 p { b { (format!("{metric:.3}")) } "best " (name) ", at step " (step) }
             }
             p { b { (format!("{speed:.*}", if speed < 10.0 { 2 } else { 0 })) } "images per second" }
             p { b { (Bytes(*peak_bytes)) } "peak memory, of " (Bytes(self.budget)) }
-        } }
+        }
     }
 
-    fn charts(&self) -> Markup {
-        let History { losses, scores, learning_rate, peak, .. } = &self.history;
-        let losses = lines(losses);
-        let mut totals: Vec<_> = losses.iter().take(1).flat_map(|(_, points)| points).map(|point| point[1]).collect();
-        totals.sort_by(f64::total_cmp);
-        let ceiling = totals.get(totals.len() / 2).map_or(f64::INFINITY, |median| LOSS_RANGE * median.abs());
-        let memory = [
-            ("peak so far", peak.points().into_iter().map(|[step, bytes]| [step, bytes / GIB]).collect()),
+    fn memory(&self, history: &History) -> Vec<Line<'static>> {
+        vec![
+            ("peak so far", history.peak.points().into_iter().map(|[step, bytes]| [step, bytes / GIB]).collect()),
             ("budget", [0, self.steps].map(|step| [step as f64, self.budget as f64 / GIB]).to_vec()),
-        ];
-        html! { div.columns {
-            (chart("Loss", &losses, self.steps, ceiling))
-            @if !scores.0.is_empty() { (chart("Validation", &lines(scores), self.steps, f64::INFINITY)) }
-            (chart("Learning rate", &[("lr", learning_rate.points())], self.steps, f64::INFINITY))
-            (chart("Memory, in GiB", &memory, self.steps, f64::INFINITY))
-        } }
+        ]
     }
 
-    fn time(&self) -> Markup {
+    fn time(&self, history: &History) -> Markup {
         let parts = [
-            ("Training steps", self.history.step_seconds),
-            ("Waiting for data", self.history.data_wait_seconds),
-            ("Evaluating", self.history.eval_seconds),
+            ("Training steps", history.step_seconds),
+            ("Waiting for data", history.data_wait_seconds),
+            ("Evaluating", history.eval_seconds),
             ("Starting and saving", self.other_seconds),
         ];
-        let total = (self.history.seconds() + self.other_seconds).max(f64::MIN_POSITIVE);
+        let total = (history.seconds() + self.other_seconds).max(f64::MIN_POSITIVE);
         html! { section {
             h2 { "Where the time went" small { (duration(total)) } }
             table { @for (name, seconds) in parts {
@@ -111,17 +83,56 @@ impl Page {
             } }
         } }
     }
+}
+
+impl Page {
+    fn findings(&self) -> Markup {
+        let overfitting = (!self.history.scores.0.is_empty()).then(|| self.history.overfitting());
+        let all: Vec<_> = overfitting.iter().chain(self.diagnosis.iter().flat_map(|own| &own.findings)).collect();
+        html! { @if !all.is_empty() {
+            h2 { "Findings" @if let Some(own) = &self.diagnosis { small { (own.subject) } } }
+            @if let Some(own) = &self.diagnosis { div.headlines { (own.headlines) } }
+            dl #findings { @for Finding { heading, text } in all { dt { (heading) } dd { (text) } } }
+        } }
+    }
+
+    fn learning(&self, by_step: Chart<'_>) -> Markup {
+        let History { losses, scores, val_loss, .. } = &self.history;
+        let totals = [("training", losses.get("loss")), ("validation", Some(val_loss))];
+        let totals = totals.into_iter().filter_map(|(name, curve)| Some((name, curve?.points())));
+        let totals: Vec<Line<'_>> = totals.filter(|(_, points)| !points.is_empty()).collect();
+        html! { div.columns {
+            (Chart { title: "Loss", up: "loss", ceiling: ceiling_of(&totals), ..by_step }.of(&totals))
+            @if !scores.0.is_empty() { (Chart { title: "Validation", up: "score", ..by_step }.of(&lines(scores))) }
+        } }
+    }
+
+    fn progress(&self, by_step: Chart<'_>) -> Markup {
+        let mut terms = lines(&self.history.losses);
+        terms.retain(|(name, _)| *name != "loss");
+        let rate = [("lr", self.history.learning_rate.points())];
+        html! { div.columns {
+            @if !terms.is_empty() {
+                (Chart { title: "Terms of the training loss", up: "loss", ceiling: ceiling_of(&terms), ..by_step }.of(&terms))
+            }
+            (Chart { title: "Learning rate", up: "learning rate", ..by_step }.of(&rate))
+            @if let Some(training) = &self.training {
+                (Chart { title: "Memory", up: "GiB", ..by_step }.of(&training.memory(&self.history)))
+                (training.time(&self.history))
+            }
+        } }
+    }
 
     fn pictures(&self) -> Markup {
-        let (evaluated, comparisons) = &self.comparisons;
+        let (weights, comparisons) = &self.comparisons;
         html! {
             @if !comparisons.is_empty() {
-                h2 { "Predictions and ground truth" small { "after step " (evaluated) } }
-                div.columns #predictions {
+                h2 { "Predictions and ground truth" small { (weights) "; point at a box for its class" } }
+                div #predictions {
                     @for figures in comparisons { div.row { @for figure in figures { (figure.markup()) } } }
                 }
             }
-            @for (step, figures) in &self.batches {
+            @for (step, figures) in self.training.iter().flat_map(|own| &own.batches) {
                 h2 { "Training images" small { "in step " (step) } }
                 div.row.batch { @for figure in figures { (figure.markup()) } }
             }
@@ -129,35 +140,21 @@ impl Page {
     }
 
     pub fn html(&self) -> String {
-        let page = html! {
-            (DOCTYPE)
-            html lang="en" {
-                head {
-                    meta charset="utf-8";
-                    meta http-equiv="Content-Security-Policy" content=(POLICY);
-                    meta name="viewport" content="width=device-width, initial-scale=1";
-                    @if self.ending.is_none() { meta http-equiv="refresh" content="30"; }
-                    title { (self.title) }
-                    style { (PreEscaped(include_str!("page.css"))) }
-                }
-                body {
-                    h1 { (self.title) small #state { (self.ending.as_deref().unwrap_or("training")) } }
-                    (self.headlines())
-                    (self.charts())
-                    div.columns {
-                        @if let Some(best) = &self.history.best { (by_class(best)) }
-                        (self.time())
-                    }
-                    (self.pictures())
-                    h2 { "The plan" }
-                    table #plan { @for (heading, text) in &self.facts { tr { th { (heading) } td { (text) } } } }
-                    (list("Dataset findings", &self.findings))
-                    @if self.findings.is_empty() { p { "None." } }
-                    @if !self.warnings.is_empty() { (list("Warnings", &self.warnings)) }
-                    details { summary { "The recipe" } pre { (self.recipe) } }
-                }
-            }
+        let steps = self.training.as_ref().map_or(self.history.step, |own| own.steps);
+        let by_step = (steps > 0).then(|| Chart { across: "step", right: steps as f64, ..Chart::default() });
+        let content = html! {
+            @if let Some(training) = &self.training { div.headlines { (training.headlines(&self.history)) } }
+            (self.findings())
+            (list("Warnings", &self.warnings))
+            @if let Some(by_step) = by_step { (self.learning(by_step)) }
+            @if let Some(diagnosis) = &self.diagnosis { (diagnosis.body) }
+            (self.pictures())
+            @if let Some(by_step) = by_step { (self.progress(by_step)) }
+            h2 { (if self.training.is_some() { "The plan" } else { "What was evaluated" }) }
+            table #plan { @for (heading, text) in &self.facts { tr { th { (heading) } td { (text) } } } }
+            (list("Dataset findings", &self.data_findings))
+            @if !self.recipe.is_empty() { details { summary { "The recipe" } pre { (self.recipe) } } }
         };
-        page.into_string()
+        document(&self.title, self.ending.as_deref().unwrap_or("training"), self.ending.is_none(), &content)
     }
 }

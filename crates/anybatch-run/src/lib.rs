@@ -24,23 +24,31 @@ mod report;
 
 mod moved;
 
+mod inference;
+
+mod compare;
 mod evaluate;
 mod export;
 mod predict;
+mod predictor;
 mod train;
 
 pub use backend::{
-    Annotations, Backend, Deferral, DeviceInfo, DeviceMemory, Export, Exported, Gradient, Images, Loaded, Model,
-    PredictedMask, Prediction, Runtime, TorchBuild,
+    Annotations, Backend, Deferral, DeviceInfo, DeviceMemory, Export, Exported, Gradient, Images, Loaded, LossTerm,
+    Model, OnnxBatch, PredictedMask, Prediction, Runtime, TorchBuild,
 };
 pub use check::{CheckJob, Report, check, convert};
+pub use compare::compare;
 pub use data::{Feed, FeedRequest, PixelChoices};
 pub use distributed::{Collectives, Launcher, Link, RENDEZVOUS, Worker};
-pub use evaluate::{EvalJob, evaluate_run};
+pub use evaluate::{EvalJob, Evaluated, Scoring, evaluate_files, evaluate_run};
 pub use events::{EvalRow, Event, FrameScores, ObjectScores, Observer, Scores, StepRow};
 pub use export::{ExportJob, export};
+pub use inference::{Thresholds, TrainedModel};
 pub use placement::{Budget, Forecast, GpuModel, Placement};
 pub use predict::{PredictJob, predict};
-pub use tasks::nms;
+pub use predictor::{Predictor, PredictorInput};
+pub use store::trained::WhichWeights;
+pub use tasks::{Found, Prepared, nms};
 pub use train::{Job, demo, plan, train};
 pub use weights::{Guess, Pairing, StoredClasses, some_of};

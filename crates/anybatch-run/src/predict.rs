@@ -7,58 +7,47 @@ use anybatch_core::{Error, Result};
 use anybatch_dataset::{Levels, Split};
 use anybatch_loader::Reuse;
 use anybatch_media::{Ids, Inputs, Results};
-use anybatch_recipe::{Eval, Recipe};
+use anybatch_recipe::Recipe;
 
 use crate::backend::{Runtime, Watch};
 use crate::check;
-use crate::data::PixelChoices;
 use crate::events::{Event, Observer};
+use crate::inference::{Thresholds, TrainedModel};
 use crate::placement::{DeviceSetup, Placement, Work, WorstCase};
 use crate::store::{self, next_vacant_in, resolved, trained};
 use crate::tasks::{Needs, Output, Session, split_of, task_of};
 
-/// Ultralytics' threshold for showing a box. A recipe's own is for scoring, and lets through what nobody wants to see.
-const DEFAULT_CONF: f64 = 0.25;
 /// The planner predicts half of a batch at once, and more than eight images gain a GPU little.
 const LARGEST_BATCH: usize = 16;
 
 #[derive(Clone, Debug, Default)]
 pub struct PredictJob {
-    pub run: PathBuf,
+    pub model: TrainedModel,
     pub inputs: Vec<PathBuf>,
     pub out: Option<PathBuf>,
-    pub conf: Option<f64>,
-    pub iou: Option<f64>,
-    pub max_det: Option<usize>,
+    pub thresholds: Thresholds,
     /// A COCO file whose ids the results take.
     pub ids: Option<PathBuf>,
     pub results_only: bool,
-    pub pixels: PixelChoices,
-    pub trusts_code: bool,
     pub placement: Placement,
 }
 
 impl PredictJob {
     fn recipe(&self, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<Recipe> {
-        let mut recipe = trained::recipe_of(&self.run, self.trusts_code, runtime, observer)?;
-        self.pixels.apply(&mut recipe)?;
-        let Self { conf, iou, max_det, results_only, .. } = *self;
-        let model = recipe.model_name();
-        if iou.is_some() && !recipe.spec.nms.enabled {
-            return Err(Error::Refused(format!("--iou is the IoU threshold of NMS, and {model} has no NMS")));
-        } else if let Some(eval) = &mut recipe.eval {
-            let (iou, max_det) = (iou.unwrap_or(eval.iou), max_det.unwrap_or(eval.max_det));
-            *eval = Eval { conf: conf.unwrap_or(DEFAULT_CONF), iou, max_det };
-        } else if conf.or(iou).is_some() || max_det.is_some() || self.ids.is_some() || results_only {
-            let flags = "--conf, --iou, --max-det, --ids and --results-only";
-            return Err(Error::Refused(format!("{model} detects no objects; leave out {flags}")));
+        let mut recipe = self.model.recipe(runtime, observer)?;
+        self.thresholds.apply(&mut recipe)?;
+        if recipe.eval.is_none() && (self.ids.is_some() || self.results_only) {
+            return Err(Error::Refused(format!(
+                "{} detects no objects; leave out --ids and --results-only",
+                recipe.model_name()
+            )));
         }
         Ok(recipe)
     }
 
     /// Decides on the folder without making it. It may have files, but none that would be written.
     fn folder(&self, recipe: &Recipe, inputs: &Inputs) -> Result<PathBuf> {
-        let out = self.out.clone().unwrap_or_else(|| next_vacant_in(&self.run, "predict"));
+        let out = self.out.clone().unwrap_or_else(|| next_vacant_in(&self.model.run, "predict"));
         if let Some(input) = inputs.folders.iter().find(|input| resolved(&out).starts_with(input)) {
             let (out, input) = (out.display(), input.display());
             return Err(Error::Refused(format!("{out} is inside the input {input}; choose another --out")));
@@ -73,7 +62,7 @@ impl PredictJob {
         // A folder's copies have its subfolders, which may lead from `out` back among the originals.
         written.dedup_by(|next, kept| next.parent() == kept.parent());
         written.iter().try_for_each(|path| store::keep_out_of_dataset(path, "--out", &inputs.folders))?;
-        trained::keep_out_of_its_data(&written, &self.run, recipe).map(|()| out)
+        trained::keep_out_of_its_data(&written, "--out", &self.model.run, recipe).map(|()| out)
     }
 }
 

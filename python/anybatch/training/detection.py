@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from .._engine import Images, RefusedError, nms
 from ..models.base.detector import Candidates, Detector, Found, Loss, run_predict
-from ..models.base.model import Model, Recipe
+from ..models.base.model import Recipe
 from .inputs import Uploader
 from .task import Detections, PredictedMask, Prediction
 
@@ -32,10 +32,16 @@ class Limits(NamedTuple):
     max_det: int
     best_class_only: bool = False
 
+    @classmethod
+    def of(cls, recipe: Recipe) -> Limits:
+        own = recipe["eval"]
+        return cls(own["conf"], own["iou"] if recipe["spec"]["nms"]["enabled"] else None, own["max_det"])
+
     def confident(self, scores: Tensor) -> tuple[Tensor, Tensor]:
         """The scores that pass, best first, and their indices."""
-        best, places = scores.topk(min(_CANDIDATES, len(scores)))
-        return best[best > self.conf], places[best > self.conf]
+        places = (scores > self.conf).nonzero().flatten()
+        best, order = scores[places].topk(min(_CANDIDATES, len(places)))
+        return best, places[order]
 
     def survivors(self, boxes: Tensor, scores: Tensor, classes: Tensor) -> tuple[Detections, list[int]]:
         """Of boxes that come best first, those that NMS keeps, and their indices."""
@@ -66,10 +72,11 @@ def _from_prototypes(
 def _from_candidates(found: Candidates, image: int, limits: Limits, extent: tuple[int, int]) -> Prediction:
     boxes, scores = found.boxes[image], found.scores[image]
     if limits.best_class_only:
-        top, likeliest = scores.max(dim=1, keepdim=True)
-        scores = torch.zeros_like(scores).scatter_(1, likeliest, top)
-    best, places = limits.confident(scores.flatten())
-    candidates, classes = places // scores.shape[1], places % scores.shape[1]
+        best, candidates = limits.confident(scores.amax(dim=1))
+        classes = scores[candidates].argmax(dim=1)
+    else:
+        best, places = limits.confident(scores.flatten())
+        candidates, classes = places // scores.shape[1], places % scores.shape[1]
     chosen = boxes[candidates] if boxes.dim() == 2 else boxes[candidates, classes]
     detections, kept = limits.survivors(chosen, best, classes)
     if found.prototypes is not None:
@@ -162,8 +169,7 @@ class Detection:
     def __init__(self, detector: Detector, upload: Uploader, recipe: Recipe) -> None:
         self._detector, self._upload = detector, upload
         self._classes, self._has_masks = len(recipe["classes"]), recipe["spec"]["task"] == "instance-segmentation"
-        limits = Limits(**recipe["eval"])
-        self._limits = limits if recipe["spec"]["nms"]["enabled"] else limits._replace(iou=None)
+        self._limits = Limits.of(recipe)
 
     def loss(self, images: Images, start: int, stop: int, group: int) -> Loss:
         # Padding belongs to the group: a micro-batch padded by itself would see other anchors and other borders.
@@ -173,9 +179,8 @@ class Detection:
         # With no name for the pixels here, a detector can free them.
         return self._detector.loss(self._upload.pixels(images, start, stop, extent), targets)
 
-    def predict(self, model: Model, images: Images, is_worst_case: bool) -> Iterator[Prediction]:
-        assert isinstance(model, Detector)
-        conf = -1.0 if is_worst_case else self._limits.conf
+    def predict(self, images: Images, is_worst_case: bool) -> Iterator[Prediction]:
+        model, conf = self._detector, -1.0 if is_worst_case else self._limits.conf
         limits = self._limits._replace(conf=conf, best_class_only=images.best_class_only)
         # No image is padded for another's sake, so the scores do not depend on how many are predicted at once.
         for extent, run in groupby(range(len(images.counts)), lambda image: images.extent(image, image + 1)):
@@ -185,5 +190,9 @@ class Detection:
             found = run_predict(model, pixels, sizes)
             if fault := _fault_in(found, pixels.shape, self._classes, self._has_masks):
                 raise RefusedError(f"{type(model).__name__}.predict {fault}")
-            yield from predictions_of(found, sizes, limits, self._has_masks, extent)
+            predictions = list(predictions_of(found, sizes, limits, self._has_masks, extent))
+            if images.wants_loss and isinstance(found, Candidates) and found.losses:
+                losses = found.losses(self._upload.targets(images, start, stop))
+                predictions = [each._replace(terms=terms) for each, terms in zip(predictions, losses, strict=True)]
+            yield from predictions
             del pixels, found

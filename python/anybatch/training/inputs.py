@@ -11,6 +11,7 @@ from torch import Tensor
 from .._engine import Images
 from ..masks import Masks
 from ..models.base.detector import Target
+from ..models.base.model import Recipe
 from ..step.devices import Device
 
 
@@ -23,6 +24,11 @@ class Uploader(NamedTuple):
     # These two are as in the `input` of a model's spec.
     pad_value: int
     pixel_max: float
+
+    @classmethod
+    def of(cls, recipe: Recipe, device: Device, dtype: torch.dtype, memory_format: torch.memory_format) -> Uploader:
+        spec = recipe["spec"]["input"]
+        return cls(device, dtype, memory_format, spec["pad_value"], spec["pixel_max"])
 
     def __call__(self, array: NDArray[Any]) -> Tensor:
         return self.device.upload(torch.from_numpy(array))

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from .._engine import Images
-from ..models.base.model import Model
 from ..models.base.upscaler import FRAMES, SCALE, Upscaler
 from ..step.core.terms import Terms
 from .inputs import Uploader
@@ -32,9 +31,8 @@ class SuperResolution:
     def loss(self, images: Images, start: int, stop: int, group: int) -> Terms:
         return self._model.loss(*self._frames(images, start, stop))
 
-    def predict(self, model: Model, images: Images, is_worst_case: bool) -> Iterator[Prediction]:
-        assert isinstance(model, Upscaler)
+    def predict(self, images: Images, is_worst_case: bool) -> Iterator[Prediction]:
         for index in range(len(images.counts)):
-            (frame,) = model.predict(self._frames(images, index, index + 1)[0])
+            (frame,) = self._model.predict(self._frames(images, index, index + 1)[0])
             pixels = frame.nan_to_num_().round_().clamp_(0, 255).byte()
             yield Prediction(image=pixels.permute(1, 2, 0).contiguous().cpu().numpy())

@@ -10,12 +10,14 @@ from numpy.typing import NDArray
 
 from .._engine import Images
 from ..models.base.detector import Loss
-from ..models.base.model import Model
+from ..step.core.terms import Terms
 
 # Boxes, scores and classes, best first.
 Detections = tuple[NDArray[np.float32], NDArray[np.float32], NDArray[np.int64]]
 # A rectangle, as left, top, right and bottom, and a grid of probabilities that is stretched over it.
 PredictedMask = tuple[Sequence[float], NDArray[np.float32]]
+# A term's name, total, count and least count.
+LossTerm = tuple[str, float, float, float]
 
 
 class Prediction(NamedTuple):
@@ -23,11 +25,13 @@ class Prediction(NamedTuple):
     masks: Sequence[PredictedMask] = ()
     image: NDArray[np.uint8] | None = None  # H×W×3
     crops_masks: bool = False  # whether each mask is cut to its detection's box
+    loss: Sequence[LossTerm] = ()
+    terms: Terms | None = None  # `loss` as tensors, if the forward pass that predicted gave it
 
 
 class Task(Protocol):
     def loss(self, images: Images, start: int, stop: int, group: int) -> Loss:
         """Of the images from `start` to `stop`, in a batch whose groups have `group` images."""
 
-    def predict(self, model: Model, images: Images, is_worst_case: bool) -> Iterator[Prediction]:
-        """By `model`, which may be the EMA. In the worst case, no confidence threshold applies."""
+    def predict(self, images: Images, is_worst_case: bool) -> Iterator[Prediction]:
+        """In the worst case, no confidence threshold applies."""

@@ -29,6 +29,8 @@ from ..step.equivalence import Samples
 from ..step.executor import Executor
 from ..step.profiling.measuring import Measuring
 from ..step.profiling.profile import has_live_norms
+from ..step.state.reachable import Reachable
+from ..step.state.snapshot import Snapshot
 from ..step.user_loss import UserLoss
 from ..weights import saving
 from . import update
@@ -37,6 +39,7 @@ from .inputs import Uploader
 from .seeding import seeded
 from .super_resolution import SuperResolution
 from .task import Prediction, Task
+from .validation import ValidationLoss
 
 # Rounding can change which proposal or anchor a detector picks, so only a mismatch on all of these sets counts.
 _SAMPLE_SETS = [[0, 1, 2], [3, 4, 5], [6, 7, 8]]
@@ -116,7 +119,7 @@ class Trainer:
         recipe: dict[str, Any] = json.loads(recipe_json)
         self._recipe, self._device, self._communicator = recipe, device, communicator
         self._precision = partial(computing_at, recipe["precision"], device.torch)
-        spec, dtype, cpu = recipe["spec"], weight_type(recipe["precision"]), torch.device("cpu")
+        dtype, cpu = weight_type(recipe["precision"]), torch.device("cpu")
         # Made on the CPU in float32, so that a seed gives the same weights on every device and at every precision.
         with seeded(recipe["seed"], cpu), computing_at("fp32", cpu):
             self._model = model = models.build(recipe)
@@ -125,7 +128,7 @@ class Trainer:
         layout = device.memory_format(recipe["precision"]) if model.allows_channels_last else torch.contiguous_format
         if model.allows_channels_last:
             self._network.to(memory_format=layout)
-        upload = Uploader(device, dtype, layout, spec["input"]["pad_value"], spec["input"]["pixel_max"])
+        upload = Uploader.of(recipe, device, dtype, layout)
         self._task = _task_of(model, upload, recipe)
         # A user's own model gets the checks that `Step` gives a user's loss.
         own_loss = model.loss if isinstance(model, Detector) and models.is_users_own(recipe) else None
@@ -141,6 +144,11 @@ class Trainer:
         self._measuring: Measuring | None = None
         self._stand_ins: list[Tensor] = []
         self._told: set[str] = set()
+        final = self._final_model()
+        self._final_task = _task_of(final, upload, recipe)
+        self._validation = ValidationLoss(
+            final, device.torch, self._validation_terms, self._validation_snapshot, self.executor.notes.add
+        )
 
     def _input(self, images: Images) -> _Input:
         make_up = partial(images.samples, stride=self._recipe["probe_stride"], classes=len(self._recipe["classes"]))
@@ -226,7 +234,19 @@ class Trainer:
     def predict(self, images: Images, is_worst_case: bool = False) -> list[Prediction]:
         # Boxes decoded in half precision would be pixels out, so evaluation never uses autocast.
         with self._precision(), torch.autocast(self._device.torch.type, enabled=False), torch.no_grad():
-            return list(self._task.predict(self._final_model().eval(), images, is_worst_case))
+            self._final_model().eval().set_schedule_position(*images.epoch)
+            predictions = list(self._final_task.predict(images, is_worst_case))
+            return self._validation.added_to(predictions, images) if images.wants_loss else predictions
+
+    def _validation_terms(self, images: Images, index: int) -> Terms:
+        loss = self._final_task.loss(images, index, index + 1, 1)
+        return self._user_loss.as_terms(loss, False) if self._user_loss else cast("Terms", loss)
+
+    def _validation_snapshot(self) -> Snapshot | None:
+        model = self._final_model()
+        if not (self._user_loss and isinstance(model, Detector)):
+            return None
+        return Snapshot(model, self._device, Reachable(model, model.loss), self.executor.runner.written)
 
     def save(self, path: str) -> None:
         saving.save(self._final_model().saved_module().state_dict(), path, self._recipe["classes"], self._constants)

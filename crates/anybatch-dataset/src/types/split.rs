@@ -162,6 +162,13 @@ impl Split {
         self.objects.iter_mut().filter(|object| object.role == role).for_each(|object| object.role = Role::Ordinary);
     }
 
+    /// For each of this many classes, the objects that are trained on.
+    pub fn objects_by_class(&self, classes: usize) -> Vec<u64> {
+        let mut counts = vec![0; classes];
+        self.objects.iter().filter(|own| own.role == Role::Ordinary).for_each(|own| counts[own.class as usize] += 1);
+        counts
+    }
+
     /// The number of objects that have a mask.
     pub fn masks(&self) -> usize {
         self.masks.iter().flatten().count()

@@ -25,9 +25,7 @@ impl Anchor {
     pub(super) fn place(&self, size: Size) -> Rect {
         let (width, height) = (i64::from(size.width), i64::from(size.height));
         match *self {
-            Self::CentreOf(canvas) => {
-                Rect::at((i64::from(canvas.width) - width) / 2, (i64::from(canvas.height) - height) / 2, size)
-            }
+            Self::CentreOf(canvas) => Rect::centred(size, canvas),
             Self::Corner { x, y, leftwards, upwards } => {
                 Rect::at(if leftwards { x - width } else { x }, if upwards { y - height } else { y }, size)
             }

@@ -7,8 +7,7 @@ mod warp;
 
 use anybatch_dataset::Sample;
 
-pub(crate) use scale::scaler_bytes;
-use scale::{Scaler, Scaling};
+pub(crate) use scale::{Scaler, Scaling, scaler_bytes};
 use view::Patch;
 pub(crate) use view::View;
 

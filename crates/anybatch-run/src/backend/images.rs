@@ -35,6 +35,8 @@ pub struct Images {
     pub annotations: Vec<Annotations>,
     /// Whether a predicted box stands for its most likely class alone, rather than for each.
     pub best_class_only: bool,
+    /// Whether each prediction comes with its image's loss.
+    pub wants_loss: bool,
 }
 
 /// The smallest tensor that holds each of `sizes`, and that a model of this stride can take.
@@ -66,6 +68,7 @@ impl Images {
             seeds,
             annotations,
             best_class_only: false,
+            wants_loss: false,
         }
     }
 
@@ -84,6 +87,7 @@ impl Images {
             seeds: vec![0; count],
             annotations: vec![Annotations::default(); count],
             best_class_only: false,
+            wants_loss: false,
         }
     }
 

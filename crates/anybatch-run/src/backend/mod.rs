@@ -17,8 +17,8 @@ pub(crate) use self::images::padded;
 pub use self::images::{Annotations, Images};
 pub use self::interrupts::Deferral;
 pub(crate) use self::interrupts::Watch;
-pub use self::prediction::{PredictedMask, Prediction};
-pub use self::runtime::{DeviceInfo, Export, Exported, Runtime, TorchBuild};
+pub use self::prediction::{LossTerm, PredictedMask, Prediction};
+pub use self::runtime::{DeviceInfo, Export, Exported, OnnxBatch, Runtime, TorchBuild};
 use crate::distributed::Collectives;
 
 #[derive(Clone, Debug)]

@@ -4,6 +4,7 @@ use anybatch_dataset::Size;
 use anybatch_dataset::mask::Runs;
 use anybatch_loader::Frame;
 use anybatch_metrics::{Detection, SoftMask};
+use serde::{Deserialize, Serialize};
 
 /// In the pixels of the model's input. A task fills in the parts that it has.
 #[derive(Clone, Debug, Default)]
@@ -14,6 +15,17 @@ pub struct Prediction {
     pub masks: Vec<PredictedMask>,
     /// A restored image, as RGB.
     pub image: Vec<u8>,
+    /// The image's loss, if it was asked for and could be computed.
+    pub loss: Vec<LossTerm>,
+}
+
+/// Over several images, totals and counts add up. The term is then `total / max(count, min_count)`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LossTerm {
+    pub name: String,
+    pub total: f64,
+    pub count: f64,
+    pub min_count: f64,
 }
 
 /// A grid of probabilities that is stretched over a rectangle.
@@ -39,7 +51,7 @@ impl Prediction {
         self.detections.iter().map(|found| Detection { xyxy: frame.to_source(found.xyxy), ..*found }).collect()
     }
 
-    pub(crate) fn masks_on_source(&self, frame: Frame, source: Size) -> impl Iterator<Item = Runs> {
-        self.masks.iter().map(move |mask| mask.paste(|xyxy| frame.to_source_plane(xyxy), source))
+    pub(crate) fn masks_on_source(&self, frame: Frame) -> impl Iterator<Item = Runs> {
+        self.masks.iter().map(move |mask| mask.paste(|xyxy| frame.to_source_plane(xyxy), frame.source()))
     }
 }

@@ -1,6 +1,7 @@
 //! The process that the engine runs in, and the PyTorch that it has.
 
 use std::path::PathBuf;
+use std::str::FromStr;
 
 use anybatch_core::{Error, Result};
 use anybatch_dataset::Size;
@@ -43,6 +44,30 @@ pub struct Export {
     /// What the run resized images to fit in, if that was one size.
     pub trained_size: Option<Size>,
     pub opset: Option<u32>,
+    pub batch: Option<OnnxBatch>,
+    /// JSON for an ONNX file's metadata.
+    pub description: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OnnxBatch {
+    Fixed(u32),
+    Dynamic,
+}
+
+impl OnnxBatch {
+    /// Tracing runs the model on a whole batch.
+    const LARGEST: u32 = 1024;
+}
+
+impl FromStr for OnnxBatch {
+    type Err = String;
+
+    fn from_str(text: &str) -> std::result::Result<Self, String> {
+        let fixed = text.parse().ok().filter(|images| (1..=Self::LARGEST).contains(images)).map(Self::Fixed);
+        let dynamic = (text == "dynamic").then_some(Self::Dynamic);
+        fixed.or(dynamic).ok_or_else(|| format!("write dynamic, or a number from 1 to {}", Self::LARGEST))
+    }
 }
 
 #[derive(Default)]

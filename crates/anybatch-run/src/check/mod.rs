@@ -2,6 +2,7 @@
 
 mod convert;
 mod decoding;
+pub(crate) mod density;
 mod pixels;
 mod report;
 mod roles;
@@ -106,6 +107,9 @@ fn inspect_whole(
                 .iter()
                 .flat_map(|(name, split)| marked_objects(data, name, split, classes)),
         );
+        let scored = if val.is_empty() { ("train", &*train) } else { ("val", &*val) };
+        findings
+            .extend([scored, ("test", test)].iter().filter_map(|(name, split)| density::finding(data, name, split)));
         findings.extend(choose_channels(&mut [train, val, test], channels, are_automatic, observer).1);
         let decoding = Decoding { folders, threads: default_threads(), trusts_memory: false };
         findings.extend(leave_out_undecodable([train, val, test], &decoding, runtime, observer)?);

@@ -3,11 +3,12 @@
 use std::fmt;
 
 use anybatch_dataset::{Finding, Inspection, counted, grouped, printable};
+use anybatch_metrics::{LEARNABLE_SIDE, TINY_SIDE};
 use anybatch_recipe::ImageSize;
 use serde::Serialize;
 
 use super::are_bearable;
-use super::summary::{SplitSummary, Spread, Summary, TINY_SIDE};
+use super::summary::{SplitSummary, Spread, Summary};
 
 /// Of more classes than this, only the most and the least frequent are shown.
 const MOST_CLASSES_SHOWN: usize = 30;
@@ -79,6 +80,36 @@ impl Summary {
         writeln!(f, "  {}", printable(name))
     }
 
+    /// The smallest classes first.
+    fn size_rows(&self, f: &mut fmt::Formatter<'_>, imgsz: ImageSize) -> fmt::Result {
+        let mut classes: Vec<_> =
+            (0..).zip(&self.class_sizes).filter_map(|(class, sizes)| Some((class, (*sizes)?))).collect();
+        classes.sort_by(|one, other| one.1.median_resized_side.total_cmp(&other.1.median_resized_side));
+        let objects = |class: usize| self.splits.iter().map(|(_, split)| split.per_class[class]).sum::<usize>();
+        writeln!(f, "\nThe shorter side of each class's objects, in px")?;
+        writeln!(f, "{:>9}{:>9}{:>20}{:>15}", "median", "resized", format!("under {TINY_SIDE} px"), "needs --imgsz")?;
+        for &(class, sizes) in classes.iter().take(MOST_CLASSES_SHOWN) {
+            let (tiny, name) = (format!("{} of {}", sizes.tiny, objects(class)), printable(&self.classes[class]));
+            writeln!(
+                f,
+                "{:>9.1}{:>9.1}{tiny:>20}{:>15}  {name}",
+                sizes.median_side, sizes.median_resized_side, sizes.imgsz
+            )?;
+        }
+        if let Some(more @ 1..) = classes.len().checked_sub(MOST_CLASSES_SHOWN) {
+            writeln!(f, "{:>53}  {more} classes of larger objects, which --json lists", "...")?;
+        }
+        // Where the files' own pixels are too few, no size helps.
+        let helped = classes.iter().filter(|(_, own)| own.median_resized_side < LEARNABLE_SIDE.min(own.median_side));
+        let Some(&(class, sizes)) = helped.max_by_key(|(_, sizes)| sizes.imgsz) else { return Ok(()) };
+        writeln!(
+            f,
+            "\nAt --imgsz {imgsz}, most objects of `{}` are under {LEARNABLE_SIDE} px, and hard to learn. Train with --imgsz {}.",
+            printable(&self.classes[class]),
+            sizes.imgsz
+        )
+    }
+
     fn class_rows(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut classes: Vec<_> = (0..self.classes.len()).collect();
         let hidden = if classes.len() > MOST_CLASSES_SHOWN {
@@ -147,6 +178,7 @@ impl fmt::Display for Summary {
                 "tiny     {} of {total} objects have a side under {TINY_SIDE} px at --imgsz {}",
                 tiny.objects, tiny.imgsz
             )?;
+            self.size_rows(f, tiny.imgsz)?;
         }
         Ok(())
     }

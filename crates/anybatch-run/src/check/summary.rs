@@ -3,11 +3,9 @@
 use std::collections::BTreeMap;
 
 use anybatch_dataset::{Dataset, Object, Role, Sample, Size, Split};
+use anybatch_metrics::{Resizing, Sizes, shorter_side};
 use anybatch_recipe::ImageSize;
 use serde::Serialize;
-
-/// An object with a side under this many pixels is smaller than a cell of any of the detectors' feature maps.
-pub(super) const TINY_SIDE: f32 = 4.0;
 
 #[derive(Serialize)]
 pub(super) struct SplitSummary {
@@ -58,6 +56,8 @@ pub(super) struct Summary {
     pub(super) object_sizes: Option<Spread>,
     pub(super) densest: Option<Densest>,
     pub(super) tiny: Option<Tiny>,
+    /// In the order of the classes. `None` for one without objects.
+    pub(super) class_sizes: Vec<Option<Sizes>>,
 }
 
 fn as_map<S: serde::Serializer>(pairs: &[(&str, SplitSummary)], serializer: S) -> Result<S::Ok, S::Error> {
@@ -118,17 +118,16 @@ fn sides([left, top, right, bottom]: [f32; 4]) -> [f32; 2] {
     [right - left, bottom - top]
 }
 
-fn tiny_objects(sample: Sample<'_>, imgsz: ImageSize) -> usize {
-    let within = |limit: Size| {
-        (limit.width as f32 / sample.size.width as f32).min(limit.height as f32 / sample.size.height as f32)
-    };
-    let scale = imgsz.limit().map_or(1.0, within);
-    sample
-        .objects
-        .iter()
-        .filter(|object| is_object(object))
-        .filter(|object| sides(object.xyxy).iter().any(|side| side * scale < TINY_SIDE))
-        .count()
+fn class_sizes<'a>(samples: impl Iterator<Item = Sample<'a>>, classes: usize, imgsz: ImageSize) -> Vec<Option<Sizes>> {
+    let mut sides = vec![Vec::new(); classes];
+    for Sample { size: Size { width, height }, objects, .. } in samples {
+        let within = |limit: Size| (limit.width as f32 / width as f32).min(limit.height as f32 / height as f32);
+        let resizing = Resizing { long_side: width.max(height), scale: imgsz.limit().map_or(1.0, within) };
+        for object in objects.iter().filter(|object| is_object(object)) {
+            sides[object.class as usize].push((shorter_side(object.xyxy), resizing));
+        }
+    }
+    sides.iter().map(|sides| Sizes::of(sides)).collect()
 }
 
 impl Summary {
@@ -142,6 +141,7 @@ impl Summary {
         let densest = samples()
             .min_by_key(|sample| std::cmp::Reverse(sample.objects.len()))
             .filter(|sample| !sample.objects.is_empty());
+        let class_sizes = class_sizes(samples(), dataset.classes.len(), imgsz);
         Self {
             format: Some(dataset.format.to_string()),
             classes: dataset.classes.clone(),
@@ -149,7 +149,8 @@ impl Summary {
             image_sizes: Spread::of(samples().map(|sample| [sample.size.width, sample.size.height])),
             object_sizes: Spread::of(boxes),
             densest: densest.map(|sample| Densest { file: sample.to_string(), objects: sample.objects.len() }),
-            tiny: densest.map(|_| Tiny { imgsz, objects: samples().map(|sample| tiny_objects(sample, imgsz)).sum() }),
+            tiny: densest.map(|_| Tiny { imgsz, objects: class_sizes.iter().flatten().map(|sizes| sizes.tiny).sum() }),
+            class_sizes,
         }
     }
 }

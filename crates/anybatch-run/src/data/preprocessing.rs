@@ -3,7 +3,7 @@
 use std::fmt;
 
 use anybatch_dataset::{Size, Split};
-use anybatch_loader::{Batch, Clips, Config, Filter, Fit, Ragged, is_wide};
+use anybatch_loader::{Batch, Clips, Config, Decoded, Filter, Fit, Fitted, Ragged, is_wide};
 use anybatch_recipe::{Degradation, ImageSize, Input, Recipe, Resize};
 
 use crate::backend::{Images, padded};
@@ -67,7 +67,21 @@ impl Preprocessing {
 
     /// `batch` is from a loader with this one's config.
     pub(crate) fn images(&self, batch: Batch) -> Images {
-        Images::new(batch, self.ragged.is_some().then_some(self.input.stride))
+        Images::new(batch, self.ragged_stride())
+    }
+
+    fn ragged_stride(&self) -> Option<u32> {
+        self.ragged.is_some().then_some(self.input.stride)
+    }
+
+    pub(crate) fn fit(&self, image: Decoded<'_>) -> Fitted {
+        image.fitted(&self.loader(1, 1, 0))
+    }
+
+    /// `fitted` are of one size, and from [`Self::fit`].
+    pub(crate) fn images_of(&self, fitted: &[Fitted]) -> Images {
+        let pixels = fitted.iter().map(|own| &own.rgb[..]).collect::<Vec<_>>().concat();
+        Images { ragged_stride: self.ragged_stride(), ..Images::unlabelled(pixels, fitted[0].size, 1, fitted.len()) }
     }
 }
 

@@ -61,6 +61,10 @@ pub struct EvalRow {
     pub step: u64,
     pub epoch: u64,
     pub eval: Scores,
+    /// `None` if the model's loss cannot be computed on the validation images.
+    pub val_loss: Option<f64>,
+    /// As a step's row names them.
+    pub val_terms: Map<String, Value>,
     pub eval_seconds: f64,
 }
 

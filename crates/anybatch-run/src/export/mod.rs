@@ -1,5 +1,6 @@
 //! `anybatch export`: which formats suit which model, and the file's default place and input size.
 
+mod description;
 mod files;
 
 use std::path::{Path, PathBuf};
@@ -8,8 +9,10 @@ use anybatch_core::{Error, Result};
 use anybatch_dataset::Size;
 use anybatch_recipe::{ExportFormat, ImageSize, Recipe, Resize};
 
-use crate::backend::{Export, Exported, Runtime, padded};
+use crate::backend::{Export, Exported, OnnxBatch, Runtime, padded};
 use crate::events::{Event, Observer};
+use crate::report::files::history_of;
+use crate::store::trained::WhichWeights;
 use crate::store::{self, resolved, trained};
 
 /// The one format whose input has a fixed size.
@@ -22,6 +25,7 @@ pub struct ExportJob {
     pub out: Option<PathBuf>,
     pub imgsz: Option<ImageSize>,
     pub opset: Option<u32>,
+    pub batch: Option<OnnxBatch>,
     pub trusts_code: bool,
 }
 
@@ -37,14 +41,16 @@ impl ExportJob {
             };
             return Err(Error::Refused(format!("--format {name} cannot hold {}; {remedy}", recipe.model_name())));
         };
-        if name != ONNX && (self.imgsz.is_some() || self.opset.is_some()) {
-            return Err(Error::Refused(format!("--imgsz and --opset are for onnx; leave them out for {name}")));
+        if name != ONNX && (self.imgsz.is_some() || self.opset.is_some() || self.batch.is_some()) {
+            return Err(Error::Refused(format!(
+                "--batch, --imgsz and --opset are for onnx; leave them out for {name}"
+            )));
         }
         Ok(format)
     }
 
-    /// The size that holds any image as the run resized it. With `min_size`, it holds any wide image.
-    fn input_size(&self, recipe: &Recipe, observer: &dyn Observer) -> Result<Size> {
+    /// What images are resized to fit in, and the input that holds that. With `min_size`, it suits any wide image.
+    fn input_size(&self, recipe: &Recipe, observer: &dyn Observer) -> Result<(Size, Size)> {
         let by_short_side = recipe.max_size.zip(recipe.min_size.iter().flatten().copied().max());
         let trained = recipe.size_limit().or(by_short_side.map(|(long, short)| Size::new(long, short.min(long))));
         let wanted = self.imgsz.map_or(trained, ImageSize::limit).ok_or_else(|| {
@@ -58,7 +64,7 @@ impl ExportJob {
             observer.on(Event::Warning(&format!("{rule}, so {wanted} is padded to {size}")));
         }
         observer.on(Event::Fact("input", &size.to_string()));
-        Ok(size)
+        Ok((wanted, size))
     }
 
     /// An `--out` that is a folder, or has no extension, gets a file of the default name.
@@ -82,7 +88,7 @@ impl ExportJob {
         } else if path.exists() && !resolved(&path).starts_with(resolved(&self.run)) {
             return Err(Error::Refused(format!("{} exists; delete it, or choose another --out", path.display())));
         }
-        trained::keep_out_of_its_data(std::slice::from_ref(&path), &self.run, recipe).map(|()| path)
+        trained::keep_out_of_its_data(std::slice::from_ref(&path), "--out", &self.run, recipe).map(|()| path)
     }
 }
 
@@ -94,12 +100,22 @@ fn labels(recipe: &Recipe, format: &ExportFormat) -> String {
 
 /// Returns what was written, the model's file or folder first.
 pub fn export(job: &ExportJob, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<Vec<PathBuf>> {
-    let recipe = trained::recipe_of(&job.run, job.trusts_code, runtime, observer)?;
+    let recipe = trained::recipe_of(&job.run, WhichWeights::Best, job.trusts_code, runtime, observer)?;
     let format = job.format(&recipe)?;
     let path = job.path(&recipe, format)?;
-    let size = (format.name == ONNX).then(|| job.input_size(&recipe, observer)).transpose()?;
-    let (trained_size, opset) = (recipe.size_limit(), job.opset);
-    let request = Export { format: format.name.clone(), path: path.clone(), size, trained_size, opset };
+    let (fit, size) = (format.name == ONNX).then(|| job.input_size(&recipe, observer)).transpose()?.unzip();
+    let best_conf = || history_of(&job.run).ok()?.best_conf();
+    let description = fit.map(|fit| description::describe(&recipe, fit, best_conf()).to_string());
+    let (format_name, trained_size, ExportJob { opset, batch, .. }) = (format.name.clone(), recipe.size_limit(), job);
+    let request = Export {
+        format: format_name,
+        path: path.clone(),
+        size,
+        trained_size,
+        opset: *opset,
+        batch: *batch,
+        description,
+    };
     let Exported { model, config, warning, texts } = runtime.export(&recipe, &request)?;
     warning.inspect(|warning| observer.on(Event::Warning(warning)));
     let config = config.map(|text| (path.with_extension("yaml"), text));

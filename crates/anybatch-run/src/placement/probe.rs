@@ -118,7 +118,8 @@ pub(crate) struct Probed<'a> {
 impl Probed<'_> {
     fn images(&self, Probe { phase, shrink, images }: Probe) -> Arc<Images> {
         let seeds: Vec<_> = (0..images as u64).collect();
-        Arc::new(self.worst_case.images(self.worst_case.canvas(phase, shrink), &seeds))
+        let wants_loss = self.worst_case.train_canvas.is_some();
+        Arc::new(Images { wants_loss, ..self.worst_case.images(self.worst_case.canvas(phase, shrink), &seeds) })
     }
 }
 

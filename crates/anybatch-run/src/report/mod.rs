@@ -1,16 +1,17 @@
 //! Listens to a run, and keeps its report and its TensorBoard events up to date.
 
-use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader};
+pub(crate) mod files;
+
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
+use std::{fs, io};
 
-use anybatch_report::{Events, Figure, Page};
+use anybatch_report::{DiagnosisSection, Events, Figure, Page};
 use serde_json::{Value, json};
 
 use crate::events::{Event, Observer};
-use crate::store::{METRICS, REPORT};
+use crate::store::REPORT;
 
 const REFRESH: Duration = Duration::from_secs(30);
 const MOST_WARNINGS: usize = 200;
@@ -50,14 +51,12 @@ impl<'a> Journal<'a> {
 
     /// Begins to write, from the rows that the folder has.
     pub(crate) fn open(&self, folder: &Path, recipe: String, done: u64) {
-        let open = |State { page, files }: &mut State| {
-            for line in BufReader::new(File::open(folder.join(METRICS))?).lines() {
-                page.history.add(&line?.parse().unwrap_or_default());
-            }
+        let open = |State { page, files: own }: &mut State| {
+            page.history = files::history_of(folder)?;
             page.title = folder.file_name().unwrap_or(folder.as_os_str()).to_string_lossy().into_owned();
             page.recipe = recipe;
             let (events, earlier_seconds) = (Events::create(folder, done)?, page.history.seconds());
-            *files =
+            *own =
                 Some(Files { folder: folder.to_owned(), events, earlier_seconds, refreshed: None, has_failed: false });
             Ok(())
         };
@@ -67,13 +66,27 @@ impl<'a> Journal<'a> {
     /// `figures` is called only for the first few steps of this process.
     pub(crate) fn show_batch(&self, step: u64, figures: impl FnOnce() -> Vec<Figure>) {
         let State { page, files } = &mut *self.state();
-        if files.is_some() && page.batches.len() < BATCHES_SHOWN {
-            page.batches.push((step, figures()));
+        let batches = &mut page.training.get_or_insert_default().batches;
+        if files.is_some() && batches.len() < BATCHES_SHOWN {
+            batches.push((step, figures()));
         }
     }
 
+    /// That of the best weights stays. `section` is called only if it will be shown.
+    pub(crate) fn show_diagnosis(&self, is_best: bool, section: impl FnOnce() -> Option<DiagnosisSection>) {
+        let State { page, files } = &mut *self.state();
+        if files.is_some() && (is_best || page.diagnosis.is_none()) {
+            page.diagnosis = section();
+        }
+    }
+
+    /// For a command that writes its own page, with the facts and warnings so far.
+    pub(crate) fn into_page(self) -> Page {
+        std::mem::take(&mut self.state().page)
+    }
+
     pub(crate) fn show_comparisons(&self, step: u64, comparisons: Vec<Vec<Figure>>) {
-        self.state().page.comparisons = (step, comparisons);
+        self.state().page.comparisons = (format!("after step {step}"), comparisons);
     }
 
     pub(crate) fn close(&self, ending: String) {
@@ -97,7 +110,8 @@ impl<'a> Journal<'a> {
             }
             files.refreshed = Some(Instant::now());
             let accounted = page.history.seconds() - files.earlier_seconds;
-            page.other_seconds = (self.started.elapsed().as_secs_f64() - accounted).max(0.0);
+            page.training.get_or_insert_default().other_seconds =
+                (self.started.elapsed().as_secs_f64() - accounted).max(0.0);
             let partial = files.folder.join(format!("{REPORT}.partial"));
             let written =
                 fs::write(&partial, page.html()).and_then(|()| fs::rename(&partial, files.folder.join(REPORT)));
@@ -116,13 +130,15 @@ impl Observer for Journal<'_> {
             Event::Fact(heading, text) => self.state().page.facts.push((heading.to_owned(), text.to_owned())),
             Event::Warning(text) | Event::Trouble(text) => {
                 let page = &mut self.state().page;
-                // The first fact comes once the data has been checked.
-                let list = if page.facts.is_empty() { &mut page.findings } else { &mut page.warnings };
+                // This fact comes once the data has been checked.
+                let is_checked = page.facts.iter().any(|(heading, _)| heading == "data");
+                let list = if is_checked { &mut page.warnings } else { &mut page.data_findings };
                 list.extend((list.len() < MOST_WARNINGS).then(|| text.trim_start_matches("warning: ").to_owned()));
             }
             Event::Started { steps, budget, .. } => {
                 let page = &mut self.state().page;
-                (page.steps, page.budget) = (steps, budget);
+                let training = page.training.get_or_insert_default();
+                (training.steps, training.budget) = (steps, budget);
             }
             Event::Stepped(row) => self.write(Some(&json!(row))),
             Event::Evaluated { row, .. } => self.write(Some(&json!(row))),

@@ -1,6 +1,7 @@
 //! A run that has weights, as it is evaluated, predicted with and exported.
 
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 
 use anybatch_core::{Error, Result};
 use anybatch_dataset::Options;
@@ -15,17 +16,41 @@ pub(crate) fn is_run(path: &Path) -> bool {
     path.join(RECIPE).is_file() && (path.join(METRICS).is_file() || Checkpoints::of(path).newest().is_some())
 }
 
-/// The run's best weights, or its last if it has no best.
-pub(crate) fn weights_of(run: &Path) -> Result<PathBuf> {
-    if !run.join(RECIPE).is_file() {
-        let remedy = match run.parent().filter(|parent| run.is_file() && is_run(parent)) {
-            Some(parent) => format!("give its folder, {}", Path::new(".").join(parent).display()),
-            None => "give the folder that `anybatch train` printed".into(),
-        };
-        let (run, recipe) = (run.display(), RECIPE);
-        return Err(Error::Refused(format!("{run} is not a run folder, since it has no {recipe}; {remedy}")));
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum WhichWeights {
+    /// Or the last, if the run has no best.
+    #[default]
+    Best,
+    Last,
+}
+
+impl FromStr for WhichWeights {
+    type Err = String;
+
+    fn from_str(text: &str) -> std::result::Result<Self, String> {
+        match text {
+            "best" => Ok(Self::Best),
+            "last" => Ok(Self::Last),
+            _ => Err(format!("`{text}` names none of a run's weights; write best or last")),
+        }
     }
-    let name = [BEST, LAST].into_iter().find(|name| run.join(name).exists());
+}
+
+pub(crate) fn require_run(run: &Path) -> Result<()> {
+    if run.join(RECIPE).is_file() {
+        return Ok(());
+    }
+    let remedy = match run.parent().filter(|parent| run.is_file() && is_run(parent)) {
+        Some(parent) => format!("give its folder, {}", Path::new(".").join(parent).display()),
+        None => "give the folder that `anybatch train` printed".into(),
+    };
+    Err(Error::Refused(format!("{} is not a run folder, since it has no {RECIPE}; {remedy}", run.display())))
+}
+
+pub(crate) fn weights_of(run: &Path, which: WhichWeights) -> Result<PathBuf> {
+    require_run(run)?;
+    let names: &[_] = if which == WhichWeights::Best { &[BEST, LAST] } else { &[LAST] };
+    let name = names.iter().find(|name| run.join(name).exists());
     let name = name.ok_or_else(|| Error::Refused(format!("{} has no weights yet", run.display())))?;
     damage::check(run, name).map(|()| run.join(name))
 }
@@ -33,11 +58,12 @@ pub(crate) fn weights_of(run: &Path) -> Result<PathBuf> {
 /// The run's recipe, with its own weights.
 pub(crate) fn recipe_of(
     run: &Path,
+    which: WhichWeights,
     trusts_code: bool,
     code: &dyn ModelCode,
     observer: &dyn Observer,
 ) -> Result<Recipe> {
-    let (weights, stored) = (weights_of(run)?, Recipe::read(&run.join(RECIPE))?);
+    let (weights, stored) = (weights_of(run, which)?, Recipe::read(&run.join(RECIPE))?);
     let stored = stored.with_model_code(trusts_code, code)?;
     observer.on(Event::Fact("weights", &weights.display().to_string()));
     // Nothing is trained, so no memory should go to an EMA or to an optimizer's state.
@@ -46,7 +72,7 @@ pub(crate) fn recipe_of(
 }
 
 /// Refuses to write files inside the data that the run was trained on. Only reading that data tells where all of it lies.
-pub(crate) fn keep_out_of_its_data(files: &[PathBuf], run: &Path, recipe: &Recipe) -> Result<()> {
+pub(crate) fn keep_out_of_its_data(files: &[PathBuf], flag: &str, run: &Path, recipe: &Recipe) -> Result<()> {
     if files.iter().all(|file| resolved(file).starts_with(resolved(run))) {
         return Ok(());
     }
@@ -56,5 +82,5 @@ pub(crate) fn keep_out_of_its_data(files: &[PathBuf], run: &Path, recipe: &Recip
             Ok(dataset) => dataset.folders,
             Err(_) => recipe.data.canonicalize().into_iter().collect(),
         };
-    files.iter().try_for_each(|file| keep_out_of_dataset(file, "--out", &folders))
+    files.iter().try_for_each(|file| keep_out_of_dataset(file, flag, &folders))
 }

@@ -8,10 +8,11 @@ use anybatch_core::{Error, Result};
 use anybatch_dataset::Split;
 use anybatch_loader::{Augment, Loader, LoaderMemory, Reuse, Share};
 use anybatch_recipe::Recipe;
-use anybatch_report::Figure;
+use anybatch_report::{DiagnosisSection, Figure};
 
-use super::{Evaluator, PREVIEWS, Shown, Task, task_of};
-use crate::backend::Model;
+use super::validation_loss::ValidationLoss;
+use super::{Evaluator, PREVIEWS, Shown, Task, gallery, task_of};
+use crate::backend::{Images, Model};
 use crate::data::Preprocessing;
 use crate::distributed::{Collectives, Worker};
 use crate::events::{Event, Observer, Scores};
@@ -19,14 +20,18 @@ use crate::placement::PlannedModel;
 
 /// Between workers an evaluator is also there as a message: in Python, on its way, and read again.
 const COPIES_IN_TRANSIT: u64 = 5;
+/// The report has about thirty pictures of up to this many pixels. Each is there twice, at a third of a byte per pixel.
+const REPORT_PIXELS: u64 = 1 << 20;
+const REPORT_BYTES_A_PIXEL: u64 = 20;
 
 pub(crate) struct Evaluation<'a> {
     recipe: &'a Recipe,
     task: &'static dyn Task,
     /// This worker's part.
     split: Arc<Split>,
-    /// Over all workers.
-    pub(crate) samples: usize,
+    /// All workers' samples, and where this one's begin.
+    pub(crate) samples: Arc<Split>,
+    first: usize,
     is_alone: bool,
     pub(crate) input: Preprocessing,
     loader_memory: OnceCell<LoaderMemory>,
@@ -35,6 +40,7 @@ pub(crate) struct Evaluation<'a> {
 /// This worker's part of an evaluation.
 pub(crate) struct Partial {
     evaluator: Box<dyn Evaluator>,
+    loss: ValidationLoss,
     /// For the report.
     pub(crate) comparisons: Vec<Vec<Figure>>,
 }
@@ -42,13 +48,12 @@ pub(crate) struct Partial {
 impl<'a> Evaluation<'a> {
     pub(crate) fn new(recipe: &'a Recipe, split: Arc<Split>, worker: &Worker) -> Self {
         let task = task_of(recipe);
-        let (input, mut split) = (task.evaluation_input(recipe, &split), task.evaluation_samples(split));
-        let (samples, is_alone) = (split.len(), worker.ranks == 1);
-        if !is_alone {
-            let Share { start, end } = Share::even(worker.rank, worker.ranks, samples);
-            split = Arc::new((start..end).map(|index| split.sample(index)).collect());
-        }
-        Self { recipe, task, split, samples, is_alone, input, loader_memory: OnceCell::new() }
+        let (input, samples) = (task.evaluation_input(recipe, &split), task.evaluation_samples(split));
+        let (Share { start, end }, is_alone) =
+            (Share::even(worker.rank, worker.ranks, samples.len()), worker.ranks == 1);
+        let split =
+            if is_alone { Arc::clone(&samples) } else { Arc::new((start..end).map(|at| samples.sample(at)).collect()) };
+        Self { recipe, task, split, samples, first: start, is_alone, input, loader_memory: OnceCell::new() }
     }
 
     /// Host memory beside the model's. A larger batch's pixels are a small part of what the planner allows an image.
@@ -56,21 +61,25 @@ impl<'a> Evaluation<'a> {
         let config = self.input.loader(threads.min(self.recipe.batch), threads, 0);
         let loader = self.loader_memory.get_or_init(|| LoaderMemory::of(&self.split, &config, &Augment::default()));
         let copies = if self.is_alone { 1 } else { COPIES_IN_TRANSIT };
+        let pictured = self.samples.samples().map(|sample| sample.size.pixels()).max().unwrap_or(0).min(REPORT_PIXELS);
         loader.bytes(&config, Reuse::default())
-            + self.task.evaluator_bytes(self.recipe, self.samples, self.input.canvas, copies)
+            + REPORT_BYTES_A_PIXEL * pictured
+            + self.task.evaluator_bytes(self.recipe, &self.samples, self.input.canvas, copies)
     }
 
-    /// Returns early, with only some of the samples, once `is_interrupted`.
+    /// Returns early, with only some of the samples, once `is_interrupted`. With an `epoch`, as in [`Images`], it also
+    /// computes the loss.
     pub(crate) fn run(
         &self,
         planned: &mut PlannedModel,
+        epoch: Option<(u64, u64)>,
         observer: &dyn Observer,
         is_interrupted: &dyn Fn() -> Result<bool>,
     ) -> Result<Partial> {
         planned.infer(observer, |model, batch, threads| {
             let batch = if self.task.predicts_batches() { batch } else { threads.min(self.recipe.batch) };
             let loader = Loader::evaluation(Arc::clone(&self.split), self.input.loader(batch, threads, 0));
-            self.predict_all(loader, model, observer, is_interrupted)
+            self.predict_all(loader, model, epoch, observer, is_interrupted)
         })
     }
 
@@ -78,14 +87,19 @@ impl<'a> Evaluation<'a> {
         &self,
         loader: Loader,
         model: &mut dyn Model,
+        epoch: Option<(u64, u64)>,
         observer: &dyn Observer,
         is_interrupted: &dyn Fn() -> Result<bool>,
     ) -> Result<Partial> {
         let (mut evaluator, mut comparisons, mut done) = (self.task.evaluator(self.recipe), Vec::new(), 0);
+        let mut loss = ValidationLoss::default();
         for batch in loader {
             let mut batch = batch.map_err(|error| Error::Failed(error.to_string()))?;
             let (samples, frames) = (take(&mut batch.samples), take(&mut batch.frames));
-            let images = &Arc::new(self.input.images(batch));
+            // The loader's seeds follow an image's place in this worker's part.
+            let seeds = samples.iter().map(|sample| (self.first + sample) as u64).collect();
+            let (wants_loss, epoch) = (epoch.is_some(), epoch.unwrap_or((0, 1)));
+            let images = &Arc::new(Images { epoch, seeds, wants_loss, ..self.input.images(batch) });
             for (index, prediction) in model.predict(Arc::clone(images))?.iter().enumerate() {
                 let sample = self.split.sample(samples[index]);
                 if comparisons.len() < PREVIEWS {
@@ -93,6 +107,7 @@ impl<'a> Evaluation<'a> {
                     comparisons.push(self.task.compare(shown, prediction));
                 }
                 evaluator.add(sample, frames[index], images, index, prediction);
+                loss.add_image(&prediction.loss);
             }
             done += samples.len();
             observer.on(Event::Progress { task: "evaluating", done, total: self.split.len() });
@@ -100,21 +115,43 @@ impl<'a> Evaluation<'a> {
                 break;
             }
         }
-        Ok(Partial { evaluator, comparisons })
+        Ok(Partial { evaluator, loss, comparisons })
     }
 
-    /// Every worker must call it.
-    pub(crate) fn finish(&self, own: Partial, collectives: &mut dyn Collectives) -> Result<Scores> {
+    /// Every worker must call it. Returns the scores and the loss's terms. `conf` is as for [`Evaluator::finish`].
+    pub(crate) fn finish(
+        &self,
+        own: Partial,
+        conf: Option<f64>,
+        collectives: &mut dyn Collectives,
+    ) -> Result<(Scores, Vec<(String, f64)>)> {
         if self.is_alone {
-            return Ok(own.evaluator.finish());
+            return Ok((own.evaluator.finish(&self.samples, conf), own.loss.values()));
         }
-        let (message, mut whole) = (own.evaluator.to_bytes(), self.task.evaluator(self.recipe));
+        // Not JSON, which cannot hold a loss that is not finite.
+        let mut message = postcard::to_stdvec(&own.loss).expect("a loss is names and numbers");
+        message.append(&mut own.evaluator.to_bytes());
         drop(own);
+        let (mut whole, mut loss) = (self.task.evaluator(self.recipe), ValidationLoss::default());
         for message in collectives.all_gather(message)? {
-            whole
-                .append(&message)
-                .map_err(|error| Error::Failed(format!("cannot read a worker's scores ({error})")))?;
+            let read = postcard::take_from_bytes(&message).and_then(|(part, rest)| {
+                loss.append(&part);
+                whole.append(rest)
+            });
+            read.map_err(|error| Error::Failed(format!("cannot read a worker's scores ({error})")))?;
         }
-        Ok(whole.finish())
+        Ok((whole.finish(&self.samples, conf), loss.values()))
+    }
+
+    /// For the report, under the words `subject`. It reads the worst images again.
+    pub(crate) fn diagnose(
+        &self,
+        scores: &Scores,
+        subject: String,
+        trained_objects: Option<&[u64]>,
+    ) -> Option<DiagnosisSection> {
+        let Scores::Objects(scores) = scores else { return None };
+        let pictures = gallery(scores, |image| (self.samples.sample(image).size, Some(self.samples.sample(image))));
+        Some(scores.diagnosed(trained_objects).section(subject, &pictures))
     }
 }

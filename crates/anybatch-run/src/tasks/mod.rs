@@ -4,6 +4,7 @@ mod detection;
 mod evaluation;
 mod prediction;
 mod super_resolution;
+mod validation_loss;
 
 use std::sync::Arc;
 
@@ -14,7 +15,8 @@ use anybatch_media::Inputs;
 use anybatch_recipe::{Recipe, TaskName};
 use anybatch_report::Figure;
 
-pub use self::detection::nms;
+pub use self::detection::{Found, Prepared, nms};
+pub(crate) use self::detection::{gallery, input_for};
 pub(crate) use self::evaluation::Evaluation;
 pub(crate) use self::prediction::{Needs, Output, Session, split_of};
 use crate::backend::{Images, Prediction};
@@ -40,8 +42,8 @@ pub(crate) trait Task: Sync {
     /// Whether the model predicts a batch at once. If not, a batch only keeps the loader's threads busy.
     fn predicts_batches(&self) -> bool;
     fn evaluator(&self, recipe: &Recipe) -> Box<dyn Evaluator>;
-    /// Host memory for scoring `samples` samples of up to `canvas`, with this many `copies` of the evaluator.
-    fn evaluator_bytes(&self, recipe: &Recipe, samples: usize, canvas: Size, copies: u64) -> u64;
+    /// Host memory for scoring samples of up to `canvas`, with this many `copies` of the evaluator.
+    fn evaluator_bytes(&self, recipe: &Recipe, samples: &Split, canvas: Size, copies: u64) -> u64;
 
     /// A training image with its labels, for the report.
     fn preview(&self, shown: Shown<'_>) -> Figure;
@@ -62,7 +64,8 @@ pub(crate) trait Evaluator {
     fn to_bytes(&self) -> Vec<u8>;
     /// Adds the samples of a worker's message, after those so far.
     fn append(&mut self, message: &[u8]) -> postcard::Result<()>;
-    fn finish(self: Box<Self>) -> Scores;
+    /// `samples` are those of all workers. `conf` is a diagnosis's threshold, in place of the best one.
+    fn finish(self: Box<Self>, samples: &Split, conf: Option<f64>) -> Scores;
 }
 
 /// One image of a batch, as the report shows it.

@@ -7,6 +7,7 @@ use anybatch_recipe::{Choices, Facts, Interval, Precision, Recipe};
 
 use super::destination;
 use crate::backend::Runtime;
+use crate::check::density;
 use crate::data::Data;
 use crate::events::{Event, Observer};
 use crate::placement::{Placement, default_threads, gpu_precision};
@@ -127,6 +128,8 @@ impl Job {
             recipe.precision = self.instead_of_default_fp16(&recipe, &data, observer);
         }
         observer.on(Event::Fact("data", &data.describe()));
+        let resumed = destination::resumed_recipe(self, &recipe, &data).and_then(|stored| stored.eval);
+        recipe.eval.iter_mut().for_each(|eval| density::adapt(eval, &data.val, choices, resumed, observer));
         task_of(&recipe).check_training(&recipe, &data, observer)?;
         Ok((data, recipe))
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anybatch_core::{Error, Result};
-use anybatch_dataset::Split;
+use anybatch_dataset::{Split, counted};
 use anybatch_loader::{LoadError, Loader};
 use anybatch_recipe::{Interval, Length, Precision, Recipe, rates};
 
@@ -60,7 +60,7 @@ impl Training<'_> {
         if self.length.steps == 0 {
             return self.save_weights(LAST).map(|()| None);
         }
-        if self.recipe.patience > 0 && (self.eval_every == Interval::Never || self.evaluation.samples == 0) {
+        if self.recipe.patience > 0 && (self.eval_every == Interval::Never || self.evaluation.samples.is_empty()) {
             self.observer.on(Event::Warning("--patience has no effect, since this run has no evaluations"));
         }
         let mut clocks = Clocks { evaluated: Instant::now(), checkpointed: Instant::now() };
@@ -78,7 +78,7 @@ impl Training<'_> {
                 has_warned = true;
             }
             progress.owes_evaluation =
-                self.evaluation.samples > 0 && self.is_due(self.eval_every, row.step, clocks.evaluated);
+                !self.evaluation.samples.is_empty() && self.is_due(self.eval_every, row.step, clocks.evaluated);
             stop = self.synchronise(&mut progress)?;
             stop = self.save_and_evaluate(&mut progress, stop, &mut clocks)?;
         }
@@ -159,6 +159,11 @@ impl Training<'_> {
         Error::Failed(format!("cannot load {}: {}; put the file back as it was", error.path.display(), error.reason))
     }
 
+    /// As in [`Images`].
+    fn epoch_of(&self, step: u64) -> (u64, u64) {
+        ((step - 1) / self.length.steps_an_epoch, self.length.epochs())
+    }
+
     fn step(&mut self, loader: &mut Loader, progress: &mut Progress) -> Result<StepRow> {
         let (step, started) = (progress.step + 1, Instant::now());
         let batch = loader.next().expect("the loader has a batch for every step");
@@ -166,8 +171,7 @@ impl Training<'_> {
         let waited = started.elapsed();
         let samples = std::mem::take(&mut batch.samples);
         let rates = rates(self.recipe, self.length, step - 1);
-        let epoch = ((step - 1) / self.length.steps_an_epoch, self.length.epochs());
-        let mut images = Images { epoch, ..self.input.images(batch) };
+        let mut images = Images { epoch: self.epoch_of(step), ..self.input.images(batch) };
         if self.recipe.spec.needs_group_objects {
             images.all_objects = exchange(self.planned.backend.as_mut(), &images.objects())?.concat();
         }
@@ -248,7 +252,8 @@ impl Training<'_> {
 
     fn evaluate(&mut self, progress: &mut Progress) -> Result<Option<Stop>> {
         let (step, started) = (progress.step, Instant::now());
-        let own = self.evaluation.run(self.planned, self.observer, &|| self.deferral.is_interrupted());
+        let epoch = Some(self.epoch_of(step));
+        let own = self.evaluation.run(self.planned, epoch, self.observer, &|| self.deferral.is_interrupted());
         // Predicting changes nothing, so the steps before a failure can still be kept.
         let mut own = own.inspect_err(|error| {
             if matches!(error, Error::Failed(_)) {
@@ -259,7 +264,7 @@ impl Training<'_> {
             return Ok(stop);
         }
         self.journal.show_comparisons(step, std::mem::take(&mut own.comparisons));
-        let eval = self.evaluation.finish(own, self.planned.backend.as_mut())?;
+        let (eval, terms) = self.evaluation.finish(own, None, self.planned.backend.as_mut())?;
         let eval_seconds = started.elapsed().as_secs_f64();
         // Workers on different machines may round differently, and all must stop at the same step.
         let score = f64::from_bits(hear_leader(self.planned.backend.as_mut(), &eval.merit().unwrap_or(0.0).to_bits())?);
@@ -271,7 +276,17 @@ impl Training<'_> {
             self.save_weights(BEST)?;
             progress.best_score = Some(score);
         }
-        let row = EvalRow { step, epoch: step.div_ceil(self.length.steps_an_epoch), eval, eval_seconds };
+        self.journal.show_diagnosis(is_best, || {
+            let weights = if is_best { "the best weights" } else { "not the best weights, but those" };
+            let subject = format!(
+                "{weights} from step {step}, on {}",
+                counted(self.evaluation.samples.len(), "validation image")
+            );
+            self.evaluation.diagnose(&eval, subject, Some(&self.split.objects_by_class(self.recipe.classes.len())))
+        });
+        let val_loss = terms.iter().map(|(_, value)| *value).reduce(|sum, value| sum + value);
+        let epoch = step.div_ceil(self.length.steps_an_epoch);
+        let row = EvalRow { step, epoch, eval, val_loss, val_terms: StepRow::terms(terms), eval_seconds };
         self.folder.iter_mut().try_for_each(|folder| folder.record(&row))?;
         self.observer.on(Event::Evaluated { row: &row, is_best });
         progress.owes_evaluation = false;

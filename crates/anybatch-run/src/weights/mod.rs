@@ -59,7 +59,8 @@ fn is_file(recipe: &Recipe) -> Result<bool> {
 pub(crate) fn check(recipe: &mut Recipe, may_resume: bool) -> Result<()> {
     if is_file(recipe)? {
         let given = Path::new(&recipe.weights);
-        let file = &if given.is_dir() { trained::weights_of(given)? } else { given.to_owned() };
+        let file =
+            &if given.is_dir() { trained::weights_of(given, trained::WhichWeights::Best)? } else { given.to_owned() };
         let found = file.canonicalize().or_else(|error| if may_resume { Ok(resolved(file)) } else { Err(error) });
         recipe.weights = found.map_err(|error| unreadable(recipe, &error))?.to_string_lossy().into_owned();
     }

@@ -4,7 +4,7 @@ use std::fs;
 use std::sync::{Arc, Mutex};
 
 use anybatch_core::{Error, Result};
-use anybatch_run::{EvalJob, PixelChoices, Placement};
+use anybatch_run::{EvalJob, Placement, Scoring, TrainedModel};
 use tempfile::TempDir;
 
 use crate::fake::{Fake, Log, Outcome, best_and_last, train, train_in, train_with, write_data};
@@ -51,11 +51,10 @@ fn a_save_that_fails_after_an_interrupt_says_what_is_lost() {
 fn evaluate(folder: &TempDir) -> Result<()> {
     let (run, placement) = (folder.path().join("run"), Placement::default());
     let job = EvalJob {
-        run,
+        model: TrainedModel { run, ..TrainedModel::default() },
         data: None,
         split: "val".into(),
-        pixels: PixelChoices::default(),
-        trusts_code: false,
+        scoring: Scoring::default(),
         placement,
     };
     let fake = Fake(Arc::new(Mutex::new(Log { largest_prediction: 6, ..Log::default() })));

@@ -27,6 +27,7 @@ impl Run {
     fn export(&self, format: &str, out: &str, imgsz: Option<&str>) -> Result<Vec<String>> {
         let imgsz = imgsz.map(|size| size.parse().unwrap());
         let job = ExportJob {
+            batch: None,
             run: self.path("run"),
             format: format.into(),
             out: Some(self.path(out)),

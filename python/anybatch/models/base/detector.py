@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..._engine import RefusedError
 from ...masks import Masks
-from ...step.core.terms import Mean
+from ...step.core.terms import Mean, Terms
 from .export import Exported, ExportRequest
 from .model import Model, Recipe
 
@@ -58,6 +58,8 @@ class Candidates(NamedTuple):
     # Or else each candidate's coefficients, N×candidates×K, and the prototypes that they weight, N×K×h×w. The sum is
     # a mask's logits over the whole tensor, which count inside the candidate's box.
     prototypes: tuple[Tensor, Tensor] | None = None
+    # From the images' targets to each image's own loss. Without it, the validation loss takes a second forward pass.
+    losses: Callable[[Sequence[Target]], Sequence[Terms]] | None = None
 
 
 Loss = Tensor | Mean | Mapping[str, Tensor | Mean]
@@ -108,6 +110,9 @@ class Detector(Model):
         If the method has a parameter `sizes`, it gets each image's width and height without the padding.
         """
         raise NotImplementedError
+
+    def fuse_for_inference(self) -> None:
+        """May change the layers, so that `predict` is faster. The model is then never trained or saved."""
 
     def export_as(self, request: ExportRequest, recipe: Recipe) -> Exported:
         # Importing onnx takes time and memory that training has no use for.

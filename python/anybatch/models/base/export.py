@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +18,8 @@ class ExportRequest(NamedTuple):
     size: Size | None  # the input of an ONNX file
     trained_size: Size | None  # what the run resized images to fit in, if that was one size
     opset: int | None
+    batch: int | None = None  # of an ONNX file: 0 for any number of images, and `None` if the user gave none
+    description: Mapping[str, object] = {}  # for an ONNX file's metadata
 
 
 class Exported(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import json
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -25,11 +26,19 @@ _FIRST_UNTESTED_PYTORCH = "2.17"
 class Signature(NamedTuple):
     input: str
     outputs: Sequence[str]
+    layout: str = "detections"  # names the outputs' form, in the file's metadata
+    # The input is (pixel value - mean) / std.
+    mean: float = 0
+    std: float = 255
     oldest_opset: int = OLDEST_OPSET
-    rows: str | None = None  # names the outputs' first axis, if its length varies
+    rows: str | None = None  # names the outputs' first axis, if that is not the batch
 
 
-def _trace(graph: nn.Module, signature: Signature, images: Tensor, opset: int) -> onnx.ModelProto:
+def _trace(
+    graph: nn.Module, signature: Signature, images: Tensor, opset: int, is_dynamic: bool = False
+) -> onnx.ModelProto:
+    axes = {name: {0: signature.rows} for name in signature.outputs if signature.rows}
+    axes |= {name: {0: "batch"} for name in (signature.input, *signature.outputs) if is_dynamic}
     buffer = io.BytesIO()
     with warnings.catch_warnings():
         # They are about the exporter's age and about sizes taken as constants, neither of which a user can act on.
@@ -41,7 +50,7 @@ def _trace(graph: nn.Module, signature: Signature, images: Tensor, opset: int) -
             input_names=[signature.input],
             output_names=signature.outputs,
             opset_version=opset,
-            dynamic_axes={name: {0: signature.rows} for name in signature.outputs if signature.rows},
+            dynamic_axes=axes,
             # The newer exporter cannot reach the older opsets, or export torchvision's detectors: see docs/export.md.
             dynamo=False,
         )
@@ -69,8 +78,13 @@ def traced(
     metadata: Mapping[str, str],
     example: Tensor | None = None,
 ) -> bytes:
-    """`graph` takes one image of the request's size. Its operations must not depend on the pixels' values."""
+    """`graph` takes images of the request's size, like the one `example`. It must not depend on the pixels' values."""
     assert request.size is not None
+    if signature.rows and request.batch not in (None, 1):
+        raise RefusedError(
+            "this model gives each image its own number of detections, so its ONNX file takes one image; leave out "
+            "--batch"
+        )
     size, opset = request.size, signature.oldest_opset if request.opset is None else request.opset
     if not signature.oldest_opset <= opset <= _NEWEST_OPSET:
         raise RefusedError(
@@ -79,41 +93,50 @@ def traced(
     _require_exporter()
     images = torch.zeros(1, 3, size[1], size[0]) if example is None else example
     try:
-        model = _trace(graph, signature, images, opset)
+        count, is_dynamic = 1 if request.batch is None else request.batch or 2, request.batch == 0
+        model = _trace(graph, signature, images.repeat(count, 1, 1, 1), opset, is_dynamic)
+        if (
+            is_dynamic
+            and _trace(graph, signature, images.repeat(3, 1, 1, 1), opset, True).graph.node != model.graph.node
+        ):
+            raise RefusedError("this model's operations depend on the number of images; give --batch a number")
     except torch.onnx.OnnxExporterError as error:
         reason = str(error).partition("\n")[0]
         raise RefusedError(f"this model cannot be written at opset {opset} ({reason}); try a higher --opset") from error
-    onnx.helper.set_model_props(model, dict(metadata))
+    description = {**request.description, "mean": signature.mean, "std": signature.std, "outputs": signature.layout}
+    onnx.helper.set_model_props(model, {**metadata, "anybatch": json.dumps(description, ensure_ascii=False)})
     content: bytes = model.SerializeToString()
     return content
 
 
 class _Predictions(nn.Module):
-    """A detector's `predict` for one image, as a tuple of tensors."""
+    """A detector's `predict`, as a tuple of tensors. They are the first image's, unless candidates are `batched`."""
 
-    def __init__(self, model: nn.Module, predict: Callable[[Tensor], Any], names: Sequence[str]) -> None:
+    def __init__(self, model: nn.Module, predict: Callable[[Tensor], Any], names: Sequence[str], batched: bool) -> None:
         super().__init__()
-        self.model, self._predict, self._names = model, predict, names
+        self.model, self._predict, self._names, self._batched = model, predict, names, batched
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         # A copy, since `predict` may change its input.
         found = self._predict(images.clone())
         if hasattr(found, "scores"):
-            return found.boxes[0], found.scores[0]
+            return (found.boxes, found.scores) if self._batched else (found.boxes[0], found.scores[0])
         return tuple(found[0][name] for name in self._names)
 
 
 def traced_predictions(
     model: nn.Module, predict: Callable[[Tensor], Any], has_masks: bool, request: ExportRequest
 ) -> Exported:
-    """From one image, RGB from 0 to 1, to what `predict` returns for it."""
+    """From RGB from 0 to 1, to what `predict` returns."""
     assert request.size is not None
     names = ["boxes", "scores", "labels", *["masks"] * has_masks]
-    graph = _Predictions(model, predict, names).eval()
+    graph = _Predictions(model, predict, names, request.batch is not None).eval()
     # Smooth patches, on which a trained model finds more than on noise or on black.
     patches = nn.functional.interpolate(torch.rand(1, 3, 8, 8), request.size[::-1], mode="bilinear")
     found = graph(patches)
-    signature = Signature("images", names[: len(found)], rows="detections")
+    signature = Signature("images", names, rows="detections")
+    if len(found) < len(names):
+        signature = Signature("images", names[:2], "candidates", rows="detections" if request.batch is None else None)
     request = request._replace(opset=_OPSET_OF_PREDICTIONS if request.opset is None else request.opset)
     content, on_black = (traced(graph, signature, request, {}, example) for example in (patches, patches * 0))
     # A trace keeps only the branch that its example took, and the Python numbers that the example gave.

@@ -145,7 +145,8 @@ class HubDetector(Detector):
         sizes = sizes or [(int(images.shape[3]), int(images.shape[2]))] * len(images)
         outputs = self.network(**self._inputs(images, sizes), return_dict=True)
         centre, size = outputs.pred_boxes.split(2, dim=2)
-        sides = centre.new_tensor(sizes).repeat(1, 2)[:, None]
+        # One row for images of one size, so that a traced graph takes any number of them.
+        sides = centre.new_tensor(sizes if len(set(sizes)) > 1 else sizes[:1]).repeat(1, 2)[:, None]
         boxes = torch.cat([centre - size / 2, centre + size / 2], dim=2) * sides
         if not self.kind.has_background:
             return Candidates(boxes, outputs.logits.sigmoid())

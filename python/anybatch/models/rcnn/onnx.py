@@ -112,5 +112,6 @@ def as_onnx(model: FasterRcnn, request: ExportRequest, recipe: Recipe) -> Export
     """The input's sides are multiples of the backbone's stride."""
     assert request.size is not None
     outputs = ["boxes", "scores", "labels", *["masks"] * (model.network.roi_heads.mask_head is not None)]
-    signature = Signature("images", outputs, _OLDEST_OPSET, rows="detections")
-    return Exported(traced(_Graph(model, request.size, **recipe["eval"]), signature, request, {}))
+    signature = Signature("images", outputs, std=1, oldest_opset=_OLDEST_OPSET, rows="detections")
+    limits = {key: recipe["eval"][key] for key in ("conf", "iou", "max_det")}
+    return Exported(traced(_Graph(model, request.size, **limits), signature, request, {}))

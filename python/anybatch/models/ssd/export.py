@@ -5,11 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from ..._engine import RefusedError
 from ..base.export import Exported, ExportRequest, saved_by_pytorch
 from ..base.onnx import Signature, traced
-from .network import Network
-from .priors import PUBLISHED_SIZE, decode, priors
+from .network import PIXEL_MEAN, PIXEL_STD, Network
+from .priors import PUBLISHED_SIZE, check_size, decode, priors, shown
 
 
 class _Graph(nn.Module):
@@ -29,21 +28,15 @@ class _Graph(nn.Module):
         return logits.softmax(dim=2), decode(offsets, self._priors)
 
 
-def _shown(size: tuple[int, int]) -> str:
-    return f"{size[0]}x{size[1]}"
-
-
 def as_onnx(network: Network, request: ExportRequest) -> Exported:
     size, trained, warning = request.size, request.trained_size, None
     assert size is not None
-    if (size == PUBLISHED_SIZE) != (trained == PUBLISHED_SIZE):
-        raise RefusedError(
-            f"SSD has other priors at {_shown(PUBLISHED_SIZE)} than at any other size, so these weights would give "
-            f"wrong boxes at {_shown(size)}; leave out --imgsz, or train at that size"
-        )
+    check_size(trained, size)
     if trained and trained != size:
-        warning = f"the model was trained at {_shown(trained)}, and has other priors at {_shown(size)}"
-    model = traced(_Graph(network, size), Signature("input_0", ("scores", "boxes")), request, {})
+        warning = f"the model was trained at {shown(trained)}, and has other priors at {shown(size)}"
+    model = traced(
+        _Graph(network, size), Signature("input_0", ("scores", "boxes"), "ssd", PIXEL_MEAN, PIXEL_STD), request, {}
+    )
     return Exported(model, warning=warning)
 
 

@@ -15,10 +15,8 @@ from ..base.detector import Candidates, Detector, Target
 from ..base.export import Exported, ExportRequest
 from ..base.model import ClassLayer, Recipe
 from . import weights
-from .network import LEVELS, PRIORS_PER_CELL, Network
-from .priors import decode, match, priors
-
-_PIXEL_MEAN, _PIXEL_STD = 127, 128
+from .network import LEVELS, PIXEL_MEAN, PIXEL_STD, PRIORS_PER_CELL, Network
+from .priors import check_size, decode, match, priors
 
 
 class Ssd(Detector):
@@ -33,6 +31,8 @@ class Ssd(Detector):
 
     @classmethod
     def from_recipe(cls, recipe: Recipe) -> Ssd:
+        if (trained := recipe.get("trained_size")) and (size := recipe["size_limit"]):
+            check_size(tuple(trained), tuple(size))
         return cls(len(recipe["classes"]), **recipe["loss"])
 
     def saved_module(self) -> nn.Module:
@@ -60,7 +60,7 @@ class Ssd(Detector):
     def _run(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Logits, offsets and priors in the images' type, whatever autocast does, and what scales shares to pixels."""
         height, width = images.shape[2:]
-        outputs = self.network(images.sub_(_PIXEL_MEAN).div_(_PIXEL_STD))
+        outputs = self.network(images.sub_(PIXEL_MEAN).div_(PIXEL_STD))
         logits, offsets = (output.to(images.dtype) for output in outputs)
         centred = priors(width, height, images.dtype, images.device)
         return logits, offsets, centred, images.new_tensor([width, height] * 2)

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+# The input is (pixel value - mean) / std.
+PIXEL_MEAN, PIXEL_STD = 127, 128
 # Output channels and stride of each depthwise-separable block.
 _BLOCKS = [(64, 1), (128, 2), (128, 1), (256, 2), (256, 1), (512, 2), *[(512, 1)] * 5, (1024, 2), (1024, 1)]
 # The places in `base_net` of the blocks whose outputs are the first two levels.

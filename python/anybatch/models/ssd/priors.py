@@ -8,6 +8,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from ..._engine import RefusedError
 from .network import LEVELS
 
 PUBLISHED_SIZE = (300, 300)
@@ -93,3 +94,15 @@ def match(boxes: Tensor, labels: Tensor, centred: Tensor, threshold: float) -> t
     stretch = ((end_corner - start_corner) / centred[:, 2:]).log() / _SIZE_VARIANCE
     positive = (claimant >= 0) | (best >= threshold)
     return (labels[owner] + 1) * positive, torch.cat([shift, stretch], dim=1)
+
+
+def shown(size: tuple[int, int]) -> str:
+    return f"{size[0]}x{size[1]}"
+
+
+def check_size(trained: tuple[int, int] | None, size: tuple[int, int]) -> None:
+    if (size == PUBLISHED_SIZE) != (trained == PUBLISHED_SIZE):
+        raise RefusedError(
+            f"SSD has other priors at {shown(PUBLISHED_SIZE)} than at any other size, so these weights would give "
+            f"wrong boxes at {shown(size)}; leave out --imgsz, or train at that size"
+        )

@@ -31,12 +31,14 @@ def as_onnx(network: Any, request: ExportRequest, recipe: Recipe) -> Exported:
     assert request.size is not None
     (width, height), stride = request.size, int(network.stride.max())
     # Ultralytics reads each of these as a Python literal.
-    metadata = {"task": _task_of(network), "stride": stride, "batch": 1, "channels": 3, "imgsz": [height, width]}
+    metadata = {"task": _task_of(network), "stride": stride, "channels": 3, "imgsz": [height, width]}
+    metadata |= {"batch": request.batch or 1, "args": {"dynamic": request.batch == 0}}
     metadata |= {"names": dict(enumerate(recipe["classes"])), "end2end": network.end2end}
     network.model[-1].max_det = recipe["eval"]["max_det"]
     outputs = ("output0", "output1") if metadata["task"] == "segment" else ("output0",)
+    layout = "yolo-nms-free" if network.end2end else "yolo"
     properties = {key: str(value) for key, value in metadata.items()}
-    return Exported(traced(_Graph(network), Signature("images", outputs), request, properties))
+    return Exported(traced(_Graph(network), Signature("images", outputs, layout), request, properties))
 
 
 def as_checkpoint(network: Any, request: ExportRequest, recipe: Recipe) -> Exported:

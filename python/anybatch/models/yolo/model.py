@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -27,6 +27,15 @@ _CLASS_BRANCH_LR_FACTOR = 3.0
 _SIZES = {16: "n", 32: "s", 48: "m", 64: "l", 80: "x"}
 # The lists in a head that hold each level's class branch, and YOLO26's branch for semantic masks.
 _CLASS_BRANCHES, _SEMANTIC_BRANCH = ("cv3", "one2one_cv3"), "proto.semseg"
+
+
+def _of_image(outputs: Any, image: int) -> Any:
+    """A head's outputs, as for a batch of that image alone."""
+    if isinstance(outputs, dict):
+        return {name: _of_image(each, image) for name, each in outputs.items()}
+    if isinstance(outputs, (list, tuple)):
+        return type(outputs)(_of_image(each, image) for each in outputs)
+    return outputs[image : image + 1]
 
 
 class Yolo(Detector):
@@ -178,4 +187,16 @@ class Yolo(Detector):
             decoded = self._head._inference(heads["one2one"])
         centre, size, scores, rest = decoded.transpose(1, 2).tensor_split([2, 4, 4 + self._head.nc], dim=2)
         boxes = torch.cat([centre - size / 2, centre + size / 2], dim=2)
-        return Candidates(boxes, scores, prototypes=None if prototypes is None else (rest, prototypes))
+        losses = partial(self._losses, heads, (images.shape[3], images.shape[2]))
+        return Candidates(boxes, scores, prototypes=None if prototypes is None else (rest, prototypes), losses=losses)
+
+    def _losses(self, heads: dict[str, Any], extent: tuple[int, int], targets: Sequence[Target]) -> list[Terms]:
+        of = self._criterion.terms
+        return [of(_of_image(heads, image), [target], extent, self._epoch) for image, target in enumerate(targets)]
+
+    def fuse_for_inference(self) -> None:
+        for block in self.network.modules():
+            if isinstance(getattr(block, "bn", None), nn.BatchNorm2d) and type(block).__name__ in ("Conv", "DWConv"):
+                block.conv, block.bn = nn.utils.fuse_conv_bn_eval(block.conv, block.bn), nn.Identity()
+            elif isinstance(block, nn.SiLU):
+                block.inplace = True

@@ -21,7 +21,7 @@ const SLACK: usize = 64;
 
 /// Which part of which scaled image to make.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Scaling {
+pub(crate) struct Scaling {
     /// The part of the picture that is used, and where it lands.
     pub crop: Rect,
     pub place: Rect,
@@ -69,7 +69,7 @@ impl Default for Kernels {
 
 /// One thread's tables and rows.
 #[derive(Default)]
-pub(super) struct Scaler {
+pub(crate) struct Scaler {
     kernels: Kernels,
     /// For luma or RGB, and for chroma.
     columns: [Columns; 2],
@@ -84,7 +84,7 @@ impl Scaler {
     }
 
     /// `target` has the size of `scaling.shown`.
-    pub(super) fn scale(&mut self, picture: Picture<'_>, scaling: &Scaling, target: &mut View<'_>) {
+    pub(crate) fn scale(&mut self, picture: Picture<'_>, scaling: &Scaling, target: &mut View<'_>) {
         let Self { kernels, columns, blended, gathered } = self;
         let channels = if picture.layout == Layout::Rgb { 3 } else { 1 };
         let [across, down] = scaling.axes(picture.size, [1, 1]);

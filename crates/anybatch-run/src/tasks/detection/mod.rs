@@ -1,6 +1,8 @@
 //! Detection, and with masks, instance segmentation.
 
 mod evaluator;
+mod gallery;
+mod in_memory;
 mod nms;
 mod predict;
 mod previews;
@@ -14,6 +16,9 @@ use anybatch_recipe::{ImageSize, Recipe, TaskName, default_model};
 use anybatch_report::Figure;
 
 use self::evaluator::CocoEvaluator;
+pub(crate) use self::gallery::gallery;
+pub(crate) use self::in_memory::input_for;
+pub use self::in_memory::{Found, Prepared};
 pub use self::nms::nms;
 use super::{Evaluator, Needs, Output, Session, Shown, Task};
 use crate::backend::Prediction;
@@ -87,11 +92,11 @@ impl Task for Detection {
     }
 
     fn evaluator(&self, recipe: &Recipe) -> Box<dyn Evaluator> {
-        Box::new(CocoEvaluator::new(&recipe.classes, self.has_masks))
+        Box::new(CocoEvaluator::new(recipe, self.has_masks))
     }
 
-    fn evaluator_bytes(&self, recipe: &Recipe, samples: usize, _: Size, copies: u64) -> u64 {
-        CocoEvaluator::memory_bytes(samples, max_det(recipe), recipe.classes.len(), self.has_masks, copies)
+    fn evaluator_bytes(&self, recipe: &Recipe, samples: &Split, _: Size, copies: u64) -> u64 {
+        CocoEvaluator::memory_bytes(recipe, samples, self.has_masks, copies)
     }
 
     fn preview(&self, shown: Shown<'_>) -> Figure {
@@ -112,8 +117,4 @@ impl Task for Detection {
         let count = predict::run(session, inputs, results, output.draws)?;
         Ok(format!("with {}", counted(count, "detection")))
     }
-}
-
-fn max_det(recipe: &Recipe) -> usize {
-    recipe.eval.as_ref().map_or(0, |eval| eval.max_det)
 }

@@ -3,13 +3,7 @@
 //! torchvision's compares every surviving candidate with all the rest, and an untrained detector offers 30,000 an
 //! image. Stopping at the last detection wanted bounds the work by candidates × detections.
 
-use anybatch_metrics::Detection;
-
-fn iou_of(a: [f32; 4], b: [f32; 4]) -> f32 {
-    let area = |[left, top, right, bottom]: [f32; 4]| (right - left).max(0.0) * (bottom - top).max(0.0);
-    let shared = area([a[0].max(b[0]), a[1].max(b[1]), a[2].min(b[2]), a[3].min(b[3])]);
-    shared / (area(a) + area(b) - shared)
-}
+use anybatch_metrics::{Detection, box_iou};
 
 /// The indices to keep: each of `candidates`, which come best first, unless a better one of its class
 /// has an IoU above `iou` with it.
@@ -22,7 +16,7 @@ pub fn nms(candidates: &[Detection], iou: f32, most: usize) -> Vec<usize> {
         if !kept
             .iter()
             .map(|&index| &candidates[index])
-            .any(|better| better.class == candidate.class && iou_of(better.xyxy, candidate.xyxy) > iou)
+            .any(|better| better.class == candidate.class && box_iou(better.xyxy, candidate.xyxy) > iou)
         {
             kept.push(index);
         }

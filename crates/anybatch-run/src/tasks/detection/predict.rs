@@ -4,53 +4,40 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::{fs, thread};
+use std::thread;
 
 use anybatch_core::{Error, Result};
-use anybatch_dataset::mask::Runs;
-use anybatch_dataset::{Sample, Size, Split};
-use anybatch_loader::Loader;
+use anybatch_dataset::{Size, Split};
+use anybatch_loader::{Decoded, Loader};
 use anybatch_media::{Input, Inputs, Pen, Picture, Results, Source, Video, rgb_bytes};
-use anybatch_metrics::Detection;
 use anybatch_recipe::Recipe;
 
-use super::max_det;
-use crate::backend::{Images, Prediction};
+use super::evaluator::settings;
+use super::in_memory::{Found, Prepared, input_for, of_size};
+use crate::backend::Images;
 use crate::events::Event;
 use crate::tasks::prediction::{Needs, Session, originals, sizes_among, split_of, unscaled};
-use crate::tasks::task_of;
 
 /// A mask as runs, for each column of its picture: a few spans, in a vector that may have doubled.
 const MASK_BYTES_A_COLUMN: u64 = 64;
 /// A detection with the grid of its mask, on both sides of the bindings.
 const DETECTION_BYTES: u64 = 8 << 10;
 
-/// One image's objects in its own pixels, best first. There is a mask for each, or for none.
-struct Found {
-    detections: Vec<Detection>,
-    masks: Vec<Runs>,
-}
-
-/// A split that stands for any images of this size.
-fn of_size(size: Size) -> Split {
-    [Sample::new(Path::new(""), size, &[])].into_iter().collect()
-}
-
 pub(super) fn needs(recipe: &Recipe, inputs: &Inputs, pictures: &Split, draws: bool) -> Needs {
     let sizes = sizes_among(inputs);
     let largest = *sizes.last().expect("there is an input");
-    let each_size = sizes.iter().map(|&size| (task_of(recipe).evaluation_input(recipe, &of_size(size)), size));
+    let each_size = sizes.iter().map(|&size| (input_for(recipe, size), size));
     let scaling = each_size.clone().map(|(input, size)| Needs::decoding(&of_size(size), &input.loader(1, 1, 0)));
     let canvas = each_size.map(|(input, _)| input.canvas).max_by_key(|canvas| canvas.pixels()).unwrap_or(largest);
     let decoding = Needs::decoding(pictures, &unscaled(largest, 1, 1));
     let widest = sizes.iter().map(|size| u64::from(size.width)).max().unwrap_or(0);
     let detection = if recipe.spec.task.has_masks() { DETECTION_BYTES + MASK_BYTES_A_COLUMN * widest } else { 128 };
-    let found = detection * max_det(recipe) as u64;
-    // A frame is there as it came, as a file, and as that file's bytes and pixels.
+    let found = detection * settings(recipe).max_det as u64;
+    // A frame is there as it came, resized, and in its batch.
     let copies = match (draws, inputs.videos.is_empty()) {
         (false, true) => 0,
         (true, true) => decoding + Needs::encoding(largest),
-        (_, false) => (decoding + Needs::encoding(largest)).max(3 * rgb_bytes(largest) as u64),
+        (_, false) => (decoding + Needs::encoding(largest)).max((rgb_bytes(largest) + 2 * rgb_bytes(canvas)) as u64),
     };
     let videos = inputs.videos.iter().map(|input| input.source.memory_bytes(draws.then_some(input.source.size)));
     Needs {
@@ -84,7 +71,7 @@ impl Session<'_> {
     }
 
     fn find(&mut self, images: &Arc<Split>) -> Result<Vec<Found>> {
-        let (input, size) = (task_of(self.recipe).evaluation_input(self.recipe, images), images.sample(0).size);
+        let input = input_for(self.recipe, images.sample(0).size);
         let best_class_only = self.recipe.spec.nms.best_class_only;
         self.planned.infer(self.observer, |model, batch, threads| {
             let mut found = Vec::new();
@@ -92,11 +79,20 @@ impl Session<'_> {
                 let mut batch = batch.map_err(|error| Error::Failed(error.to_string()))?;
                 let frames = std::mem::take(&mut batch.frames);
                 let images = Images { best_class_only, ..input.images(batch) };
-                let on_source = |(prediction, frame): (Prediction, _)| Found {
-                    detections: prediction.detections_on_source(frame),
-                    masks: prediction.masks_on_source(frame, size).collect(),
-                };
-                found.extend(model.predict(Arc::new(images))?.into_iter().zip(frames).map(on_source));
+                let predictions = model.predict(Arc::new(images))?;
+                found.extend(predictions.iter().zip(frames).map(|(prediction, frame)| Found::new(prediction, frame)));
+            }
+            Ok(found)
+        })
+    }
+
+    fn find_in_frames(&mut self, frames: &[Vec<u8>], size: Size) -> Result<Vec<Found>> {
+        let (recipe, input) = (self.recipe, input_for(self.recipe, size));
+        let fitted = on_threads(frames.iter(), |rgb| Ok(input.fit(Decoded::of_rgb(rgb, size))))?;
+        self.planned.infer(self.observer, |model, batch, _| {
+            let mut found = Vec::new();
+            for prepared in fitted.chunks(batch).map(|few| Prepared::new(recipe, few)) {
+                found.extend(model.predict(Arc::clone(&prepared.images))?.iter().map(|own| prepared.found(own)));
             }
             Ok(found)
         })
@@ -127,12 +123,8 @@ impl Session<'_> {
         self.advance(few.len())
     }
 
-    /// The loader reads files, so frames pass through a temporary folder. They are then scaled exactly as in training.
     fn detect_in_video(&mut self, input: &Input<Video>, pen: Option<&Pen>, results: &mut Results<'_>) -> Result<()> {
         let (video, size) = (&input.source, input.source.size);
-        let spool = tempfile::Builder::new().prefix("anybatch-frames-").tempdir().map_err(|error| {
-            Error::Failed(format!("cannot make a temporary folder: {error}; set TMPDIR to one that can be written"))
-        })?;
         let (mut reader, mut numbers) = (video.read()?, 0..);
         let mut drawing = pen.map(|pen| Ok((pen, reader.write_like(&self.path_for(input)?, size)?))).transpose()?;
         loop {
@@ -140,13 +132,8 @@ impl Session<'_> {
             if frames.is_empty() {
                 break;
             }
-            let files = on_threads(frames.iter().enumerate(), |(index, rgb)| {
-                let path = spool.path().join(format!("{index}.bmp"));
-                fs::remove_file(&path).ok();
-                Picture::write(&path, rgb, size)
-            })?;
-            let found = self.find(&Arc::new(files.iter().map(Picture::sample).collect()))?;
-            for (mut rgb, Found { detections, masks }) in frames.into_iter().zip(found) {
+            let (count, found) = (frames.len(), self.find_in_frames(&frames, size)?);
+            for (mut rgb, Found { detections, masks, .. }) in frames.into_iter().zip(found) {
                 let source =
                     Source { path: &video.path, frame: numbers.next(), size, output: pen.and(Some(&input.output)) };
                 results.add(source, &detections, &masks)?;
@@ -155,7 +142,7 @@ impl Session<'_> {
                     writer.push(&rgb)?;
                 }
             }
-            self.advance(files.len())?;
+            self.advance(count)?;
         }
         self.close(reader)?;
         drawing.map_or(Ok(()), |(_, writer)| writer.finish())
@@ -169,6 +156,6 @@ fn on_threads<T: Send, U: Send>(
 ) -> Result<Vec<U>> {
     thread::scope(|scope| {
         let threads: Vec<_> = items.map(|item| scope.spawn(|| work(item))).collect();
-        threads.into_iter().map(|thread| thread.join().expect("writing a picture does not panic")).collect()
+        threads.into_iter().map(|thread| thread.join().expect("resizing and writing a picture do not panic")).collect()
     })
 }

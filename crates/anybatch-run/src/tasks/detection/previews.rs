@@ -8,7 +8,7 @@ use crate::backend::{Annotations, Prediction};
 use crate::tasks::Shown;
 
 /// Evaluation keeps far less likely boxes, for the tail of the precision curve.
-const LEAST_SCORE: f32 = 0.25;
+const LEAST_SCORE: f32 = anybatch_metrics::DEFAULT_CONF as f32;
 
 /// With the size of the image that it shows.
 fn thumbnail(Shown { images, index, .. }: Shown<'_>) -> (Thumbnail, Size) {
@@ -30,6 +30,7 @@ pub(super) fn labelled(shown: Shown<'_>) -> Figure {
         xyxy,
         name: shown.classes[class as usize].clone(),
         colour: colour_of(class),
+        is_dashed: false,
     });
     picture.into_figure(format!("{}: {}", shown.name(), counted(boxes.len(), "label")), outlines.collect())
 }
@@ -49,6 +50,7 @@ pub(super) fn predicted(shown: Shown<'_>, prediction: &Prediction) -> Figure {
             xyxy: found.xyxy,
             name: format!("{} {:.2}", shown.classes[found.class as usize], found.score),
             colour: colour_of(found.class),
+            is_dashed: false,
         })
         .collect();
     let caption = format!("{} with a score of {LEAST_SCORE} or more", counted(outlines.len(), "prediction"));

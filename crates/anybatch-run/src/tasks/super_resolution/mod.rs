@@ -92,7 +92,7 @@ impl Task for SuperResolution {
         Box::new(FrameEvaluator(Vec::new()))
     }
 
-    fn evaluator_bytes(&self, _: &Recipe, _: usize, canvas: Size, _: u64) -> u64 {
+    fn evaluator_bytes(&self, _: &Recipe, _: &Split, canvas: Size, _: u64) -> u64 {
         Quality::memory_bytes(enlarged(canvas))
     }
 
@@ -133,7 +133,7 @@ impl Evaluator for FrameEvaluator {
         postcard::from_bytes(message).map(|mut frames| self.0.append(&mut frames))
     }
 
-    fn finish(self: Box<Self>) -> Scores {
+    fn finish(self: Box<Self>, _: &Split, _: Option<f64>) -> Scores {
         let mean = |of: fn(&[Quality; 2]) -> f64| self.0.iter().map(of).sum::<f64>() / self.0.len() as f64;
         let (psnr, ssim) = (mean(|[own, _]| own.psnr), mean(|[own, _]| own.ssim));
         let (bicubic_psnr, bicubic_ssim) = (mean(|[_, plain]| plain.psnr), mean(|[_, plain]| plain.ssim));

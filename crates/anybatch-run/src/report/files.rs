@@ -1,0 +1,45 @@
+//! Pages that are written where the user says.
+
+use std::fs::{self, File};
+use std::io::{self, BufReader, Read, Write};
+use std::path::Path;
+
+use anybatch_core::{Error, Result};
+use anybatch_report::{History, is_own_page};
+
+use crate::store::{self, METRICS, REPORT, trained};
+
+pub(crate) fn history_of(run: &Path) -> io::Result<History> {
+    History::read(BufReader::new(File::open(run.join(METRICS))?))
+}
+
+fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// Only an earlier page is replaced, and not a run's own. `flag` is how the user names the file.
+pub(crate) fn check_vacant(path: &Path, flag: &str) -> Result<()> {
+    let mut start = Vec::new();
+    let is_page =
+        File::open(path).and_then(|file| file.take(256).read_to_end(&mut start)).is_ok() && is_own_page(&start);
+    let why = match () {
+        () if path.is_dir() => "is a folder",
+        () if path.ends_with(REPORT) && trained::is_run(folder_of(path)) => "is the run's own report",
+        () if path.symlink_metadata().is_ok() && !is_page => "exists, and is not a page that anybatch wrote",
+        () => return Ok(()),
+    };
+    Err(Error::Refused(format!("{} {why}; give {flag} another file name", path.display())))
+}
+
+/// The earlier page stays whole until the new one is written.
+pub(crate) fn write_page(path: &Path, html: &str) -> io::Result<()> {
+    fs::create_dir_all(folder_of(path))?;
+    let mut draft = store::draft_in(folder_of(path), ".page-")?;
+    draft.write_all(html.as_bytes())?;
+    Ok(draft.persist(path).map(drop)?)
+}
+
+/// For a page that was asked for with `flag`.
+pub(crate) fn cannot_write(path: &Path, flag: &str, error: &io::Error) -> Error {
+    Error::Failed(format!("cannot write {}: {error}; give {flag} another file name", path.display()))
+}
