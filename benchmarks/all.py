@@ -51,6 +51,12 @@ BENCHMARKS = {
         "input_pipeline/compare.py crowd --photos {data}/coco-tiny --memory | --masks 1",
     ],
     "reading": ["coco_index.py coco | --scales 1 --rounds 1", "anybatch check {data}/bccd-voc"],
+    "diagnosis": ["diagnosis.py results | --scales 1 --rounds 1"],
+    "predictor": [
+        "anybatch train {data}/football-yolo --model yolov8n --weights none --batch 4 --epochs 150 --eval-every 5ep"
+        " --out football | --epochs 1",
+        "predictor_time.py football {data}/football-yolo/test/images | --rounds 5",
+    ],
     "two-workers": ["worker_scaling.py --rounds 7 | --rounds 1 --size 320 192"],
     "two-hosts": ["two_hosts.py {data}/bccd-voc"],
     "endurance": ["endurance.py {data}/bccd-voc memory kills placements | --kills 2 --steps 40"],

@@ -72,6 +72,14 @@ def measure(command: list[str | Path], expected: str) -> tuple[float, float, flo
     return time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
 
 
+def report(contenders: dict[str, tuple[list[str | Path], str]], count: int) -> None:
+    """Prints each one's medians over `count` interleaved rounds. The values are `measure`'s arguments."""
+    rounds = [[measure(*each) for each in contenders.values()] for _ in range(count)]
+    for name, runs in zip(contenders, zip(*rounds, strict=True), strict=True):
+        wall, cpu, peak = map(statistics.median, zip(*runs, strict=True))
+        print(f"{name:26} {wall:.2f} s, {cpu:.2f} s of CPU, {peak:.0f} MiB")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
@@ -88,10 +96,7 @@ def main() -> None:
         if scale == 1:
             code = "import sys, pycocotools.coco as c; print(len(c.COCO(sys.argv[1]).anns))"
             contenders[f"pycocotools, {name}"] = [sys.executable, "-c", code, file], str(count)
-    rounds = [[measure(*each) for each in contenders.values()] for _ in range(options.rounds)]
-    for name, runs in zip(contenders, zip(*rounds, strict=True), strict=True):
-        wall, cpu, peak = map(statistics.median, zip(*runs, strict=True))
-        print(f"{name:26} {wall:.1f} s, {cpu:.1f} s of CPU, {peak:.0f} MiB")
+    report(contenders, options.rounds)
 
 
 if __name__ == "__main__":

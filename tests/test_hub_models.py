@@ -19,6 +19,8 @@ from trained import pictures
 
 SIDE = 64
 SMALL = {"imgsz": SIDE, "batch": 3, "eval_every": "never"}
+STEP_KEYS = {"step", "epoch", "images", "loss", "lr", "peak_bytes", "strategy", "micro_batch"}
+STEP_KEYS |= {"step_seconds", "data_wait_seconds"}
 
 
 def edited(folder, **changes):
@@ -30,7 +32,8 @@ def edited(folder, **changes):
 @pytest.mark.parametrize("name", HUB_MODELS)
 def test_a_run_outlives_its_source_and_its_exports_give_its_predictions(name, scenes, tmp_path):
     source = write_hub_model(name, tmp_path / "source")
-    run = anybatch.train(scenes, model=f"hf:{source}", steps=1, out=tmp_path / "run", **SMALL)
+    run = anybatch.train(scenes, model=f"hf:{source}", steps=1, out=tmp_path / "run", **SMALL | {"eval_every": "1ep"})
+    assert run.metrics[-1]["val_terms"].keys() == run.metrics[0].keys() - STEP_KEYS
     shutil.rmtree(source)
     pixels = pictures(1, SIDE, SIDE)
     (picture := Image.fromarray(pixels[0].permute(1, 2, 0).byte().numpy())).save(tmp_path / "picture.png")
@@ -58,6 +61,12 @@ def test_a_run_outlives_its_source_and_its_exports_give_its_predictions(name, sc
     found = session_of(run.export("onnx"))(images=pixels / 255)
     places = torch.arange(found["scores"].numel())
     assert_ours(found["boxes"][places // 2], found["scores"].flatten(), places % 2)
+    found = session_of(run.export("onnx", batch="dynamic"))(
+        images=torch.cat([pictures(4, SIDE, SIDE, 1), pixels]) / 255
+    )
+    assert_ours(found["boxes"][4, places // 2], found["scores"][4].flatten(), places % 2)
+    own = run.predictor(conf=0.001)(picture)
+    assert_ours(*map(torch.from_numpy, (own.boxes, own.scores, own.labels)))
 
 
 @pytest.mark.parametrize("name", ["detr", "d_fine", "rf_detr"])

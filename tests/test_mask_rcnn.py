@@ -66,7 +66,7 @@ def test_data_with_masks_trains_mask_rcnn(tmp_path, name):
     assert run.metrics[0]["mask_loss"] == pytest.approx(0.693, abs=0.1)
     assert run.metrics[-1]["eval"]["mask_ap"] is not None
     if name == "tfrecord-masks":
-        assert json.loads(command("eval", run.path, "--json").out) == run.metrics[-1]["eval"]
+        assert json.loads(command("eval", run.path, "--json").out).items() > run.metrics[-1]["eval"].items()
 
 
 def test_data_without_masks_is_refused(scenes, tmp_path):

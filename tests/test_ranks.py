@@ -44,6 +44,8 @@ def assert_same_run(found, wanted, tolerance=1e-9):
     assert relative_error(*(load_file(run / "last.safetensors") for run in (found, wanted))) <= tolerance
     for row, reference in zip(rows_of(found), rows_of(wanted), strict=True):
         if "eval" in row:
+            assert row["val_terms"] == pytest.approx(reference["val_terms"], rel=1e-9)
+            assert row["val_loss"] > 0
             row, reference = (
                 {k: v for k, v in each["eval"].items() if isinstance(v, float)} for each in (row, reference)
             )

@@ -48,6 +48,7 @@ def test_placement_does_not_change_the_result(scenes, tmp_path, family, placemen
     assert relative_error(change(whole, start), change(start, start)) > 1e-3
     assert relative_error(change(placed, start), change(whole, start)) < 1e-9
     assert placed.metrics[-1]["eval"] == whole.metrics[-1]["eval"]
+    assert placed.metrics[-1]["val_loss"] == pytest.approx(whole.metrics[-1]["val_loss"], rel=1e-9)
     assert (placed.path / "recipe.toml").read_text() == (whole.path / "recipe.toml").read_text()
 
 
@@ -88,7 +89,7 @@ def test_a_run_can_be_repeated_scored_and_fine_tuned(scenes, tmp_path):
     assert {"epoch", "images", "loss", "rpn_cls_loss", "lr", "step_seconds", "peak_bytes"} < first.metrics[0].keys()
     again = anybatch.train(scenes, recipe=first.path / "recipe.toml", out=tmp_path / "again")
     assert relative_error(load_file(again.last), load_file(first.last)) == 0
-    assert json.loads(command("eval", first.path, "--json").out) == first.metrics[-1]["eval"]
+    assert json.loads(command("eval", first.path, "--json").out).items() > first.metrics[-1]["eval"].items()
     tuned = train(scenes, tmp_path / "tuned", "rcnn", weights=first.best, freeze="backbone", steps=1)
     moved = {name.split(".")[1] for name, each in change(tuned, first).items() if each.any()}
     assert "box_head" in moved

@@ -197,6 +197,7 @@ def test_ultralytics_gets_our_predictions_from_each_export(name, nms_free, tmp_p
     run = anybatch.train(data, steps=0, imgsz="128x96", batch=2, out=tmp_path / "run", **options)
     Image.fromarray(pictures(1, 128, 96, seed=1)[0].permute(1, 2, 0).byte().numpy()).save(file := tmp_path / "a.png")
     ours = run.predict(file, conf=0.05, out=tmp_path / "shown").results
+    assert run.predictor(conf=0.05)(file).scores[:5] == pytest.approx([each["score"] for each in ours[:5]], abs=1e-4)
     for format in ("ultralytics", "onnx"):
         path, settings = (
             run.export(format),

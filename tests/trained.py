@@ -93,9 +93,9 @@ def saved(model, recipe, folder):
     return recipe | {"weights": path}
 
 
-def exported(recipe, format, path, size=None, opset=None, trained_size=None):
+def exported(recipe, format, path, size=None, opset=None, trained_size=None, batch=None):
     """Writes the model to `path`, and any config beside it, as the engine would."""
-    model, config, *_ = serialise(recipe, format, str(path), size, trained_size or size, opset)
+    model, config, *_ = serialise(recipe, format, str(path), size, trained_size or size, opset, batch)
     path.write_bytes(model)
     if config:
         path.with_suffix(".yaml").write_text(config)

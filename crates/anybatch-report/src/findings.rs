@@ -14,6 +14,8 @@ const WEAK_RECALL: f64 = 0.5;
 /// Below these counts of a class's objects, training and scoring are unreliable.
 const FEW_TRAINED: u64 = 100;
 const FEW_SCORED: u64 = 30;
+/// A class with fewer objects than this is weak by chance, so others are explained first.
+const HANDFUL: u64 = 5;
 /// A loss has changed once it has moved by this share of itself.
 const CLEAR_CHANGE: f64 = 0.05;
 
@@ -153,7 +155,9 @@ impl Diagnosed<'_> {
         let mut findings = vec![("Threshold", self.threshold())];
         findings.extend((classes.len() > 1).then(|| ("Confusion", self.confused())));
         let recall = |class: usize| classes[class].rates.recall.unwrap_or(1.0);
-        let incomplete = self.weakest_first().into_iter().filter(|&class| recall(class) < 1.0).enumerate();
+        let mut weakest = self.weakest_first();
+        weakest.sort_by_key(|&class| classes[class].objects < HANDFUL);
+        let incomplete = weakest.into_iter().filter(|&class| recall(class) < 1.0).enumerate();
         let weak = incomplete.filter(|&(place, class)| place == 0 || recall(class) < WEAK_RECALL).take(MOST_NAMED);
         findings.extend(weak.map(|(_, class)| ("Misses", self.weak_class(class))));
         findings.extend(self.costliest().map(|text| ("Errors", text)));

@@ -58,8 +58,8 @@ class ValidationLoss:
         self._model, self._device, self._loss, self._snapshot, self._warn = model, device, loss, snapshot, warn
 
     def _of_each(self, images: Images) -> Iterator[Terms]:
-        snapshot = self._snapshot()
         with _giving_losses(self._model):
+            snapshot = self._snapshot()
             for index, seed in enumerate(images.seeds):
                 try:
                     with seeded(seed, self._device):

@@ -114,28 +114,39 @@ impl Image {
             marks[found.label as usize].outcome = Outcome::Hit(found.score);
         }
 
-        let mut wrong: Vec<_> = kept.iter().filter_map(|found| Some(Some((found, found.error?)))).collect();
-        let mut pairs = Vec::new();
-        for (label, mark) in marks.iter().enumerate().filter(|(_, mark)| !matches!(mark.outcome, Outcome::Hit(_))) {
-            let others = wrong.iter().flatten().enumerate().filter(|(_, (found, _))| found.class != mark.class);
-            let overlaps = others.map(|(index, (found, _))| (box_iou(found.xyxy, mark.xyxy), label, index));
-            pairs.extend(overlaps.filter(|(iou, ..)| *iou >= HIT_IOU as f32));
-        }
-        pairs.sort_by(|one, other| other.0.total_cmp(&one.0));
-        for (_, label, index) in pairs {
-            if !matches!(marks[label].outcome, Outcome::Confused { .. })
-                && let Some((found, _)) = wrong[index].take()
-            {
-                marks[label].outcome = Outcome::Confused { class: found.class, score: found.score };
+        for (found, kind) in kept.iter().filter_map(|found| Some((found, found.error?))) {
+            let is_open = |label: usize| {
+                marks[label].class != found.class
+                    && !matches!(marks[label].outcome, Outcome::Hit(_) | Outcome::Confused { .. })
+            };
+            let Judged { xyxy, class, score, .. } = *found;
+            match self.label_under(found, is_open) {
+                Some(label) => marks[label].outcome = Outcome::Confused { class, score },
+                None => marks.push(Mark { xyxy, class, outcome: Outcome::FalseAlarm(score, kind) }),
             }
         }
-        let alarm = |(found, kind): (&Judged, _)| Mark {
-            xyxy: found.xyxy,
-            class: found.class,
-            outcome: Outcome::FalseAlarm(found.score, kind),
-        };
-        marks.extend(wrong.into_iter().flatten().map(alarm));
         marks
+    }
+
+    /// Of the labels that are open, the one with the highest IoU, if that is enough for a hit.
+    fn label_under(&self, found: &Judged, is_open: impl Fn(usize) -> bool) -> Option<usize> {
+        let overlaps = self.labels.iter().map(|label| box_iou(found.xyxy, label.xyxy)).enumerate();
+        let enough = overlaps.filter(|&(label, iou)| iou >= HIT_IOU as f32 && is_open(label));
+        enough.min_by(|one, other| other.1.total_cmp(&one.1)).map(|(label, _)| label)
+    }
+
+    /// Each cell's truth and prediction. An object goes to the most confident detection on it, of whatever class.
+    fn count_confusion(&self, conf: f32, cells: &mut BTreeMap<(Option<u32>, Option<u32>), u64>) {
+        let mut predicted = vec![None; self.labels.len()];
+        for found in self.split_at(conf).0 {
+            match self.label_under(found, |label| predicted[label].is_none()) {
+                Some(label) => predicted[label] = Some(found.class),
+                None => *cells.entry((None, Some(found.class))).or_default() += 1,
+            }
+        }
+        for (label, predicted) in self.labels.iter().zip(predicted) {
+            *cells.entry((Some(label.class), predicted)).or_default() += 1;
+        }
     }
 
     fn count_errors(&self, conf: f32, errors: &mut [u64; 6]) {
@@ -151,22 +162,19 @@ impl Image {
 }
 
 impl Mark {
-    /// Adds it to its classes, and returns its truth and its prediction.
-    fn count(&self, classes: &mut [ClassDiagnosis]) -> (Option<u32>, Option<u32>) {
-        let (own, class) = (&mut classes[self.class as usize], Some(self.class));
-        let (count, cell) = match self.outcome {
-            Outcome::Hit(_) => (&mut own.hits, (class, class)),
-            Outcome::FalseAlarm(..) => (&mut own.false_alarms, (None, class)),
-            Outcome::Confused { class: other, .. } => {
+    fn add_to(&self, classes: &mut [ClassDiagnosis]) {
+        let own = &mut classes[self.class as usize];
+        match self.outcome {
+            Outcome::Hit(_) => own.hits += 1,
+            Outcome::FalseAlarm(..) => own.false_alarms += 1,
+            Outcome::Confused { class, .. } => {
                 own.misses.wrong_class += 1;
-                (&mut classes[other as usize].false_alarms, (class, Some(other)))
+                classes[class as usize].false_alarms += 1;
             }
-            Outcome::Mislocated => (&mut own.misses.wrong_location, (class, None)),
-            Outcome::LowConfidence(_) => (&mut own.misses.low_confidence, (class, None)),
-            Outcome::Undetected => (&mut own.misses.undetected, (class, None)),
-        };
-        *count += 1;
-        cell
+            Outcome::Mislocated => own.misses.wrong_location += 1,
+            Outcome::LowConfidence(_) => own.misses.low_confidence += 1,
+            Outcome::Undetected => own.misses.undetected += 1,
+        }
     }
 
     fn size_range(&self) -> usize {
@@ -210,14 +218,12 @@ pub(super) fn at(conf: f64, images: &[Image], classes: &mut [ClassDiagnosis]) ->
     let mut ranked = Vec::new();
     for (index, image) in images.iter().enumerate() {
         let own = worst_image(index, image, conf);
-        for mark in &own.marks {
-            let (truth, predicted) = mark.count(classes);
-            *cells.entry((truth, predicted)).or_insert(0) += 1;
-            if truth.is_some() {
-                let [objects, hits] = &mut by_size[mark.size_range()];
-                (*objects, *hits) = (*objects + 1, *hits + u64::from(truth == predicted));
-            }
+        own.marks.iter().for_each(|mark| mark.add_to(classes));
+        for mark in &own.marks[..own.objects] {
+            let [objects, hits] = &mut by_size[mark.size_range()];
+            (*objects, *hits) = (*objects + 1, *hits + u64::from(matches!(mark.outcome, Outcome::Hit(_))));
         }
+        image.count_confusion(conf, &mut cells);
         image.count_errors(conf, &mut errors);
         ranked.extend((own.errors > 0).then_some((Reverse(own.errors), index)));
     }

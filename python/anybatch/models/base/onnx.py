@@ -48,7 +48,7 @@ def _trace(
             (images,),
             buffer,  # type: ignore[arg-type]
             input_names=[signature.input],
-            output_names=signature.outputs,
+            output_names=list(signature.outputs),
             opset_version=opset,
             dynamic_axes=axes,
             # The newer exporter cannot reach the older opsets, or export torchvision's detectors: see docs/export.md.

@@ -84,6 +84,6 @@ class Network(nn.Module):
             maps = [head(level).permute(0, 2, 3, 1) for head, level in zip(heads, levels, strict=True)]
             # With plain numbers for sizes, an export has no operations on shapes, which TensorRT reads poorly.
             values = int(maps[0].shape[3]) // PRIORS_PER_CELL
-            return torch.cat([each.reshape(len(x), -1, values) for each in maps], dim=1)
+            return torch.cat([each.reshape(x.shape[0], -1, values) for each in maps], dim=1)
 
         return by_prior(self.classification_headers), by_prior(self.regression_headers)

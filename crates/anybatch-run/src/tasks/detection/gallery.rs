@@ -12,6 +12,8 @@ use crate::events::ObjectScores;
 
 const WORST_SHOWN: usize = 6;
 const CROPS_AN_IMAGE: usize = 8;
+/// Of a denser image, the hits are left out first.
+const MOST_OUTLINES: usize = 1000;
 const UNLABELLED_SHOWN: usize = 16;
 /// The longest side of a whole image and of a crop, in pixels.
 const WHOLE_SIDE: u32 = 1280;
@@ -86,10 +88,13 @@ impl Canvas<'_> {
         let shown = marks
             .iter()
             .filter(|Mark { xyxy, .. }| xyxy[0] < right && xyxy[2] > left && xyxy[1] < bottom && xyxy[3] > top);
-        let outlines = shown.map(|mark| {
-            let (_, colour, is_dashed) = LEGEND[style_of(mark)];
-            Outline { xyxy: mark.xyxy, name: caption(mark, self.classes), colour, is_dashed }
-        });
+        let (hits, errors): (Vec<_>, Vec<_>) = shown.partition(|mark| style_of(mark) == 0);
+        // The last one lies on top.
+        let outlines =
+            errors.into_iter().chain(hits).take(MOST_OUTLINES).collect::<Vec<_>>().into_iter().rev().map(|mark| {
+                let (_, colour, is_dashed) = LEGEND[style_of(mark)];
+                Outline { xyxy: mark.xyxy, name: caption(mark, self.classes), colour, is_dashed }
+            });
         Thumbnail::of_part(rgb, [width, height], shows).into_figure(caption_text, outlines.collect())
     }
 
