@@ -6,6 +6,8 @@ use serde::{Deserialize, Serialize};
 pub const TINY_SIDE: f32 = 4.0;
 /// One cell of that feature map.
 pub const LEARNABLE_SIDE: f32 = 8.0;
+/// With a median under this, size is the likely reason why a class is missed.
+const TOO_SMALL: f32 = 6.0;
 const IMGSZ_STEP: u32 = 32;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -33,6 +35,15 @@ pub struct Sizes {
 }
 
 impl Sizes {
+    pub fn are_too_small(&self) -> bool {
+        self.median_resized_side < TOO_SMALL
+    }
+
+    /// Whether a larger input would show more of them.
+    pub fn are_shrunk(&self) -> bool {
+        self.median_resized_side < self.median_side
+    }
+
     /// `None` without objects.
     pub fn of(sides: &[(f32, Resizing)]) -> Option<Self> {
         let quantile = |tenths: usize, value: fn(f32, Resizing) -> f32| {

@@ -11,7 +11,7 @@ pub(crate) const COLOURS: usize = 7;
 /// A line with no more points than this shows each as a dot.
 const MOST_DOTS: usize = 40;
 /// A loss chart's top is at most this many times the median loss, so that the first steps do not flatten the rest.
-const LOSS_RANGE: f64 = 4.0;
+const LOSS_RANGE: f64 = 2.0;
 
 pub(crate) type Line<'a> = (&'a str, Vec<[f64; 2]>);
 

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use anybatch_dataset::counted;
-use anybatch_metrics::{ClassDiagnosis, Confusion, Diagnosis, ErrorKind, LEARNABLE_SIDE};
+use anybatch_metrics::{ClassDiagnosis, Confusion, Diagnosis, ErrorKind, LEARNABLE_SIDE, Sizes};
 
 use crate::diagnosis::{Diagnosed, describe};
 use crate::history::History;
@@ -16,6 +16,7 @@ const FEW_TRAINED: u64 = 100;
 const FEW_SCORED: u64 = 30;
 /// A class with fewer objects than this is weak by chance, so others are explained first.
 const HANDFUL: u64 = 5;
+const OTHER_THRESHOLD: f64 = 0.02;
 /// A loss has changed once it has moved by this share of itself.
 const CLEAR_CHANGE: f64 = 0.05;
 
@@ -78,15 +79,29 @@ fn why_missed(own: &ClassDiagnosis) -> String {
 }
 
 impl Diagnosed<'_> {
+    /// A class's best threshold and F1, if the diagnosis's threshold is clearly another.
+    fn other_threshold(&self, class: usize) -> Option<(f64, f64)> {
+        let best = self.diagnosis.classes[class].curves.as_ref()?.best;
+        best.filter(|(conf, _)| (conf - self.diagnosis.conf).abs() >= OTHER_THRESHOLD)
+    }
+
     fn threshold(&self) -> String {
         let Diagnosis { conf, rates, curves, .. } = self.diagnosis;
         let Some((best, f1)) = curves.as_ref().and_then(|curves| curves.best) else {
             return "No threshold is of use, since no object is found at any confidence.".into();
         };
+        let commonest = (0..self.classes.len()).max_by_key(|&class| self.diagnosis.classes[class].objects);
+        let own = commonest
+            .filter(|_| self.weakest_first().len() > 1)
+            .and_then(|class| Some((class, self.other_threshold(class)?.0)));
+        let own = own.map(|(class, conf)| {
+            format!(" For the most common class alone, `{}`, the best is {conf}.", self.classes[class])
+        });
+        let own = own.unwrap_or_default();
         let percent = |rate: Option<f64>| 100.0 * rate.unwrap_or(0.0);
         format!(
             "Deploy with --conf {best}, which gives the highest F1, {f1:.3}. At {conf}, {:.0}% of the detections are right \
-             and {:.0}% of the objects are found, as a mean over the classes.",
+             and {:.0}% of the objects are found, as a mean over the classes.{own}",
             percent(rates.precision),
             percent(rates.recall)
         )
@@ -110,20 +125,20 @@ impl Diagnosed<'_> {
         let own = &self.diagnosis.classes[class];
         let mut parts =
             vec![format!("`{}`: {} of {} found.", self.classes[class], own.hits, own.objects), why_missed(own)];
-        if let Some(sizes) = own.sizes.filter(|sizes| sizes.median_resized_side < LEARNABLE_SIDE) {
+        if let Some(sizes) = own.sizes.filter(Sizes::are_too_small) {
             parts.push(format!(
                 " These objects are too small: the median is {:.1} px across in the model's input, and a detector needs \
                  about {LEARNABLE_SIDE}.",
                 sizes.median_resized_side
             ));
-            if sizes.median_side > sizes.median_resized_side {
+            if sizes.are_shrunk() {
                 parts.push(format!(
                     " In the files it is {:.1} px, so train with --imgsz {}.",
                     sizes.median_side, sizes.imgsz
                 ));
             }
         }
-        let best = own.curves.as_ref().and_then(|curves| curves.best);
+        let best = self.other_threshold(class);
         if let Some((conf, f1)) = best.filter(|_| 2 * own.misses.low_confidence > own.objects - own.hits) {
             parts.push(format!(" Its own best threshold is {conf}, for an F1 of {f1:.3}."));
         }

@@ -100,7 +100,7 @@ impl Summary {
             writeln!(f, "{:>53}  {more} classes of larger objects, which --json lists", "...")?;
         }
         // Where the files' own pixels are too few, no size helps.
-        let helped = classes.iter().filter(|(_, own)| own.median_resized_side < LEARNABLE_SIDE.min(own.median_side));
+        let helped = classes.iter().filter(|(_, own)| own.are_too_small() && own.are_shrunk());
         let Some(&(class, sizes)) = helped.max_by_key(|(_, sizes)| sizes.imgsz) else { return Ok(()) };
         writeln!(
             f,
