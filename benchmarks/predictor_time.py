@@ -21,6 +21,7 @@ from anybatch._ultralytics import ultralytics
 from PIL import Image
 
 WARM_UP = 10
+STRIDE = 32
 
 
 def main() -> None:
@@ -33,7 +34,7 @@ def main() -> None:
     bgr, predictor = rgb[..., ::-1].copy(), run.predictor(imgsz=640, device="cpu")
     with tempfile.TemporaryDirectory() as folder:
         theirs = ultralytics("models").YOLO(run.export("ultralytics", out=folder))
-    width, height = predictor._engine.prepare([rgb])[0].images.extent(0, 1)
+    width, height = (-(-round(side * 640 / max(rgb.shape)) // STRIDE) * STRIDE for side in rgb.shape[1::-1])
     tensor, prepared = torch.rand(1, 3, height, width), predictor._task._detector.network
     channels_last = tensor.to(memory_format=torch.channels_last)
     contenders = {

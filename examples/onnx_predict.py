@@ -40,7 +40,7 @@ def decode(outputs: list[np.ndarray], canvas: np.ndarray, about: dict[str, Any])
     elif about["outputs"] == "ssd":
         boxes, scores = outputs[1][0] * np.tile(canvas, 2), outputs[0][0, :, 1:]
     else:
-        boxes, scores = outputs[0].reshape(-1, 4), outputs[1].reshape(-1, classes)
+        boxes, scores = (each.reshape(-1, *each.shape[-2:])[0] for each in outputs[:2])
     if about["best_class_only"]:
         return boxes, scores.max(axis=1), scores.argmax(axis=1)
     return boxes.repeat(classes, axis=0), scores.flatten(), np.tile(np.arange(classes), len(boxes))
@@ -51,6 +51,8 @@ def detect(session: onnxruntime.InferenceSession, rgb: np.ndarray, conf: float |
     about, (wanted,) = json.loads(session.get_modelmeta().custom_metadata_map["anybatch"]), session.get_inputs()
     canvas, conf = np.array(wanted.shape[:1:-1]), about["conf"] if conf is None else conf
     tensor, scale, padding = preprocess(rgb, canvas, about)
+    # A file with a fixed batch takes no fewer images.
+    tensor = tensor.repeat(wanted.shape[0] if isinstance(wanted.shape[0], int) else 1, axis=0)
     boxes, scores, labels = decode(session.run(None, {wanted.name: tensor}), canvas, about)
     kept = np.argsort(-scores)[: (scores > conf).sum()]
     if about["nms_iou"] is not None:
@@ -64,6 +66,9 @@ def detect(session: onnxruntime.InferenceSession, rgb: np.ndarray, conf: float |
 
 
 if __name__ == "__main__":
-    model, image = sys.argv[1:]
-    for found in detect(onnxruntime.InferenceSession(model), cv2.cvtColor(cv2.imread(image), cv2.COLOR_BGR2RGB)):
+    if len(sys.argv) != 3:
+        sys.exit(__doc__)
+    if (bgr := cv2.imread(sys.argv[2])) is None:
+        sys.exit(f"{sys.argv[2]} cannot be read as an image")
+    for found in detect(onnxruntime.InferenceSession(sys.argv[1]), cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB)):
         print(json.dumps(found))

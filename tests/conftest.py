@@ -8,6 +8,7 @@ from support import ROOT, write_scenes
 # The user's cache stays untouched. A temporary folder will not do, since it may be a tmpfs, which cannot take pages.
 CACHE = ROOT / "target" / f"test-cache-{os.getpid()}"
 os.environ.update(XDG_CACHE_HOME=str(CACHE), YOLO_CONFIG_DIR=str(CACHE), YOLO_OFFLINE="true")
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 # With a folder for a mirror, no test reaches a publisher, whatever weights it asks for.
 os.environ["ANYBATCH_MIRROR"] = str(CACHE / "empty-mirror")
 if os.environ.get("ANYBATCH_TEST_GPU", "cpu") == "cpu":

@@ -23,7 +23,13 @@ def is_path(image: object) -> bool:
 
 def is_one(given: object) -> bool:
     """Or else it is several images: a list, or an array with an axis for them."""
-    return is_path(given) or not isinstance(given, Iterable) or getattr(given, "ndim", 4) != 4
+    is_several = isinstance(given, Iterable) and getattr(given, "ndim", 4) in (1, 4)
+    return is_path(given) or isinstance(given, bytes) or not is_several
+
+
+def size_text(size: str | int | Sequence[int] | None) -> str | None:
+    """As a flag has it."""
+    return "x".join(map(str, size)) if isinstance(size, (tuple, list)) else None if size is None else str(size)
 
 
 def as_rgb(image: Image, bands: Sequence[int] = ()) -> NDArray[np.uint8]:

@@ -1,4 +1,4 @@
-"""Between a user's class and its name in a recipe: `file.py:Name` or `package.module:Name`."""
+"""Between a user's model or transform and its name in a recipe: `file.py:Name` or `package.module:Name`."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from types import ModuleType
 
 from ._engine import RefusedError
 
-# The classes that `anybatch.train` was given. One from a notebook or from inside a function cannot be imported.
-_given: dict[str, type] = {}
+# What `anybatch.train` was given. One from a notebook or from inside a function cannot be imported.
+_given: dict[str, object] = {}
 # The file or module that is being imported for its model.
 being_imported: ContextVar[str | None] = ContextVar("being_imported", default=None)
 _LIBRARIES = tuple(sysconfig.get_path(kind) + os.sep for kind in ("stdlib", "purelib", "platlib"))
@@ -38,6 +38,15 @@ def name_of(model: type) -> str:
     place = file_of(sys.modules.get(model.__module__)) or model.__module__
     name = f"{place}:{model.__qualname__.replace('<locals>', 'locals')}"
     _given[name] = model
+    return name
+
+
+def name_of_transform(transform: object) -> str:
+    """That of a top-level variable that holds it, which other processes can import. As for `name_of` otherwise."""
+    own = {file: module for module in list(sys.modules.values()) if (file := file_of(module))}
+    names = (f"{file}:{key}" for file in own for key, value in vars(own[file]).items() if value is transform)
+    name = next(names, "__main__:locals.transform")
+    _given[name] = transform
     return name
 
 
@@ -82,7 +91,7 @@ def _load(file: Path, root: Path) -> ModuleType:
     return sys.modules[name]
 
 
-def _import_module(place: str) -> ModuleType:
+def _import_module(place: str, key: str) -> ModuleType:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
@@ -91,7 +100,7 @@ def _import_module(place: str) -> ModuleType:
         if not f"{place}.".startswith(f"{error.name}."):
             raise
         raise RefusedError(
-            f"the model's module `{place}` cannot be found; install it, or name its file as file.py:Name"
+            f"the {key}'s module `{place}` cannot be found; install it, or name its file as file.py:Name"
         ) from None
 
 
@@ -104,22 +113,23 @@ def _importing(place: str) -> Iterator[None]:
         being_imported.reset(token)
 
 
-def find(name: str) -> object:
-    """What the name stands for. This runs the user's code, so the user must have named or trusted it."""
+def find(name: str, key: str = "model") -> object:
+    """What the name at this recipe key stands for. This runs the user's code, so it must be named or trusted."""
     if (name := absolute(name)) in _given:
         return _given[name]
     place, _, attribute = name.rpartition(":")
     if place == "__main__" or "locals" in attribute.split("."):
         raise RefusedError(
-            f"the model {name} was defined in a notebook or inside a function, so another process cannot import it; "
-            "move the class to the top level of a .py file"
+            f"the {key} {name} was defined in a notebook or inside a function, so another process cannot import it; "
+            f"move the {key} to the top level of a .py file"
         )
     if place.endswith(".py") and not os.path.isfile(place):
-        raise RefusedError(f"the model's file {place} does not exist; correct --model, or `model` in the recipe")
+        raise RefusedError(f"the {key}'s file {place} does not exist; correct --{key}, or `{key}` in the recipe")
     with _importing(place):
-        module = _import_file(Path(place)) if place.endswith(".py") else _import_module(place)
+        module = _import_file(Path(place)) if place.endswith(".py") else _import_module(place, key)
     try:
         return reduce(getattr, attribute.split("."), module)
     except AttributeError:
-        own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
+        homes = (module.__name__, "albumentations.core.composition")
+        own = [each for each, value in vars(module).items() if getattr(value, "__module__", None) in homes]
         raise RefusedError(f"{place} has no `{attribute}`; it defines {', '.join(own) or 'no class'}") from None

@@ -6,7 +6,7 @@ import difflib
 import inspect
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
@@ -21,11 +21,11 @@ Mark = Literal["crowds", "difficult"]
 Devices = str | int | Sequence[str | int]
 # From each alias to the keyword that it stands for.
 _ALIASES = {"batch_size": "batch", "device": "devices", "gpu_devices": "devices"}
-_SWITCHES = ("resume", "trust_code", "skip_bad", "no_cache")
+_SWITCHES = ("resume", "trust_code", "skip_bad", "no_cache", "balance", "tile_whole")
 
 
 def train(
-    data: Location,
+    data: Location | Sequence[Location],
     *,
     model: str | type[Detector] | None = None,
     backbone: str | None = None,
@@ -51,6 +51,15 @@ def train(
     levels: str | tuple[float, float] | None = None,
     bands: int | Sequence[int] | None = None,
     train_on: Mark | Sequence[Mark] | None = None,
+    val: Location | None = None,
+    keep_classes: str | Sequence[str] | None = None,
+    rename: Mapping[str, str] | Sequence[str] | None = None,
+    fraction: float | None = None,
+    balance: bool = False,
+    tile: int | str | tuple[int, int] | None = None,
+    tile_overlap: float | None = None,
+    tile_whole: bool = False,
+    transform: str | Callable[..., Any] | None = None,
     recipe: Location | None = None,
     set: Mapping[str, object] | None = None,
     devices: Devices | None = None,
@@ -75,7 +84,7 @@ def train(
     """Trains a model, as `anybatch train` does. Each keyword is one of that command's flags, and `None` is its default.
 
     Args:
-        data: a dataset, or with `resume=True` a run folder.
+        data: a dataset, a list of datasets to merge by class name, or with `resume=True` a run folder.
         model: a name from `anybatch models`, a subclass of `anybatch.Detector`, or `"file.py:Name"`.
         weights: `"pretrained"`, `"imagenet"`, `"none"`, a run folder, a file or a URL.
         batch: images per step, over all devices.
@@ -86,6 +95,9 @@ def train(
         levels: for images of more than 8 bits, the values that become 0 and 255: `(low, high)`, or `"auto"`.
         bands: the three bands to use as red, green and blue, counted from 1; or one band, as grey.
         train_on: marks that do not keep an object from being trained on and scored.
+        rename: from old class names to new ones, such as `{"goalkeeper": "player"}`.
+        tile: the size of the windows to train and predict on, for small objects in large images.
+        transform: an Albumentations pipeline, a function that is called like one, or `"file.py:name"`.
         set: any recipe keys, such as `{"augment.mosaic": 0.5}`.
         devices: GPUs' indices, `"all"` or `"cpu"`.
         memory: the memory budget, such as `"4GiB"`: one size, or one per device.
@@ -111,6 +123,13 @@ def train(
     return Run(Path(folder).absolute(), bool(trust_code) or "model" in keywords or "model" in (set or {}))
 
 
+def renames(given: Mapping[str, str] | Sequence[str]) -> list[str]:
+    """Each as `OLD=NEW`."""
+    if isinstance(given, Mapping):
+        return [f"{old}={new}" for old, new in given.items()]
+    return [given] if isinstance(given, str) else list(given)
+
+
 def _plain(value: Any) -> object:
     """For what JSON has no type for: a path, a NumPy number, or a mapping of another kind."""
     if isinstance(value, os.PathLike):
@@ -128,10 +147,14 @@ def _keywords(given: dict[str, Any]) -> dict[str, Any]:
             remedy = f"did you mean `{alike[0]}`?" if alike else "any recipe key can be given in `set`"
             raise _engine.RefusedError(f"train has no keyword `{name}`; {remedy}")
     del given["callbacks"]
-    keywords = {}
+    keywords: dict[str, Any] = {}
     for name, value in given.items():
         if value is not None and value is not False and not (isinstance(value, (list, tuple)) and not value):
             keywords[_ALIASES.get(name, name)] = bool(value) if name in _SWITCHES else value
+    if "rename" in keywords:
+        keywords["rename"] = renames(keywords["rename"])
+    if not isinstance(keywords.get("transform", ""), str):
+        keywords["transform"] = _model_code.name_of_transform(keywords["transform"])
     if isinstance(model := keywords.get("model"), type):
         keywords["model"] = _model_code.name_of(model)
     elif not isinstance(model, (str, os.PathLike, type(None))):

@@ -7,15 +7,20 @@ import json
 import operator
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ._engine import Feed, LoaderReport, RefusedError, RunError, Stream
+from ._images import size_text
+from ._train import renames
 from .masks import Masks
+from .run import Location
 from .step.distributed.communicator import rank_and_count
+from .training.transform import Transform
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,12 +46,12 @@ class Loader:
     """Batches from a dataset, made on Rust threads. Each `for` loop over it is one epoch.
 
     Args:
-        data: what `anybatch train` takes: a folder, a `data.yaml`, a COCO JSON, or TFRecord shards.
+        data: what `anybatch train` takes: a folder, a `data.yaml`, a COCO JSON, or TFRecord shards; or a list of them.
         batch: images a step, over all ranks.
         imgsz: `"WxH"` or `(width, height)` fits each image inside that canvas, centred. A long side or `"native"` pads
             each batch to its largest image.
         masks: whether to read masks, for `Batch.masks`.
-        levels, bands, train_on: as for `anybatch.train`.
+        levels, bands, train_on, val, keep_classes, rename, fraction, balance, tile, transform: as for `anybatch.train`.
         augment: `"none"`, `"flip"`, or `"default"`, which is Ultralytics'. A mapping sets the recipe's `augment` keys.
         shuffle: by default, only `train` is. Shuffled batches are always full, and so reach into the next shuffle.
         stride: the tensor's sides are rounded up to multiples of this.
@@ -58,7 +63,7 @@ class Loader:
 
     def __init__(
         self,
-        data: str | os.PathLike[str],
+        data: Location | Sequence[Location],
         *,
         split: str = "train",
         batch: int = 16,
@@ -76,11 +81,18 @@ class Loader:
         levels: str | tuple[float, float] = "full",
         bands: int | Sequence[int] = (),
         train_on: str | Sequence[str] = (),
+        val: Location | None = None,
+        keep_classes: str | Sequence[str] = (),
+        rename: Mapping[str, str] | Sequence[str] = (),
+        fraction: float = 1.0,
+        balance: bool = False,
+        tile: int | str | tuple[int, int] | None = None,
+        transform: Callable[..., Any] | None = None,
     ) -> None:
         shuffle = split == "train" if shuffle is None else bool(shuffle)
         if not isinstance(augment, (str, Mapping)):
             raise RefusedError(f"augment is {augment!r}; give 'none', 'flip', 'default', or a mapping of recipe keys")
-        size = "x".join(map(str, imgsz)) if isinstance(imgsz, (tuple, list)) else str(imgsz)
+        first, *more = [os.fspath(each) for each in (data if isinstance(data, (list, tuple)) else [data])] or [""]  # type: ignore[arg-type]
         keys = {} if isinstance(augment, str) else {f"augment.{key}": value for key, value in augment.items()}
         batch, seed = operator.index(batch), operator.index(seed)
         own_rank, ranks = rank_and_count()
@@ -89,22 +101,27 @@ class Loader:
         if negative := [name for name, count in counts.items() if count < 0]:
             raise RefusedError(f"{negative[0]} is {counts[negative[0]]}, and cannot be negative")
         levels = levels if isinstance(levels, str) else ":".join(map(str, levels))
-        chosen = dict(keys, batch=batch, imgsz=size, seed=seed, levels=levels, bands=bands, train_on=train_on)
+        chosen = dict(
+            keys, batch=batch, imgsz=size_text(imgsz), seed=seed, levels=levels, bands=bands, train_on=train_on
+        )
+        chosen |= {"more_data": more, "val": os.fspath(val or ""), "fraction": fraction, "balance": bool(balance)}
+        chosen |= {"keep_classes": keep_classes, "rename": renames(rename), "tile": size_text(tile) or "none"}
         settings = {
             **counts,
             "workers": workers,
             "split": split,
             "augment": augment if isinstance(augment, str) else "none",
-            "keys": [f"{key}={json.dumps(value, default=float)}" for key, value in chosen.items()],
+            "keys": [f"{key}={json.dumps(value, default=float, ensure_ascii=False)}" for key, value in chosen.items()],
             "masks": bool(masks),
             "shuffle": shuffle,
             "between_epochs": bool(cache),
             "cache": None if cache is True or not cache else cache if isinstance(cache, str) else f"{cache}B",
         }
-        self._feed = Feed(data, settings)
+        self._feed = Feed(first, settings)
         for warning in self._feed.warnings:
             warnings.warn(warning, stacklevel=2)
         self._has_masks = masks
+        self._transform = None if transform is None else Transform(transform, len(self.classes), masks)
         self._pins = torch.cuda.is_available() if pin_memory is None else pin_memory and torch.cuda.is_available()
         # What a position means. The ranks are not part of it, so a run can resume on any number of them.
         self._order = {"images": self._feed.images, "batch": batch, "seed": seed, "shuffle": shuffle}
@@ -158,6 +175,7 @@ class Loader:
         if self._stream is None or not self._stream.is_running:
             self._stream = self._feed.stream(self._step)
         images, indices, placed = self._stream.next()
+        images = self._transform(images) if self._transform else images
         pixels = torch.from_numpy(images.pixels)
         # A copy, since PyTorch's pinned allocator knows when a transfer has finished with a buffer, and ours cannot.
         pixels = pixels.pin_memory() if self._pins else pixels

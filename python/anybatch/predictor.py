@@ -19,6 +19,7 @@ from .step.devices import choose
 from .training.detection import Detection
 from .training.inference import trained_model
 from .training.inputs import Uploader
+from .training.task import Prediction
 
 # More images than this at once gain a GPU little.
 _LARGEST_BATCH = 8
@@ -86,10 +87,12 @@ class Predictor:
         return [found for batch in batches for found in self._found(batch)]
 
     def _found(self, images: Sequence[Image]) -> Iterator[Detections]:
-        for batch in self._engine.prepare([each if is_path(each) else as_rgb(each, self._bands) for each in images]):
-            # The caller's autocast would put boxes pixels out.
-            no_autocast = torch.autocast(self._device.torch.type, enabled=False)
-            with self._lock, self._on_device(), no_autocast, torch.inference_mode():
-                predictions = list(self._task.predict(batch.images, False))
-            for boxes, scores, labels, masks in map(batch.found, predictions):
-                yield Detections(boxes, scores, labels, self._names[labels], masks if self._has_masks else None)
+        given = [each if is_path(each) else as_rgb(each, self._bands) for each in images]
+        for boxes, scores, labels, masks in self._engine.find(given, self._predict):
+            yield Detections(boxes, scores, labels, self._names[labels], masks if self._has_masks else None)
+
+    def _predict(self, images: _engine.Images) -> list[Prediction]:
+        # The caller's autocast would put boxes pixels out.
+        no_autocast = torch.autocast(self._device.torch.type, enabled=False)
+        with self._lock, self._on_device(), no_autocast, torch.inference_mode():
+            return list(self._task.predict(images, False))

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from . import _engine
-from ._images import Image, as_rgb, is_one, is_path
+from ._images import Image, as_rgb, is_one, is_path, size_text
 from .callbacks import Callbacks
 
 if TYPE_CHECKING:
@@ -85,6 +85,9 @@ class Run:
         iou: float | None = None,
         max_det: int | None = None,
         imgsz: str | int | tuple[int, int] | None = None,
+        tile: str | int | tuple[int, int] | None = None,
+        tile_overlap: float | None = None,
+        tile_whole: bool = False,
         weights: Literal["best", "last"] = "best",
         device: str | int | torch.device | None = None,
     ) -> Predictor:
@@ -94,9 +97,9 @@ class Run:
         """
         if max_det is not None and max_det < 1:
             raise _engine.RefusedError(f"max_det is {max_det}; it must be at least 1")
-        size = "x".join(map(str, imgsz)) if isinstance(imgsz, (tuple, list)) else None if imgsz is None else str(imgsz)
-        settings = {"conf": conf, "iou": iou, "max_det": max_det, "imgsz": size, "weights": weights}
-        engine = _engine.Predictor(self.path, {**settings, "trust_code": self.trust_code})
+        settings = {"conf": conf, "iou": iou, "max_det": max_det, "imgsz": size_text(imgsz), "weights": weights}
+        tiles = {"tile": size_text(tile), "tile_overlap": tile_overlap, "tile_whole": bool(tile_whole)}
+        engine = _engine.Predictor(self.path, {**settings, **tiles, "trust_code": self.trust_code})
         for warning in engine.warnings:
             warnings.warn(warning, stacklevel=2)
         from .predictor import Predictor
@@ -146,7 +149,7 @@ def _call(command: str, flags: Iterable[str], *paths: Location) -> str:
 def _flags(options: Mapping[str, Option]) -> Iterator[str]:
     for name, value in options.items():
         if isinstance(value, (list, tuple)):
-            value = ("x" if name == "imgsz" else ",").join(map(str, value)) or None
+            value = ("x" if name in ("imgsz", "tile") else ",").join(map(str, value)) or None
         if isinstance(value, bool):
             yield from [f"--{name.replace('_', '-')}"] * value
         elif value is not None:

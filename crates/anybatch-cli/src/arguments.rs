@@ -8,13 +8,14 @@ use std::path::PathBuf;
 use anybatch_core::{Bytes, Error, Result};
 use anybatch_memory::Strategy;
 use anybatch_recipe::{AugmentPreset, Choices, ImageSize, Interval, MOST_DETECTIONS};
-use anybatch_run::{Budget, Job, PixelChoices, Placement, TrainedModel, WhichWeights, Worker};
+use anybatch_run::{Budget, Job, PixelChoices, Placement, TileChoices, TrainedModel, WhichWeights, Worker};
 use clap::builder::RangedU64ValueParser;
 use clap::{ArgAction, Args, Parser, Subcommand};
 
 use crate::eval::EvalArgs;
 use crate::export::ExportArgs;
 use crate::predict::PredictArgs;
+use crate::usage;
 
 pub(crate) const TRAIN_KEYWORDS: &str = "_worker";
 pub(crate) const EVAL_EVERY: &str = "1ep";
@@ -97,6 +98,7 @@ pub(crate) enum Command {
     after_help = "\
 Examples:
   anybatch train data.yaml --model yolov8n --imgsz 1920x1080 --batch 16 --memory 4GiB
+  anybatch train stills/ frames.yaml --model yolo11n --tile 640 --keep-classes ball --balance
   anybatch train coco --model faster-rcnn --batch 28 --memory 3GiB
   anybatch train coco --model hf:facebook/detr-resnet-50 --memory 3GiB
   anybatch train train.record@10 --model mask-rcnn --backbone resnet18.a1_in1k
@@ -106,8 +108,9 @@ Examples:
   anybatch train runs/coco-faster-rcnn --resume"
 )]
 pub(crate) struct TrainArgs {
-    /// A dataset: a folder, a data.yaml, a file of labels, a shard or a shard pattern; or a folder of clips. With --resume, a run folder instead
-    pub(crate) data: PathBuf,
+    /// A dataset: a folder, a data.yaml, a file of labels, a shard or a shard pattern; or a folder of clips. Several are merged by class name. With --resume, a run folder instead
+    #[arg(required = true)]
+    pub(crate) data: Vec<PathBuf>,
     /// The run folder [default: runs/DATA-MODEL]
     #[arg(long, value_name = "RUN")]
     pub(crate) out: Option<PathBuf>,
@@ -217,6 +220,13 @@ pub(crate) struct RecipeArgs {
     /// Treat objects with these marks as ordinary objects: train on them, and score them
     #[arg(long, value_name = "crowds|difficult", num_args = 1.., value_delimiter = ',')]
     pub(crate) train_on: Option<Vec<String>>,
+    #[command(flatten)]
+    pub(crate) selection: SelectionArgs,
+    #[command(flatten)]
+    pub(crate) tiles: TileArgs,
+    /// Your own augmentation, after anybatch's: an Albumentations pipeline, or a function that is called like one
+    #[arg(long, value_name = "FILE.py:NAME")]
+    pub(crate) transform: Option<String>,
     /// A recipe.toml to start from; flags override it
     #[arg(long, value_name = "FILE")]
     pub(crate) recipe: Option<PathBuf>,
@@ -226,6 +236,56 @@ pub(crate) struct RecipeArgs {
     /// As `set`, from a program
     #[arg(skip)]
     pub(crate) keys: Vec<(String, toml::Value)>,
+}
+
+#[derive(Args, Clone)]
+pub(crate) struct SelectionArgs {
+    /// Validation images from another dataset, in place of the data's own
+    #[arg(long, value_name = "DATA")]
+    pub(crate) val: Option<String>,
+    /// Use only these classes. The objects of other classes become background
+    #[arg(long, value_name = "NAME", num_args = 1..)]
+    pub(crate) keep_classes: Option<Vec<String>>,
+    /// Rename classes. Classes of one name are merged, and * stands for every class
+    #[arg(long, value_name = "OLD=NEW", num_args = 1..)]
+    pub(crate) rename: Option<Vec<String>>,
+    /// Use this share of the training images, chosen by the seed
+    #[arg(long, value_name = "X")]
+    pub(crate) fraction: Option<f64>,
+    /// Repeat the training images that have rare classes: repeat-factor sampling
+    #[arg(long)]
+    pub(crate) balance: bool,
+}
+
+impl SelectionArgs {
+    pub(crate) fn choose(self, more_data: &[PathBuf], choices: &mut Choices) {
+        let more_data: Vec<_> = more_data.iter().map(|path| path.display().to_string()).collect();
+        let given = [
+            ("more_data", (!more_data.is_empty()).then(|| more_data.into())),
+            ("val", self.val.map(toml::Value::from)),
+            ("keep_classes", self.keep_classes.map(Into::into)),
+            ("rename", self.rename.map(Into::into)),
+            ("fraction", self.fraction.map(Into::into)),
+            ("balance", self.balance.then_some(true.into())),
+        ];
+        given
+            .into_iter()
+            .filter_map(|(key, value)| Some((key, value?)))
+            .for_each(|(key, value)| choices.set(key, value));
+    }
+}
+
+#[derive(Args)]
+pub(crate) struct TileArgs {
+    /// Work on windows of this size, for small objects in large images. --imgsz is then native by default. none turns a run's windows off
+    #[arg(long, value_name = "WxH|N|none")]
+    pub(crate) tile: Option<String>,
+    /// The share of a window that overlaps its neighbour, in evaluation and prediction [default: 0.2]
+    #[arg(long, value_name = "X")]
+    pub(crate) tile_overlap: Option<f64>,
+    /// Beside the windows, also predict on the whole image, made as small as a window. It helps with large objects
+    #[arg(long)]
+    pub(crate) tile_whole: bool,
 }
 
 #[derive(Args)]
@@ -254,6 +314,8 @@ pub(crate) struct ModelArgs {
     #[arg(long, value_name = "WxH|N|native")]
     imgsz: Option<ImageSize>,
     #[command(flatten)]
+    tiles: TileArgs,
+    #[command(flatten)]
     pixels: PixelArgs,
     /// Import the model's code that the run folder names. Pass it only if you trust that code
     #[arg(long)]
@@ -262,11 +324,13 @@ pub(crate) struct ModelArgs {
 
 impl ModelArgs {
     pub(crate) fn of(self, run: PathBuf) -> TrainedModel {
-        let Self { weights, imgsz, pixels, trust_code } = self;
+        let Self { weights, imgsz, tiles, pixels, trust_code } = self;
+        let tiles = TileChoices { size: tiles.tile, overlap: tiles.tile_overlap, whole: tiles.tile_whole };
         TrainedModel {
             run,
             weights: weights.unwrap_or_default(),
             imgsz,
+            tiles,
             pixels: pixels.into(),
             trusts_code: trust_code,
         }
@@ -318,7 +382,7 @@ pub(crate) struct StepArgs {
 }
 
 impl RecipeArgs {
-    fn choices(self) -> Result<Choices> {
+    fn choices(self, more_data: &[PathBuf]) -> Result<Choices> {
         let mut choices = self.recipe.as_deref().map_or_else(|| Ok(Choices::default()), Choices::from_file)?;
         macro_rules! flags_named_as_their_keys {
             ($($key:ident),*) => {$(
@@ -331,7 +395,13 @@ impl RecipeArgs {
             model, weights, batch, group, imgsz, epochs, steps, patience, seed, precision, freeze
         );
         flags_named_as_their_keys!(lr, lr_schedule, warmup, optimizer, weight_decay, backbone, min_size, max_size);
-        flags_named_as_their_keys!(train_on);
+        flags_named_as_their_keys!(train_on, transform);
+        self.selection.choose(more_data, &mut choices);
+        self.tiles.tile.into_iter().for_each(|tile| choices.set("tile", tile));
+        self.tiles.tile_overlap.into_iter().for_each(|overlap| choices.set("tile_overlap", overlap));
+        if self.tiles.tile_whole {
+            choices.set("tile_whole", true);
+        }
         self.pixels.levels.into_iter().for_each(|levels| choices.set("levels", levels));
         if let Some(bands) = self.pixels.bands {
             choices.set("bands", bands.into_iter().map(u32::from).collect::<Vec<_>>());
@@ -372,6 +442,7 @@ impl MachineArgs {
 impl TrainArgs {
     pub(crate) fn job(self, placement: Placement) -> Result<Job> {
         let Self { data, out, eval_every, checkpoint_every, resume, trust_code, recipe, step, .. } = self;
+        usage::check_datasets(&data, resume)?;
         let placement = Placement {
             host_memory: step.host_memory.map(|Bytes(bytes)| bytes),
             strategy: (step.strategy != "auto")
@@ -384,8 +455,8 @@ impl TrainArgs {
             ..placement
         };
         Job {
-            data,
-            choices: recipe.choices()?,
+            data: data[0].clone(),
+            choices: recipe.choices(&data[1..])?,
             placement,
             out,
             eval_every,

@@ -1,15 +1,38 @@
 //! `anybatch check` and `anybatch convert`, which need no model and no device.
 
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anybatch_core::{Error, Result};
-use anybatch_recipe::ImageSize;
+use anybatch_recipe::{Choices, ImageSize, Selection};
 use anybatch_run::{CheckJob, Runtime};
 use clap::Args;
+use clap::builder::ArgPredicate;
 
-use crate::arguments::PixelArgs;
+use crate::arguments::{PixelArgs, SelectionArgs};
 use crate::console::Console;
+
+#[derive(Args)]
+struct DataArgs {
+    /// A dataset: a folder, a data.yaml, a file of labels, a shard or a shard pattern. Several are merged by class name
+    #[arg(required = true)]
+    data: Vec<PathBuf>,
+    #[command(flatten)]
+    selection: SelectionArgs,
+    /// Decides which images --fraction and --balance take, as in train
+    #[arg(long, value_name = "N", default_value = "0")]
+    seed: u32,
+}
+
+impl DataArgs {
+    /// With the first dataset.
+    fn selection(&self) -> Result<(&Path, Selection)> {
+        let mut choices = Choices::default();
+        choices.set("seed", self.seed);
+        self.selection.clone().choose(&self.data[1..], &mut choices);
+        Ok((&self.data[0], choices.selection()?))
+    }
+}
 
 #[derive(Args)]
 #[command(after_help = "\
@@ -17,14 +40,22 @@ Examples:
   anybatch check VOC2007
   anybatch check data.yaml --classes 4 --imgsz 1920x1080 --json")]
 pub(crate) struct CheckArgs {
-    /// A dataset: a folder, a data.yaml, a file of labels, a shard or a shard pattern
-    data: PathBuf,
+    #[command(flatten)]
+    data: DataArgs,
     /// The number of classes that the data should have, without a background
     #[arg(long, value_name = "N")]
     classes: Option<usize>,
     /// The size at which to count objects that are too small to learn
-    #[arg(long, value_name = "WxH|N|native", default_value = "640")]
+    #[arg(
+        long,
+        value_name = "WxH|N|native",
+        default_value = "640",
+        default_value_if("tile", ArgPredicate::IsPresent, "native")
+    )]
     imgsz: ImageSize,
+    /// As in train. It makes --imgsz native by default
+    #[arg(long, value_name = "WxH|N")]
+    tile: Option<ImageSize>,
     #[command(flatten)]
     pixels: PixelArgs,
     /// Print JSON, with every finding
@@ -37,8 +68,8 @@ pub(crate) struct CheckArgs {
 Example:
   anybatch convert VOC2007 --format coco --out voc-as-coco")]
 pub(crate) struct ConvertArgs {
-    /// A dataset: a folder, a data.yaml, a file of labels, a shard or a shard pattern
-    data: PathBuf,
+    #[command(flatten)]
+    data: DataArgs,
     /// The format to write
     #[arg(long, value_name = "NAME", default_value = "coco", value_parser = ["coco"])]
     format: String,
@@ -55,7 +86,8 @@ impl CheckArgs {
     pub(crate) fn run(&self, runtime: &dyn Runtime, console: &Console<'_>) -> Result<String> {
         let (levels, bands) =
             (self.pixels.levels.as_deref().unwrap_or("full"), self.pixels.bands.as_deref().unwrap_or_default());
-        let job = CheckJob { data: &self.data, classes: self.classes, imgsz: self.imgsz, levels, bands };
+        let (data, selection) = self.data.selection()?;
+        let job = CheckJob { data, classes: self.classes, imgsz: self.imgsz, selection, levels, bands };
         let report = anybatch_run::check(&job, runtime, console)?;
         let text =
             if self.json { serde_json::to_string(&report).expect("it has string keys") } else { report.to_string() };
@@ -67,7 +99,8 @@ impl CheckArgs {
 
 impl ConvertArgs {
     pub(crate) fn run(&self, runtime: &dyn Runtime, console: &Console<'_>) -> Result<String> {
-        let files = anybatch_run::convert(&self.data, &self.out, self.skip_bad, runtime, console)?;
+        let (data, selection) = self.data.selection()?;
+        let files = anybatch_run::convert(data, &selection, &self.out, self.skip_bad, runtime, console)?;
         Ok(files.iter().map(|file| file.display().to_string()).collect::<Vec<_>>().join("\n"))
     }
 }

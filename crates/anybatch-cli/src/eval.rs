@@ -21,7 +21,7 @@ Examples:
 )]
 pub(crate) struct EvalArgs {
     /// A run folder
-    #[arg(required_unless_present = "truth", conflicts_with_all = ["truth", "results"])]
+    #[arg(required_unless_present = "truth", conflicts_with_all = ["truth", "results", "masks"])]
     pub(crate) run: Option<PathBuf>,
     /// A dataset with the run's classes [default: the run's own]
     data: Option<PathBuf>,
@@ -29,7 +29,7 @@ pub(crate) struct EvalArgs {
     #[arg(long, value_name = "NAME", default_value = "val", value_parser = ["train", "val", "test"])]
     split: String,
     /// COCO ground truth, instead of a run
-    #[arg(long, value_name = "FILE", requires = "results", conflicts_with_all = ["weights", "imgsz"])]
+    #[arg(long, value_name = "FILE", requires = "results", conflicts_with_all = ["weights", "imgsz", "tile", "tile_overlap", "tile_whole"])]
     truth: Option<PathBuf>,
     /// COCO results to score against --truth
     #[arg(long, value_name = "FILE", requires = "truth")]

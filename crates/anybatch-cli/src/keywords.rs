@@ -8,7 +8,9 @@ use std::str::FromStr;
 use anybatch_core::{Error, Result};
 use serde_json::{Map, Value};
 
-use crate::arguments::{CHECKPOINT_EVERY, EVAL_EVERY, MachineArgs, PixelArgs, RecipeArgs, StepArgs, TrainArgs};
+use crate::arguments::{
+    CHECKPOINT_EVERY, EVAL_EVERY, MachineArgs, PixelArgs, RecipeArgs, SelectionArgs, StepArgs, TileArgs, TrainArgs,
+};
 
 /// Pairs of keywords that exclude each other.
 const RIVALS: [(&str, &str); 3] = [("epochs", "steps"), ("imgsz", "min_size"), ("imgsz", "max_size")];
@@ -40,6 +42,13 @@ impl Keywords {
         let items = value.as_ref().map(|value| value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice));
         let text = items.filter(|items| !items.is_empty()).map(|items| items.iter().map(text_of).collect::<Vec<_>>());
         text.map(|texts| texts.join(",").split(',').map(|text| parse(name, text)).collect()).transpose()
+    }
+
+    /// A list or one value, each taken whole.
+    fn texts(&mut self, name: &str) -> Option<Vec<String>> {
+        self.0.remove(name).map(|value| {
+            value.as_array().map_or(std::slice::from_ref(&value), Vec::as_slice).iter().map(text_of).collect()
+        })
     }
 
     fn is_on(&mut self, name: &str) -> Result<bool> {
@@ -83,6 +92,19 @@ impl Keywords {
                 bands: self.list("bands")?,
             },
             train_on: self.list("train_on")?,
+            selection: SelectionArgs {
+                val: self.one("val")?,
+                keep_classes: self.texts("keep_classes"),
+                rename: self.texts("rename"),
+                fraction: self.one("fraction")?,
+                balance: self.is_on("balance")?,
+            },
+            tiles: TileArgs {
+                tile: self.list::<String>("tile")?.map(|sides| sides.join("x")),
+                tile_overlap: self.one("tile_overlap")?,
+                tile_whole: self.is_on("tile_whole")?,
+            },
+            transform: self.one("transform")?,
             recipe: self.one("recipe")?,
             set: Vec::new(),
             keys,
@@ -98,7 +120,7 @@ pub(crate) fn train_arguments(json: &str) -> Result<TrainArgs> {
         }
     }
     let arguments = TrainArgs {
-        data: given.one_or("data", "")?,
+        data: given.texts("data").unwrap_or(vec![String::new()]).into_iter().map(Into::into).collect(),
         out: given.one("out")?,
         eval_every: given.one_or("eval_every", EVAL_EVERY)?,
         checkpoint_every: given.one_or("checkpoint_every", CHECKPOINT_EVERY)?,

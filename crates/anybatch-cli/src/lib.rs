@@ -50,9 +50,6 @@ pub fn main(arguments: &[OsString], runtime: &dyn Runtime) -> Result<u8> {
         Ok(cli) => cli,
         Err(usage) => {
             usage.print().ok();
-            if let Some(tip) = usage::tip(&usage, arguments) {
-                writeln!(io::stderr(), "\ntip: {tip}").ok();
-            }
             return Ok(if usage.use_stderr() { REFUSED } else { 0 });
         }
     };

@@ -1,23 +1,22 @@
-//! What to add to clap's complaint, for the mistakes that other tools' habits lead to.
+//! Answers to the mistakes that other tools' habits lead to.
 
-use std::ffi::OsString;
+use std::path::PathBuf;
 
-use clap::error::{ContextKind, ContextValue, ErrorKind};
+use anybatch_core::{Error, Result};
+use clap::error::ContextKind;
 
-pub(crate) fn tip(usage: &clap::Error, arguments: &[OsString]) -> Option<String> {
-    let (ErrorKind::UnknownArgument, Some(ContextValue::String(stray))) =
-        (usage.kind(), usage.get(ContextKind::InvalidArg))
-    else {
-        return None;
-    };
-    if stray.starts_with('-') || arguments.first().is_none_or(|command| command != "train") {
-        None
-    } else if arguments.windows(2).any(|pair| pair[0] == "--resume" && pair[1] == **stray) {
-        Some(format!("--resume takes no value; write `anybatch train {stray} --resume`"))
-    } else {
-        stray
-            .contains('=')
-            .then(|| "for Ultralytics' KEY=VALUE arguments, write `anybatch compat yolo train ...`".into())
+/// `train` takes any word without a flag for a dataset.
+pub(crate) fn check_datasets(data: &[PathBuf], resumes: bool) -> Result<()> {
+    let is_setting = |word: &&PathBuf| !word.exists() && word.to_string_lossy().contains('=');
+    if let Some(word) = data.iter().skip(1).find(is_setting).or(data.iter().find(is_setting)) {
+        let remedy = "for Ultralytics' KEY=VALUE arguments, write `anybatch compat yolo train ...`";
+        return Err(Error::Refused(format!("there is no dataset {}; {remedy}", word.display())));
+    }
+    match data.iter().skip(1).find(|path| path.join("metrics.jsonl").is_file()).filter(|_| resumes) {
+        Some(run) => {
+            Err(Error::Refused(format!("--resume takes no value; write `anybatch train {} --resume`", run.display())))
+        }
+        None => Ok(()),
     }
 }
 

@@ -20,8 +20,11 @@ pub(crate) fn assemble(mut translator: Translator<'_>) -> Result<Translation> {
     // Objections to the tool's settings come first, since what else the recipe refuses may follow from them.
     translator.verdict()?;
     let wanted = checked?;
-    let data = translator.dataset().ok_or_else(|| Error::Refused("no dataset is given; add `-- DATA`".into()))?;
-    let mut arguments = vec![if data.starts_with('-') { format!("./{data}") } else { data.to_owned() }];
+    if translator.datasets().is_empty() {
+        return Err(Error::Refused("no dataset is given; add `-- DATA`".into()));
+    }
+    let as_operand = |data: &String| if data.starts_with('-') { format!("./{data}") } else { data.clone() };
+    let mut arguments: Vec<_> = translator.datasets().iter().map(as_operand).collect();
 
     let Translator { own, mut keys, flags, mut notes, .. } = translator;
     drop_defaults(&mut keys, own, &wanted);
@@ -48,6 +51,7 @@ fn flag_for_key(choice: &Choice<Value>) -> Vec<String> {
     let Choice { key, value, .. } = choice;
     match value {
         _ if !FLAGGED_KEYS.contains(key) => flag("set", vec![format!("{key}={}", bare(value))]),
+        Value::Boolean(true) => flag(key, Vec::new()),
         Value::Array(items) => flag(key, items.iter().map(bare).collect()),
         _ => flag(key, vec![bare(value)]),
     }

@@ -8,7 +8,7 @@ use crate::flags::{is_flag, split_attached};
 use crate::value;
 
 /// The keys that have a flag of their own, in the order in which they are printed.
-pub(crate) const FLAGGED_KEYS: [&str; 19] = [
+pub(crate) const FLAGGED_KEYS: [&str; 24] = [
     "model",
     "backbone",
     "weights",
@@ -28,16 +28,21 @@ pub(crate) const FLAGGED_KEYS: [&str; 19] = [
     "freeze",
     "seed",
     "precision",
+    "keep_classes",
+    "rename",
+    "fraction",
+    "balance",
+    "tile",
 ];
 /// The flags that take no value.
-const SWITCHES: [&str; 5] = ["resume", "no_cache", "skip_bad", "help", "h"];
+const SWITCHES: [&str; 8] = ["balance", "tile_whole", "trust_code", "resume", "no_cache", "skip_bad", "help", "h"];
 /// The flags that take every word up to the next flag.
-const LISTS: [&str; 4] = ["devices", "memory", "min_size", "freeze"];
+const LISTS: [&str; 6] = ["keep_classes", "rename", "devices", "memory", "min_size", "freeze"];
 
 #[derive(Debug, Default)]
 pub(crate) struct Own {
-    pub(crate) data: Option<String>,
-    /// All but the dataset.
+    pub(crate) data: Vec<String>,
+    /// All but the datasets.
     pub(crate) words: Vec<String>,
     /// By recipe key, or by flag with `_` for `-`. A key's value is as `--set` takes it.
     values: BTreeMap<String, String>,
@@ -63,11 +68,7 @@ impl Own {
         let mut words = words.iter().peekable();
         while let Some(word) = words.next() {
             if !is_flag(word) {
-                if let Some(first) = own.data.replace(word.clone()) {
-                    return Err(Error::Refused(format!(
-                        "both `{first}` and `{word}` are given as the dataset; give only one"
-                    )));
-                }
+                own.data.push(word.clone());
                 continue;
             }
             own.words.push(word.clone());
@@ -91,6 +92,7 @@ impl Own {
                 self.assigned.push(key.trim().to_owned());
                 self.values.insert(key.trim().to_owned(), text.trim().to_owned())
             }
+            ("balance", _) => self.values.insert(name, "true".into()),
             ("min_size", _) => self.values.insert(name, format!("[{text}]")),
             // A flag takes `.01`, and TOML does not.
             ("lr" | "weight_decay", _) => {
@@ -113,8 +115,8 @@ impl Own {
     pub(crate) fn replaces(&self, key: &str) -> bool {
         let rivals: &[&str] = match key {
             "epochs" | "steps" => &["epochs", "steps"],
-            "imgsz" => &["imgsz", "min_size", "max_size"],
-            "min_size" | "max_size" => &["imgsz", key],
+            "imgsz" => &["imgsz", "min_size", "max_size", "tile"],
+            "min_size" | "max_size" => &["imgsz", "tile", key],
             // No detector is published on another backbone.
             "weights" if self.has_other_backbone() => return true,
             _ if key.starts_with("augment.") => &["augment", key],

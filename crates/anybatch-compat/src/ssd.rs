@@ -60,10 +60,29 @@ pub(crate) fn translate<'a>(words: &[String], own: &'a Own) -> Result<Translator
 fn data(t: &mut Translator<'_>) {
     t.word("--dataset-type", &["open_images", "voc"]);
     t.unneeded("--dataset-type", "the format is detected");
-    t.only("--balance-data", "False", "anybatch trains on every image");
+    if t.switch("--balance-data", false) {
+        t.set("balance", true, "--balance-data");
+        t.note(
+            Differs,
+            "--balance-data",
+            "pytorch-ssd leaves out images of common classes; anybatch repeats images of rare classes",
+        );
+    }
     match value::items(&t.text("--datasets").unwrap_or("data".into()))[..] {
-        [folder] => t.set_data(value::with_home(folder), "--datasets"),
-        _ => t.refuse("--datasets", "a run has one dataset; merge them into one folder"),
+        [first, ref more @ ..] => {
+            t.set_data(value::with_home(first), "--datasets");
+            for folder in more {
+                t.add_data(value::with_home(folder));
+            }
+            if !more.is_empty() {
+                t.note(
+                    Differs,
+                    "--datasets",
+                    "classes are matched by name, and every dataset's validation images are scored",
+                );
+            }
+        }
+        [] => t.refuse("--datasets", "name a folder"),
     }
     let has_list = |name: &str| {
         let list = Path::new(t.dataset().unwrap_or_default()).join(format!("ImageSets/Main/{name}.txt"));

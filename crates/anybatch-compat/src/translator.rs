@@ -33,7 +33,7 @@ pub(crate) struct Translator<'a> {
     settings: Settings,
     /// The names that were asked for, whether or not they were given.
     taken: BTreeSet<String>,
-    data: Option<String>,
+    data: Vec<String>,
     pub(crate) keys: Vec<Choice<Value>>,
     /// With `_` for `-`, as keys are.
     pub(crate) flags: Vec<Choice<Vec<String>>>,
@@ -65,7 +65,7 @@ impl<'a> Translator<'a> {
             own,
             settings,
             taken: BTreeSet::new(),
-            data: None,
+            data: Vec::new(),
             keys: Vec::new(),
             flags: Vec::new(),
             notes: Vec::new(),
@@ -229,15 +229,25 @@ impl Translator<'_> {
     }
 
     pub(crate) fn set_data(&mut self, path: String, source: &str) {
-        if self.own.data.is_some() && self.has(source) {
+        if !self.own.data.is_empty() && self.has(source) {
             self.note(NoteKind::Translated, source, "replaced by the dataset after `--`");
         }
-        self.data = Some(path);
+        self.data = vec![path];
     }
 
-    /// The dataset that the run will have.
+    /// After [`Self::set_data`], another that is merged with it.
+    pub(crate) fn add_data(&mut self, path: String) {
+        self.data.push(path);
+    }
+
+    /// Those that the run will have.
+    pub(crate) fn datasets(&self) -> &[String] {
+        if self.own.data.is_empty() { &self.data } else { &self.own.data }
+    }
+
+    /// The first of them.
     pub(crate) fn dataset(&self) -> Option<&str> {
-        self.own.data.as_deref().or(self.data.as_deref())
+        self.datasets().first().map(String::as_str)
     }
 
     /// Takes `name`, or all of its section. Notes with the same text become one.

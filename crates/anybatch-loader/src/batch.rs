@@ -2,7 +2,7 @@
 
 use anybatch_dataset::Size;
 
-use crate::geometry::{Affine, Rect};
+use crate::geometry::{Rect, Transform};
 use crate::masks::Mask;
 use crate::pool::Pixels;
 
@@ -35,7 +35,7 @@ pub struct Batch {
 /// The way back from the canvas to the image that [`Batch::samples`] names.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Frame {
-    pub(crate) canvas_to_source: Affine,
+    pub(crate) canvas_to_source: Transform,
     pub(crate) source: Size,
 }
 
@@ -45,9 +45,9 @@ impl Frame {
     }
 
     /// From the source's pixels to the canvas's: the factors across and down, and then what is added. A flip gives a
-    /// negative factor. Rotation and shear are left out.
+    /// negative factor. Rotation, shear and perspective are left out.
     pub fn scale_and_offset(&self) -> ([f64; 2], [f64; 2]) {
-        let Affine([across, down]) = self.canvas_to_source.inverse();
+        let [across, down] = self.canvas_to_source.inverse().0;
         ([across[0], down[1]], [across[2], down[2]])
     }
 

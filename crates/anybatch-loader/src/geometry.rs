@@ -1,4 +1,4 @@
-//! Rectangles and affine maps. Coordinates are continuous: pixel `i` spans `i..i + 1`.
+//! Rectangles and maps of the plane. Coordinates are continuous: pixel `i` spans `i..i + 1`.
 
 use anybatch_dataset::Size;
 
@@ -53,6 +53,13 @@ impl Rect {
         (left < right && top < bottom).then_some(Self { left, top, right, bottom })
     }
 
+    /// Its whole pixels that are nearest to `xyxy`; at least one.
+    pub(crate) fn snap(self, xyxy: Xyxy) -> Self {
+        let [left, top, right, bottom] = xyxy.map(|edge| edge.round() as i64);
+        let (left, top) = (left.min(self.right - 1), top.min(self.bottom - 1));
+        Self { left, top, right: right.max(left + 1), bottom: bottom.max(top + 1) }
+    }
+
     pub(crate) fn holds_centre_of(self, xyxy: Xyxy) -> bool {
         let [left, top, right, bottom] = self.xyxy();
         let (x, y) = (xyxy[0].midpoint(xyxy[2]), xyxy[1].midpoint(xyxy[3]));
@@ -77,28 +84,45 @@ pub(crate) fn including([left, top, right, bottom]: Xyxy, [x, y]: [f64; 2]) -> X
     [left.min(x), top.min(y), right.max(x), bottom.max(y)]
 }
 
-/// Each row gives one output coordinate, as weights on the input's x, y and 1.
+/// An affine map, or one with perspective. Each row gives one output coordinate, as weights on the input's x, y and 1.
+/// Both are then divided by what the last row gives.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Affine(pub [[f64; 3]; 2]);
+pub(crate) struct Transform(pub [[f64; 3]; 2], [f64; 3]);
 
-impl Affine {
-    pub(crate) const IDENTITY: Self = Self([[1.0, 0.0, 0.0], [0.0, 1.0, 0.0]]);
+const NO_PERSPECTIVE: [f64; 3] = [0.0, 0.0, 1.0];
+/// A point near the horizon or beyond it is put far away, but not infinitely far.
+const LEAST_DIVISOR: f64 = 0.05;
+
+impl Transform {
+    pub(crate) const IDENTITY: Self = Self::affine([[1.0, 0.0, 0.0], [0.0, 1.0, 0.0]]);
+
+    const fn affine(rows: [[f64; 3]; 2]) -> Self {
+        Self(rows, NO_PERSPECTIVE)
+    }
+
+    pub(crate) fn perspective(x: f64, y: f64) -> Self {
+        Self(Self::IDENTITY.0, [x, y, 1.0])
+    }
+
+    pub(crate) fn is_affine(self) -> bool {
+        self.1 == NO_PERSPECTIVE
+    }
 
     pub(crate) fn translation(x: f64, y: f64) -> Self {
-        Self([[1.0, 0.0, x], [0.0, 1.0, y]])
+        Self::affine([[1.0, 0.0, x], [0.0, 1.0, y]])
     }
 
     pub(crate) fn scaling(x: f64, y: f64) -> Self {
-        Self([[x, 0.0, 0.0], [0.0, y, 0.0]])
+        Self::affine([[x, 0.0, 0.0], [0.0, y, 0.0]])
     }
 
     pub(crate) fn rotation(degrees: f64) -> Self {
         let (sin, cos) = degrees.to_radians().sin_cos();
-        Self([[cos, sin, 0.0], [-sin, cos, 0.0]])
+        Self::affine([[cos, sin, 0.0], [-sin, cos, 0.0]])
     }
 
     pub(crate) fn shear(x_degrees: f64, y_degrees: f64) -> Self {
-        Self([[1.0, x_degrees.to_radians().tan(), 0.0], [y_degrees.to_radians().tan(), 1.0, 0.0]])
+        Self::affine([[1.0, x_degrees.to_radians().tan(), 0.0], [y_degrees.to_radians().tan(), 1.0, 0.0]])
     }
 
     /// Stretches `from` onto `to`.
@@ -110,31 +134,44 @@ impl Affine {
     }
 
     pub(crate) fn then(self, next: Self) -> Self {
-        let [x, y] = self.0;
-        Self(next.0.map(|[a, b, c]| [a * x[0] + b * y[0], a * x[1] + b * y[1], a * x[2] + b * y[2] + c]))
+        let Self([x, y], w) = self;
+        let combined = |[a, b, c]: [f64; 3]| [0, 1, 2].map(|column| a * x[column] + b * y[column] + c * w[column]);
+        Self(next.0.map(combined), combined(next.1))
     }
 
     pub(crate) fn inverse(self) -> Self {
+        if !self.is_affine() {
+            let rows = [self.0[0], self.0[1], self.1];
+            let at = |row: usize, column: usize| rows[row % 3][column % 3];
+            let cofactor = |row: usize, column: usize| {
+                at(row + 1, column + 1) * at(row + 2, column + 2) - at(row + 1, column + 2) * at(row + 2, column + 1)
+            };
+            let determinant: f64 = (0..3).map(|column| at(0, column) * cofactor(0, column)).sum();
+            let [x, y, w] = [0, 1, 2].map(|row| [0, 1, 2].map(|column| cofactor(column, row) / determinant));
+            return Self([x, y], w);
+        }
         let [[xx, xy, x_offset], [yx, yy, y_offset]] = self.0;
         let determinant = xx * yy - xy * yx;
         let linear = [[yy, -xy, 0.0], [-yx, xx, 0.0]].map(|row| row.map(|weight| weight / determinant));
-        Self::translation(-x_offset, -y_offset).then(Self(linear))
+        Self::translation(-x_offset, -y_offset).then(Self::affine(linear))
     }
 
     /// Whether it takes each pixel onto a pixel: a mirror at most, and a shift by whole ones.
     #[expect(clippy::float_cmp, reason = "anything short of exact resamples")]
     pub(crate) fn keeps_pixels(self) -> bool {
         let [[xx, xy, x_offset], [yx, yy, y_offset]] = self.0;
-        [xx.abs(), yy.abs()] == [1.0; 2] && [xy, yx, x_offset.fract(), y_offset.fract()] == [0.0; 4]
+        self.is_affine() && [xx.abs(), yy.abs()] == [1.0; 2] && [xy, yx, x_offset.fract(), y_offset.fract()] == [0.0; 4]
     }
 
     /// Whether it takes a box onto a box.
     pub(crate) fn keeps_axes(self) -> bool {
-        self.0[0][1] == 0.0 && self.0[1][0] == 0.0
+        self.is_affine() && self.0[0][1] == 0.0 && self.0[1][0] == 0.0
     }
 
     pub(crate) fn point(self, x: f64, y: f64) -> [f64; 2] {
-        self.0.map(|row| row[0] * x + row[1] * y + row[2])
+        let apply = |row: [f64; 3]| row[0] * x + row[1] * y + row[2];
+        let divisor = if self.is_affine() { 1.0 } else { apply(self.1).max(LEAST_DIVISOR) };
+        self.0.map(|row| apply(row) / divisor)
     }
 
     /// The smallest box around the four mapped corners.

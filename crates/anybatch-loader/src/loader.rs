@@ -17,6 +17,7 @@ use crate::pool::{Lent, Pool};
 use crate::random::Key;
 use crate::report::{Clocks, ConsumerClock, Report};
 use crate::source::Source;
+use crate::tile_order::DecodedSet;
 use crate::workers::{Job, Reply, Workers};
 
 /// An iterator over batches that threads make ahead of time.
@@ -51,7 +52,8 @@ impl Loader {
 
         let pool = Pool::new(config.own_images() * config.image_bytes(canvas), config.batches_in_flight());
         let order = Order::new(stream, &split, &config, &augment);
-        let source = Arc::new(Source { split, config, augment, cache, clocks: Clocks::default() });
+        let decoded = config.tiles.map(|_| DecodedSet::new(&split));
+        let source = Arc::new(Source { split, config, augment, cache, decoded, clocks: Clocks::default() });
         let mut loader = Self {
             workers: Workers::start(&source),
             source,

@@ -3,7 +3,7 @@
 use anybatch_dataset::Size;
 use anybatch_dataset::mask::{Runs, Shape, Span, rasterise};
 
-use crate::geometry::{Affine, NO_BOUNDS, Rect, Xyxy, including};
+use crate::geometry::{NO_BOUNDS, Rect, Transform, Xyxy, including};
 use crate::polygon::{Point, clip, clip_edge, corners, edges, encloses, is_inside};
 
 /// A mask that comes no further into view than this many pixels only touches the border.
@@ -18,28 +18,28 @@ pub struct Mask {
     pub(crate) source: Size,
     /// The part of the source image that shows, in its pixels.
     pub(crate) window: Xyxy,
-    pub(crate) to_canvas: Affine,
+    pub(crate) to_canvas: Transform,
     pub(crate) canvas: Size,
 }
 
 impl Mask {
     /// A mask in a canvas of its own size, untransformed.
     pub fn new(shape: Shape, canvas: Size) -> Self {
-        Self { shape, source: canvas, window: Rect::of(canvas).xyxy(), to_canvas: Affine::IDENTITY, canvas }
+        Self { shape, source: canvas, window: Rect::of(canvas).xyxy(), to_canvas: Transform::IDENTITY, canvas }
     }
 
     /// Sets the mask's pixels to 1 in `rows`, an image of `size` whose top left is the canvas's.
     pub fn paint(&self, rows: &mut [u8], size: Size) {
-        self.render(Affine::IDENTITY, size, rows);
+        self.render(Transform::IDENTITY, size, rows);
     }
 
     /// Sets the mask's cells to 1 in `rows`, a grid of `size` that is stretched over `xyxy` of the canvas.
     pub fn cut(&self, [left, top, right, bottom]: Xyxy, size: Size, rows: &mut [u8]) {
         // Detectron2's floor on a region's sides.
         let scale = |cells: u32, side: f64| f64::from(cells) / side.max(0.1);
-        let stretch = Affine::scaling(scale(size.width, right - left), scale(size.height, bottom - top));
+        let stretch = Transform::scaling(scale(size.width, right - left), scale(size.height, bottom - top));
         if [left, top, right, bottom].iter().all(|side| side.is_finite()) {
-            self.render(Affine::translation(-left, -top).then(stretch), size, rows);
+            self.render(Transform::translation(-left, -top).then(stretch), size, rows);
         }
     }
 
@@ -87,7 +87,7 @@ impl Mask {
     }
 
     /// A cell is set if its centre is in the mask, in the window and on the canvas.
-    fn render(&self, canvas_to_grid: Affine, size: Size, rows: &mut [u8]) {
+    fn render(&self, canvas_to_grid: Transform, size: Size, rows: &mut [u8]) {
         let to_grid = self.to_canvas.then(canvas_to_grid);
         let (to_source, to_canvas) = (to_grid.inverse(), canvas_to_grid.inverse());
         let mut set_if = |x: u32, y: u32, is_in_mask: &dyn Fn([f64; 2]) -> bool| {
@@ -120,7 +120,7 @@ impl Mask {
 fn bounds_of_rings<'a>(
     rings: impl Iterator<Item = &'a [[f32; 2]]>,
     window: Xyxy,
-    to_canvas: Affine,
+    to_canvas: Transform,
     canvas: Xyxy,
 ) -> Xyxy {
     let moved = |[x, y]: Point| to_canvas.point(x, y);
@@ -137,7 +137,7 @@ fn bounds_of_rings<'a>(
 }
 
 /// As [`bounds_of_rings`], with each span as a rectangle.
-fn bounds_of_runs(runs: &Runs, [left, top, right, bottom]: Xyxy, to_canvas: Affine, canvas: Xyxy) -> Xyxy {
+fn bounds_of_runs(runs: &Runs, [left, top, right, bottom]: Xyxy, to_canvas: Transform, canvas: Xyxy) -> Xyxy {
     let mut bounds = NO_BOUNDS;
     for span in runs.spans() {
         let (x0, x1) = (f64::from(span.x).max(left), f64::from(span.x + 1).min(right));
@@ -205,7 +205,7 @@ mod tests {
         for shape in [Shape::of_runs(&polygon.runs(source)), polygon] {
             let mask = Mask { canvas: Size::new(10, 10), ..Mask::new(shape, source) };
             assert_eq!(mask.bounds(), Some([6.0, 2.0, 10.0, 4.0]));
-            let covered = Mask { canvas: Size::new(1, 1), to_canvas: Affine::translation(-7.0, -2.5), ..mask };
+            let covered = Mask { canvas: Size::new(1, 1), to_canvas: Transform::translation(-7.0, -2.5), ..mask };
             assert_eq!(covered.bounds(), Some([0.0, 0.0, 1.0, 1.0]));
         }
     }

@@ -9,6 +9,7 @@ use crate::decode::Footprint;
 use crate::geometry::rgb_bytes;
 use crate::render::scaler_bytes;
 use crate::scene::CanvasObject;
+use crate::tile_order::set_pixels;
 
 /// The used part of a thread's stack, its scene and its share of the channels.
 const THREAD_BYTES: usize = 128 << 10;
@@ -30,6 +31,8 @@ pub struct LoaderMemory {
     largest_held: usize,
     all_held: u64,
     mosaic_reach: usize,
+    /// With tiles, the decoded images that windows are cut from.
+    decoded_set: Option<u64>,
 }
 
 impl LoaderMemory {
@@ -37,10 +40,11 @@ impl LoaderMemory {
     pub fn of(split: &Split, config: &Config, augment: &Augment) -> Self {
         let mut decoding = Footprint::default();
         let (mut scaling, mut staging) = (0, 0);
-        let (mut largest_held, mut all_held) = (0, 0);
+        let (mut largest_held, mut all_held, mut has_rgb) = (0, 0, false);
         for sample in split.samples() {
             let footprint = Footprint::of(sample);
             decoding = decoding.max(footprint);
+            has_rgb |= footprint.picture() as u64 > 2 * sample.size.pixels();
             if config.clips.is_some() {
                 // Clips are not cached. One RGB frame is for converting, and one covers the filter and other frames.
                 staging = staging.max(2 * rgb_bytes(sample.size));
@@ -54,11 +58,14 @@ impl LoaderMemory {
             largest_held = largest_held.max(held);
             all_held += held as u64;
         }
+        // Mixup's other image; and the pixels and masks that copy-paste holds.
+        let canvases = usize::from(augment.mixup > 0.0) + 2 * usize::from(augment.copy_paste > 0.0);
         Self {
-            thread: THREAD_BYTES + decoding.total() + scaling + staging,
+            decoded_set: config.tiles.map(|_| set_pixels(split) * if has_rgb { 3 } else { 2 }),
+            thread: THREAD_BYTES + decoding.total() + scaling + staging + canvases * rgb_bytes(config.canvas),
             image: config.image_bytes(config.canvas),
-            annotations: IMAGE_BYTES + OBJECT_BYTES * most_objects(split, augment),
-            shuffles: 2 * split.len() * size_of::<usize>(),
+            annotations: IMAGE_BYTES + OBJECT_BYTES * most_objects(split, config, augment),
+            shuffles: (2 * split.len() + 2 * config.tiles.map_or(0, |_| config.an_epoch(split))) * size_of::<usize>(),
             largest_held,
             all_held,
             mosaic_reach: augment.mosaic_reach(split.len(), config.batch),
@@ -74,12 +81,14 @@ impl LoaderMemory {
         let recent = if reuse.recent_images > 0 { (reuse.recent_images + threads) * self.largest_held } else { 0 };
         // Annotations are there twice while a batch is put together.
         let own = config.batches_in_flight() * batch + annotations + threads * self.thread + self.shuffles;
-        (own + recent) as u64 + reuse.lasting_bytes
+        (own + recent) as u64 + reuse.lasting_bytes + self.decoded_set.unwrap_or(0)
     }
 
     /// The best use of `room` bytes for a cache. Unless images are to be kept `between_epochs`, only mosaics have any.
     pub fn reuse_within(&self, room: u64, config: &Config, between_epochs: bool) -> Reuse {
-        if between_epochs && self.all_held <= room {
+        if self.decoded_set.is_some() {
+            return Reuse::default();
+        } else if between_epochs && self.all_held <= room {
             return Reuse { recent_images: 0, lasting_bytes: self.all_held };
         }
         let threads = config.useful_threads();
@@ -95,9 +104,9 @@ impl LoaderMemory {
 /// The most room that an image can take on the plane.
 fn largest_tile(image: Size, config: &Config, augment: &Augment) -> Size {
     match config.ragged {
-        Some(_) if augment.makes_mosaics() => config.canvas,
+        Some(_) if augment.combines() => config.canvas,
         Some(_) => config.largest_size(image),
-        None if augment.reframes() => config.fit.limit(config.canvas),
+        None if augment.reframes() || config.tiles.is_some() => config.fit.limit(config.canvas),
         None => config.fit.fitted(image, config.canvas),
     }
 }

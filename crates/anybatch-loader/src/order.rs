@@ -6,6 +6,7 @@ use anybatch_dataset::Split;
 
 use crate::config::{Augment, Config, is_wide};
 use crate::random::{Key, Purpose, Shuffles};
+use crate::tile_order::TileOrder;
 
 /// Which batches a loader makes. An epoch is `ceil(images / batch)` steps.
 #[derive(Clone, Debug)]
@@ -44,6 +45,8 @@ pub(crate) struct Order {
     /// `None` if samples come as they are listed.
     shuffles: Option<Shuffles>,
     by_aspect: Option<AspectQueues>,
+    /// It takes the place of both, and always shuffles.
+    windows: Option<TileOrder>,
     /// How many of the latest positions a mosaic's other images are drawn from.
     mosaic_reach: u64,
 }
@@ -61,21 +64,27 @@ impl Order {
             queues
         });
         let mosaic_reach = augment.mosaic_reach(split.len(), config.batch) as u64;
-        Self { seed: stream.seed, batch: config.batch, shuffles, by_aspect, mosaic_reach }
+        let windows = config.tiles.map(|tiles| TileOrder::new(stream.seed, tiles, split));
+        Self { seed: stream.seed, batch: config.batch, shuffles, by_aspect, windows, mosaic_reach }
     }
 
     /// The images of `step`, which must follow that of the last call.
     pub(crate) fn keys(&mut self, split: &Split, step: u64) -> Vec<Key> {
         let batch = self.batch;
         let first = step.saturating_mul(batch as u64);
-        let samples = match (&mut self.shuffles, &mut self.by_aspect) {
-            (Some(shuffles), Some(queues)) => queues.next_batch(shuffles, split, batch),
-            (Some(shuffles), None) => (first..).take(batch).map(|position| shuffles.sample_at(position)).collect(),
-            (None, _) => (self.listed_at(split, first)..split.len()).take(batch).collect(),
+        let samples = match (&mut self.shuffles, &mut self.by_aspect, &mut self.windows) {
+            (.., Some(windows)) => (first..).take(batch).map(|position| windows.sample_at(split, position)).collect(),
+            (Some(shuffles), Some(queues), _) => queues.next_batch(shuffles, split, batch),
+            (Some(shuffles), None, _) => (first..).take(batch).map(|position| shuffles.sample_at(position)).collect(),
+            (None, ..) => (self.listed_at(split, first)..split.len()).take(batch).collect(),
         };
         let key = |(position, sample)| {
-            let key = Key { seed: self.seed, position, sample, companions: [sample; 3] };
-            if self.mosaic_reach == 0 { key } else { Key { companions: self.companions(split, key), ..key } }
+            let key = Key { seed: self.seed, position, sample, companions: [sample; 3], partners: [sample; 4] };
+            if self.mosaic_reach == 0 {
+                return key;
+            }
+            let companions = self.others(split, key, Purpose::Companions);
+            Key { companions, partners: self.others(split, key, Purpose::Partners), ..key }
         };
         (first..).zip(samples).map(key).collect()
     }
@@ -85,9 +94,13 @@ impl Order {
         (position % split.len().next_multiple_of(self.batch) as u64) as usize
     }
 
-    fn companions(&mut self, split: &Split, key: Key) -> [usize; 3] {
-        let mut rng = key.rng(Purpose::Companions);
-        [(); 3].map(|()| {
+    /// Samples that were decoded lately.
+    fn others<const COUNT: usize>(&mut self, split: &Split, key: Key, purpose: Purpose) -> [usize; COUNT] {
+        let mut rng = key.rng(purpose);
+        [(); COUNT].map(|()| {
+            if let Some(windows) = &mut self.windows {
+                return windows.companion(split, key.position, &mut rng);
+            }
             let position = key.position - rng.index(self.mosaic_reach.min(key.position + 1) as usize) as u64;
             match &mut self.shuffles {
                 Some(shuffles) => shuffles.sample_at(position),

@@ -44,10 +44,19 @@ pub(crate) struct Held {
 }
 
 impl Held {
+    pub(crate) fn new(buffer: Scratch, layout: Layout, size: Size) -> Self {
+        Self { buffer, layout, size }
+    }
+
     /// Room for a picture, which may hold an earlier one's bytes.
     pub(crate) fn prepare(&mut self, layout: Layout, size: Size) -> &mut [u8] {
         (self.layout, self.size) = (layout, size);
         self.buffer.take(layout.bytes(size))
+    }
+
+    /// `None` unless it is RGB.
+    pub(crate) fn rgb_mut(&mut self) -> Option<&mut [u8]> {
+        (self.layout == Layout::Rgb).then(|| self.buffer.take(rgb_bytes(self.size)))
     }
 
     pub(crate) fn picture(&self) -> Picture<'_> {

@@ -18,6 +18,10 @@ pub(crate) enum Purpose {
     Scale = 7,
     Model = 8,
     Companions = 9,
+    Tile = 10,
+    Mixup = 11,
+    Partners = 12,
+    CopyPaste = 13,
 }
 
 /// Names one image of a run.
@@ -30,12 +34,20 @@ pub(crate) struct Key {
     pub sample: usize,
     /// The other three samples, should it become a mosaic.
     pub companions: [usize; 3],
+    /// The same four, of the image that mixup would blend it with.
+    pub partners: [usize; 4],
 }
 
 impl Key {
     /// For what a model draws about this image. It has 63 bits, as PyTorch's generators take.
     pub(crate) fn model_seed(self) -> u64 {
         self.rng(Purpose::Model).0.random::<u64>() >> 1
+    }
+
+    /// Of the image that mixup blends it with. Another seed gives it draws of its own, even if the sample is the same.
+    pub(crate) fn partner(self) -> Self {
+        let [sample, companions @ ..] = self.partners;
+        Self { seed: !self.seed, sample, companions, ..self }
     }
 
     pub(crate) fn rng(self, purpose: Purpose) -> Rng {
@@ -47,6 +59,11 @@ fn generator(words: [u64; 4]) -> ChaCha8Rng {
     let mut seed = [0; 32];
     seed.copy_from_slice(words.map(u64::to_le_bytes).as_flattened());
     ChaCha8Rng::from_seed(seed)
+}
+
+/// Each `part` of a pass has a shuffle of its own.
+pub(crate) fn shuffle_for_pass(order: &mut [usize], seed: u64, pass: u64, part: u64) {
+    order.shuffle(&mut generator([seed, pass, part, Purpose::Shuffle as u64]));
 }
 
 /// Draws that accept empty ranges and probabilities outside 0 to 1, which `rand` panics on.
@@ -89,7 +106,7 @@ impl Shuffles {
         if number.replace(pass) != Some(pass) {
             order.clear();
             order.extend(0..self.samples);
-            order.shuffle(&mut generator([self.seed, pass, 0, Purpose::Shuffle as u64]));
+            shuffle_for_pass(order, self.seed, pass, 0);
         }
         order[(position % self.samples as u64) as usize]
     }

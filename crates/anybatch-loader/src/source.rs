@@ -8,6 +8,7 @@ use crate::cache::Cache;
 use crate::config::{Augment, Config};
 use crate::report::Clocks;
 use crate::scene::Tile;
+use crate::tile_order::DecodedSet;
 
 /// With a [`crate::random::Key`], the first three decide an image.
 pub(crate) struct Source {
@@ -15,6 +16,8 @@ pub(crate) struct Source {
     pub config: Config,
     pub augment: Augment,
     pub cache: Cache,
+    /// With tiles, it takes the cache's place.
+    pub decoded: Option<DecodedSet>,
     pub clocks: Clocks,
 }
 

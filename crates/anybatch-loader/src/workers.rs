@@ -7,11 +7,12 @@ use std::thread::JoinHandle;
 
 use anybatch_dataset::Size;
 
+use crate::augment::blend;
 use crate::batch::Frame;
 use crate::error::{LoadError, blame};
-use crate::geometry::{Affine, Rect, rgb_bytes};
+use crate::geometry::{Rect, Transform, rgb_bytes};
 use crate::pool::Part;
-use crate::random::Key;
+use crate::random::{Key, Purpose};
 use crate::render::{Renderer, View};
 use crate::report::{Stage, Stopwatch};
 use crate::scene::CanvasObject;
@@ -122,18 +123,33 @@ fn make_image(
     let sample = split.sample(key.sample);
     if let Some(clips) = config.clips {
         clips.render(sample, augment, key, renderer, canvas, watch)?;
-        let frame = Frame { canvas_to_source: Affine::IDENTITY, source: sample.size };
+        let frame = Frame { canvas_to_source: Transform::IDENTITY, source: sample.size };
         return Ok(Annotations { objects: Vec::new(), frame, size: clips.size_of(sample) });
     }
-    let config = config.narrowed(sample.size, key, augment.makes_mosaics());
+    let config = config.narrowed(sample.size, key, augment.combines());
     let size = config.canvas;
-    let scene = augment.draw(split, &config, key);
-    let annotations = Annotations { objects: scene.objects(split), frame: scene.frame(split), size };
-    watch.lap(Stage::Labels);
+    let mut paint = |key: Key, canvas: &mut View<'_>| {
+        let scene = augment.draw(split, &config, key);
+        let (mut objects, slivers) = scene.objects(|index| split.sample(index));
+        watch.lap(Stage::Labels);
+        renderer.render(&scene, source, canvas, watch)?;
+        blend::erase(canvas, &slivers, &objects, config.fill);
+        if augment.copy_paste > 0.0 && augment.is_open(&config, key) {
+            blend::copy_paste(canvas, &mut objects, augment.copy_paste, &mut key.rng(Purpose::CopyPaste));
+        }
+        watch.lap(Stage::Augment);
+        Ok(Annotations { objects, frame: scene.frame(split.sample(key.sample).size), size })
+    };
 
     let extent = extent.unwrap_or(size);
     let mut padded = View::whole(&mut canvas[..rgb_bytes(extent)], extent);
     padded.fill_around(Some(Rect::of(size)), config.fill);
-    renderer.render(&scene, source, &mut padded.part(Rect::of(size)), watch)?;
+    let (canvas, mut rng) = (&mut padded.part(Rect::of(size)), key.rng(Purpose::Mixup));
+    let mut annotations = paint(key, canvas)?;
+    if augment.is_open(&config, key) && rng.chance(augment.mixup) {
+        let mut other = vec![0; rgb_bytes(size)];
+        annotations.objects.append(&mut paint(key.partner(), &mut View::whole(&mut other, size))?.objects);
+        blend::mix(canvas, &other, &mut rng);
+    }
     Ok(annotations)
 }

@@ -1,18 +1,18 @@
 //! An image file that belongs to no dataset.
 
 use std::fs::File;
-use std::io::{BufWriter, Write};
+use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use anybatch_core::{Error, Result};
 use anybatch_dataset::{Channels, Finding, PixelFormat, Sample, Size, header};
 use image::codecs::bmp::BmpEncoder;
 use image::codecs::jpeg::JpegEncoder;
-use image::codecs::png::PngEncoder;
 use image::{ExtendedColorType, ImageEncoder, ImageFormat, ImageResult};
 
 /// High enough that thin lines and small text stay clean.
 const JPEG_QUALITY: u8 = 92;
+const PNG_CHUNK_BYTES: usize = 1 << 16;
 
 #[derive(Clone, Debug)]
 pub struct Picture {
@@ -23,6 +23,18 @@ pub struct Picture {
     orientation: u8,
     format: PixelFormat,
     pub channels: Channels,
+}
+
+/// Row by row. The image crate's encoder would hold the whole compressed image.
+fn write_png(file: impl Write, rgb: &[u8], size: Size) -> io::Result<()> {
+    let mut encoder = png::Encoder::new(file, size.width, size.height);
+    encoder.set_color(png::ColorType::Rgb);
+    encoder.set_compression(png::Compression::Fast);
+    let mut writer = encoder.write_header()?;
+    let mut rows = writer.stream_writer_with_size(PNG_CHUNK_BYTES)?;
+    rows.write_all(rgb)?;
+    rows.finish()?;
+    Ok(writer.finish()?)
 }
 
 impl Picture {
@@ -45,7 +57,7 @@ impl Picture {
                     JpegEncoder::new_with_quality(&mut file, JPEG_QUALITY).write_image(rgb, width, height, colour)?;
                 }
                 Ok(ImageFormat::Bmp) => BmpEncoder::new(&mut file).write_image(rgb, width, height, colour)?,
-                _ => PngEncoder::new(&mut file).write_image(rgb, width, height, colour)?,
+                _ => write_png(&mut file, rgb, size)?,
             }
             Ok(file.flush()?)
         };

@@ -49,6 +49,35 @@ impl<'a> ResultsFile<'a> {
         &self.truth.images[self.order[number]]
     }
 
+    /// Signs that the results were written in another form than COCO's.
+    pub fn doubts(&self) -> Vec<String> {
+        let most = |is_so: &dyn Fn(&Annotation) -> bool| {
+            10 * self.results.iter().filter(|own| is_so(own)).count() > 9 * self.results.len()
+        };
+        let is_outside = |own: &Annotation| {
+            let ([x, y, width, height], size) = (own.xywh, self.truth.images[own.image as usize].size);
+            size.is_some_and(|size| {
+                x + width > 1.05 * f64::from(size.width) || y + height > 1.05 * f64::from(size.height)
+            })
+        };
+        let are_corners = most(&|own| own.xywh[2] >= own.xywh[0] && own.xywh[3] >= own.xywh[1])
+            && 5 * self.results.iter().filter(|own| is_outside(own)).count() > self.results.len();
+        let doubts = [
+            (self.results.is_empty(), "has no detections"),
+            (most(&|own| own.xywh.iter().all(|side| *side <= 1.0)), "seems to have fractions in `bbox`; write pixels"),
+            (are_corners, "seems to have two corners in `bbox`; write left, top, width and height"),
+            (
+                self.results.iter().any(|own| !(0.0..=1.0).contains(&score_of(own))),
+                "has scores outside 0 to 1; AP is right, but for the thresholds they must be from 0 to 1",
+            ),
+        ];
+        doubts
+            .into_iter()
+            .filter(|own| own.0)
+            .map(|(_, text)| format!("{} {text}", self.results_path.display()))
+            .collect()
+    }
+
     pub fn density(&self) -> Density {
         let mut density = Density::default();
         for objects in by_image(&self.truth.annotations, self.order.len()) {

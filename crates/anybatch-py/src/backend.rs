@@ -173,8 +173,9 @@ pub(crate) fn py_nms(candidates: Candidates<'_>, iou: f32, most: usize) -> Vec<u
 
 /// `anybatch.training.task.Prediction`.
 #[derive(FromPyObject)]
-pub(crate) struct PyPrediction<'py> {
+struct PyPrediction<'py> {
     detections: Option<Candidates<'py>>,
+    deployed: Option<Candidates<'py>>,
     masks: Vec<([f32; 4], PyReadonlyArray2<'py, f32>)>,
     image: Option<PyReadonlyArray3<'py, u8>>,
     crops_masks: bool,
@@ -183,6 +184,7 @@ pub(crate) struct PyPrediction<'py> {
 
 impl From<PyPrediction<'_>> for Prediction {
     fn from(own: PyPrediction<'_>) -> Self {
+        let deployed = own.deployed.as_ref().map(detections);
         let detections = own.detections.as_ref().map(detections).unwrap_or_default();
         let masks = own.masks.iter().zip(&detections).map(|((xyxy, grid), found)| {
             let (grid, (height, width)) = (grid.as_array(), grid.as_array().dim());
@@ -196,6 +198,7 @@ impl From<PyPrediction<'_>> for Prediction {
         Self {
             masks: masks.collect(),
             detections,
+            deployed,
             loss: own
                 .loss
                 .into_iter()
@@ -204,6 +207,11 @@ impl From<PyPrediction<'_>> for Prediction {
             image: own.image.map(|image| image.as_array().iter().copied().collect()).unwrap_or_default(),
         }
     }
+}
+
+pub(crate) fn predictions_of(predict: &Bound<'_, PyAny>, images: Arc<Images>) -> PyResult<Vec<Prediction>> {
+    let found: Vec<PyPrediction<'_>> = predict.call1((PyImages(images),))?.extract()?;
+    Ok(found.into_iter().map(Prediction::from).collect())
 }
 
 impl DeviceMemory for PyBackend {
@@ -236,6 +244,15 @@ impl Model for PyBackend {
         })
     }
 
+    fn transform(&mut self, images: Arc<Images>) -> Result<Images> {
+        let changed = in_python(|py| {
+            Ok(Arc::clone(
+                &self.trainer.bind(py).call_method1("transform", (PyImages(images),))?.cast::<PyImages>()?.get().0,
+            ))
+        })?;
+        Ok(changed.annotated(changed.annotations.clone()))
+    }
+
     fn differentiate(&mut self, images: Arc<Images>, loss_scale: f64) -> Result<Gradient> {
         in_python(|py| {
             let (terms, finite, warnings): (Bound<'_, PyDict>, bool, _) =
@@ -251,11 +268,7 @@ impl Model for PyBackend {
     }
 
     fn predict(&mut self, images: Arc<Images>) -> Result<Vec<Prediction>> {
-        in_python(|py| {
-            let found: Vec<PyPrediction<'_>> =
-                self.trainer.bind(py).call_method1("predict", (PyImages(images),))?.extract()?;
-            Ok(found.into_iter().map(Prediction::from).collect())
-        })
+        in_python(|py| predictions_of(&self.trainer.getattr(py, "predict")?.into_bound(py), images))
     }
 
     fn save(&mut self, path: &Path) -> Result<()> {

@@ -49,7 +49,7 @@ mod _engine {
     #[pymodule_export]
     use crate::plan::PyPlan;
     #[pymodule_export]
-    use crate::predictor::{PyPredictor, PyPrepared, trained_recipe, write_image};
+    use crate::predictor::{PyPredictor, trained_recipe, write_image};
     #[pymodule_export]
     use crate::tensor_pool::TensorPool;
 

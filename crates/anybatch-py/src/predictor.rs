@@ -1,26 +1,28 @@
 //! The engine's side of `anybatch.Predictor` and `Run.model`.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use anybatch_core::Error;
 use anybatch_dataset::Size;
 use anybatch_media::Picture;
-use anybatch_run::{Found, Predictor, PredictorInput, Prepared, Thresholds, TrainedModel};
+use anybatch_metrics::Detection;
+use anybatch_run::{Found, Predictor, PredictorInput, Thresholds, TileChoices, TrainedModel};
 use numpy::ndarray::{Array2, Array3, s};
 use numpy::{PyArray1, PyArray2, PyArray3, PyReadonlyArray3, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 
-use crate::backend::{PyPrediction, PyRuntime};
-use crate::errors::to_python;
+use crate::backend::{PyRuntime, predictions_of};
+use crate::errors::{in_python, to_python};
 use crate::feed::Warnings;
-use crate::images::PyImages;
 
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
 struct Settings {
     weights: String,
     imgsz: Option<String>,
+    tile: Option<String>,
+    tile_overlap: Option<f64>,
+    tile_whole: bool,
     conf: Option<f64>,
     iou: Option<f64>,
     max_det: Option<usize>,
@@ -63,11 +65,13 @@ pub(crate) struct PyPredictor {
 impl PyPredictor {
     #[new]
     fn new(run: PathBuf, settings: Settings) -> PyResult<Self> {
-        let (Settings { weights, imgsz, conf, iou, max_det, trust_code }, warnings) = (settings, Warnings::default());
+        let (Settings { weights, imgsz, tile, tile_overlap, tile_whole, conf, iou, max_det, trust_code }, warnings) =
+            (settings, Warnings::default());
         let open = || {
             let weights = weights.parse().map_err(Error::Refused)?;
             let imgsz = imgsz.map(|size| size.parse()).transpose().map_err(Error::Refused)?;
-            let model = TrainedModel { run, weights, imgsz, trusts_code: trust_code, ..TrainedModel::default() };
+            let tiles = TileChoices { size: tile, overlap: tile_overlap, whole: tile_whole };
+            let model = TrainedModel { run, weights, imgsz, tiles, trusts_code: trust_code, ..TrainedModel::default() };
             Predictor::open(&model, Thresholds { conf, iou, max_det }, &PyRuntime::default(), &warnings)
         };
         Ok(Self { predictor: open().map_err(to_python)?, warnings: warnings.take() })
@@ -79,20 +83,22 @@ impl PyPredictor {
         self.predictor.recipe.to_json().to_string()
     }
 
-    /// One batch for each stretch of images of one size.
-    #[expect(clippy::needless_pass_by_value, reason = "PyO3 extracts lists as vectors")]
-    fn prepare(&self, py: Python<'_>, images: Vec<Given<'_>>) -> PyResult<Vec<PyPrepared>> {
+    /// `predict` takes `Images`, and returns a `Prediction` for each.
+    #[expect(clippy::needless_pass_by_value, reason = "PyO3 extracts arguments by value")]
+    fn find<'py>(&self, py: Python<'py>, images: Vec<Given<'_>>, predict: Py<PyAny>) -> PyResult<Vec<Arrays<'py>>> {
         let inputs = images.iter().map(|image| match image {
             Given::Rgb(array) => rgb_of(array).map(|(rgb, size)| PredictorInput::Rgb(rgb, size)),
             Given::File(path) => Ok(PredictorInput::File(path)),
         });
         let inputs = inputs.collect::<PyResult<Vec<_>>>()?;
-        Ok(py.detach(|| self.predictor.prepare(&inputs)).map_err(to_python)?.into_iter().map(PyPrepared).collect())
+        let found = py.detach(|| {
+            let found =
+                self.predictor.find(&inputs, &mut |images| in_python(|py| predictions_of(predict.bind(py), images)))?;
+            Ok(found.into_iter().map(|found| (dense_masks(&found), found.detections)).collect::<Vec<_>>())
+        });
+        Ok(found.map_err(to_python)?.into_iter().map(|(masks, detections)| arrays(py, &detections, masks)).collect())
     }
 }
-
-#[pyclass(name = "Prepared", module = "anybatch._engine", frozen)]
-pub(crate) struct PyPrepared(Prepared);
 
 /// Boxes, scores, classes and masks.
 type Arrays<'py> =
@@ -108,26 +114,12 @@ fn dense_masks(Found { size, masks, .. }: &Found) -> Array3<bool> {
     pixels
 }
 
-#[pymethods]
-impl PyPrepared {
-    #[getter]
-    fn images(&self) -> PyImages {
-        PyImages(Arc::clone(&self.0.images))
-    }
-
-    /// One image's prediction, in that image's own pixels.
-    fn found<'py>(&self, py: Python<'py>, prediction: PyPrediction<'py>) -> Arrays<'py> {
-        let prediction = prediction.into();
-        let (masks, Found { detections, .. }) = py.detach(|| {
-            let found = self.0.found(&prediction);
-            (dense_masks(&found), found)
-        });
-        let boxes = Array2::from_shape_fn([detections.len(), 4], |(row, edge)| detections[row].xyxy[edge]);
-        (
-            PyArray2::from_owned_array(py, boxes),
-            PyArray1::from_iter(py, detections.iter().map(|found| found.score)),
-            PyArray1::from_iter(py, detections.iter().map(|found| i64::from(found.class))),
-            PyArray3::from_owned_array(py, masks),
-        )
-    }
+fn arrays<'py>(py: Python<'py>, detections: &[Detection], masks: Array3<bool>) -> Arrays<'py> {
+    let boxes = Array2::from_shape_fn([detections.len(), 4], |(row, edge)| detections[row].xyxy[edge]);
+    (
+        PyArray2::from_owned_array(py, boxes),
+        PyArray1::from_iter(py, detections.iter().map(|found| found.score)),
+        PyArray1::from_iter(py, detections.iter().map(|found| i64::from(found.class))),
+        PyArray3::from_owned_array(py, masks),
+    )
 }

@@ -5,6 +5,7 @@ use toml::Value;
 
 use crate::keys::{Keys, dotted, flatten, number};
 use crate::recipe::Recipe;
+use crate::selection::Selection;
 use crate::values::ImageSize;
 
 const LARGEST_SIDE: f64 = 32_768.0;
@@ -64,8 +65,9 @@ fn ranges(recipe: &Recipe, keys: &Keys) -> Result<(), String> {
     }
     let shortest = recipe.size_limit().map(|size| size.width.min(size.height));
     let sides = recipe.min_size.iter().flatten().map(|&side| ("min_size", side));
-    let mut sides =
-        sides.chain(recipe.max_size.map(|side| ("max_size", side))).chain(shortest.map(|side| ("imgsz", side)));
+    let mut sides = sides
+        .chain(recipe.max_size.map(|side| ("max_size", side)))
+        .chain(shortest.map(|side| (if recipe.tile.is_some() { "tile" } else { "imgsz" }, side)));
     sides.try_for_each(|(key, side)| within(key, side.into(), recipe.spec.input.min_side.into(), LARGEST_SIDE))
 }
 
@@ -74,11 +76,22 @@ pub(crate) fn recipe(recipe: &Recipe) -> Result<(), String> {
     sections(recipe, &keys)?;
     ranges(recipe, &keys)?;
     Channels::parse(&recipe.levels, &recipe.bands)?;
+    Selection::of(&keys)?;
+    let has_clips = recipe.spec.task.has_clips();
+    match recipe.tile {
+        Some(ImageSize::Native) => return Err("`tile` is native; give the size of a window, such as 640".into()),
+        Some(_) if has_clips => return Err("`tile` is for detectors; clips are cropped to `imgsz`".into()),
+        Some(_) if recipe.imgsz.is_none() => return Err("`tile` cannot be used with `min_size`; give `imgsz`".into()),
+        _ if has_clips && !recipe.transform.is_empty() => {
+            return Err("`transform` is for detectors, not for clips".into());
+        }
+        _ => {}
+    }
     if recipe.epochs.is_some() == recipe.steps.is_some() {
         return Err("give one of `epochs` and `steps`".into());
     }
     match (recipe.imgsz, recipe.min_size.as_deref(), recipe.max_size) {
-        (Some(ImageSize::Native), ..) if recipe.spec.task.has_clips() => {
+        (Some(ImageSize::Native), ..) if has_clips => {
             Err("`imgsz` is the size of the low-resolution crops, and cannot be native; give a side, such as 48".into())
         }
         (Some(_), None, None) | (None, Some([_, ..]), Some(_)) => Ok(()),

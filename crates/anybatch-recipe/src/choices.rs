@@ -41,6 +41,8 @@ pub struct Choices {
     source: Option<(String, Architecture)>,
     /// Whether the user named the model on this command. A model that a file names is data, until it is trusted.
     names_model: bool,
+    /// The same, for the transform.
+    names_transform: bool,
     /// Whether the file's group was its whole batch.
     has_whole_group: bool,
 }
@@ -49,7 +51,7 @@ impl Choices {
     pub fn from_file(path: &Path) -> Result<Self> {
         let mut keys = keys::read(path)?;
         // These describe the file's data. A run records its own.
-        keys.retain(|key, _| key != "data" && key != "classes");
+        keys.retain(|key, _| !["data", "more_data", "classes"].contains(&key.as_str()));
         // A group that is the whole batch stays so when the batch changes.
         let has_whole_group = keys.get("group") == keys.get("batch") && keys.remove("group").is_some();
         let architecture = Architecture::take_from(&mut keys)
@@ -69,6 +71,7 @@ impl Choices {
     /// A choice that the user makes on this command.
     pub fn set(&mut self, key: &str, value: impl Into<Value>) {
         self.names_model |= key == "model";
+        self.names_transform |= key == "transform";
         self.inherit(key, value);
     }
 
@@ -97,7 +100,14 @@ impl Choices {
         self.keys.into_iter().for_each(|(key, value)| base.inherit(&key, value));
         let has_whole_group = self.has_whole_group || base.has_whole_group;
         let (file, source) = (base.file.or(self.file), self.source.or(base.source));
-        Self { file, source, names_model: self.names_model, has_whole_group, ..base }
+        Self {
+            file,
+            source,
+            names_model: self.names_model,
+            names_transform: self.names_transform,
+            has_whole_group,
+            ..base
+        }
     }
 
     /// `KEY=VALUE`, where the value is TOML or a bare word.
@@ -116,6 +126,7 @@ impl Choices {
 
     /// Imports a user's own model, or reads a source. Puts the defaults that they give under these choices.
     pub fn with_model_code(mut self, trusts_code: bool, code: &dyn ModelCode) -> Result<Self> {
+        self.trust_transform(trusts_code)?;
         let name = self.text("model").unwrap_or_default().to_owned();
         // A source that this command names is read again, since it may have been edited.
         let stored = self.architecture().filter(|_| !self.names_model);
@@ -135,9 +146,30 @@ impl Choices {
         }
     }
 
+    /// Also makes a file's name absolute, as a recipe stores it.
+    fn trust_transform(&mut self, trusts_code: bool) -> Result<()> {
+        let Some(name) = self.text("transform").filter(|name| !name.is_empty()) else { return Ok(()) };
+        if !trusts_code && !self.names_transform {
+            return Err(registry::untrusted("transform", name));
+        }
+        let (place, attribute) = name.rsplit_once(':').ok_or_else(|| {
+            Error::Refused(format!("--transform {name} names no object; write file.py:name or package.module:name"))
+        })?;
+        if let Some(file) = Path::new(place).canonicalize().ok().filter(|file| file.extension() == Some("py".as_ref()))
+        {
+            self.inherit("transform", format!("{}:{attribute}", file.display()));
+        }
+        Ok(())
+    }
+
     fn over_defaults(mut self, keys: Keys) -> Self {
-        let mut defaults = Self::default();
-        for (key, value) in keys.into_iter().filter(|(key, _)| key != "group" || !self.has_whole_group) {
+        let (mut defaults, is_tiled) = (Self::default(), self.text("tile") != Some("none") && self.has("tile"));
+        let applies = |key: &str| match key {
+            "group" => !self.has_whole_group,
+            "imgsz" | "min_size" | "max_size" => !is_tiled,
+            _ => true,
+        };
+        for (key, value) in keys.into_iter().filter(|(key, _)| applies(key)) {
             defaults.inherit(&key, value);
         }
         // These ask for the default, which is the model's own.

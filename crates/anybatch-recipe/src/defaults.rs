@@ -13,13 +13,17 @@ use crate::recipe::{Recipe, coco_max_scored};
 use crate::registry::{default_model, no_augmentation};
 use crate::schedule::Length;
 use crate::spec::{Architecture, PRETRAINED, Resize, Rule, Spec, TaskName, holds, migrate_weights};
-use crate::values::{Degradation, Span, word};
+use crate::values::{Degradation, ImageSize, Span, word};
+
+/// As the value of `tile`, it turns off the tiles of a recipe file.
+const NO_TILE: &str = "none";
 
 /// What defaults depend on, beside the model.
 #[derive(Clone, Copy, Debug)]
 pub struct Facts<'a> {
     pub data: &'a Path,
     pub classes: &'a [String],
+    /// In an epoch. With tiles, they are windows.
     pub train_images: usize,
     pub holds: Holds,
     pub on_gpu: bool,
@@ -69,6 +73,7 @@ fn fixed_defaults(spec: &Spec, preset: Option<AugmentPreset>, facts: &Facts<'_>)
     if facts.on_gpu {
         keys.insert("precision".into(), word(spec.gpu_precision).into());
     }
+    keys.insert("tile".into(), NO_TILE.into());
     keys.insert("model".into(), spec.name.clone().into());
     for (key, like) in [("group", "batch"), ("steps", "epochs"), ("warmup_momentum", "momentum")] {
         keys.insert(key.into(), keys.get(key).unwrap_or(&keys[like]).clone());
@@ -77,7 +82,7 @@ fn fixed_defaults(spec: &Spec, preset: Option<AugmentPreset>, facts: &Facts<'_>)
 }
 
 /// Lets people write `imgsz = 640` and `freeze = "backbone"`, and capitalise names as other tools do.
-fn in_form_of(default: &Value, key: &str, value: Value) -> Value {
+pub(crate) fn in_form_of(default: &Value, key: &str, value: Value) -> Value {
     let text = |value: Value| if value.is_integer() { value.to_string().into() } else { value };
     match (default, value) {
         (_, Value::String(name)) if ["optimizer", "lr_schedule", "precision"].contains(&key) => {
@@ -166,7 +171,12 @@ impl Choices {
     fn complete(&self, facts: &Facts<'_>) -> std::result::Result<Recipe, String> {
         let spec = Arc::new(self.chosen_spec().unwrap_or_else(|| Ok(default_model(facts.holds.task()).clone()))?);
         let mut keys = fixed_defaults(&spec, self.augment, facts);
-        let chosen = self.chosen(&spec, &keys)?;
+        let mut chosen = self.chosen(&spec, &keys)?;
+        keys.remove("tile");
+        chosen.retain(|key, value| key != "tile" || value.as_str() != Some(NO_TILE));
+        if chosen.contains_key("tile") && !chosen.contains_key("min_size") && !chosen.contains_key("max_size") {
+            chosen.entry("imgsz".into()).or_insert(ImageSize::Native.to_string().into());
+        }
         keys.remove(if chosen.contains_key("steps") { "epochs" } else { "steps" });
         let by_sides = chosen.contains_key("min_size") || chosen.contains_key("max_size");
         let by_sides = by_sides || (spec.defaults.contains_key("min_size") && !chosen.contains_key("imgsz"));

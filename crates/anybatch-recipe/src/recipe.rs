@@ -12,14 +12,22 @@ use toml::{Table, Value};
 use crate::check;
 use crate::keys::{self, FORMAT_VERSION, Keys, flatten, nest, number};
 use crate::registry::{self, ModelCode, current_name};
-use crate::spec::{Architecture, ExportFormat, Spec, Weights, holds, migrate_weights};
+use crate::spec::{Architecture, ExportFormat, Resize, Spec, Weights, holds, migrate_weights};
 use crate::values::{Degradation, ImageSize, LrSchedule, Optimizer, Precision, Span};
 
+#[expect(clippy::struct_excessive_bools, reason = "they are keys of a file")]
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Recipe {
     pub format_version: u32,
     pub data: PathBuf,
     pub classes: Vec<String>,
+    /// These six are a [`crate::Selection`]'s.
+    pub more_data: Vec<PathBuf>,
+    pub val: PathBuf,
+    pub keep_classes: Vec<String>,
+    pub rename: Vec<String>,
+    pub fraction: f64,
+    pub balance: bool,
     #[serde(default)]
     pub skip_bad: bool,
     /// `full` or `LOW:HIGH`. It is `auto` only until the data has been measured.
@@ -37,12 +45,24 @@ pub struct Recipe {
     pub weights: String,
     /// Either this is set, or `min_size` and `max_size` are.
     pub imgsz: Option<ImageSize>,
-    /// The `imgsz` that the weights were trained at, if `imgsz` has been changed since.
+    /// The input that the weights were trained at, if `imgsz` or `tile` has been changed since.
     #[serde(skip)]
     pub trained_size: Option<Size>,
     pub min_size: Option<Vec<u32>>,
     pub max_size: Option<u32>,
     pub aspect_grouping: Option<bool>,
+    /// The size of the windows that are cut from the resized images.
+    pub tile: Option<ImageSize>,
+    pub tile_overlap: f64,
+    /// The share of training windows that are drawn around an object.
+    pub tile_objects: f64,
+    /// Whether predicting on windows also looks at the whole image.
+    pub tile_whole: bool,
+    /// Whether `eval.max_det` leaves a merged image unlimited.
+    #[serde(skip)]
+    pub is_max_det_per_window: bool,
+    /// The user's own augmentation, as `file.py:name`. Empty for none.
+    pub transform: String,
     pub degradation: Option<Degradation>,
     pub batch: usize,
     pub group: usize,
@@ -83,6 +103,23 @@ pub struct Recipe {
     pub architecture: Option<Architecture>,
 }
 
+/// A run from before these keys has their defaults, which change nothing.
+const ADDED_KEYS: [&str; 13] = [
+    "more_data",
+    "val",
+    "keep_classes",
+    "rename",
+    "fraction",
+    "balance",
+    "transform",
+    "tile_overlap",
+    "tile_objects",
+    "tile_whole",
+    "augment.mixup",
+    "augment.copy_paste",
+    "augment.perspective",
+];
+
 fn full_levels() -> String {
     Levels::FULL.into()
 }
@@ -100,6 +137,9 @@ pub enum Mark {
 pub struct Augment {
     pub mosaic: f64,
     pub close_mosaic: Span,
+    pub mixup: f64,
+    pub copy_paste: f64,
+    pub perspective: f64,
     pub degrees: f64,
     pub translate: f64,
     pub scale: f64,
@@ -161,6 +201,9 @@ impl Recipe {
         let mut keys: Keys =
             keys::read(path)?.into_iter().map(|(key, value)| (current_name(&key).to_owned(), value)).collect();
         migrate_weights(&mut keys);
+        for key in ADDED_KEYS {
+            keys.entry(key.into()).or_insert_with(|| registry::base_defaults()[key].clone());
+        }
         let recipe = Architecture::take_from(&mut keys.clone()).and_then(|architecture| {
             let name = keys.get("model").and_then(Value::as_str).unwrap_or_default();
             if registry::names_source(name) != architecture.is_some() {
@@ -185,10 +228,19 @@ impl Recipe {
         check::recipe(self).map_err(Error::Refused)
     }
 
-    /// For the same weights on images of another size.
-    pub fn at_size(self, imgsz: ImageSize) -> Result<Self> {
-        let resized =
-            Self { imgsz: Some(imgsz), trained_size: self.size_limit(), min_size: None, max_size: None, ..self };
+    /// For the same weights at another size, or on other windows. A `tile` of `Native` is the whole image.
+    pub fn resized(self, imgsz: Option<ImageSize>, tile: Option<ImageSize>) -> Result<Self> {
+        let (trained_size, was_tiled) = (self.size_limit(), self.tile.is_some());
+        let tile = tile.or(self.tile).filter(|&tile| tile != ImageSize::Native);
+        let imgsz = match (imgsz, was_tiled, tile) {
+            (None, false, Some(_)) => Some(ImageSize::Native),
+            (None, true, None) if self.spec.input.resize == Resize::Stretch => self.tile,
+            _ => imgsz,
+        };
+        let mut resized = Self { trained_size, tile, ..self };
+        if imgsz.is_some() {
+            (resized.imgsz, resized.min_size, resized.max_size) = (imgsz, None, None);
+        }
         resized.check().map(|()| resized)
     }
 
@@ -240,9 +292,10 @@ impl Recipe {
         Channels::parse(&self.levels, &self.bands).expect("a recipe is checked when it is made")
     }
 
-    /// The rectangle that `imgsz` resizes images to fit in, if there is one.
+    /// The rectangle that an image or a window is resized to fit in for the model, if there is one.
     pub fn size_limit(&self) -> Option<Size> {
-        self.imgsz?.limit()
+        let stretched_to = self.trained_size.filter(|_| self.spec.input.resize == Resize::Stretch);
+        self.tile.map_or(self.imgsz?.limit(), |tile| stretched_to.or(tile.limit()))
     }
 
     /// The spec's weights that suit this recipe. The first with a name is the one that the name means.
@@ -269,7 +322,8 @@ impl Recipe {
         let defaults = flatten(other.spec.defaults.clone());
         let [own, other] = [self, other].map(|recipe| {
             let mut keys = recipe.keys();
-            keys.remove("data");
+            keys.retain(|key, _| !["data", "more_data", "val"].contains(&key.as_str()));
+            keys.insert("transform".into(), registry::portable(&recipe.transform).into());
             keys.insert("model".into(), registry::portable(&recipe.model).into());
             keys
         });

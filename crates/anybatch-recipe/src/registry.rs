@@ -54,11 +54,14 @@ pub(crate) fn current_name(key: &str) -> &str {
 
 /// The `augment` keys, at the values that leave an image as it is.
 pub(crate) fn no_augmentation() -> Keys {
-    static KEYS: LazyLock<Keys> = LazyLock::new(|| {
-        let defaults = flatten(over_base("")["defaults"].clone().try_into().expect("the defaults are a table"));
-        defaults.into_iter().filter(|(key, _)| key.starts_with("augment.")).collect()
-    });
-    KEYS.clone()
+    base_defaults().clone().into_iter().filter(|(key, _)| key.starts_with("augment.")).collect()
+}
+
+/// The keys of every model.
+pub(crate) fn base_defaults() -> &'static Keys {
+    static KEYS: LazyLock<Keys> =
+        LazyLock::new(|| flatten(over_base("")["defaults"].clone().try_into().expect("the defaults are a table")));
+    &KEYS
 }
 
 pub(crate) fn for_loader() -> Spec {
@@ -233,10 +236,7 @@ struct Declared {
 /// Imports a user's own model. Returns its spec, and the recipe keys of its `defaults`.
 pub(crate) fn describe(name: &str, is_trusted: bool, code: &dyn ModelCode) -> Result<(Spec, Keys)> {
     if !is_trusted {
-        return Err(Error::Refused(format!(
-            "the recipe's model is {name}, and importing it runs that code; if you trust the code, add --trust-code \
-             (in Python, trust_code=True)"
-        )));
+        return Err(untrusted("model", name));
     }
     let refuse = |why: String| Error::Refused(format!("--model {name}: {why}"));
     let Declared { name, stride, masks, nms, resize, defaults, options, open_options } =
@@ -249,4 +249,11 @@ pub(crate) fn describe(name: &str, is_trusted: bool, code: &dyn ModelCode) -> Re
     spec.defaults.insert("options".into(), options.into());
     spec.open_keys = open_options.iter().map(|option| format!("options.{option}")).collect();
     Ok((spec, flatten(defaults)))
+}
+
+pub(crate) fn untrusted(key: &str, name: &str) -> Error {
+    Error::Refused(format!(
+        "the recipe's {key} is {name}, and importing it runs that code; if you trust the code, add --trust-code (in \
+         Python, trust_code=True)"
+    ))
 }

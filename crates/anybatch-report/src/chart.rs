@@ -96,7 +96,7 @@ impl Chart<'_> {
                     @for (index, (name, points)) in lines.iter().enumerate() {
                         g class={ "series-" (index % COLOURS) } {
                             polyline points={ @for [step, value] in points { (x(*step)) "," (y(*value)) " " } } {}
-                            @for [step, value] in points.iter().filter(|_| points.len() <= MOST_DOTS) {
+                            @for [step, value] in points.iter().filter(|[_, value]| points.len() <= MOST_DOTS && *value <= ceiling) {
                                 circle cx=(x(*step)) cy=(y(*value)) r="2.5" {
                                     title { (format!("{name} {value:.4}, {} {step}", self.across)) }
                                 }

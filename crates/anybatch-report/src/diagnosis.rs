@@ -56,7 +56,7 @@ pub(crate) fn describe(kind: ErrorKind) -> (&'static str, &'static str) {
         ErrorKind::Both => ("Wrong class and location", "near an object of another class"),
         ErrorKind::Duplicate => ("Duplicate", "on an object that is already found"),
         ErrorKind::Background => ("Background", "near no object"),
-        ErrorKind::Missed => ("Missed object", "no detection is on the object or near it"),
+        ErrorKind::Missed => ("Missed object", "no detection passes the threshold on the object or near it"),
     }
 }
 
@@ -160,7 +160,7 @@ impl Diagnosed<'_> {
         let errors = &self.diagnosis.errors;
         let highest = errors.iter().map(|own| own.cost).fold(f64::MIN_POSITIVE, f64::max);
         html! { section {
-            h2 { "Errors by kind" small { "the cost is what AP50 would gain without that kind" } }
+            h2 { "Errors by kind" small { "the count is at the threshold; the cost is what AP50 would gain without that kind, at any confidence" } }
             table #errors {
                 tr.headings { th { "kind" } th.number { "count" } th.number { "cost" } th {} }
                 @for own in errors {
@@ -196,7 +196,7 @@ impl Diagnosed<'_> {
             table.rows.push((name.clone(), counts.map(|count| count.to_string()).into()));
         }
         html! { section #worst {
-            h2 { "The images with the most errors" small { "click a picture to enlarge it" } }
+            h2 { "The images with the most errors" small { "a wrong class is a miss and a false alarm, but one error; click a picture to enlarge it" } }
             (table.markup())
             @for Inspected { whole, crops } in &gallery.worst {
                 p.key { @for &(name, colour, is_dashed) in &gallery.legend {
@@ -220,7 +220,7 @@ impl Diagnosed<'_> {
             p { b { (score(rates.recall)) } "recall at " (conf) }
         };
         let body = html! {
-            h2 { "Scores by class" small { "precision, recall and F1 are " (at) } }
+            h2 { "Scores by class" small { "precision, recall and F1 are " (at) "; a mean leaves out n/a" } }
             @if listed.len() < self.classes.len() {
                 p { "The weakest " (listed.len()) " of " (self.classes.len()) " classes. " code { "anybatch eval" } " lists all." }
             }
@@ -228,7 +228,7 @@ impl Diagnosed<'_> {
             @if let Some(mean) = curves {
                 div.columns {
                     (self.charts(mean))
-                    section { h2 { "Confusion matrix" small { (at) } } (matrix(confusion, self.classes)) }
+                    section { h2 { "Confusion matrix" small { (at) "; the background row has every detection that is left over, duplicates too" } } (matrix(confusion, self.classes)) }
                     (self.errors())
                     (self.sizes())
                 }

@@ -16,6 +16,9 @@ const FEW_TRAINED: u64 = 100;
 const FEW_SCORED: u64 = 30;
 /// A class with fewer objects than this is weak by chance, so others are explained first.
 const HANDFUL: u64 = 5;
+/// A confusion is worth a sentence from one object in this many.
+const RARE_CONFUSION: u64 = 50;
+const FEW_IMAGES: usize = 30;
 const OTHER_THRESHOLD: f64 = 0.02;
 /// A loss has changed once it has moved by this share of itself.
 const CLEAR_CHANGE: f64 = 0.05;
@@ -32,9 +35,15 @@ impl History {
     }
 
     fn overfitting_text(&self) -> String {
-        let (validation, training) = (self.val_loss.points(), self.loss_between_evaluations.points());
-        if validation.len() < 3 {
-            return "It takes three evaluations with a validation loss to tell, and the run has fewer.".into();
+        // YOLO's loss is tiny until the model finds something, so the first evaluations say nothing.
+        let best = self.best.as_ref().map_or(0.0, |best| best.metric);
+        let first = self.merit.points().iter().position(|[_, merit]| *merit >= best / 2.0).unwrap_or(0);
+        let [validation, training] =
+            [&self.val_loss, &self.loss_between_evaluations].map(|own| own.points().split_off(first));
+        if best <= 0.0 {
+            return "It is too early to tell, since the score is still 0.".into();
+        } else if validation.len() < 3 {
+            return "It is too early to tell. That takes three evaluations with a validation loss, once the score has reached half of its best.".into();
         }
         let lowest = (0..validation.len()).min_by(|&one, &other| validation[one][1].total_cmp(&validation[other][1]));
         let (lowest, last) = (lowest.unwrap_or(0), validation.len() - 1);
@@ -58,7 +67,7 @@ impl History {
             );
         }
         let fall = format!("Meanwhile the training loss fell from {then:.3} to {since:.3}.");
-        match self.best.as_ref().filter(|best| best.step as f64 >= validation[last][0] && best.metric > 0.0) {
+        match self.best.as_ref().filter(|best| best.step as f64 >= validation[last][0]) {
             Some(_) => format!("It may be starting. {rise} {fall} But the latest score is still the best."),
             None => format!("Yes. {rise} {fall} Use the best weights. More data or more augmentation would help."),
         }
@@ -79,10 +88,10 @@ fn why_missed(own: &ClassDiagnosis) -> String {
 }
 
 impl Diagnosed<'_> {
-    /// A class's best threshold and F1, if the diagnosis's threshold is clearly another.
+    /// A class's best threshold and F1, if the best for all classes is clearly another.
     fn other_threshold(&self, class: usize) -> Option<(f64, f64)> {
         let best = self.diagnosis.classes[class].curves.as_ref()?.best;
-        best.filter(|(conf, _)| (conf - self.diagnosis.conf).abs() >= OTHER_THRESHOLD)
+        best.filter(|(conf, _)| (conf - self.diagnosis.best_conf().unwrap_or(0.0)).abs() >= OTHER_THRESHOLD)
     }
 
     fn threshold(&self) -> String {
@@ -98,19 +107,30 @@ impl Diagnosed<'_> {
             format!(" For the most common class alone, `{}`, the best is {conf}.", self.classes[class])
         });
         let own = own.unwrap_or_default();
-        let percent = |rate: Option<f64>| 100.0 * rate.unwrap_or(0.0);
-        format!(
-            "Deploy with --conf {best}, which gives the highest F1, {f1:.3}. At {conf}, {:.0}% of the detections are right \
-             and {:.0}% of the objects are found, as a mean over the classes.{own}",
-            percent(rates.precision),
-            percent(rates.recall)
-        )
+        let percent = |rate: f64| format!("{:.0}%", 100.0 * rate);
+        let at = match rates.precision.zip(rates.recall).filter(|_| (conf - best).abs() < f64::EPSILON) {
+            Some((precision, recall)) => format!(
+                " Then {} of the detections are right and {} of the objects are found, as a mean over the classes.",
+                percent(precision),
+                percent(recall)
+            ),
+            None => String::new(),
+        };
+        let images = self.diagnosis.images;
+        let doubt = if images < FEW_IMAGES {
+            format!(" With only {}, this is a rough guide.", counted(images, "image"))
+        } else {
+            String::new()
+        };
+        format!("On images like these, deploy with --conf {best}. It gives the highest F1, {f1:.3}.{at}{own}{doubt}")
     }
 
     fn confused(&self) -> String {
         let pair =
             |&Confusion { truth, predicted, count }: &Confusion| Some((count, truth? as usize, predicted? as usize));
         let mut pairs: Vec<_> = self.diagnosis.confusion.iter().filter_map(pair).filter(|own| own.1 != own.2).collect();
+        let has_any = !pairs.is_empty();
+        pairs.retain(|&(count, truth, _)| count * RARE_CONFUSION >= self.diagnosis.classes[truth].objects);
         pairs.sort_by_key(|&(count, ..)| Reverse(count));
         let sentences = pairs.iter().take(MOST_NAMED).map(|&(count, truth, predicted)| {
             let (objects, truth, predicted) =
@@ -118,7 +138,11 @@ impl Diagnosed<'_> {
             format!("`{truth}` is taken for `{predicted}` in {count} of {objects} cases.")
         });
         let sentences = sentences.collect::<Vec<_>>().join(" ");
-        if pairs.is_empty() { "No object is given another class.".into() } else { sentences }
+        match (pairs.is_empty(), has_any) {
+            (true, false) => "No object is given another class.".into(),
+            (true, true) => "No two classes are often confused.".into(),
+            (false, _) => sentences,
+        }
     }
 
     fn weak_class(&self, class: usize) -> String {
@@ -133,13 +157,15 @@ impl Diagnosed<'_> {
             ));
             if sizes.are_shrunk() {
                 parts.push(format!(
-                    " In the files it is {:.1} px, so train with --imgsz {}.",
+                    " In the files it is {:.1} px, so this class needs --imgsz {}, or tiles.",
                     sizes.median_side, sizes.imgsz
                 ));
             }
         }
         let best = self.other_threshold(class);
-        if let Some((conf, f1)) = best.filter(|_| 2 * own.misses.low_confidence > own.objects - own.hits) {
+        if let Some((conf, f1)) = best
+            .filter(|(conf, _)| *conf < self.diagnosis.conf && 2 * own.misses.low_confidence > own.objects - own.hits)
+        {
             parts.push(format!(" Its own best threshold is {conf}, for an F1 of {f1:.3}."));
         }
         if let Some(count) = self.trained_objects.map(|counts| counts[class]).filter(|&count| count < FEW_TRAINED) {
@@ -203,8 +229,8 @@ mod tests {
 
     #[test]
     fn overfitting_is_a_rising_validation_loss_under_a_falling_training_loss() {
-        let after = |last| verdict(&[[9.0, 9.0, 0.1], [5.0, 6.0, 0.4], last]);
-        assert!(after([3.0, 7.0, 0.3]).starts_with("Yes. The validation loss was lowest at step 2, at 6.000"));
+        let after = |last| verdict(&[[12.0, 0.1, 0.0], [9.0, 9.0, 0.3], [5.0, 6.0, 0.4], last]);
+        assert!(after([3.0, 7.0, 0.3]).starts_with("Yes. The validation loss was lowest at step 3, at 6.000"));
         assert!(after([3.0, 7.0, 0.5]).starts_with("It may be starting"));
         assert!(after([6.0, 7.0, 0.3]).contains("unstable"));
         assert!(after([3.0, 4.0, 0.5]).contains("still falling"));

@@ -45,9 +45,10 @@ pub struct History {
     pub(crate) images: f64,
     pub(crate) losses: Curves,
     pub(crate) scores: Curves,
-    /// These two have a point for each evaluation with a validation loss.
+    /// These three have a point for each evaluation with a validation loss.
     pub(crate) val_loss: Curve,
     pub(crate) loss_between_evaluations: Curve,
+    pub(crate) merit: Curve,
     /// The summed loss of the steps since the last evaluation, and their number.
     recent_loss: (f64, f64),
     pub(crate) learning_rate: Curve,
@@ -97,6 +98,8 @@ impl History {
             let (sum, steps) = std::mem::take(&mut self.recent_loss);
             if let Some(loss) = row["val_loss"].as_f64().filter(|_| steps > 0.0) {
                 self.val_loss.push(step, loss);
+                self.merit
+                    .push(step, RANKING_METRICS.iter().find_map(|name| row["eval"][name].as_f64()).unwrap_or(0.0));
                 self.loss_between_evaluations.push(step, sum / steps);
             }
             for (name, value) in numbers(&row["eval"]).filter(|(name, _)| CHARTED_SCORES.contains(name)) {

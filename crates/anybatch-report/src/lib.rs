@@ -24,4 +24,4 @@ pub use figure::{Figure, Outline, Thumbnail};
 pub use findings::Finding;
 pub use history::History;
 pub use page::{Page, Training};
-pub use table::{Table, score};
+pub use table::Table;

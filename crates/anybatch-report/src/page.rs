@@ -92,7 +92,7 @@ impl Page {
         html! { @if !all.is_empty() {
             h2 { "Findings" @if let Some(own) = &self.diagnosis { small { (own.subject) } } }
             @if let Some(own) = &self.diagnosis { div.headlines { (own.headlines) } }
-            dl #findings { @for Finding { heading, text } in all { dt { (heading) } dd { (text) } } }
+            dl #findings { @for Finding { heading, text } in all { dt { (heading) } dd { @for (place, part) in text.split('`').enumerate() { @if place % 2 == 1 { b { (part) } } @else { (part) } } } } }
         } }
     }
 

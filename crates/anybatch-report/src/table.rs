@@ -5,7 +5,7 @@ use std::fmt;
 use anybatch_dataset::printable;
 use maud::{Markup, html};
 
-pub fn score(value: Option<f64>) -> String {
+pub(crate) fn score(value: Option<f64>) -> String {
     value.map_or("n/a".into(), |value| format!("{value:.3}"))
 }
 

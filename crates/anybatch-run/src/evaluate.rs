@@ -8,11 +8,11 @@ use anybatch_core::{Error, Result};
 use anybatch_dataset::{Dataset, Options, Refusal, Size, counted};
 use anybatch_loader::Reuse;
 use anybatch_metrics::{COCO_MAX_SCORED, Density, ResultsFile};
-use anybatch_recipe::Recipe;
+use anybatch_recipe::{Recipe, Selection};
 
 use crate::backend::Runtime;
 use crate::check::density;
-use crate::data::Data;
+use crate::data::{Data, absolute};
 use crate::events::{Event, ObjectScores, Observer, Scores};
 use crate::inference::TrainedModel;
 use crate::moved;
@@ -52,9 +52,14 @@ pub struct Evaluated {
 }
 
 impl Scoring {
-    fn apply(&self, recipe: &mut Recipe) -> Result<()> {
+    fn apply(&self, recipe: &mut Recipe, observer: &dyn Observer) -> Result<()> {
         if let Some(eval) = &mut recipe.eval {
-            eval.conf = self.conf.map_or(eval.conf, |conf| conf.min(eval.conf));
+            if self.conf.is_some_and(|conf| conf < eval.conf) {
+                observer.on(Event::Warning(&format!(
+                    "the run keeps only scores above {}, so a lower --conf changes nothing",
+                    eval.conf
+                )));
+            }
             self.max_det.inspect(|&most| (eval.max_det, eval.max_scored) = (most, most));
         } else if self.conf.is_some() || self.max_det.is_some() {
             return Err(Error::Refused(format!(
@@ -81,9 +86,13 @@ pub fn evaluate_run(job: &EvalJob, runtime: &dyn Runtime, observer: &dyn Observe
     let report = job.scoring.report.as_deref();
     report.into_iter().try_for_each(|path| files::check_vacant(path, REPORT_FLAG))?;
     let mut recipe = job.model.recipe(runtime, &journal)?;
-    job.scoring.apply(&mut recipe)?;
+    job.scoring.apply(&mut recipe, &journal)?;
     let (path, task) = (job.data.as_ref().unwrap_or(&recipe.data), recipe.spec.task);
-    let mut data = Data::open(path, Some(task), recipe.skip_bad, runtime, &journal)
+    let mut selection = recipe.selection();
+    if job.data.as_ref().is_some_and(|other| absolute(other) != recipe.data) {
+        (selection.more_data, selection.val) = Default::default();
+    }
+    let mut data = Data::open(path, (&selection, false), Some(task), recipe.skip_bad, runtime, &journal)
         .map_err(|error| moved::explain_for_eval(error, run, path))?;
     report.into_iter().try_for_each(|path| store::keep_out_of_dataset(path, REPORT_FLAG, &data.folders))?;
     data.follow(&mut recipe, &journal);
@@ -91,6 +100,7 @@ pub fn evaluate_run(job: &EvalJob, runtime: &dyn Runtime, observer: &dyn Observe
         data.decode(default_threads(), runtime, &journal)?;
     }
     moved::hold_out_if_own(&mut data, run, &recipe);
+    data.sample(&Selection { balance: false, ..selection });
     let (name, images) = data.split(&job.split, true)?;
     let described = format!("{} of {name}", counted(images.len(), "image"));
     journal.on(Event::Fact("data", &described));
@@ -110,7 +120,7 @@ pub fn evaluate_run(job: &EvalJob, runtime: &dyn Runtime, observer: &dyn Observe
     let comparisons = std::mem::take(&mut own.comparisons);
     let (scores, _) = evaluation.finish(own, job.scoring.conf, planned.backend.as_mut())?;
     let is_own_data = data.path == recipe.data && data.classes == recipe.classes;
-    let trained_objects = is_own_data.then(|| data.train.objects_by_class(recipe.classes.len()));
+    let trained_objects = is_own_data.then(|| data.sampled.objects_by_class(recipe.classes.len()));
 
     if let Some(path) = report.filter(|_| job.placement.worker.leads()) {
         let (mut page, weights) = (journal.into_page(), title_of(recipe.weights.as_ref()));
@@ -135,6 +145,7 @@ pub fn evaluate_files(
     let (journal, refused) = (Journal::new(observer), |refusal: Refusal| Error::Refused(refusal.to_string()));
     scoring.report.iter().try_for_each(|path| files::check_vacant(path, REPORT_FLAG))?;
     let file = ResultsFile::read(truth, results, masks).map_err(refused)?;
+    file.doubts().iter().for_each(|doubt| journal.on(Event::Warning(doubt)));
     let max_scored = scoring.max_det.unwrap_or(COCO_MAX_SCORED);
     density::warn_in_eval(&file.density(), max_scored, None, &journal);
     let (boxes, diagnoser) = file.score_boxes(max_scored).map_err(refused)?;

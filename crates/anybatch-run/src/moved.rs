@@ -56,10 +56,13 @@ pub(crate) fn explain_for_eval(error: Error, run: &Path, data: &Path) -> Error {
 /// trained on would be scored.
 pub(crate) fn hold_out_if_own(data: &mut Data, run: &Path, recipe: &Recipe) {
     let whole = (Arc::clone(&data.train), Arc::clone(&data.val));
-    if data.hold_out(recipe.seed) == 0 || data.path == recipe.data {
+    if data.hold_out(recipe.seed) == 0 {
         return;
     }
-    let is_own = match Checkpoints::of(run).newest() {
+    let newest = Checkpoints::of(run).newest();
+    data.keep_held_out_apart(recipe, newest.as_ref().map(|progress| &*progress.data));
+    let is_own = match newest {
+        _ if data.path == recipe.data => true,
         Some(progress) => progress.data == data.digest(recipe),
         None => !recipe.data.exists() && new_place(run, &recipe.data).is_some_and(|place| place == data.path),
     };

@@ -112,7 +112,8 @@ pub fn predict(job: &PredictJob, runtime: &dyn Runtime, observer: &dyn Observer)
 
     let total = pictures.len() + inputs.videos.iter().map(|input| input.source.frames.unwrap_or(0)).sum::<usize>();
     // A video's container may not say how many frames it has.
-    let most_at_once = if inputs.videos.is_empty() { total.min(LARGEST_BATCH) } else { LARGEST_BATCH };
+    let most_at_once =
+        if inputs.videos.is_empty() && recipe.tile.is_none() { total.min(LARGEST_BATCH) } else { LARGEST_BATCH };
     let batch = if task.predicts_batches() { most_at_once } else { 1 };
     let recipe = Recipe { batch, group: batch, ..recipe };
     let Needs { canvas, layers, bytes_an_image, bytes } = needs;

@@ -4,13 +4,16 @@ use std::path::Path;
 
 use anybatch_core::{Error, Result};
 use anybatch_dataset::Size;
-use anybatch_loader::{Decoded, Fitted, ImageReader};
+use anybatch_loader::{Decoded, ImageReader};
 use anybatch_media::Picture;
 use anybatch_recipe::{ModelCode, Recipe};
 
 use crate::events::Observer;
 use crate::inference::{Thresholds, TrainedModel};
-use crate::tasks::{Prepared, input_for};
+use crate::tasks::{Finder, Found, Predict};
+
+/// More images than this at once gain a GPU little.
+const LARGEST_BATCH: usize = 8;
 
 pub enum PredictorInput<'a> {
     File(&'a Path),
@@ -35,24 +38,32 @@ impl Predictor {
         thresholds.apply(&mut recipe).map(|()| Self { recipe })
     }
 
-    fn fit(&self, input: &PredictorInput<'_>) -> Result<Fitted> {
-        let fit = |image: Decoded<'_>| input_for(&self.recipe, image.size()).fit(image);
-        match *input {
-            PredictorInput::Rgb(rgb, size) => Ok(fit(Decoded::of_rgb(rgb, size))),
-            PredictorInput::File(path) => {
-                let mut picture = Picture::open(path)?;
-                picture.channels = self.recipe.channels();
-                let unreadable =
-                    |reason| Error::Refused(format!("cannot read {}: {reason}; replace it", path.display()));
-                ImageReader::default().read(picture.sample()).map(fit).map_err(|error| unreadable(error.reason))
-            }
+    fn decode<'a>(&self, input: &PredictorInput<'a>, reader: &'a mut ImageReader) -> Result<Decoded<'a>> {
+        let path = match *input {
+            PredictorInput::Rgb(rgb, size) => return Ok(Decoded::of_rgb(rgb, size)),
+            PredictorInput::File(path) => path,
+        };
+        let refused = |why: &str| Error::Refused(format!("cannot read {}: {why}", path.display()));
+        if !path.is_file() {
+            return Err(refused(if path.is_dir() {
+                "it is a folder; give a list of its images"
+            } else {
+                "there is no such file"
+            }));
         }
+        let mut picture = Picture::open(path)?;
+        picture.channels = self.recipe.channels();
+        reader.read(picture.sample()).map_err(|error| refused(&format!("{}; replace it", error.reason)))
     }
 
-    /// One batch for each stretch of images of one size.
-    pub fn prepare(&self, inputs: &[PredictorInput<'_>]) -> Result<Vec<Prepared>> {
-        let fitted = inputs.iter().map(|input| self.fit(input)).collect::<Result<Vec<_>>>()?;
-        let alike = fitted.chunk_by(|one, next| one.frame.source() == next.frame.source());
-        Ok(alike.map(|fitted| Prepared::new(&self.recipe, fitted)).collect())
+    pub fn find(&self, inputs: &[PredictorInput<'_>], predict: &mut Predict<'_>) -> Result<Vec<Found>> {
+        let (mut finder, mut found) = (Finder { recipe: &self.recipe, batch: LARGEST_BATCH, predict }, Vec::new());
+        let mut readers: [ImageReader; LARGEST_BATCH] = Default::default();
+        // Images that are cut into windows may be huge.
+        for few in inputs.chunks(if self.recipe.tile.is_some() { 1 } else { LARGEST_BATCH }) {
+            let images = few.iter().zip(&mut readers).map(|(input, reader)| self.decode(input, reader));
+            found.append(&mut finder.find(&images.collect::<Result<Vec<_>>>()?)?);
+        }
+        Ok(found)
     }
 }

@@ -169,7 +169,7 @@ class Detection:
     def __init__(self, detector: Detector, upload: Uploader, recipe: Recipe) -> None:
         self._detector, self._upload = detector, upload
         self._classes, self._has_masks = len(recipe["classes"]), recipe["spec"]["task"] == "instance-segmentation"
-        self._limits = Limits.of(recipe)
+        self._limits, self._deploys_best_class = Limits.of(recipe), recipe["spec"]["nms"]["best_class_only"]
 
     def loss(self, images: Images, start: int, stop: int, group: int) -> Loss:
         # Padding belongs to the group: a micro-batch padded by itself would see other anchors and other borders.
@@ -191,6 +191,11 @@ class Detection:
             if fault := _fault_in(found, pixels.shape, self._classes, self._has_masks):
                 raise RefusedError(f"{type(model).__name__}.predict {fault}")
             predictions = list(predictions_of(found, sizes, limits, self._has_masks, extent))
+            if isinstance(found, Candidates) and self._deploys_best_class and not limits.best_class_only:
+                boxes_only = Candidates(found.boxes, found.scores)
+                deployed = predictions_of(boxes_only, sizes, limits._replace(best_class_only=True))
+                pairs = zip(predictions, deployed, strict=True)
+                predictions = [each._replace(deployed=own.detections) for each, own in pairs]
             if images.wants_loss and isinstance(found, Candidates) and found.losses:
                 losses = found.losses(self._upload.targets(images, start, stop))
                 predictions = [each._replace(terms=terms) for each, terms in zip(predictions, losses, strict=True)]

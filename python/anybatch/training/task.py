@@ -26,6 +26,7 @@ class Prediction(NamedTuple):
     image: NDArray[np.uint8] | None = None  # H×W×3
     crops_masks: bool = False  # whether each mask is cut to its detection's box
     loss: Sequence[LossTerm] = ()
+    deployed: Detections | None = None  # what `predict` would give, if that is not `detections`
     terms: Terms | None = None  # `loss` as tensors, if the forward pass that predicted gave it
 
 

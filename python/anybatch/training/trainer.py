@@ -6,13 +6,13 @@ import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
-from .. import models
+from .. import _model_code, models
 from .._engine import Images, PagerSettings, Plan, Rates, RefusedError, RunError, trim_memory
 from ..models import custom
 from ..models.base.detector import Detector, Loss
@@ -39,6 +39,7 @@ from .inputs import Uploader
 from .seeding import seeded
 from .super_resolution import SuperResolution
 from .task import Prediction, Task
+from .transform import Transform
 from .validation import ValidationLoss
 
 # Rounding can change which proposal or anchor a detector picks, so only a mismatch on all of these sets counts.
@@ -159,6 +160,12 @@ class Trainer:
         if self._recipe["model"] in models.built_in():
             return nullcontext()
         return seeded(next(iter(images.seeds), 0), self._device.torch)
+
+    @cached_property
+    def transform(self) -> Transform:
+        """Only training imports its code."""
+        name, has_masks = self._recipe["transform"], self._recipe["spec"]["task"] == "instance-segmentation"
+        return Transform(_model_code.find(name, "transform"), len(self._recipe["classes"]), has_masks)
 
     def _obstacles(self) -> dict[bool, str]:
         return self.executor.obstacles | self._user_loss.obstacles() if self._user_loss else {}

@@ -11,7 +11,7 @@ const SIDE_STEP: usize = 32;
 const LARGEST_SIDE: u32 = 32_768;
 
 pub(super) fn translate(t: &mut Translator<'_>) {
-    if t.own.data.is_none() {
+    if t.own.data.is_empty() {
         t.refuse("DATASETS.TRAIN", "Detectron2 registers its datasets in Python; name yours by adding `-- DATA`");
     }
     t.note_any(Translated, "DATASETS.", "TRAIN TEST", "replaced by the splits of the dataset after `--`");

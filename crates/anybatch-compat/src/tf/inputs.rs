@@ -22,12 +22,12 @@ pub(super) const SCORES_ALL: &str = "each evaluation gives COCO's scores for the
 
 pub(super) fn translate(t: &mut Translator<'_>, config: &Path) {
     let [train, eval] = [TRAIN_PATH, EVAL_PATH].map(|name| paths(t, name, config));
-    if t.own.data.is_some() {
-        let named = format!("{TRAIN_PATH} {EVAL_PATH} {TRAIN_MAP} {EVAL_MAP}");
-        t.note_any(Translated, "", &named, "replaced by the dataset after `--`");
-    } else {
+    if t.own.data.is_empty() {
         records(t, &train, &eval);
         label_maps(t, config, train.first());
+    } else {
+        let named = format!("{TRAIN_PATH} {EVAL_PATH} {TRAIN_MAP} {EVAL_MAP}");
+        t.note_any(Translated, "", &named, "replaced by the dataset after `--`");
     }
     for reader in ["train_input_reader.", "eval_input_reader."] {
         t.note_any(Unneeded, reader, QUEUES, NO_QUEUE);
@@ -69,7 +69,7 @@ fn paths(t: &mut Translator<'_>, name: &str, config: &Path) -> Vec<String> {
     let written = if value::is_list(&text) { value::items(&text) } else { vec![&text[..]] };
     let mut found = |path: &str| {
         let beside = config.with_file_name(path).display().to_string();
-        if t.own.data.is_some() || !matches(path).is_empty() || matches(&beside).is_empty() {
+        if !t.own.data.is_empty() || !matches(path).is_empty() || matches(&beside).is_empty() {
             return path.to_owned();
         }
         t.note(Translated, name, "found beside the config, and not in the working directory");

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anybatch_dataset::{Dataset, Options};
 
 use crate::NoteKind::{Differs, Translated};
-use crate::translator::Translator;
+use crate::translator::{Translator, amount};
 
 const STRIDE: u32 = 32;
 
@@ -28,7 +28,51 @@ impl Data {
 
     /// Why it cannot be opened is for `anybatch train` to say.
     pub(super) fn get(&self) -> Option<&Dataset> {
-        self.opened.get_or_init(|| anybatch_dataset::open(self.path.as_ref()?, &Options::default()).ok()).as_ref()
+        self.opened
+            .get_or_init(|| {
+                anybatch_dataset::open(self.path.as_ref()?, &Options { masks: true, ..Options::default() }).ok()
+            })
+            .as_ref()
+    }
+}
+
+pub(super) fn classes(t: &mut Translator<'_>, data: &Data) {
+    if t.switch("single_cls", false) {
+        t.set("rename", vec!["*=item"], "single_cls");
+    }
+    let Some(numbers) = t.text("classes").and_then(|_| t.counts("classes")) else { return };
+    let Some(Dataset { classes, .. }) = data.get() else {
+        return t
+            .refuse("classes", "the dataset cannot be read, so the names are not known; `anybatch check` says why");
+    };
+    match numbers.iter().map(|&number| classes.get(number as usize).cloned()).collect::<Option<Vec<_>>>() {
+        Some(names) if !names.is_empty() => {
+            t.set("keep_classes", names, "classes");
+            t.note(
+                Differs,
+                "classes",
+                "the model has only these classes, numbered from 0; Ultralytics' keeps all its outputs",
+            );
+        }
+        _ => t.refuse(
+            "classes",
+            format!("the dataset's classes are numbered from 0 to {}", classes.len().saturating_sub(1)),
+        ),
+    }
+}
+
+/// A whole number above 1 counts images.
+pub(super) fn fraction(t: &mut Translator<'_>, data: &Data) {
+    let share = match (t.number("fraction", 1.0), data) {
+        (count, data) if count > 1.0 && count.fract() == 0.0 => {
+            data.get().map(|data| (count / data.train.len() as f64).min(1.0))
+        }
+        (share, _) => Some(share),
+    };
+    let Some(share) = share else { return t.refuse("fraction", "the dataset cannot be read, so give a share below 1") };
+    t.set("fraction", amount(share), "fraction");
+    if share < 1.0 {
+        t.note(Differs, "fraction", "the seed chooses the images; Ultralytics takes the first ones by name");
     }
 }
 

@@ -17,7 +17,7 @@ use crate::translator::{Translator, has_files};
 use crate::value;
 
 /// A setting, its default, and the key that means the same.
-const SAME: [(&str, f64, &str); 18] = [
+const SAME: [(&str, f64, &str); 20] = [
     ("patience", 100.0, "patience"),
     ("seed", 0.0, "seed"),
     ("box", 7.5, "loss.box"),
@@ -33,20 +33,19 @@ const SAME: [(&str, f64, &str); 18] = [
     ("flipud", 0.0, "augment.flip_vertical"),
     ("fliplr", 0.5, "augment.flip"),
     ("mosaic", 1.0, "augment.mosaic"),
+    ("mixup", 0.0, "augment.mixup"),
+    ("perspective", 0.0, "augment.perspective"),
     ("iou", 0.7, "eval.iou"),
     ("max_det", 300.0, "eval.max_det"),
     ("lrf", 0.01, "lr_final"),
 ];
 
 /// Settings, the default that they must keep, and why.
-const FIXED: [(&str, &str, &str); 12] = [
+const FIXED: [(&str, &str, &str); 9] = [
     ("mode", "train", "only training is translated, and `anybatch eval`, `predict` and `export` do the rest"),
     ("time", "None", "a recipe's length is in epochs or steps, so that the hardware cannot change it"),
-    ("perspective bgr mixup cutmix copy_paste multi_scale", "0", "anybatch does not have this augmentation"),
-    ("augmentations", "None", "anybatch does not run Albumentations"),
-    ("fraction", "1", "anybatch trains on every image"),
-    ("single_cls", "False", "anybatch trains the data's own classes"),
-    ("classes", "None", "anybatch trains the data's own classes"),
+    ("bgr cutmix multi_scale", "0", "anybatch does not have this augmentation"),
+    ("augmentations", "None", "put the pipeline in a file, and add `-- --transform file.py:name`"),
     ("cls_pw", "0", "classes are not weighted"),
     ("cls_remap", "True", "a checkpoint's classes are always matched by name"),
     ("distill_model", "None", "anybatch does not support distillation"),
@@ -59,7 +58,7 @@ const UNNEEDED: [(&str, &str); 6] = [
     ("deterministic", "the order of the data and its augmentation always follow the seed"),
     ("compile channels_last", "anybatch chooses how a step runs"),
     (
-        "overlap_mask mask_ratio dropout dis pose kobj rle angle dlog dgrad dlam copy_paste_mode auto_augment erasing \
+        "overlap_mask mask_ratio dropout dis pose kobj rle angle dlog dgrad dlam auto_augment erasing \
          crop_fraction",
         "training a detector does not use it",
     ),
@@ -88,7 +87,10 @@ pub(crate) fn translate<'a>(words: &[String], own: &'a Own) -> Result<Translator
 
     let data = Data::named(&mut t);
     data::image_size(&mut t, &data);
+    data::classes(&mut t, &data);
+    data::fraction(&mut t, &data);
     let has_masks = model::translate(&mut t);
+    copy_paste(&mut t, has_masks, &data);
     if has_masks {
         t.only("overlap_mask", "True", "an image's masks are always drawn on one grid");
         t.only("mask_ratio", "4", "masks are always trained at a quarter of the image's size");
@@ -103,6 +105,19 @@ pub(crate) fn translate<'a>(words: &[String], own: &'a Own) -> Result<Translator
     let resumes = resuming(&mut t);
     run_folder(&mut t, resumes, if has_masks { "runs/segment" } else { "runs/detect" });
     Ok(t)
+}
+
+fn copy_paste(t: &mut Translator<'_>, has_masks: bool, data: &Data) {
+    if t.number("copy_paste", 0.0) == 0.0 {
+        return t.unneeded("copy_paste_mode", "copy_paste is 0");
+    } else if !has_masks && data.get().is_some_and(|data| data.train.masks() == 0) {
+        let why = "Ultralytics pastes only objects with polygons; to paste boxes, add `-- --set augment.copy_paste=X`";
+        return t.unneeded("copy_paste copy_paste_mode", why);
+    }
+    t.copy("copy_paste", 0.0, "augment.copy_paste");
+    t.only("copy_paste_mode", "flip", "objects are pasted into their own image, mirrored");
+    let boxes = if has_masks { "" } else { ", and a model without masks pastes their whole boxes" };
+    t.note(Differs, "copy_paste", format!("objects are pasted after the warp, and not before it{boxes}"));
 }
 
 /// Returns how many.

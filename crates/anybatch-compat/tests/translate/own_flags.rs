@@ -52,7 +52,6 @@ fn awkward_words_survive_the_shell() {
 
 #[test]
 fn mistakes_after_the_dashes_are_named() {
-    assert_refused("tdan -- a b", &["both `a` and `b`"]);
     assert_refused("tdan -- --recipe recipe.toml", &["--recipe", "--set"]);
     assert_refused("tdan -- --set nesterof=true", &["did you mean `nesterov`"]);
 }

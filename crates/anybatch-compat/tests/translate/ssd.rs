@@ -60,13 +60,18 @@ fn other_splits_than_the_tools_are_pointed_out() {
 }
 
 #[test]
+fn several_datasets_and_balance_are_translated() {
+    let run = run("train_ssd --balance-data --data a b");
+    run.assert_keys("balance=true");
+    run.assert_noted(Differs, "--datasets", "matched by name");
+}
+
+#[test]
 fn every_obstacle_is_named_at_once() {
     assert_refused(
-        "train_ssd --net vgg16-ssd --balance-data --data a b --epoks 3 --momentum 2 --lr fast --extra-layers-lr 1 --memory 2G",
+        "train_ssd --net vgg16-ssd --epoks 3 --momentum 2 --lr fast --extra-layers-lr 1 --memory 2G",
         &[
             "--net vgg16-ssd: ",
-            "--balance-data: ",
-            "--data a b: ",
             "--epoks 3: ",
             "--momentum 2: ",
             "--lr fast: it must be a number",

@@ -86,8 +86,8 @@ fn a_cfg_file_lies_under_the_command_line() {
     let run = run(&format!("{TRAIN} seed=5 cfg={file}"));
     run.assert_keys("epochs=7 seed=5 precision='fp32' augment.hue=0.1 eval.conf=0.001");
     run.assert_noted(Unneeded, "plots", "");
-    let file = scratch.write("args.yaml", "epochs: 7\nmixup: 0.2\n");
-    assert_refused(&format!("{TRAIN} cfg={file}"), &["mixup: 0.2", "args.yaml:2"]);
+    let file = scratch.write("args.yaml", "epochs: 7\ncutmix: 0.2\n");
+    assert_refused(&format!("{TRAIN} cfg={file}"), &["cutmix: 0.2", "args.yaml:2"]);
 }
 
 #[test]
@@ -100,15 +100,23 @@ fn a_taken_folder_is_numbered_unless_it_is_resumed() {
 }
 
 #[test]
+fn subsets_and_blends_are_translated() {
+    run(&format!("{TRAIN} mixup=0.1 copy_paste=0.3 perspective=0.0005 fraction=0.5 single_cls=True")).assert_keys(
+        "augment.mixup=0.1 augment.copy_paste=0.3 augment.perspective=0.0005 fraction=0.5 rename=['*=item']",
+    );
+    assert_refused(&format!("{TRAIN} classes=[0,2]"), &["classes=[0,2]: ", "cannot be read"]);
+}
+
+#[test]
 fn what_cannot_be_followed_is_named() {
     assert_refused(
-        "yolo pose val model=yolo11n-pose.pt mixup=0.1 time=2 optimizer=NAdam device=mps epocs=3 hsv_s=7 imgsz=1,2,3",
+        "yolo pose val model=yolo11n-pose.pt cutmix=0.1 time=2 optimizer=NAdam device=mps epocs=3 hsv_s=7 imgsz=1,2,3",
         &[
             "task=pose: ",
             "mode=val: ",
             "model=yolo11n-pose.pt: anybatch does not train pose models",
             "data: ",
-            "mixup=0.1: ",
+            "cutmix=0.1: ",
             "time=2: ",
             "optimizer=NAdam: ",
             "device=mps: ",
@@ -174,7 +182,7 @@ fn keys_that_ultralytics_has_dropped_are_noted() {
     for name in ["image_weights", "fl_gamma", "min_memory", "v5loader", "hydra", "label_smoothing"] {
         run.assert_noted(Unneeded, name, "has removed it");
     }
-    assert_refused(&format!("{TRAIN} augmentations=[Blur]"), &["augmentations=[Blur]: ", "Albumentations"]);
+    assert_refused(&format!("{TRAIN} augmentations=[Blur]"), &["augmentations=[Blur]: ", "--transform"]);
 }
 
 #[test]

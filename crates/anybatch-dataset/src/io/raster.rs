@@ -1,6 +1,7 @@
 //! An image's values as they are stored, of any type and in any number of bands.
 
 use std::io::Cursor;
+use std::path::Path;
 
 use image::{ImageDecoder, ImageReader};
 
@@ -41,6 +42,33 @@ pub struct Raster {
 }
 
 const DAMAGED: &str = "the image is truncated or damaged";
+
+/// An image's file.
+#[derive(Clone, Copy)]
+pub enum Stored<'a> {
+    Bytes(&'a [u8]),
+    Tiff(&'a Path),
+}
+
+impl Stored<'_> {
+    /// Calls `take` with some rows of the page at a time, and with the index of their first pixel.
+    pub fn for_each_piece(
+        self,
+        page: usize,
+        mut take: impl FnMut(usize, &Raster) -> Result<(), String>,
+    ) -> Result<(), String> {
+        match self {
+            Self::Tiff(path) => Tiff::open(path)?.for_each_piece(page, take),
+            Self::Bytes(file) if tiff::is_tiff(file) => Tiff::of_bytes(file)?.for_each_piece(page, take),
+            Self::Bytes(file) => take(0, &Raster::decode(file, page, Palette::Colours)?),
+        }
+    }
+}
+
+/// The most pixels that [`Stored::for_each_piece`] gives at once. `None` if the file is no TIFF.
+pub fn tiff_piece_pixels(path: &Path) -> Option<u64> {
+    Tiff::open(path).ok()?.piece_pixels()
+}
 
 impl Raster {
     /// The caller has checked the image's size. Only a TIFF has a `page` other than 0.

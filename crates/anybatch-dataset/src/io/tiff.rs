@@ -1,5 +1,6 @@
 //! TIFF and BigTIFF, through tiff-reader, and through fax for the CCITT coding of scanners.
 
+use std::ops::Range;
 use std::path::Path;
 
 use tiff_reader::{ExtraSample, Ifd, OpenOptions, RasterLayout, TiffError, TiffFile};
@@ -18,6 +19,10 @@ const WHITE_IS_ZERO: u16 = 0;
 const PALETTE: u16 = 3;
 /// CMYK, YCbCr and Lab.
 const OTHER_COLOURS: [u16; 3] = [5, 6, 8];
+/// A large page is decoded in pieces of about this many pixels, if its strips or tiles allow that.
+const PIECE_PIXELS: u32 = 1 << 22;
+
+const UNCOMPRESSED: u16 = 1;
 const GROUP_3: u16 = 3;
 const GROUP_4: u16 = 4;
 
@@ -96,6 +101,23 @@ fn empty_raster(page: &Ifd, palette: Palette) -> Result<(Raster, RasterLayout), 
     Ok((raster, layout))
 }
 
+/// Whether its strips hold the values as they are wanted, so that any rows can be read alone.
+fn is_raw(page: &Ifd) -> bool {
+    let has_bytes = page.raster_layout().is_ok_and(|layout| layout.bits_per_sample == 8);
+    let coding = [page.compression(), page.planar_configuration(), page.predictor(), page.fill_order()];
+    has_bytes && coding == [UNCOMPRESSED, 1, 1, 1] && !page.is_tiled() && !needs_conversion(page, Palette::Colours)
+}
+
+/// Whole strips or rows of tiles, so that none is decoded twice.
+fn piece_rows(page: &Ifd) -> u32 {
+    let block = match page.compression() {
+        GROUP_3 | GROUP_4 => page.height(),
+        _ if is_raw(page) => 1,
+        _ => page.tile_height().filter(|_| page.is_tiled()).unwrap_or(page.rows_per_strip()).min(page.height()),
+    };
+    (PIECE_PIXELS / page.width().max(1)).max(1).next_multiple_of(block.max(1)).min(page.height())
+}
+
 impl Tiff {
     /// Reads no pixels.
     pub(crate) fn open(path: &Path) -> Result<Self, String> {
@@ -141,6 +163,49 @@ impl Tiff {
             _ => self.0.read_image_bytes_from_ifd(page),
         };
         Ok(Raster { bytes: bytes.map_err(describe)?, ..raster })
+    }
+
+    pub(crate) fn piece_pixels(&self) -> Option<u64> {
+        self.pages().ok()?.into_iter().map(|page| Size::new(page.width(), piece_rows(page)).pixels()).max()
+    }
+
+    /// As [`super::raster::Stored::for_each_piece`].
+    pub(crate) fn for_each_piece(
+        &self,
+        number: usize,
+        mut take: impl FnMut(usize, &Raster) -> Result<(), String>,
+    ) -> Result<(), String> {
+        let page = *self.pages()?.get(number).ok_or("the TIFF has too few pages")?;
+        let [width, height, rows] = [page.width(), page.height(), piece_rows(page)].map(|side| side as usize);
+        if rows == height {
+            return take(0, &self.decode(number, Palette::Colours)?);
+        }
+        for (top, rows) in (0..height).step_by(rows).map(|top| (top, rows.min(height - top))) {
+            let (raster, _) = empty_raster(page, Palette::Colours).map_err(describe)?;
+            let bytes = match () {
+                () if is_raw(page) => self.read_raw_rows(page, top..top + rows, width * raster.bands),
+                () if needs_conversion(page, Palette::Colours) => {
+                    self.0.read_decoded_window_bytes_from_ifd(page, top, 0, rows, width)
+                }
+                () => self.0.read_window_bytes_from_ifd(page, top, 0, rows, width),
+            };
+            let size = Size::new(width as u32, rows as u32);
+            take(top * width, &Raster { size, bytes: bytes.map_err(describe)?, ..raster })?;
+        }
+        Ok(())
+    }
+
+    /// The library reads whole strips, and tifffile writes an image as one.
+    fn read_raw_rows(&self, page: &Ifd, rows: Range<usize>, row_bytes: usize) -> Result<Vec<u8>, TiffError> {
+        let (offsets, strip_rows) = (page.strip_offsets().unwrap_or_default(), page.rows_per_strip().max(1) as usize);
+        let mut bytes = Vec::with_capacity(rows.len() * row_bytes);
+        for row in rows {
+            let start = offsets
+                .get(row / strip_rows)
+                .and_then(|strip| strip.checked_add((row % strip_rows * row_bytes) as u64));
+            bytes.append(&mut self.0.source().read_exact_at(start.ok_or(TiffError::Other(String::new()))?, row_bytes)?);
+        }
+        Ok(bytes)
     }
 
     /// A byte for each pixel.

@@ -130,7 +130,10 @@ fn repeated_images(drafts: &[Draft], findings: &mut Vec<Finding>) {
     let (mut by_image, mut conflicts) = (HashMap::with_capacity(drafts.len()), BTreeMap::new());
     for draft in drafts.iter().filter(|draft| draft.record.is_none()) {
         let Some(earlier) = by_image.insert((draft.split, draft.image.as_os_str()), draft) else { continue };
-        if earlier.source == draft.source {
+        let labels = |own: &Draft| own.labels.iter().map(|label| (label.xyxy, label.class)).collect::<Vec<_>>();
+        if earlier.source == draft.source && draft.split.as_str() == "train" && labels(earlier) == labels(draft) {
+            // A training image is listed again so that it is seen more often.
+        } else if earlier.source == draft.source {
             let message = format!("{} lists this image more than once, and each entry is used", draft.split.as_str());
             findings.push(Finding::warning("duplicate-image", &draft.image, message, "list it once"));
         } else {

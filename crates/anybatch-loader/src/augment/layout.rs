@@ -3,11 +3,13 @@
 use anybatch_dataset::Size;
 
 use crate::config::Augment;
-use crate::geometry::{Affine, Rect, Xyxy, sides};
+use crate::geometry::{Rect, Transform, sides};
 use crate::random::Rng;
 
 /// Keeps the warp invertible when `scale` is 1 or more.
 const LEAST_ZOOM: f64 = 0.01;
+/// The perspective's divisor stays this near to 1 at the plane's corners, so that the horizon is not on the plane.
+const MOST_TILT: f64 = 0.7;
 
 /// Places an image whose size is not yet known.
 pub(super) enum Anchor {
@@ -46,29 +48,26 @@ pub(super) fn mosaic(canvas: Size, rng: &mut Rng) -> (Rect, Vec<Anchor>) {
     (Rect::of(Size::new(2 * canvas.width, 2 * canvas.height)), anchors.into())
 }
 
-/// The whole pixels of `within` that are nearest to `xyxy`; at least one.
-pub(super) fn snap(xyxy: Xyxy, within: Rect) -> Rect {
-    let [left, top, right, bottom] = xyxy.map(|edge| edge.round() as i64);
-    let (left, top) = (left.min(within.right - 1), top.min(within.bottom - 1));
-    Rect { left, top, right: right.max(left + 1), bottom: bottom.max(top + 1) }
-}
-
-/// Rotates, zooms and shears the plane about its centre, and puts that near the canvas's. Also returns the zoom.
-pub(super) fn warp(augment: &Augment, plane: Rect, canvas: Size, rng: &mut Rng) -> (Affine, f64) {
+/// Tilts, zooms, rotates and shears the plane about its centre, and puts that near the canvas's. Also returns the zoom.
+pub(super) fn warp(augment: &Augment, plane: Rect, canvas: Size, rng: &mut Rng) -> (Transform, f64) {
     let (plane_width, plane_height) = sides(plane.xyxy());
     let zoom = (1.0 + rng.within(augment.scale)).max(LEAST_ZOOM);
     let [x, y] = [canvas.width, canvas.height].map(|side| f64::from(side) * (0.5 + rng.within(augment.translate)));
-    let warp = Affine::translation(-plane_width / 2.0, -plane_height / 2.0)
-        .then(Affine::scaling(zoom, zoom))
-        .then(Affine::rotation(rng.within(augment.degrees)))
-        .then(Affine::shear(rng.within(augment.shear), rng.within(augment.shear)))
-        .then(Affine::translation(x, y));
+    let rotation = Transform::rotation(rng.within(augment.degrees));
+    let shear = Transform::shear(rng.within(augment.shear), rng.within(augment.shear));
+    let tilt = augment.perspective.min(2.0 * MOST_TILT / (plane_width + plane_height));
+    let warp = Transform::translation(-plane_width / 2.0, -plane_height / 2.0)
+        .then(Transform::perspective(rng.within(tilt), rng.within(tilt)))
+        .then(Transform::scaling(zoom, zoom))
+        .then(rotation)
+        .then(shear)
+        .then(Transform::translation(x, y));
     (warp, zoom)
 }
 
-pub(super) fn flips(augment: &Augment, canvas: Size, rng: &mut Rng) -> Affine {
+pub(super) fn flips(augment: &Augment, canvas: Size, rng: &mut Rng) -> Transform {
     let mut axis = |probability, side| if rng.chance(probability) { (-1.0, f64::from(side)) } else { (1.0, 0.0) };
     let (x_sign, x_shift) = axis(augment.flip, canvas.width);
     let (y_sign, y_shift) = axis(augment.flip_vertical, canvas.height);
-    Affine::scaling(x_sign, y_sign).then(Affine::translation(x_shift, y_shift))
+    Transform::scaling(x_sign, y_sign).then(Transform::translation(x_shift, y_shift))
 }

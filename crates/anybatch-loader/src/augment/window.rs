@@ -13,20 +13,19 @@ const CHANCE_OF_NO_CROP: f64 = 1.0 / 6.0;
 const TRIES_PER_MODE: usize = 50;
 const LEAST_SIDE_FRACTION: f64 = 0.3;
 
-/// In source pixels. It may reach beyond the image, and always shows some of it.
-pub(super) fn draw(augment: &Augment, sample: Sample<'_>, rng: &mut Rng) -> Rect {
-    let whole =
-        if rng.chance(augment.expand) { expand(sample.size, augment.expand_max, rng) } else { Rect::of(sample.size) };
+/// In source pixels, from `whole`, which is the image or a tile of it. It may reach beyond the image, and always shows some of it.
+pub(super) fn draw(augment: &Augment, sample: Sample<'_>, whole: Rect, rng: &mut Rng) -> Rect {
+    let whole = if rng.chance(augment.expand) { expand(whole, augment.expand_max, rng) } else { whole };
     if rng.chance(augment.crop) { crop(whole, sample, rng) } else { whole }
 }
 
-fn expand(image: Size, most: f64, rng: &mut Rng) -> Rect {
-    let ratio = rng.between(1.0, most.max(1.0));
+fn expand(whole: Rect, most: f64, rng: &mut Rng) -> Rect {
+    let (image, ratio) = (whole.size(), rng.between(1.0, most.max(1.0)));
     let [(left, width), (top, height)] = [image.width, image.height].map(f64::from).map(|side| {
         let margin_before = rng.between(0.0, side * ratio - side);
         (-(margin_before as i64), (side * ratio) as u32)
     });
-    Rect::at(left, top, Size::new(width, height))
+    Rect::at(whole.left + left, whole.top + top, Size::new(width, height))
 }
 
 /// A part of `whole` that holds the centre of some object, or all of it.

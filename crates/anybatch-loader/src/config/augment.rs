@@ -5,7 +5,11 @@
 pub struct Augment {
     /// The probability of joining the image with three others.
     pub mosaic: f64,
-    /// Mosaic applies to 0-based steps below this.
+    /// The probability of blending the image with another.
+    pub mixup: f64,
+    /// The probability that an object is pasted again, mirrored.
+    pub copy_paste: f64,
+    /// Mosaic, mixup and copy-paste apply to 0-based steps below this.
     pub mosaic_until_step: u64,
     /// The largest rotation, in degrees.
     pub degrees: f64,
@@ -15,6 +19,8 @@ pub struct Augment {
     pub scale: f64,
     /// The largest shear along each axis, in degrees.
     pub shear: f64,
+    /// The most by which the perspective's divisor changes per pixel, along each axis.
+    pub perspective: f64,
     /// The largest shift of hue, as a fraction of the colour circle.
     pub hue: f64,
     /// Saturation is multiplied by `1 - saturation` to `1 + saturation`.
@@ -42,13 +48,18 @@ impl Augment {
         self.mosaic > 0.0 && self.mosaic_until_step > 0
     }
 
+    /// Whether some canvas has several images.
+    pub fn combines(&self) -> bool {
+        self.makes_mosaics() || self.mixup > 0.0
+    }
+
     pub(crate) fn jitters(&self) -> bool {
-        [self.degrees, self.translate, self.scale, self.shear].iter().any(|&limit| limit != 0.0)
+        [self.degrees, self.translate, self.scale, self.shear, self.perspective].iter().any(|&limit| limit != 0.0)
     }
 
     /// How many of the latest images, its own among them, a mosaic draws the others from: as many as Ultralytics does.
     pub(crate) fn mosaic_reach(&self, images: usize, batch: usize) -> usize {
-        if self.makes_mosaics() { images.min((8 * batch).min(1000) - 1) } else { 0 }
+        if self.combines() { images.min((8 * batch).min(1000) - 1) } else { 0 }
     }
 
     /// Whether some scene maps its plane to the canvas by more than a mirror.

@@ -3,14 +3,16 @@
 mod augment;
 mod clips;
 mod ragged;
+mod tiles;
 
 use std::ops::Range;
 
-use anybatch_dataset::Size;
+use anybatch_dataset::{Size, Split};
 
 pub use self::augment::Augment;
 pub use self::clips::{Clips, Filter};
 pub use self::ragged::{Ragged, holding, is_wide};
+pub use self::tiles::{Grid, Tiles, Window};
 use crate::geometry::rgb_bytes;
 
 /// How an image is scaled for the canvas. It is centred there, and never overflows it.
@@ -81,6 +83,8 @@ pub struct Config {
     pub ragged: Option<Ragged>,
     /// For a split of clips. `canvas` then holds their largest small frame, and `fit` and `ragged` have no say.
     pub clips: Option<Clips>,
+    /// If set, each image of a batch is a window, which `fit` puts on the canvas. `ragged` must be `None`.
+    pub tiles: Option<Tiles>,
     /// The pixel value of canvas that no image covers.
     pub fill: u8,
     /// Images per batch, over all ranks; at least 1.
@@ -100,6 +104,7 @@ impl Config {
             fit: Fit::Inside(canvas),
             ragged: None,
             clips: None,
+            tiles: None,
             fill: 0,
             batch,
             share: Share::ALL,
@@ -113,6 +118,18 @@ impl Config {
         (2 * threads).div_ceil(images.max(1)).max(2)
     }
 
+    /// The images, or the windows, that make an epoch of training.
+    pub fn an_epoch(&self, split: &Split) -> usize {
+        self.tiles.map_or(split.len(), |tiles| split.samples().map(|sample| tiles.an_epoch(sample.size)).sum())
+    }
+
+    /// From a file's pixels to the canvas's, without augmentation. Of a stretched image, the mean of its two factors.
+    pub fn scale(&self, image: Size) -> f64 {
+        let shown = self.tiles.map_or(image, |tiles| tiles.on_source(image));
+        let placed = if self.ragged.is_some() { self.largest_size(image) } else { self.fit.fitted(shown, self.canvas) };
+        (placed.pixels() as f64 / shown.pixels() as f64).sqrt()
+    }
+
     pub(crate) fn own_images(&self) -> usize {
         self.share.of(self.batch, self.batch).len()
     }
@@ -124,7 +141,7 @@ impl Config {
 
     /// Whether an image is used whole, and at one size, every time.
     pub(crate) fn scales_alike(&self, augment: &Augment) -> bool {
-        let is_steady = |ragged: &Ragged| ragged.short_sides.len() <= 1 && !augment.makes_mosaics();
+        let is_steady = |ragged: &Ragged| ragged.short_sides.len() <= 1 && !augment.combines();
         !augment.reframes() && self.ragged.as_ref().is_none_or(is_steady)
     }
 

@@ -1,7 +1,7 @@
 //! Images of any type and number of bands, to 8-bit RGB through a sample's [`Channels`](anybatch_dataset::Channels).
 
 use anybatch_dataset::header::{self, Header};
-use anybatch_dataset::raster::{Palette, Raster};
+use anybatch_dataset::raster::{self, Raster, Stored};
 use anybatch_dataset::{Levels, Sample, counted};
 
 use super::check_size;
@@ -13,47 +13,53 @@ const PIXELS_MEASURED: usize = 1 << 16;
 /// One value in this many may lie beyond each end of the range, as hot pixels do.
 const VALUES_PER_OUTLIER: usize = 2000;
 
-fn header_of(file: &[u8], sample: Sample<'_>) -> Result<Header, String> {
-    let header = header::of_bytes(file, sample.path).map_err(|finding| finding.message)?;
+fn header_of(file: Stored<'_>, sample: Sample<'_>) -> Result<Header, String> {
+    let header = match file {
+        Stored::Bytes(bytes) => header::of_bytes(bytes, sample.path),
+        Stored::Tiff(path) => header::read(path),
+    };
+    let header = header.map_err(|finding| finding.message)?;
     check_size(header.stored, sample).map(|()| header)
 }
 
-/// Calls `take` with each page that is needed, and with its band for red, green and blue where it has that band.
-fn for_each_page(
-    file: &[u8],
+/// Calls `take` with each piece of each page that is needed: its first pixel's index, its values, and its band for red,
+/// green and blue where the page has that band.
+fn for_each_piece(
+    file: Stored<'_>,
     sample: Sample<'_>,
-    mut take: impl FnMut(&Raster, [Option<usize>; 3]),
+    mut take: impl FnMut(usize, &Raster, [Option<usize>; 3]),
 ) -> Result<(), String> {
-    let format = header_of(file, sample)?.format;
-    let first = Raster::decode(file, 0, Palette::Colours)?;
-    // A fourth band that is declared as alpha is often near infrared, so alpha can be chosen.
-    let (per_page, pages) = (first.bands, usize::from(format.pages));
-    let default = if first.data_bands < 3 { [0; 3] } else { [0, 1, 2] };
-    let bands = sample.channels.bands.map_or(default, |bands| bands.map(usize::from));
-    if let Some(missing) = bands.iter().find(|band| **band >= per_page * pages) {
-        return Err(format!(
-            "--bands names band {}, but the image has {}",
-            missing + 1,
-            counted(per_page * pages, "band")
-        ));
-    }
-    let mut first = Some(first);
-    for page in (0..pages).filter(|page| bands.iter().any(|band| band / per_page == *page)) {
-        let raster =
-            first.take().filter(|_| page == 0).map_or_else(|| Raster::decode(file, page, Palette::Colours), Ok)?;
-        if raster.bands != per_page {
-            return Err("the pages of the TIFF have different colours".into());
+    let pages = usize::from(header_of(file, sample)?.format.pages);
+    // The first page tells the bands of a page, and which are the default.
+    let mut known = None::<(usize, [usize; 3])>;
+    for page in 0..pages.max(1) {
+        if known.is_some_and(|(per_page, bands)| bands.iter().all(|band| band / per_page != page)) {
+            continue;
         }
-        take(&raster, bands.map(|band| (band / per_page == page).then_some(band % per_page)));
+        file.for_each_piece(page, |first, raster| {
+            // A fourth band that is declared as alpha is often near infrared, so alpha can be chosen.
+            let default = if raster.data_bands < 3 { [0; 3] } else { [0, 1, 2] };
+            let chosen = sample.channels.bands.map_or(default, |bands| bands.map(usize::from));
+            let (per_page, bands) = *known.get_or_insert((raster.bands, chosen));
+            if let Some(missing) = bands.iter().find(|band| **band >= per_page * pages) {
+                let count = counted(per_page * pages, "band");
+                return Err(format!("--bands names band {}, but the image has {count}", missing + 1));
+            } else if raster.bands != per_page {
+                return Err("the pages of the TIFF have different colours".into());
+            }
+            take(first, raster, bands.map(|band| (band / per_page == page).then_some(band % per_page)));
+            Ok(())
+        })?;
     }
     Ok(())
 }
 
 /// `rgb` gets the pixels in their stored orientation.
-pub(super) fn decode(file: &[u8], sample: Sample<'_>, rgb: &mut [u8]) -> Result<(), String> {
-    for_each_page(file, sample, |raster, bands| {
+pub(super) fn decode(file: Stored<'_>, sample: Sample<'_>, rgb: &mut [u8]) -> Result<(), String> {
+    for_each_piece(file, sample, |first, raster, bands| {
+        let rgb = &mut rgb[3 * first..];
         if let Some(pixels) = raster.as_rgb().filter(|_| bands == [Some(0), Some(1), Some(2)]) {
-            return rgb.copy_from_slice(pixels);
+            return rgb[..pixels.len()].copy_from_slice(pixels);
         }
         let levels = sample.channels.levels.filter(|_| raster.is_deep).unwrap_or_else(|| raster.full_levels());
         let inversion = if raster.is_inverted { u8::MAX } else { 0 };
@@ -63,10 +69,11 @@ pub(super) fn decode(file: &[u8], sample: Sample<'_>, rgb: &mut [u8]) -> Result<
     })
 }
 
-/// An upper bound on what [`decode`] allocates: two copies of the file, and a page as its blocks, as stored, and with
-/// its colours converted. One block may be the whole page, in a vector that has doubled.
-pub(super) fn codec_bytes(header: Header, file_bytes: usize) -> usize {
-    CODEC_BYTES + 2 * file_bytes + 4 * header.stored.pixels() as usize * header.format.bytes as usize
+/// An upper bound on what [`decode`] allocates: two copies of the bytes that were read, and a piece as its blocks, as
+/// stored, and with its colours converted. One block may be the whole piece, in a vector that has doubled.
+pub(super) fn codec_bytes(header: Header, sample: Sample<'_>, file_bytes: usize) -> usize {
+    let piece = sample.record.is_none().then(|| raster::tiff_piece_pixels(sample.path)).flatten();
+    CODEC_BYTES + 2 * file_bytes + 4 * piece.unwrap_or(header.stored.pixels()) as usize * header.format.bytes as usize
 }
 
 /// The values that one image has in its chosen bands.
@@ -81,17 +88,17 @@ pub struct ValueRange {
 }
 
 /// `None` if every pixel is NaN or is marked as having no data.
-pub(super) fn range(file: &[u8], sample: Sample<'_>) -> Result<Option<ValueRange>, String> {
+pub(super) fn range(file: Stored<'_>, sample: Sample<'_>) -> Result<Option<ValueRange>, String> {
     // An odd step does not keep to the same columns.
     let (mut values, mut kind, step) = (Vec::new(), None, (sample.size.pixels() as usize / PIXELS_MEASURED) | 1);
-    for_each_page(file, sample, |raster, bands| {
+    for_each_piece(file, sample, |first, raster, bands| {
         kind = Some((raster.full_levels(), raster.is_float()));
         // GDAL writes the marker in decimal, so it may match only at the image's own precision.
         let has_data =
             |value: f64| raster.no_data.is_none_or(|marker| (marker as f32).to_bits() != (value as f32).to_bits());
         for band in bands.into_iter().flatten() {
             raster.for_each(band, |pixel, value| {
-                values.extend((pixel % step == 0 && value.is_finite() && has_data(value)).then_some(value));
+                values.extend(((first + pixel) % step == 0 && value.is_finite() && has_data(value)).then_some(value));
             });
         }
     })?;

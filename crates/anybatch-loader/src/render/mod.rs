@@ -45,12 +45,13 @@ impl Renderer {
     ) -> Result<(), LoadError> {
         // Interpolation reaches a pixel beyond what the canvas covers.
         let in_sight = Rect::around(scene.plane_to_canvas.inverse().bounds(Rect::of(scene.canvas).xyxy()), 1.0);
+        let in_sight = if scene.plane_to_canvas.is_affine() { in_sight } else { scene.plane };
         let covered = scene.mirroring().map(|_| scene.on_canvas(scene.tiles[0].place));
         canvas.fill_around(covered, source.config.fill);
         for (index, tile) in scene.tiles.iter().enumerate() {
             let shown = tile.place.intersection(scene.plane).and_then(|part| part.intersection(in_sight));
             // Later mosaics will want this step's own image, even if it is out of sight here.
-            let is_wanted_soon = index == 0 && scene.tiles.len() > 1 && source.cache.holds_recent();
+            let is_wanted_soon = index == 0 && scene.has_companions && source.cache.holds_recent();
             if shown.is_some() || is_wanted_soon {
                 let sample = source.split.sample(tile.sample);
                 let target = shown.map(|shown| Target { scene, tile, shown, fill: source.config.fill });
@@ -88,6 +89,12 @@ impl Renderer {
         let Self { decoder, painter } = self;
         let Source { split, cache, .. } = source;
         let sample = split.sample(tile.sample);
+        if let (Some(decoded), Some(target)) = (&source.decoded, &target) {
+            let slot = decoded.slot(tile.sample, sample.size.pixels());
+            let held = slot.get_or_init(|| Decoder::default().into_held(sample, watch)).as_ref()?;
+            painter.paint(held.picture(), tile.crop, target, canvas, watch);
+            return Ok(());
+        }
         let scaled_to = source.lasting_size(tile);
         let name = Name { sample: tile.sample, scaled_to };
         let stamp = cache.is_open().then(|| Stamp::of(sample)).flatten();

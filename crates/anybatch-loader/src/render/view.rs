@@ -24,7 +24,7 @@ impl<'a> View<'a> {
         View { rows, stride: self.stride, left: self.left + rect.left as usize, size: rect.size() }
     }
 
-    pub(super) fn rows_mut(&mut self) -> impl Iterator<Item = &mut [u8]> {
+    pub(crate) fn rows_mut(&mut self) -> impl Iterator<Item = &mut [u8]> {
         let columns = self.left * 3..(self.left + self.size.width as usize) * 3;
         self.rows.chunks_exact_mut(self.stride).map(move |row| &mut row[columns.clone()])
     }

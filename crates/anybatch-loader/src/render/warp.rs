@@ -1,4 +1,4 @@
-//! The affine warp, a tile at a time.
+//! The warp, a tile at a time.
 //!
 //! Interpolation is linear, so warping the plane equals starting from the fill and adding each tile's difference from
 //! it. That blends the seams between tiles without the plane, or two tiles, ever being in memory.
@@ -7,18 +7,27 @@ use std::ops::Range;
 
 use super::bilinear::{self, Line, ONE, ROUNDING, WEIGHT_BITS};
 use super::view::{Patch, View};
-use crate::geometry::{Affine, Rect};
+use crate::geometry::{Rect, Transform};
+
+/// Under perspective, a row is taken as straight pieces of this many pixels.
+const STRAIGHT_PIXELS: usize = 16;
 
 /// Adds `tile`, which covers `place` on the plane, to a canvas that began as `fill`.
-pub(super) fn add_tile(tile: Patch<'_>, place: Rect, plane_to_canvas: Affine, fill: u8, canvas: &mut View<'_>) {
+pub(super) fn add_tile(tile: Patch<'_>, place: Rect, plane_to_canvas: Transform, fill: u8, canvas: &mut View<'_>) {
     let to_plane = plane_to_canvas.inverse();
     let fixed = |coordinate: f64| (coordinate * ONE as f64).round() as i64;
     let step = to_plane.0.map(|row| fixed(row[0]));
     let (width, height) = (i64::from(tile.size.width), i64::from(tile.size.height));
-    for (y, row) in canvas.rows_mut().enumerate() {
-        let row = row.as_chunks_mut::<3>().0;
+    let (is_affine, columns) = (to_plane.is_affine(), canvas.size.width as usize);
+    let length = if is_affine { columns } else { STRAIGHT_PIXELS };
+    let pieces = canvas.rows_mut().enumerate().flat_map(|(y, row)| {
+        (0..).step_by(length).zip(row.as_chunks_mut::<3>().0.chunks_mut(length)).map(move |(x, piece)| (x, y, piece))
+    });
+    for (x, y, row) in pieces {
+        let [start, end] = [x, x + length].map(|x| to_plane.point(x as f64 + 0.5, y as f64 + 0.5));
+        let step = if is_affine { step } else { [0, 1].map(|axis| fixed((end[axis] - start[axis]) / length as f64)) };
         // Rounded on the plane and then shifted by whole pixels, so that neighbouring tiles' weights add up to one.
-        let [u, v] = to_plane.point(0.5, y as f64 + 0.5).map(|centre| fixed(centre - 0.5) + ROUNDING);
+        let [u, v] = start.map(|centre| fixed(centre - 0.5) + ROUNDING);
         let line = Line { start: [u - place.left * ONE, v - place.top * ONE], step };
 
         let touching = columns_within(line, [-1..width, -1..height], 0..row.len());
@@ -97,11 +106,13 @@ mod tests {
             degrees in prop_oneof![Just(0.0), Just(90.0), -180.0..180.0],
             (zoom, mirror) in (prop_oneof![Just(1.0), 0.3..3.0], prop_oneof![Just(1.0), Just(-1.0)]),
             (shift_x, shift_y) in (0.0..37.0, 0.0..21.0),
+            tilt in prop_oneof![Just(0.0), -2e-5..2e-5],
         ) {
-            let warp = Affine::translation(-12.0, -8.0)
-                .then(Affine::scaling(zoom * mirror, zoom))
-                .then(Affine::rotation(degrees))
-                .then(Affine::translation(shift_x, shift_y));
+            let warp = Transform::translation(-12.0, -8.0)
+                .then(Transform::perspective(tilt, -tilt))
+                .then(Transform::scaling(zoom * mirror, zoom))
+                .then(Transform::rotation(degrees))
+                .then(Transform::translation(shift_x, shift_y));
             let mut canvas = vec![FILL; 37 * 21 * 3];
             for (left, right) in [(0, seam_x), (seam_x, 24)] {
                 for (top, bottom) in [(0, seam_y), (seam_y, 16)] {
@@ -113,8 +124,9 @@ mod tests {
             for (index, &value) in canvas.iter().enumerate() {
                 let (x, y) = (index / 3 % 37, index / 3 / 37);
                 let exact = reference(&plane, warp.inverse().point(x as f64 + 0.5, y as f64 + 0.5), index % 3);
-                // Each axis's weight is off by 1/128 at most, and each of four tiles rounds once.
-                prop_assert!((f64::from(value) - exact).abs() <= 6.0, "({x}, {y}) is {value}, not {exact}");
+                // Each axis's weight is off by 1/128 at most, and each of four tiles rounds once. Perspective is
+                // followed in straight pieces.
+                prop_assert!((f64::from(value) - exact).abs() <= if tilt == 0.0 { 6.0 } else { 16.0 }, "({x}, {y}) is {value}, not {exact}");
             }
         }
     }

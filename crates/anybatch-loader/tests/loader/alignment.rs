@@ -24,7 +24,7 @@ prop_compose! {
     ) -> Augment {
         Augment {
             mosaic, mosaic_until_step: 1, degrees, translate, scale, shear, hue, saturation, value, flip, flip_vertical,
-            photometric: 0.0, transpose: 0.0, expand, expand_max: 3.0, crop,
+            photometric: 0.0, transpose: 0.0, expand, expand_max: 3.0, crop, ..Augment::default()
         }
     }
 }
@@ -44,7 +44,7 @@ proptest! {
         let batch = draw(augment.clone());
         let mut objects = batch.boxes.iter().copied().zip(batch.labels.iter().copied());
         for (image, &count) in batch.pixels.chunks((width * height * 3) as usize).zip(&batch.counts) {
-            prop_assert!(count as usize <= most_objects(&data.split, &augment));
+            prop_assert!(count as usize <= most_objects(&data.split, &config(width, height, 4), &augment));
             let objects: Vec<_> = objects.by_ref().take(count as usize).collect();
             check(&Picture { image, width, height }, &objects, &augment)?;
         }

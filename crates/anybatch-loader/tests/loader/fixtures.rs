@@ -56,6 +56,9 @@ pub(crate) fn everything() -> Augment {
     Augment {
         mosaic: 0.5,
         mosaic_until_step: u64::MAX,
+        mixup: 0.0,
+        copy_paste: 0.0,
+        perspective: 0.0,
         degrees: 20.0,
         translate: 0.1,
         scale: 0.5,

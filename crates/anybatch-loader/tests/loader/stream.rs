@@ -134,8 +134,8 @@ fn only_ordinary_objects_are_batched() {
     let split: Arc<Split> = Arc::new([Sample { objects: &objects, ..sample }].into_iter().collect());
     let batch = Loader::evaluation(split.clone(), config(40, 40, 4)).next().unwrap().unwrap();
     assert_eq!((batch.boxes, batch.labels, batch.counts), (vec![objects[1].xyxy], vec![1], vec![1]));
-    assert_eq!(most_objects(&split, &Augment::default()), 1);
-    assert_eq!(most_objects(&split, &everything()), 4);
+    assert_eq!(most_objects(&split, &config(40, 40, 4), &Augment::default()), 1);
+    assert_eq!(most_objects(&split, &config(40, 40, 4), &everything()), 4);
 }
 
 #[test]

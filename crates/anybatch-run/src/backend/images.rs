@@ -1,6 +1,7 @@
 //! A batch, as a model sees it.
 
 use std::ops::{Deref, Range};
+use std::sync::Arc;
 
 use anybatch_dataset::Size;
 use anybatch_loader::{Batch, Mask, holding};
@@ -37,6 +38,16 @@ pub struct Images {
     pub best_class_only: bool,
     /// Whether each prediction comes with its image's loss.
     pub wants_loss: bool,
+}
+
+struct SharedPixels(Arc<Images>);
+
+impl Deref for SharedPixels {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0.pixels
+    }
 }
 
 /// The smallest tensor that holds each of `sizes`, and that a model of this stride can take.
@@ -88,6 +99,20 @@ impl Images {
             annotations: vec![Annotations::default(); count],
             best_class_only: false,
             wants_loss: false,
+        }
+    }
+
+    /// The same pixels, with other objects.
+    pub fn annotated(self: &Arc<Self>, annotations: Vec<Annotations>) -> Self {
+        let (sizes, all_sizes, seeds) = (self.sizes.clone(), self.all_sizes.clone(), self.seeds.clone());
+        Self {
+            pixels: Box::new(SharedPixels(Arc::clone(self))),
+            sizes,
+            all_sizes,
+            seeds,
+            annotations,
+            all_objects: Vec::new(),
+            ..**self
         }
     }
 

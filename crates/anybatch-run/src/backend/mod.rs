@@ -17,6 +17,7 @@ pub(crate) use self::images::padded;
 pub use self::images::{Annotations, Images};
 pub use self::interrupts::Deferral;
 pub(crate) use self::interrupts::Watch;
+pub(crate) use self::prediction::on_source;
 pub use self::prediction::{LossTerm, PredictedMask, Prediction};
 pub use self::runtime::{DeviceInfo, Export, Exported, OnnxBatch, Runtime, TorchBuild};
 use crate::distributed::Collectives;
@@ -45,6 +46,8 @@ pub struct Loaded {
 /// One model with its optimizer. A method that runs out of memory changes nothing.
 pub trait Model {
     fn loaded(&self) -> Result<Loaded>;
+    /// Applies the recipe's `transform`.
+    fn transform(&mut self, images: Arc<Images>) -> Result<Images>;
     /// Computes the batch's gradient, together with the other workers. The loss is multiplied by `loss_scale`, so that
     /// fp16 gradients do not vanish.
     fn differentiate(&mut self, images: Arc<Images>, loss_scale: f64) -> Result<Gradient>;

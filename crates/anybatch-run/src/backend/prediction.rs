@@ -11,6 +11,8 @@ use serde::{Deserialize, Serialize};
 pub struct Prediction {
     /// Best first, after NMS.
     pub detections: Vec<Detection>,
+    /// What `predict` would give, if that keeps only each box's best class and these detections do not.
+    pub deployed: Option<Vec<Detection>>,
     /// One for each detection, or none.
     pub masks: Vec<PredictedMask>,
     /// A restored image, as RGB.
@@ -45,10 +47,14 @@ impl PredictedMask {
     }
 }
 
+pub(crate) fn on_source(detections: &[Detection], frame: Frame) -> Vec<Detection> {
+    detections.iter().map(|found| Detection { xyxy: frame.to_source(found.xyxy), ..*found }).collect()
+}
+
 impl Prediction {
     /// The detections in the pixels of the image's file.
     pub(crate) fn detections_on_source(&self, frame: Frame) -> Vec<Detection> {
-        self.detections.iter().map(|found| Detection { xyxy: frame.to_source(found.xyxy), ..*found }).collect()
+        on_source(&self.detections, frame)
     }
 
     pub(crate) fn masks_on_source(&self, frame: Frame) -> impl Iterator<Item = Runs> {

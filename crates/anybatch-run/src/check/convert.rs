@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 
 use anybatch_core::{Error, Result};
 use anybatch_dataset::{Dataset, Format, Sample, Split, coco};
+use anybatch_recipe::Selection;
 
-use super::{accept, inspect_whole};
+use super::{accept, inspect_whole, merging, sample, tell};
 use crate::backend::{Runtime, Watch};
 use crate::events::Observer;
 use crate::store::keep_out_of_dataset;
@@ -19,12 +20,17 @@ const NAMES: [&str; 4] = [IMAGES, "train.json", "val.json", "test.json"];
 /// Returns the JSON files.
 pub fn convert(
     data: &Path,
+    selection: &Selection,
     out: &Path,
     skip_bad: bool,
     runtime: &dyn Runtime,
     observer: &dyn Observer,
 ) -> Result<Vec<PathBuf>> {
-    let dataset = accept(inspect_whole(data, None, Default::default(), runtime, observer)?, skip_bad, observer)?;
+    let read = |path| accept(inspect_whole(path, None, Default::default(), runtime, observer)?, skip_bad, observer);
+    let datasets = merging::paths_of(data, selection).into_iter().map(read).collect::<Result<_>>()?;
+    let mut dataset = merging::merge(datasets, data, selection, true)?.dataset;
+    tell(&dataset.warnings, observer);
+    sample(&mut dataset, selection);
     if dataset.format == Format::Frames {
         return Err(Error::Refused(format!(
             "{} holds clips of video, which have no labels to convert",

@@ -3,9 +3,12 @@
 mod convert;
 mod decoding;
 pub(crate) mod density;
+pub(crate) mod merging;
 mod pixels;
 mod report;
 mod roles;
+pub(crate) mod sampling;
+pub(crate) mod sizes;
 mod summary;
 
 use std::path::Path;
@@ -13,10 +16,11 @@ use std::path::Path;
 use anybatch_core::{Error, Result};
 use anybatch_dataset::{Channels, Dataset, Finding, Inspection, Levels, Options, Stage, counted, printable, summarise};
 use anybatch_memory::pager::cache_folder;
-use anybatch_recipe::{ImageSize, TaskName, default_model};
+use anybatch_recipe::{ImageSize, Selection, TaskName, default_model};
 
 pub use self::convert::convert;
 pub(crate) use self::decoding::{Decoding, leave_out_undecodable};
+use self::merging::{Counts, Merged};
 pub(crate) use self::pixels::choose_channels;
 pub use self::report::Report;
 pub(crate) use self::roles::marked_objects;
@@ -33,6 +37,7 @@ pub struct CheckJob<'a> {
     /// How many the user expects.
     pub classes: Option<usize>,
     pub imgsz: ImageSize,
+    pub selection: Selection,
     /// As a recipe has them.
     pub levels: &'a str,
     pub bands: &'a [u16],
@@ -40,8 +45,48 @@ pub struct CheckJob<'a> {
 
 /// Reads every label and decodes every image.
 pub fn check(job: &CheckJob<'_>, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<Report> {
-    let CheckJob { data, classes, imgsz, levels, bands } = *job;
+    let CheckJob { data, classes, imgsz, levels, bands, ref selection } = *job;
     let channels = (Channels::parse(levels, bands).map_err(Error::Refused)?, levels == Levels::AUTO);
+    let (mut datasets, mut findings) = (Vec::new(), Vec::new());
+    for path in merging::paths_of(data, selection) {
+        let mut inspection = inspect_as_images_or_clips(path, channels, runtime, observer)?;
+        datasets.push(inspection.dataset);
+        findings.append(&mut inspection.findings);
+    }
+    let datasets: Option<Vec<_>> = datasets.into_iter().collect();
+    let mut merged = datasets.map(|datasets| merging::merge(datasets, data, selection, true)).transpose()?;
+    if let Some(Merged { dataset, counts, .. }) = &mut merged {
+        findings.append(&mut dataset.warnings);
+        findings.extend(classes.and_then(|expected| compare_classes(data, &dataset.classes, expected)));
+        let scored = if dataset.val.is_empty() { ("train", &dataset.train) } else { ("val", &dataset.val) };
+        findings.extend(
+            [scored, ("test", &dataset.test)].iter().filter_map(|(name, split)| density::finding(data, name, split)),
+        );
+        counts.append(&mut sample(dataset, selection));
+    }
+    Ok(Report::of(merged, findings, imgsz))
+}
+
+/// Returns the counts after each choice.
+fn sample(dataset: &mut Dataset, selection: &Selection) -> Vec<Counts> {
+    let mut counts = Vec::new();
+    if selection.fraction < 1.0 {
+        dataset.train = sampling::fraction_of(&dataset.train, selection.fraction, selection.seed);
+        counts.push(Counts::of("--fraction", dataset));
+    }
+    if selection.balance {
+        dataset.train = sampling::balanced(&dataset.train, dataset.classes.len(), selection.seed);
+        counts.push(Counts::of("--balance", dataset));
+    }
+    counts
+}
+
+fn inspect_as_images_or_clips(
+    data: &Path,
+    channels: (Channels, bool),
+    runtime: &dyn Runtime,
+    observer: &dyn Observer,
+) -> Result<Inspection> {
     let mut inspection = inspect_whole(data, None, channels, runtime, observer)?;
     let may_be_clips = inspection.dataset.is_none() && anybatch_dataset::holds_only_frames(data);
     let as_clips = may_be_clips.then(|| inspect_whole(data, Some(true), channels, runtime, observer)).transpose()?;
@@ -53,9 +98,7 @@ pub fn check(job: &CheckJob<'_>, runtime: &dyn Runtime, observer: &dyn Observer)
         let remedy = format!("train on them with --model {model}; for a detector, add labels");
         inspection.findings.push(Finding::warning("no-labels", data, message, remedy));
     }
-    let found = inspection.dataset.as_ref().map(|dataset| &dataset.classes[..]);
-    inspection.findings.extend(found.zip(classes).and_then(|(found, expected)| compare_classes(data, found, expected)));
-    Ok(Report::of(inspection, imgsz))
+    Ok(inspection)
 }
 
 fn compare_classes(data: &Path, found: &[String], expected: usize) -> Option<Finding> {
@@ -107,9 +150,6 @@ fn inspect_whole(
                 .iter()
                 .flat_map(|(name, split)| marked_objects(data, name, split, classes)),
         );
-        let scored = if val.is_empty() { ("train", &*train) } else { ("val", &*val) };
-        findings
-            .extend([scored, ("test", test)].iter().filter_map(|(name, split)| density::finding(data, name, split)));
         findings.extend(choose_channels(&mut [train, val, test], channels, are_automatic, observer).1);
         let decoding = Decoding { folders, threads: default_threads(), trusts_memory: false };
         findings.extend(leave_out_undecodable([train, val, test], &decoding, runtime, observer)?);

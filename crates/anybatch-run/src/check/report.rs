@@ -2,13 +2,14 @@
 
 use std::fmt;
 
-use anybatch_dataset::{Finding, Inspection, counted, grouped, printable};
-use anybatch_metrics::{LEARNABLE_SIDE, TINY_SIDE};
+use anybatch_dataset::{Finding, counted, grouped, printable};
+use anybatch_metrics::TINY_SIDE;
 use anybatch_recipe::ImageSize;
 use serde::Serialize;
 
-use super::are_bearable;
+use super::merging::{Counts, Merged};
 use super::summary::{SplitSummary, Spread, Summary};
+use super::{are_bearable, sizes};
 
 /// Of more classes than this, only the most and the least frequent are shown.
 const MOST_CLASSES_SHOWN: usize = 30;
@@ -24,9 +25,9 @@ pub struct Report {
 }
 
 impl Report {
-    pub(super) fn of(Inspection { dataset, mut findings }: Inspection, imgsz: ImageSize) -> Self {
+    pub(super) fn of(merged: Option<Merged>, mut findings: Vec<Finding>, imgsz: ImageSize) -> Self {
         findings.sort_by_key(|finding| !finding.is_error());
-        Self { summary: dataset.map(|dataset| Summary::of(&dataset, imgsz)).unwrap_or_default(), findings }
+        Self { summary: merged.map(|merged| Summary::of(merged, imgsz)).unwrap_or_default(), findings }
     }
 
     pub fn first_error(&self) -> Option<String> {
@@ -99,15 +100,24 @@ impl Summary {
         if let Some(more @ 1..) = classes.len().checked_sub(MOST_CLASSES_SHOWN) {
             writeln!(f, "{:>53}  {more} classes of larger objects, which --json lists", "...")?;
         }
-        // Where the files' own pixels are too few, no size helps.
-        let helped = classes.iter().filter(|(_, own)| own.are_too_small() && own.are_shrunk());
-        let Some(&(class, sizes)) = helped.max_by_key(|(_, sizes)| sizes.imgsz) else { return Ok(()) };
+        sizes::advice(&self.classes, &self.class_sizes)
+            .map_or(Ok(()), |advice| writeln!(f, "\nAt --imgsz {imgsz}, {advice}."))
+    }
+
+    fn choice_rows(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(
             f,
-            "\nAt --imgsz {imgsz}, most objects of `{}` are under {LEARNABLE_SIDE} px, and hard to learn. Train with --imgsz {}.",
-            printable(&self.classes[class]),
-            sizes.imgsz
-        )
+            "{:>9}{:>14}{:>15}{:>12}{:>13}  after",
+            "classes", "train images", "train objects", "val images", "val objects"
+        )?;
+        for Counts { after, classes, train_images, train_objects, val_images, val_objects } in &self.choices {
+            writeln!(
+                f,
+                "{classes:>9}{train_images:>14}{train_objects:>15}{val_images:>12}{val_objects:>13}  {}",
+                printable(after)
+            )?;
+        }
+        writeln!(f)
     }
 
     fn class_rows(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -146,10 +156,14 @@ impl fmt::Display for Summary {
             1 => writeln!(f, "{format}, 1 class\n"),
             count => writeln!(f, "{format}, {count} classes\n"),
         }?;
+        if !self.choices.is_empty() {
+            self.choice_rows(f)?;
+        }
         self.splits.iter().try_for_each(|(name, _)| write!(f, "{name:>9}"))?;
         writeln!(f)?;
         self.row(f, if has_clips { "clips" } else { "images" }, |split| split.images)?;
-        let rows: [(_, Count); 7] = [
+        let rows: [(_, Count); 8] = [
+            ("repeats among them", |split| split.repeats),
             ("frames", |split| split.frames.unwrap_or(0)),
             ("backgrounds", |split| split.backgrounds),
             ("objects", |split| split.objects),

@@ -1,16 +1,21 @@
 //! What a dataset holds, in numbers. The field names are those of `check --json`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
-use anybatch_dataset::{Dataset, Object, Role, Sample, Size, Split};
-use anybatch_metrics::{Resizing, Sizes, shorter_side};
+use anybatch_dataset::{Object, Role, Size, Split};
+use anybatch_metrics::Sizes;
 use anybatch_recipe::ImageSize;
 use serde::Serialize;
+
+use super::merging::{Counts, Merged};
+use super::sizes;
 
 #[derive(Serialize)]
 pub(super) struct SplitSummary {
     /// Or clips.
     pub(super) images: usize,
+    /// Entries for an image that the split has already.
+    pub(super) repeats: usize,
     pub(super) objects: usize,
     pub(super) masks: usize,
     /// Images with no objects.
@@ -48,6 +53,8 @@ pub(super) struct Tiny {
 #[derive(Default, Serialize)]
 pub(super) struct Summary {
     pub(super) format: Option<String>,
+    /// Empty for one dataset as it is.
+    pub(super) choices: Vec<Counts>,
     pub(super) classes: Vec<String>,
     /// Only those that have images, in the order train, val, test.
     #[serde(serialize_with = "as_map")]
@@ -76,9 +83,12 @@ impl SplitSummary {
             .iter()
             .filter(|object| is_object(object))
             .for_each(|object| per_class[object.class as usize] += 1);
+        let files = split.samples().filter(|sample| sample.clip.is_none());
         let with_role = |role| split.objects().iter().filter(|object| object.role == role).count();
         Self {
             images: split.len(),
+            repeats: files.clone().count()
+                - files.map(|own| (own.path, own.record.map(|record| record.number))).collect::<HashSet<_>>().len(),
             objects: per_class.iter().sum(),
             masks: split
                 .samples()
@@ -118,20 +128,8 @@ fn sides([left, top, right, bottom]: [f32; 4]) -> [f32; 2] {
     [right - left, bottom - top]
 }
 
-fn class_sizes<'a>(samples: impl Iterator<Item = Sample<'a>>, classes: usize, imgsz: ImageSize) -> Vec<Option<Sizes>> {
-    let mut sides = vec![Vec::new(); classes];
-    for Sample { size: Size { width, height }, objects, .. } in samples {
-        let within = |limit: Size| (limit.width as f32 / width as f32).min(limit.height as f32 / height as f32);
-        let resizing = Resizing { long_side: width.max(height), scale: imgsz.limit().map_or(1.0, within) };
-        for object in objects.iter().filter(|object| is_object(object)) {
-            sides[object.class as usize].push((shorter_side(object.xyxy), resizing));
-        }
-    }
-    sides.iter().map(|sides| Sizes::of(sides)).collect()
-}
-
 impl Summary {
-    pub(super) fn of(dataset: &Dataset, imgsz: ImageSize) -> Self {
+    pub(super) fn of(Merged { dataset, formats, counts }: Merged, imgsz: ImageSize) -> Self {
         let splits = || dataset.splits().into_iter().filter(|(_, split)| !split.is_empty());
         let samples = || splits().flat_map(|(_, split)| split.samples());
         let boxes = splits()
@@ -141,9 +139,13 @@ impl Summary {
         let densest = samples()
             .min_by_key(|sample| std::cmp::Reverse(sample.objects.len()))
             .filter(|sample| !sample.objects.is_empty());
-        let class_sizes = class_sizes(samples(), dataset.classes.len(), imgsz);
+        let class_sizes = sizes::by_class(samples(), dataset.classes.len(), |Size { width, height }| {
+            let within = |limit: Size| (limit.width as f32 / width as f32).min(limit.height as f32 / height as f32);
+            imgsz.limit().map_or(1.0, within).into()
+        });
         Self {
-            format: Some(dataset.format.to_string()),
+            format: Some(formats),
+            choices: if counts.len() > 1 { counts } else { Vec::new() },
             classes: dataset.classes.clone(),
             splits: splits().map(|(name, split)| (name, SplitSummary::of(split, dataset.classes.len()))).collect(),
             image_sizes: Spread::of(samples().map(|sample| [sample.size.width, sample.size.height])),

@@ -10,7 +10,7 @@ use anybatch_loader::{Augment, Cache, Config, Fit, Loader, LoaderMemory, Ragged,
 use anybatch_memory::host;
 use anybatch_recipe::{Choices, Facts, Holds, ImageSize, TaskName};
 
-use super::{Data, augmentation};
+use super::{Data, augmentation, tiles_of};
 use crate::backend::Runtime;
 use crate::events::Observer;
 use crate::placement::default_threads;
@@ -44,6 +44,7 @@ pub struct Feed {
     augment: Augment,
     seed: u64,
     shuffled: bool,
+    steps_an_epoch: u64,
     cache: Cache,
 }
 
@@ -68,9 +69,11 @@ impl Feed {
             return Err(Error::Refused(format!("a loader has no end, and so no close_mosaic; {remedy}")));
         }
         let task = if masks { TaskName::InstanceSegmentation } else { TaskName::Detection };
-        let mut data = Data::open(&request.data, Some(task), false, runtime, observer)?;
+        let mut data = Data::open(&request.data, (&recipe.selection(), true), Some(task), false, runtime, observer)?;
         data.follow(&mut recipe, observer);
-        let split = Arc::clone(data.split(&request.split, false)?.1);
+        data.sample(&recipe.selection());
+        let (name, split) = data.split(&request.split, false)?;
+        let split = Arc::clone(if name == "train" { &data.sampled } else { split });
         if masks {
             data.require_masks(&split, "pass masks=False")?;
         }
@@ -83,19 +86,26 @@ impl Feed {
             share,
             threads,
             prefetch,
-            ..sized(&split, recipe.imgsz, recipe.batch, stride)
+            tiles: tiles_of(&recipe),
+            ..sized(
+                &split,
+                recipe.size_limit().filter(|_| recipe.tile.is_some()).map(ImageSize::Inside).or(recipe.imgsz),
+                recipe.batch,
+                stride,
+            )
         };
         let augment = augmentation(&recipe, u64::MAX);
         let room = cache_bytes.unwrap_or_else(|| host::available() / DEFAULT_CACHE_SHARE / local_ranks(ranks) as u64);
         // Sizing the cache reads every image's header, which is wasted where nothing would be kept.
-        let reuse = (between_epochs || augment.mosaic > 0.0)
+        let reuse = (between_epochs || augment.combines())
             .then(|| LoaderMemory::of(&split, &config, &augment).reuse_within(room, &config, between_epochs));
         let cache = Cache::new(reuse.unwrap_or_default());
-        Ok(Self { classes: data.classes, split, config, augment, seed: recipe.seed, shuffled, cache })
+        let steps_an_epoch = config.an_epoch(&split).div_ceil(config.batch) as u64;
+        Ok(Self { classes: data.classes, split, config, augment, seed: recipe.seed, shuffled, steps_an_epoch, cache })
     }
 
     pub fn steps_an_epoch(&self) -> u64 {
-        self.split.len().div_ceil(self.config.batch) as u64
+        self.steps_an_epoch
     }
 
     /// Loaders of one feed share its cache.

@@ -3,24 +3,22 @@
 mod feed;
 mod preprocessing;
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anybatch_core::{Error, Result};
 use anybatch_dataset::{Channels, Dataset, Levels, Object, Role, Sample, Split, counted, printable};
 use anybatch_loader::Augment;
-use anybatch_recipe::{Holds, Mark, Recipe, TaskName};
-use rand::rngs::ChaCha8Rng;
-use rand::{Rng, SeedableRng};
+use anybatch_recipe::{Holds, Mark, Recipe, Selection, TaskName};
 
 pub use self::feed::{Feed, FeedRequest};
-pub(crate) use self::preprocessing::Preprocessing;
+pub(crate) use self::preprocessing::{Preprocessing, tiles_of};
 use crate::backend::Runtime;
+use crate::check::merging::{self, Merged};
+use crate::check::sampling::{self, Lottery};
 use crate::check::{self, Decoding};
 use crate::events::{Event, Observer};
-
-/// Keeps the hold-out's draws apart from every other use of the seed.
-const HOLD_OUT_STREAM: u64 = 0x686f_6c64;
 
 /// The recipe's augmentation, as the loader takes it.
 pub(crate) fn augmentation(recipe: &Recipe, mosaic_until_step: u64) -> Augment {
@@ -28,8 +26,12 @@ pub(crate) fn augmentation(recipe: &Recipe, mosaic_until_step: u64) -> Augment {
         recipe.augment;
     let anybatch_recipe::Augment { flip, flip_vertical, transpose, photometric, expand, expand_max, crop, .. } =
         recipe.augment;
+    let anybatch_recipe::Augment { mixup, copy_paste, perspective, .. } = recipe.augment;
     Augment {
         mosaic,
+        mixup,
+        copy_paste,
+        perspective,
         mosaic_until_step,
         degrees,
         translate,
@@ -63,10 +65,17 @@ impl PixelChoices {
     }
 }
 
+/// As a recipe stores it.
+pub(crate) fn absolute(path: &Path) -> PathBuf {
+    path.canonicalize().or_else(|_| std::path::absolute(path)).unwrap_or_else(|_| path.to_owned())
+}
+
 pub(crate) struct Data {
     pub(crate) path: PathBuf,
     pub(crate) classes: Vec<String>,
     pub(crate) train: Arc<Split>,
+    /// What an epoch goes through, once [`Data::sample`] has chosen it from `train`.
+    pub(crate) sampled: Arc<Split>,
     pub(crate) val: Arc<Split>,
     pub(crate) test: Arc<Split>,
     pub(crate) folders: Vec<PathBuf>,
@@ -75,21 +84,50 @@ pub(crate) struct Data {
 }
 
 impl Data {
-    /// Without a `task`, all that could decide on one is read.
+    /// Without a `task`, all that could decide on one is read. `is_strict` is as for [`merging::merge`].
     pub(crate) fn open(
         path: &Path,
+        (selection, is_strict): (&Selection, bool),
         task: Option<TaskName>,
         skips_bad: bool,
         runtime: &dyn Runtime,
         observer: &dyn Observer,
     ) -> Result<Self> {
         let (masks, clips) = (task.is_none_or(TaskName::has_masks), task.map(TaskName::has_clips));
-        let inspection = check::inspect(path, masks, clips, runtime, observer)?;
-        let Dataset { format, classes, train, val, test, folders, .. } =
-            check::accept(inspection, skips_bad, observer)?;
-        let path = path.canonicalize().or_else(|_| std::path::absolute(path)).unwrap_or_else(|_| path.to_owned());
+        let read = |path| check::accept(check::inspect(path, masks, clips, runtime, observer)?, skips_bad, observer);
+        let datasets = merging::paths_of(path, selection).into_iter().map(read).collect::<Result<_>>()?;
+        let Merged { dataset, formats: format, .. } = merging::merge(datasets, path, selection, is_strict)?;
+        let Dataset { classes, train, val, test, folders, warnings, .. } = dataset;
+        check::tell(&warnings, observer);
         let (train, val, test) = (train.into(), val.into(), test.into());
-        Ok(Self { path, classes, train, val, test, folders, format: format.to_string(), skips_bad })
+        Ok(Self {
+            path: absolute(path),
+            classes,
+            train,
+            sampled: Arc::default(),
+            val,
+            test,
+            folders,
+            format,
+            skips_bad,
+        })
+    }
+
+    /// Call it once the splits are final.
+    pub(crate) fn sample(&mut self, &Selection { fraction, balance, seed, .. }: &Selection) {
+        self.sampled = Arc::clone(&self.train);
+        if fraction < 1.0 {
+            self.sampled = Arc::new(sampling::fraction_of(&self.sampled, fraction, seed));
+        }
+        if balance {
+            self.sampled = Arc::new(sampling::balanced(&self.sampled, self.classes.len(), seed));
+        }
+    }
+
+    /// The images or windows of an epoch.
+    pub(crate) fn an_epoch(&self, recipe: &Recipe) -> usize {
+        tiles_of(recipe)
+            .map_or(self.sampled.len(), |tiles| self.sampled.samples().map(|own| tiles.an_epoch(own.size)).sum())
     }
 
     /// Reads the objects and the pixels as the recipe says. Levels that it leaves to the data are written into it.
@@ -174,21 +212,26 @@ impl Data {
         if !self.val.is_empty() || self.train.len() < 2 {
             return 0;
         }
-        let mut random = ChaCha8Rng::seed_from_u64(seed);
-        random.set_stream(HOLD_OUT_STREAM);
-        let mut lots: Vec<(u64, usize)> = (0..self.train.len()).map(|index| (random.next_u64(), index)).collect();
-        lots.sort_unstable();
-        let (val, train) = lots.split_at_mut(self.train.len().div_ceil(10));
-        let [val, train] = [val, train].map(|lots| {
-            lots.sort_unstable_by_key(|&(_, index)| index);
-            Arc::new(lots.iter().map(|&(_, index)| self.train.sample(index)).collect::<Split>())
-        });
-        (self.val, self.train) = (val, train);
+        let mut order = Lottery::HoldOut.order(seed, self.train.len());
+        let (val, train) = order.split_at_mut(self.train.len().div_ceil(10));
+        [self.val, self.train] = [val, train].map(|indices| Arc::new(sampling::subset(&self.train, indices)));
         self.val.len()
     }
 
+    /// After [`Data::hold_out`]: an image that is listed several times must not be trained on as well as scored. A run
+    /// whose digest is `begun` stays as it began.
+    pub(crate) fn keep_held_out_apart(&mut self, recipe: &Recipe, begun: Option<&str>) {
+        let name = |sample: Sample<'_>| (sample.path.to_owned(), sample.record.map(|record| record.number));
+        let mut held = HashSet::new();
+        let val: Split = self.val.samples().filter(|&sample| held.insert(name(sample))).collect();
+        let train: Split = self.train.samples().filter(|&sample| !held.contains(&name(sample))).collect();
+        if !self.holds().task().has_clips() && !train.is_empty() && begun != Some(&self.digest(recipe)) {
+            (self.train, self.val) = (Arc::new(train), Arc::new(val));
+        }
+    }
+
     pub(crate) fn describe(&self) -> String {
-        let Self { format, classes, train, val, .. } = self;
+        let Self { format, classes, sampled: train, val, .. } = self;
         if self.holds().task().has_clips() {
             return format!("{format}; train {}, val {}", counted(train.len(), "clip"), val.len());
         }

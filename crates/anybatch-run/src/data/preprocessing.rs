@@ -3,10 +3,10 @@
 use std::fmt;
 
 use anybatch_dataset::{Size, Split};
-use anybatch_loader::{Batch, Clips, Config, Decoded, Filter, Fit, Fitted, Ragged, is_wide};
+use anybatch_loader::{Batch, Clips, Config, Filter, Fit, Fitted, Ragged, Tiles, is_wide};
 use anybatch_recipe::{Degradation, ImageSize, Input, Recipe, Resize};
 
-use crate::backend::{Images, padded};
+use crate::backend::{Annotations, Images, padded};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Preprocessing {
@@ -16,6 +16,12 @@ pub(crate) struct Preprocessing {
     fit: Fit,
     ragged: Option<Ragged>,
     clips: Option<Clips>,
+    tiles: Option<Tiles>,
+}
+
+pub(crate) fn tiles_of(recipe: &Recipe) -> Option<Tiles> {
+    let (size, resized_to) = (recipe.tile?.limit()?, recipe.imgsz?.limit());
+    Some(Tiles { size, resized_to, object_share: recipe.tile_objects, overlap: recipe.tile_overlap })
 }
 
 impl Preprocessing {
@@ -25,7 +31,14 @@ impl Preprocessing {
             Some(Degradation::Blur) => Some(Filter::Blur),
             Some(Degradation::Files) => None,
         };
-        Self { canvas, input: recipe.spec.input, fit: Fit::Native, ragged: None, clips: Some(Clips { crop, filter }) }
+        Self {
+            canvas,
+            input: recipe.spec.input,
+            fit: Fit::Native,
+            ragged: None,
+            clips: Some(Clips { crop, filter }),
+            tiles: None,
+        }
     }
 
     /// `by_aspect` keeps wide and tall images in different batches.
@@ -34,7 +47,17 @@ impl Preprocessing {
         let (input @ Input { stride, .. }, limit) = (recipe.spec.input, recipe.size_limit());
         let ragged = Ragged { short_sides, longest: recipe.max_size.unwrap_or(u32::MAX), by_aspect, pad_to: None };
         let fit = limit.map_or(Fit::Native, Fit::Inside);
-        let own = Self { canvas: padded(sizes(), stride), input, fit, ragged: Some(ragged), clips: None };
+        let own = Self {
+            canvas: padded(sizes(), stride),
+            input,
+            fit,
+            ragged: Some(ragged),
+            clips: None,
+            tiles: tiles_of(recipe),
+        };
+        if let Some(window) = limit.filter(|_| own.tiles.is_some() && input.resize != Resize::Stretch) {
+            return Self { canvas: padded([window], stride), ragged: None, ..own };
+        }
         let config = own.loader(1, 1, 0);
         let holding = |wanted: &dyn Fn(Size) -> bool| {
             padded(sizes().filter(|&size| wanted(size)).map(|size| config.largest_size(size)), stride)
@@ -61,8 +84,8 @@ impl Preprocessing {
     }
 
     pub(crate) fn loader(&self, batch: usize, threads: usize, prefetch: usize) -> Config {
-        let Self { canvas, input, fit, ragged, clips } = self.clone();
-        Config { fit, ragged, clips, fill: input.pad_value, threads, prefetch, ..Config::new(canvas, batch) }
+        let Self { canvas, input, fit, ragged, clips, tiles } = self.clone();
+        Config { fit, ragged, clips, tiles, fill: input.pad_value, threads, prefetch, ..Config::new(canvas, batch) }
     }
 
     /// `batch` is from a loader with this one's config.
@@ -74,19 +97,30 @@ impl Preprocessing {
         self.ragged.is_some().then_some(self.input.stride)
     }
 
-    pub(crate) fn fit(&self, image: Decoded<'_>) -> Fitted {
-        image.fitted(&self.loader(1, 1, 0))
-    }
-
-    /// `fitted` are of one size, and from [`Self::fit`].
+    /// `fitted` are of one size, and for this one's config.
     pub(crate) fn images_of(&self, fitted: &[Fitted]) -> Images {
         let pixels = fitted.iter().map(|own| &own.rgb[..]).collect::<Vec<_>>().concat();
-        Images { ragged_stride: self.ragged_stride(), ..Images::unlabelled(pixels, fitted[0].size, 1, fitted.len()) }
+        let annotations = fitted.iter().map(|own| {
+            let (boxes, labels, masks) = own.objects.iter().cloned().collect();
+            Annotations { boxes, labels, masks }
+        });
+        Images {
+            ragged_stride: self.ragged_stride(),
+            annotations: annotations.collect(),
+            ..Images::unlabelled(pixels, fitted[0].size, 1, fitted.len())
+        }
     }
 }
 
 impl fmt::Display for Preprocessing {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{}", if self.ragged.is_some() { "up to " } else { "" }, self.canvas)
+        let kind = if self.ragged.is_some() {
+            "up to "
+        } else if self.tiles.is_some() {
+            "tiles of "
+        } else {
+            ""
+        };
+        write!(f, "{kind}{}", self.canvas)
     }
 }

@@ -118,6 +118,11 @@ pub fn export(job: &ExportJob, runtime: &dyn Runtime, observer: &dyn Observer) -
     };
     let Exported { model, config, warning, texts } = runtime.export(&recipe, &request)?;
     warning.inspect(|warning| observer.on(Event::Warning(warning)));
+    if let Some(tile) = recipe.tile {
+        observer.on(Event::Warning(&format!(
+            "the model was trained on windows of {tile}, and its export takes one window; cut large images yourself"
+        )));
+    }
     let config = config.map(|text| (path.with_extension("yaml"), text));
     let labels = (!format.names_classes).then(|| (path.with_file_name("labels.txt"), labels(&recipe, format)));
     let texts = texts.into_iter().map(|(name, text)| (path.with_file_name(name), text));

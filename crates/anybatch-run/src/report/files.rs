@@ -20,8 +20,10 @@ fn folder_of(path: &Path) -> &Path {
 /// Only an earlier page is replaced, and not a run's own. `flag` is how the user names the file.
 pub(crate) fn check_vacant(path: &Path, flag: &str) -> Result<()> {
     let mut start = Vec::new();
-    let is_page =
-        File::open(path).and_then(|file| file.take(256).read_to_end(&mut start)).is_ok() && is_own_page(&start);
+    // Opening a pipe would wait.
+    let is_page = path.is_file()
+        && File::open(path).and_then(|file| file.take(256).read_to_end(&mut start)).is_ok()
+        && is_own_page(&start);
     let why = match () {
         () if path.is_dir() => "is a folder",
         () if path.ends_with(REPORT) && trained::is_run(folder_of(path)) => "is the run's own report",

@@ -68,7 +68,7 @@ pub(crate) fn recipe_of(
     observer.on(Event::Fact("weights", &weights.display().to_string()));
     // Nothing is trained, so no memory should go to an EMA or to an optimizer's state.
     let weights = weights.to_string_lossy().into_owned();
-    Ok(Recipe { weights, ema_decay: 0.0, optimizer: Optimizer::Sgd, momentum: 0.0, ..stored })
+    Ok(Recipe { weights, transform: String::new(), ema_decay: 0.0, optimizer: Optimizer::Sgd, momentum: 0.0, ..stored })
 }
 
 /// Refuses to write files inside the data that the run was trained on. Only reading that data tells where all of it lies.
@@ -77,10 +77,14 @@ pub(crate) fn keep_out_of_its_data(files: &[PathBuf], flag: &str, run: &Path, re
         return Ok(());
     }
     let (cache, clips) = (cache_folder(), Some(recipe.spec.task.has_clips()));
-    let folders: Vec<PathBuf> =
-        match anybatch_dataset::open(&recipe.data, &Options { clips, cache: Some(&cache), ..Options::default() }) {
-            Ok(dataset) => dataset.folders,
-            Err(_) => recipe.data.canonicalize().into_iter().collect(),
-        };
+    let folders_of = |data: &PathBuf| match anybatch_dataset::open(
+        data,
+        &Options { clips, cache: Some(&cache), ..Options::default() },
+    ) {
+        Ok(dataset) => dataset.folders,
+        Err(_) => data.canonicalize().into_iter().collect(),
+    };
+    let all = [&recipe.data, &recipe.val].into_iter().chain(&recipe.more_data);
+    let folders: Vec<_> = all.filter(|data| !data.as_os_str().is_empty()).flat_map(folders_of).collect();
     files.iter().try_for_each(|file| keep_out_of_dataset(file, flag, &folders))
 }

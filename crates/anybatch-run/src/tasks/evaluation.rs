@@ -6,12 +6,13 @@ use std::sync::Arc;
 
 use anybatch_core::{Error, Result};
 use anybatch_dataset::Split;
-use anybatch_loader::{Augment, Loader, LoaderMemory, Reuse, Share};
+use anybatch_loader::{Augment, ImageReader, Loader, LoaderMemory, Reuse, Share};
 use anybatch_recipe::Recipe;
 use anybatch_report::{DiagnosisSection, Figure};
 
+use super::detection::sliced_bytes;
 use super::validation_loss::ValidationLoss;
-use super::{Evaluator, PREVIEWS, Shown, Task, gallery, task_of};
+use super::{Evaluator, Finder, Labelled, PREVIEWS, Shown, Task, gallery, task_of};
 use crate::backend::{Images, Model};
 use crate::data::Preprocessing;
 use crate::distributed::{Collectives, Worker};
@@ -34,7 +35,9 @@ pub(crate) struct Evaluation<'a> {
     first: usize,
     is_alone: bool,
     pub(crate) input: Preprocessing,
+    /// One of these is needed. Either reads every image's header.
     loader_memory: OnceCell<LoaderMemory>,
+    sliced_bytes: OnceCell<u64>,
 }
 
 /// This worker's part of an evaluation.
@@ -53,16 +56,33 @@ impl<'a> Evaluation<'a> {
             (Share::even(worker.rank, worker.ranks, samples.len()), worker.ranks == 1);
         let split =
             if is_alone { Arc::clone(&samples) } else { Arc::new((start..end).map(|at| samples.sample(at)).collect()) };
-        Self { recipe, task, split, samples, first: start, is_alone, input, loader_memory: OnceCell::new() }
+        Self {
+            recipe,
+            task,
+            split,
+            samples,
+            first: start,
+            is_alone,
+            input,
+            loader_memory: OnceCell::new(),
+            sliced_bytes: OnceCell::new(),
+        }
     }
 
     /// Host memory beside the model's. A larger batch's pixels are a small part of what the planner allows an image.
     pub(crate) fn memory_bytes(&self, threads: usize) -> u64 {
         let config = self.input.loader(threads.min(self.recipe.batch), threads, 0);
-        let loader = self.loader_memory.get_or_init(|| LoaderMemory::of(&self.split, &config, &Augment::default()));
+        let loading = if self.recipe.tile.is_some() {
+            *self
+                .sliced_bytes
+                .get_or_init(|| sliced_bytes(self.recipe, &self.split, ImageReader::memory_bytes(&self.split)))
+        } else {
+            let loader = self.loader_memory.get_or_init(|| LoaderMemory::of(&self.split, &config, &Augment::default()));
+            loader.bytes(&config, Reuse::default())
+        };
         let copies = if self.is_alone { 1 } else { COPIES_IN_TRANSIT };
         let pictured = self.samples.samples().map(|sample| sample.size.pixels()).max().unwrap_or(0).min(REPORT_PIXELS);
-        loader.bytes(&config, Reuse::default())
+        loading
             + REPORT_BYTES_A_PIXEL * pictured
             + self.task.evaluator_bytes(self.recipe, &self.samples, self.input.canvas, copies)
     }
@@ -77,10 +97,36 @@ impl<'a> Evaluation<'a> {
         is_interrupted: &dyn Fn() -> Result<bool>,
     ) -> Result<Partial> {
         planned.infer(observer, |model, batch, threads| {
+            if self.recipe.tile.is_some() {
+                let finder = Finder { recipe: self.recipe, batch, predict: &mut |images| model.predict(images) };
+                return self.predict_in_windows(finder, epoch, observer, is_interrupted);
+            }
             let batch = if self.task.predicts_batches() { batch } else { threads.min(self.recipe.batch) };
             let loader = Loader::evaluation(Arc::clone(&self.split), self.input.loader(batch, threads, 0));
             self.predict_all(loader, model, epoch, observer, is_interrupted)
         })
+    }
+
+    fn predict_in_windows(
+        &self,
+        mut finder: Finder<'_, '_>,
+        epoch: Option<(u64, u64)>,
+        observer: &dyn Observer,
+        is_interrupted: &dyn Fn() -> Result<bool>,
+    ) -> Result<Partial> {
+        let (mut evaluator, mut loss) = (self.task.evaluator(self.recipe), ValidationLoss::default());
+        let (mut reader, config) = (ImageReader::default(), self.input.loader(1, 1, 0));
+        for (index, sample) in self.split.samples().enumerate() {
+            let image = reader.read(sample).map_err(|error| Error::Failed(error.to_string()))?;
+            let add_loss = &mut |terms: &[_]| loss.add_image(terms);
+            let labelled = epoch.map(|epoch| Labelled { sample, number: self.first + index, epoch, add_loss });
+            evaluator.add_merged(sample, finder.find_in_windows(image, labelled)?, config.scale(sample.size));
+            observer.on(Event::Progress { task: "evaluating", done: index + 1, total: self.split.len() });
+            if is_interrupted()? {
+                break;
+            }
+        }
+        Ok(Partial { evaluator, loss, comparisons: Vec::new() })
     }
 
     fn predict_all(

@@ -15,8 +15,8 @@ use anybatch_media::Inputs;
 use anybatch_recipe::{Recipe, TaskName};
 use anybatch_report::Figure;
 
-pub use self::detection::{Found, Prepared, nms};
-pub(crate) use self::detection::{gallery, input_for};
+pub(crate) use self::detection::{Finder, Labelled, gallery};
+pub use self::detection::{Found, Predict, nms};
 pub(crate) use self::evaluation::Evaluation;
 pub(crate) use self::prediction::{Needs, Output, Session, split_of};
 use crate::backend::{Images, Prediction};
@@ -60,6 +60,8 @@ pub(crate) trait Task: Sync {
 pub(crate) trait Evaluator {
     /// `images` has the sample at `index`, and `frame` leads from there to the sample's file.
     fn add(&mut self, sample: Sample<'_>, frame: Frame, images: &Images, index: usize, prediction: &Prediction);
+    /// For a sample that was predicted in windows. `scale` leads from its pixels to the model's.
+    fn add_merged(&mut self, sample: Sample<'_>, found: Found, scale: f64);
     /// A message for the other workers.
     fn to_bytes(&self) -> Vec<u8>;
     /// Adds the samples of a worker's message, after those so far.

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anybatch_core::{Error, Result};
+use anybatch_core::{Error, MIB, Result};
 use anybatch_dataset::{Size, Split};
 use anybatch_loader::{Augment, Config, Fit, Loader, LoaderMemory, Pixels, Reuse};
 use anybatch_media::{FrameReader, Ids, Input, Inputs, Picture, rgb_bytes};
@@ -64,9 +64,9 @@ impl Needs {
         LoaderMemory::of(pictures, config, &Augment::default()).bytes(config, Reuse::default())
     }
 
-    /// The most that encoding holds: PNG's whole compressed stream, in a vector that may have doubled.
+    /// The most that encoding holds: a few rows, and tables.
     pub(super) fn encoding(size: Size) -> u64 {
-        2 * rgb_bytes(size) as u64
+        rgb_bytes(Size::new(size.width, 16)) as u64 + MIB
     }
 }
 

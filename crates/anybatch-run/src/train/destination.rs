@@ -84,11 +84,14 @@ fn default_name(recipe: &Recipe) -> String {
     )
 }
 
-/// The recipe of the run that the job is told to resume. Unlike [`choose`], this takes no lock, so any worker may ask.
-pub(crate) fn resumed_recipe(job: &Job, recipe: &Recipe, data: &Data) -> Option<Recipe> {
+/// The run that the job is told to resume. Unlike [`choose`], this takes no lock, so any worker may ask.
+pub(crate) fn resumed_run(job: &Job, recipe: &Recipe, data: &Data) -> Option<PathBuf> {
     let latest = || highest_numbered(&default_parent(&data.folders), &default_name(recipe)).filter(|_| job.resume);
-    let run = job.out.clone().or_else(latest).filter(|_| job.may_resume())?;
-    Recipe::read(&run.join(RECIPE)).ok()
+    job.out.clone().or_else(latest).filter(|_| job.may_resume())
+}
+
+pub(crate) fn resumed_recipe(job: &Job, recipe: &Recipe, data: &Data) -> Option<Recipe> {
+    Recipe::read(&resumed_run(job, recipe, data)?.join(RECIPE)).ok()
 }
 
 /// Decides on the folder without making it, so that a refused run leaves nothing behind.

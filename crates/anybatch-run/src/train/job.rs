@@ -8,10 +8,10 @@ use anybatch_recipe::{Choices, Facts, Interval, Precision, Recipe};
 use super::destination;
 use crate::backend::Runtime;
 use crate::check::density;
-use crate::data::Data;
+use crate::data::{Data, absolute};
 use crate::events::{Event, Observer};
 use crate::placement::{Placement, default_threads, gpu_precision};
-use crate::store::{self, trained};
+use crate::store::{self, Checkpoints, trained};
 use crate::tasks::task_of;
 use crate::weights;
 
@@ -39,8 +39,12 @@ impl Job {
                     run.display()
                 )));
             }
-            self.choices = self.choices.over(Choices::from_file(&file)?);
-            (self.data, self.out) = (Recipe::read(&file)?.data, Some(run));
+            let (mut stored, recipe) = (Choices::from_file(&file)?, Recipe::read(&file)?);
+            stored.inherit(
+                "more_data",
+                recipe.more_data.iter().map(|path| path.display().to_string()).collect::<Vec<_>>(),
+            );
+            (self.data, self.out, self.choices) = (recipe.data, Some(run), self.choices.over(stored));
         }
         let earlier = self.choices.text("weights").map(Path::new).filter(|run| trained::is_run(run));
         if let Some(run) = earlier {
@@ -67,15 +71,18 @@ impl Job {
         self.resume || self.placement.worker.launcher == crate::Launcher::Torchrun
     }
 
-    fn resolve(&self, choices: &Choices, data: &Data) -> Result<Recipe> {
+    fn resolve(&self, choices: &Choices, data: &Data, train_images: usize) -> Result<Recipe> {
         let facts = Facts {
             data: &data.path,
             classes: &data.classes,
-            train_images: data.train.len(),
+            train_images,
             holds: data.holds(),
             on_gpu: self.placement.is_on_gpu(),
         };
         let mut recipe = choices.resolve(&facts)?;
+        for path in recipe.more_data.iter_mut().chain([&mut recipe.val]).filter(|path| !path.as_os_str().is_empty()) {
+            *path = absolute(path);
+        }
         weights::check(&mut recipe, self.may_resume())?;
         Ok(recipe)
     }
@@ -102,11 +109,12 @@ impl Job {
     pub(crate) fn open(&self, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<(Data, Recipe)> {
         let Self { data: path, placement, .. } = self;
         let choices = &self.choices.clone().with_model_code(self.trusts_code, runtime)?;
-        let mut data = Data::open(path, choices.task()?, choices.skips_bad(), runtime, observer)?;
+        let selection = &choices.selection()?;
+        let mut data = Data::open(path, (selection, true), choices.task()?, choices.skips_bad(), runtime, observer)?;
         if data.train.is_empty() {
             return Err(Error::Refused(format!("{} has no training images; name a train split", path.display())));
         }
-        let mut draft = self.resolve(choices, &data)?;
+        let mut draft = self.resolve(choices, &data, data.train.len())?;
         data.follow(&mut draft, observer);
         task_of(&draft).check_labels(&data)?;
         store::keep_out_of_dataset(&placement.page_folder(), "--page-dir", &data.folders)?;
@@ -116,18 +124,36 @@ impl Job {
                 observer.on(Event::Warning("the data has one image, so the run has no evaluation"));
             }
             0 => {}
-            held => {
+            _ => {
+                let begun =
+                    destination::resumed_run(self, &draft, &data).and_then(|run| Checkpoints::of(&run).newest());
+                data.keep_held_out_apart(&draft, begun.as_ref().map(|progress| &*progress.data));
+                let held = data.val.len();
                 observer.on(Event::Warning(&format!(
                     "there is no val split, so {held} training images are held out for validation"
                 )));
             }
         }
+        data.sample(selection);
         // A schedule's defaults depend on the images that are left.
-        let mut recipe = Recipe { levels: draft.levels, ..self.resolve(choices, &data)? };
+        let an_epoch = data.an_epoch(&draft);
+        let mut recipe = Recipe { levels: draft.levels, ..self.resolve(choices, &data, an_epoch)? };
         if recipe.precision == Precision::Fp16 && !choices.has("precision") {
             recipe.precision = self.instead_of_default_fp16(&recipe, &data, observer);
         }
         observer.on(Event::Fact("data", &data.describe()));
+        if data.sampled.len() != data.train.len() {
+            let (flags, before) =
+                ([(recipe.fraction < 1.0, "--fraction"), (recipe.balance, "--balance")], data.train.len());
+            let flags: Vec<_> = flags.into_iter().filter_map(|(is_on, flag)| is_on.then_some(flag)).collect();
+            observer.on(Event::Fact(
+                "note",
+                &format!("without {}, an epoch would have {before} images", flags.join(" and ")),
+            ));
+        }
+        if recipe.tile.is_some() {
+            observer.on(Event::Fact("note", &format!("an epoch has {an_epoch} windows, which is the images' area")));
+        }
         let resumed = destination::resumed_recipe(self, &recipe, &data).and_then(|stored| stored.eval);
         recipe.eval.iter_mut().for_each(|eval| density::adapt(eval, &data.val, choices, resumed, observer));
         task_of(&recipe).check_training(&recipe, &data, observer)?;

@@ -68,7 +68,7 @@ pub fn train(job: &Job, runtime: &dyn Runtime, observer: &dyn Observer) -> Resul
         Training {
             recipe: &recipe,
             length,
-            split: &data.train,
+            split: &data.sampled,
             input: &prepared.input,
             evaluation: &Evaluation::new(&recipe, Arc::clone(&data.val), worker),
             eval_every: job.eval_every,
@@ -97,7 +97,7 @@ fn accept(job: &Job, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<A
         Some(run) if job.may_resume() => moved::explain_for_resume(error, run, &job.data),
         _ => error,
     })?;
-    let steps = Length::of(&recipe, data.train.len()).steps;
+    let steps = Length::of(&recipe, data.an_epoch(&recipe)).steps;
     let worker = &job.placement.worker;
     // Where no launcher would end the others after the leader's refusal, they come to it themselves.
     let chooses = worker.leads() || !worker.launcher.supervises();

@@ -9,7 +9,7 @@ use anybatch_memory::Method;
 use anybatch_recipe::{Length, Precision, Recipe, word};
 
 use super::Job;
-use crate::backend::Runtime;
+use crate::backend::{Images, Runtime};
 use crate::data::{Data, Preprocessing, augmentation};
 use crate::distributed::hear_leader;
 use crate::events::{Event, Observer};
@@ -42,7 +42,7 @@ impl Prepared {
         let PlannedModel { share, feeding, ref cache, .. } = self.planned;
         let config = Config { share, ..self.input.loader(recipe.batch, feeding.threads, feeding.prefetch) };
         let stream = Stream { seed: recipe.seed, shuffled: true, steps: done..self.length.steps };
-        Loader::new(Arc::clone(&data.train), config, self.augment.clone(), &stream, cache.clone())
+        Loader::new(Arc::clone(&data.sampled), config, self.augment.clone(), &stream, cache.clone())
     }
 }
 
@@ -57,10 +57,11 @@ pub(crate) fn prepare(
 ) -> Result<Prepared> {
     let work = Work { data: data.digest(recipe), eval_every: format!("{:?}", job.eval_every) };
     let setup = DeviceSetup::open(&job.placement, work, runtime, observer)?;
-    let (input, length) = (task_of(recipe).training_input(recipe, &data.train), Length::of(recipe, data.train.len()));
+    let (input, length) =
+        (task_of(recipe).training_input(recipe, &data.sampled), Length::of(recipe, data.an_epoch(recipe)));
     observer.on(Event::Fact("recipe", &describe_recipe(recipe, &input, length)));
-    if recipe.batch > data.train.len() {
-        let (batch, images) = (recipe.batch, counted(data.train.len(), "image"));
+    if recipe.batch > data.an_epoch(recipe) {
+        let (batch, images) = (recipe.batch, counted(data.sampled.len(), "image"));
         observer.on(Event::Fact(
             "note",
             &format!("the batch is {batch} and the data has {images}, so images repeat in a batch"),
@@ -79,12 +80,14 @@ pub(crate) fn prepare(
         eval_canvas: evaluation.input.canvas,
         layers: input.layers(),
         stride: recipe.probe_stride(),
-        objects: anybatch_loader::most_objects(&data.train, &augment).max(recipe.worst_case_objects()),
-        coverage: most_coverage(&data.train),
+        objects: anybatch_loader::most_objects(&data.sampled, &input.loader(1, 1, 0), &augment)
+            .max(recipe.worst_case_objects()),
+        // An object may fill a window, however small a part of its image it is.
+        coverage: most_coverage(&data.sampled).max(if recipe.tile.is_some() { 1.0 } else { 0.0 }),
     };
     let config =
         |Feeding { threads, prefetch }, share| Config { share, ..input.loader(recipe.batch, threads, prefetch) };
-    let loader_memory = LoaderMemory::of(&data.train, &input.loader(recipe.batch, 1, 0), &augment);
+    let loader_memory = LoaderMemory::of(&data.sampled, &input.loader(recipe.batch, 1, 0), &augment);
     let between_epochs = !job.placement.no_cache && length.steps > length.steps_an_epoch;
     let mut planned = setup.place(
         recipe,
@@ -94,6 +97,11 @@ pub(crate) fn prepare(
         },
         |feeding, share, room| loader_memory.reuse_within(room, &config(feeding, share), between_epochs),
     )?;
+    if !recipe.transform.is_empty() {
+        // A faulty transform is refused before the run begins.
+        let blank = vec![0; input.canvas.pixels() as usize * 3];
+        planned.backend.transform(Arc::new(Images::unlabelled(blank, input.canvas, 1, 1)))?;
+    }
     let worker = &job.placement.worker;
     let stored = hear_leader(planned.backend.as_mut(), &stored.to_vec())?;
     if stored.len() == worker.ranks {

@@ -168,10 +168,13 @@ impl Training<'_> {
         let (step, started) = (progress.step + 1, Instant::now());
         let batch = loader.next().expect("the loader has a batch for every step");
         let mut batch = batch.map_err(|error| self.unreadable(&error, progress))?;
-        let waited = started.elapsed();
         let samples = std::mem::take(&mut batch.samples);
         let rates = rates(self.recipe, self.length, step - 1);
         let mut images = Images { epoch: self.epoch_of(step), ..self.input.images(batch) };
+        if !self.recipe.transform.is_empty() {
+            images = self.planned.backend.transform(Arc::new(images))?;
+        }
+        let waited = started.elapsed();
         if self.recipe.spec.needs_group_objects {
             images.all_objects = exchange(self.planned.backend.as_mut(), &images.objects())?.concat();
         }

@@ -158,6 +158,10 @@ impl Model for Fake {
         self.0.lock().unwrap().updates += 1;
         Ok(())
     }
+    fn transform(&mut self, _: Arc<Images>) -> Result<Images> {
+        unreachable!("no test has a transform")
+    }
+
     fn predict(&mut self, images: Arc<Images>) -> Result<Vec<Prediction>> {
         let log = self.0.lock().unwrap();
         if log.has_disk_failed {

@@ -66,8 +66,7 @@ class HubDetector(Detector):
     def from_recipe(cls, recipe: Recipe) -> HubDetector:
         model = cls(json.loads(recipe["architecture"]["config"]), recipe["classes"])
         if not model.kind.pads:
-            width, _, height = recipe["imgsz"].partition("x")
-            model._check_size((int(width), int(height or width)) if width.isdigit() else None)
+            model._check_size(tuple(recipe["size_limit"]) if recipe["size_limit"] else None)
         return model
 
     @classmethod

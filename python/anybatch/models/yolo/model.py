@@ -63,7 +63,9 @@ class Yolo(Detector):
     def from_recipe(cls, recipe: Recipe) -> Yolo:
         layout = json.loads(stored["config"]) if (stored := recipe.get("architecture")) else recipe["model"]
         nms_free = bool(recipe.get("options", {}).get("nms_free"))
-        return cls(layout, len(recipe["classes"]), **recipe["loss"], nms_free=nms_free)
+        model = cls(layout, len(recipe["classes"]), **recipe["loss"], nms_free=nms_free)
+        model.network.names = dict(enumerate(recipe["classes"]))
+        return model
 
     @classmethod
     def read_source(cls, name: str, config: Any) -> Source:
@@ -198,5 +200,6 @@ class Yolo(Detector):
         for block in self.network.modules():
             if isinstance(getattr(block, "bn", None), nn.BatchNorm2d) and type(block).__name__ in ("Conv", "DWConv"):
                 block.conv, block.bn = nn.utils.fuse_conv_bn_eval(block.conv, block.bn), nn.Identity()
-            elif isinstance(block, nn.SiLU):
-                block.inplace = True
+            # Ultralytics shares one SiLU among all models in the process, so that one stays as it is.
+            if isinstance(getattr(block, "act", None), nn.SiLU):
+                block.act = nn.SiLU(inplace=True)

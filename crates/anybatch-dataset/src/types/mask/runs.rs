@@ -28,6 +28,19 @@ impl Runs {
         Self(spans)
     }
 
+    /// The pixels that are not 0 in `rows`, an image of this width.
+    pub fn of_rows(rows: &[u8], width: u32) -> Self {
+        let mut scanner = super::RowScanner::new(width);
+        rows.chunks(width as usize).for_each(|row| scanner.push(row));
+        scanner.finish()
+    }
+
+    /// Its pixels within a left, top, right and bottom.
+    pub fn within(&self, [left, top, right, bottom]: [u32; 4]) -> Self {
+        let cut = |span: &Span| Span { x: span.x, top: span.top.max(top), bottom: span.bottom.min(bottom) };
+        Self(self.0.iter().map(cut).filter(|span| (left..right).contains(&span.x) && span.top < span.bottom).collect())
+    }
+
     pub fn spans(&self) -> &[Span] {
         &self.0
     }
@@ -100,15 +113,13 @@ impl Runs {
 mod tests {
     use proptest::prelude::*;
 
-    use super::super::{RowScanner, rle};
+    use super::super::rle;
     use super::*;
 
     const SIZE: Size = Size { width: 70, height: 5 };
 
     fn scanned(rows: &[u8]) -> Runs {
-        let mut scanner = RowScanner::new(SIZE.width);
-        rows.chunks(SIZE.width as usize).for_each(|row| scanner.push(row));
-        scanner.finish()
+        Runs::of_rows(rows, SIZE.width)
     }
 
     proptest! {

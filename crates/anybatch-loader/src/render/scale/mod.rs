@@ -13,7 +13,7 @@ use anybatch_dataset::Size;
 
 use self::taps::{Axis, Columns};
 use super::view::View;
-use crate::geometry::{Affine, Rect};
+use crate::geometry::{Rect, Transform};
 use crate::picture::{Layout, Picture};
 
 /// Rows that kernels read and write have this much room after their end, so that no kernel needs a tail.
@@ -38,7 +38,7 @@ impl Scaling {
 
     /// For a plane of `samples`, each of which covers `coarseness` pixels.
     fn axes(&self, samples: Size, coarseness: [u32; 2]) -> [Axis; 2] {
-        let (Affine(rows), shown) = (Affine::between(self.place, self.crop), self.shown);
+        let (rows, shown) = (Transform::between(self.place, self.crop).0, self.shown);
         [0, 1].map(|axis| Axis {
             step: rows[axis][axis] / f64::from(coarseness[axis]),
             origin: rows[axis][2] / f64::from(coarseness[axis]),

@@ -1,14 +1,15 @@
 //! COCO's statistics for boxes and for masks, and the diagnosis of the boxes.
 
+use anybatch_dataset::mask::Runs;
 use anybatch_dataset::{Sample, Split};
 use anybatch_loader::Frame;
-use anybatch_metrics::{Diagnoser, Resizing};
+use anybatch_metrics::{Detection, Diagnoser, Resizing};
 use anybatch_recipe::{Eval, Recipe};
 use serde::{Deserialize, Serialize};
 
-use crate::backend::{Images, Prediction};
+use crate::backend::{Images, Prediction, on_source};
 use crate::events::{ObjectScores, Scores};
-use crate::tasks::Evaluator;
+use crate::tasks::{Evaluator, Found};
 
 /// A predicted mask as runs: a few spans in each of a thousand columns.
 const MASK_BYTES: u64 = 64 << 10;
@@ -45,6 +46,25 @@ impl CocoEvaluator {
         Self { classes: recipe.classes.clone(), floor: eval.conf, tallies }
     }
 
+    fn diagnose(&mut self, sample: Sample<'_>, found: &[Detection], scale: f64) {
+        let resizing = Resizing { long_side: sample.size.width.max(sample.size.height), scale: scale as f32 };
+        self.tallies.diagnoser.add(sample.objects, found, resizing);
+    }
+
+    fn score<Masks: Iterator<Item = Runs>>(
+        &mut self,
+        sample: Sample<'_>,
+        found: &[Detection],
+        masks: impl Fn() -> Masks,
+    ) {
+        for boxes in &mut self.tallies.boxes {
+            boxes.add(sample.objects, found);
+        }
+        for evaluator in &mut self.tallies.masks {
+            evaluator.add_masks(sample, found.iter().copied().zip(masks()));
+        }
+    }
+
     pub(super) fn memory_bytes(recipe: &Recipe, split: &Split, has_masks: bool, copies: u64) -> u64 {
         let (images, classes, eval @ Eval { max_det, .. }) = (split.len(), recipe.classes.len(), settings(recipe));
         let boxes: u64 =
@@ -56,16 +76,15 @@ impl CocoEvaluator {
 
 impl Evaluator for CocoEvaluator {
     fn add(&mut self, sample: Sample<'_>, frame: Frame, _: &Images, _: usize, prediction: &Prediction) {
-        let (Tallies { boxes, masks, diagnoser }, found) = (&mut self.tallies, prediction.detections_on_source(frame));
-        let ([across, down], _) = frame.scale_and_offset();
-        let (long_side, scale) = (sample.size.width.max(sample.size.height), (across * down).sqrt() as f32);
-        diagnoser.add(sample.objects, &found, Resizing { long_side, scale });
-        for boxes in boxes {
-            boxes.add(sample.objects, &found);
-        }
-        for masks in masks {
-            masks.add_masks(sample, found.iter().copied().zip(prediction.masks_on_source(frame)));
-        }
+        let (found, ([across, down], _)) = (prediction.detections_on_source(frame), frame.scale_and_offset());
+        let deployed = prediction.deployed.as_ref().map(|deployed| on_source(deployed, frame));
+        self.diagnose(sample, deployed.as_ref().unwrap_or(&found), (across * down).sqrt());
+        self.score(sample, &found, || prediction.masks_on_source(frame));
+    }
+
+    fn add_merged(&mut self, sample: Sample<'_>, Found { detections, masks, .. }: Found, scale: f64) {
+        self.diagnose(sample, &detections, scale);
+        self.score(sample, &detections, || masks.iter().cloned());
     }
 
     fn to_bytes(&self) -> Vec<u8> {

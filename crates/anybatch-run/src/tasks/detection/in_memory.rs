@@ -1,15 +1,18 @@
-//! Images that are decoded already, on their way to a detector and back.
+//! A detector on images that are decoded already: each as a whole, or as overlapping windows.
 
 use std::path::Path;
 use std::sync::Arc;
 
+use anybatch_core::Result;
 use anybatch_dataset::mask::Runs;
 use anybatch_dataset::{Sample, Size, Split};
-use anybatch_loader::{Fitted, Frame};
+use anybatch_loader::{Config, Decoded, Fitted, Frame, Tiles, Window};
 use anybatch_metrics::Detection;
 use anybatch_recipe::Recipe;
 
-use crate::backend::{Images, Prediction};
+use super::evaluator::settings;
+use super::merge::{Seen, merge};
+use crate::backend::{Images, LossTerm, Prediction};
 use crate::data::Preprocessing;
 use crate::tasks::task_of;
 
@@ -33,25 +36,87 @@ pub(super) fn of_size(size: Size) -> Split {
 }
 
 /// As for a dataset of only this size, so that what is found in an image does not depend on the others.
-pub(crate) fn input_for(recipe: &Recipe, size: Size) -> Preprocessing {
+pub(super) fn input_for(recipe: &Recipe, size: Size) -> Preprocessing {
     task_of(recipe).evaluation_input(recipe, &of_size(size))
 }
 
-/// A batch of images of one size.
-pub struct Prepared {
-    pub images: Arc<Images>,
-    frame: Frame,
+pub type Predict<'a> = dyn FnMut(Arc<Images>) -> Result<Vec<Prediction>> + 'a;
+
+/// For the loss of an image's windows.
+pub(crate) struct Labelled<'a> {
+    pub(crate) sample: Sample<'a>,
+    /// The image's place among all workers'.
+    pub(crate) number: usize,
+    /// As in [`Images`].
+    pub(crate) epoch: (u64, u64),
+    pub(crate) add_loss: &'a mut dyn FnMut(&[LossTerm]),
 }
 
-impl Prepared {
-    pub(crate) fn new(recipe: &Recipe, fitted: &[Fitted]) -> Self {
-        let frame = fitted[0].frame;
-        let images = input_for(recipe, frame.source()).images_of(fitted);
-        Self { images: Arc::new(Images { best_class_only: recipe.spec.nms.best_class_only, ..images }), frame }
+pub(crate) struct Finder<'a, 'b> {
+    pub(crate) recipe: &'a Recipe,
+    /// The most images or windows at once.
+    pub(crate) batch: usize,
+    pub(crate) predict: &'a mut Predict<'b>,
+}
+
+impl Finder<'_, '_> {
+    /// `fitted` are of one size.
+    fn predict(
+        &mut self,
+        input: &Preprocessing,
+        fitted: &[Fitted],
+        change: impl FnOnce(Images) -> Images,
+    ) -> Result<Vec<Prediction>> {
+        let images = Images { best_class_only: self.recipe.spec.nms.best_class_only, ..input.images_of(fitted) };
+        (self.predict)(Arc::new(change(images)))
     }
 
-    /// For any of the images.
-    pub fn found(&self, prediction: &Prediction) -> Found {
-        Found::new(prediction, self.frame)
+    pub(crate) fn find(&mut self, images: &[Decoded<'_>]) -> Result<Vec<Found>> {
+        let (mut found, batch) = (Vec::new(), self.batch);
+        if self.recipe.tile.is_some() {
+            return images.iter().map(|&image| self.find_in_windows(image, None)).collect();
+        }
+        for few in images.chunk_by(|one, next| one.size() == next.size()).flat_map(|alike| alike.chunks(batch)) {
+            let input = input_for(self.recipe, few[0].size());
+            let fitted: Vec<_> = few.iter().map(|image| image.fitted(&input.loader(1, 1, 0))).collect();
+            let predictions = self.predict(&input, &fitted, |images| images)?;
+            found.extend(predictions.iter().zip(&fitted).map(|(prediction, own)| Found::new(prediction, own.frame)));
+        }
+        Ok(found)
+    }
+
+    /// The recipe has a tile.
+    pub(crate) fn find_in_windows(&mut self, image: Decoded<'_>, mut labelled: Option<Labelled<'_>>) -> Result<Found> {
+        let (size, input) = (image.size(), input_for(self.recipe, image.size()));
+        let config = input.loader(1, 1, 0);
+        let tiles: Tiles = config.tiles.expect("the recipe has a tile");
+        let (windows, mut seen) = (tiles.grid(size).windows().collect::<Vec<_>>(), Vec::new());
+        for few in windows.chunks(self.batch) {
+            let sample = labelled.as_ref().map(|own| own.sample);
+            let fitted: Vec<_> = few.iter().map(|&window| image.window(window, &config, sample)).collect();
+            let predictions = self.predict(&input, &fitted, |images| match &labelled {
+                Some(Labelled { number, epoch, .. }) => {
+                    let seeds = (seen.len()..).take(few.len()).map(|window| (number << 32 | window) as u64).collect();
+                    Images { seeds, epoch: *epoch, wants_loss: true, ..images }
+                }
+                None => images,
+            })?;
+            for ((prediction, own), window) in predictions.iter().zip(&fitted).zip(few) {
+                if let Some(labelled) = &mut labelled {
+                    (labelled.add_loss)(&prediction.loss);
+                }
+                seen.push(Seen { window: window.xyxy(), is_overview: false, found: Found::new(prediction, own.frame) });
+            }
+        }
+        if self.recipe.tile_whole && windows.len() > 1 {
+            let fitted = [image.fitted(&Config { tiles: None, ..config.clone() })];
+            let found = Found::new(&self.predict(&input, &fitted, |images| images)?[0], fitted[0].frame);
+            seen.push(Seen { window: Window::whole(size).xyxy(), is_overview: true, found });
+        }
+        let mut found = merge(seen, size, config.scale(size) as f32);
+        let most = if self.recipe.is_max_det_per_window { usize::MAX } else { settings(self.recipe).max_det };
+        found.detections.truncate(most);
+        found.masks.truncate(most);
+        Ok(found)
     }
 }

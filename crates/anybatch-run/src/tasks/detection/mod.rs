@@ -3,6 +3,7 @@
 mod evaluator;
 mod gallery;
 mod in_memory;
+mod merge;
 mod nms;
 mod predict;
 mod previews;
@@ -17,11 +18,13 @@ use anybatch_report::Figure;
 
 use self::evaluator::CocoEvaluator;
 pub(crate) use self::gallery::gallery;
-pub(crate) use self::in_memory::input_for;
-pub use self::in_memory::{Found, Prepared};
+pub(crate) use self::in_memory::{Finder, Labelled};
+pub use self::in_memory::{Found, Predict};
 pub use self::nms::nms;
+pub(super) use self::predict::sliced_bytes;
 use super::{Evaluator, Needs, Output, Session, Shown, Task};
 use crate::backend::Prediction;
+use crate::check::sizes;
 use crate::data::{Data, Preprocessing};
 use crate::events::{Event, Observer};
 
@@ -65,6 +68,9 @@ impl Task for Detection {
             observer.on(Event::Warning("no validation object has a mask, so box AP chooses the best weights"));
         }
         orientation_hint(recipe, &data.train).inspect(|hint| observer.on(Event::Warning(hint)));
+        let config = self.evaluation_input(recipe, &data.train).loader(1, 1, 0);
+        let sizes = sizes::by_class(data.train.samples(), data.classes.len(), |size| config.scale(size));
+        sizes::advice(&data.classes, &sizes).inspect(|advice| observer.on(Event::Fact("note", advice)));
         Ok(())
     }
 

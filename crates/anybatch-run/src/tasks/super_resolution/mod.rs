@@ -12,7 +12,7 @@ use anybatch_metrics::Quality;
 use anybatch_recipe::{Degradation, Recipe};
 use anybatch_report::{Figure, Thumbnail};
 
-use super::{Evaluator, Needs, Output, Session, Shown, Task};
+use super::{Evaluator, Found, Needs, Output, Session, Shown, Task};
 use crate::backend::{Images, Prediction};
 use crate::data::{Data, Preprocessing};
 use crate::events::{Event, FrameScores, Observer, Scores};
@@ -123,6 +123,10 @@ impl Evaluator for FrameEvaluator {
     fn add(&mut self, _: Sample<'_>, _: Frame, images: &Images, index: usize, prediction: &Prediction) {
         let (truth, bicubic) = truth_and_bicubic(images, index);
         self.0.push([&prediction.image, &bicubic].map(|rgb| Quality::of(rgb, truth, enlarged(images.sizes[index]))));
+    }
+
+    fn add_merged(&mut self, _: Sample<'_>, _: Found, _: f64) {
+        unreachable!("a recipe for clips has no tile");
     }
 
     fn to_bytes(&self) -> Vec<u8> {
