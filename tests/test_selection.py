@@ -8,7 +8,6 @@ import pytest
 from PIL import Image
 from support import real_data
 
-
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
