@@ -1,8 +1,9 @@
-"""Runs every benchmark of docs/benchmarks.md, one after another. On two cores that takes about eight hours.
+"""Runs every benchmark of docs/benchmarks.md, one after another. On two cores that takes about nine hours.
 
     python benchmarks/all.py [--only PATTERN] [--quick] [--list]
 
 Each prints its own figures. `two-hosts` needs root, and the input pipeline's tf.data rows need --tensorflow.
+`tiles-football` needs SAHI.
 With --quick, the long ones are cut short: that shows that they run, and its figures mean little.
 """
 
@@ -21,6 +22,8 @@ HERE = Path(__file__).resolve().parent
 BCCD = "anybatch train {data}/bccd-voc --imgsz 320"
 RCNN = "--backbone resnet18.a1_in1k --batch 2 --lr 0.005"
 FULL_HD_YOLO = "--model yolov8n --weights none --imgsz 1920x1080 --batch 16"
+SCRATCH_YOLO = "--model yolov8n --weights none --eval-every never"
+FOOTBALL = f"anybatch train {{data}}/football-yolo {SCRATCH_YOLO}"
 # Commands. After a bar come the flags that --quick adds. The peers take anybatch's warm-up and milestones as steps.
 BENCHMARKS = {
     "strategies": ["step_time.py whole split quarter operation deformable gpu | --rounds 1"],
@@ -57,6 +60,22 @@ BENCHMARKS = {
         " --out football | --epochs 1",
         "predictor_time.py football {data}/football-yolo/test/images | --rounds 5",
     ],
+    "tiles-4k": [
+        "tiles.py scenes scenes",
+        f"anybatch train scenes {SCRATCH_YOLO} --tile 320 --batch 8 --steps 600 --out tiled | --steps 2",
+        "anybatch eval tiled",
+        f"anybatch train scenes {SCRATCH_YOLO} --imgsz 640 --batch 4 --steps 600 --out resized | --steps 2",
+        "anybatch eval resized",
+    ],
+    "tiles-football": [
+        f"{FOOTBALL} --imgsz 640 --batch 4 --steps 900 --out resized | --steps 2",
+        "anybatch eval resized",
+        f"{FOOTBALL} --tile 640x384 --batch 4 --steps 900 --out tiled | --steps 2",
+        "anybatch eval tiled",
+        "tiles.py sahi tiled {data}/football-yolo | --rounds 1",
+        "tiles.py tiff tiled | --sides 2000",
+    ],
+    "tiles-window": ["tiles.py window {data}/coco-tiny"],
     "two-workers": ["worker_scaling.py --rounds 7 | --rounds 1 --size 320 192"],
     "two-hosts": ["two_hosts.py {data}/bccd-voc"],
     "endurance": ["endurance.py {data}/bccd-voc memory kills placements | --kills 2 --steps 40"],

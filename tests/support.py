@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+import anybatch
 import numpy as np
 import pytest
 import torch
@@ -62,6 +63,11 @@ def python(*arguments, seconds=300):
 
 def command(*arguments, seconds=300):
     return python("-m", "anybatch", *arguments, seconds=seconds)
+
+
+def call(*words):
+    """A command, in this process. Returns what it would print."""
+    return anybatch._engine.call(list(map(str, words)))
 
 
 def write_scenes(folder, *, objects=3, polygons=False):

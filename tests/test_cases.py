@@ -4,7 +4,7 @@ import json
 
 import anybatch
 import pytest
-from support import real_data
+from support import call, real_data
 
 BOX = [20, 15, 40, 30]
 CAT, SHIP = [("cat", BOX)], [("ship", BOX)]
@@ -50,10 +50,6 @@ REFUSED = {
 
 def case(name):
     return real_data(f"../cases/{name if '/' in name else f'{name}/data'}").resolve()
-
-
-def call(*words):
-    return anybatch._engine.call(list(map(str, words)))
 
 
 def objects_in(file):

@@ -10,14 +10,10 @@ from anybatch._ultralytics import ultralytics
 from anybatch.step.core.precision import computing_at
 from PIL import Image
 from safetensors.torch import load_file
-from support import command, write_scenes
+from support import call, command, write_scenes
 from torch import nn
 
 SMALL = {"weights": "none", "imgsz": 64, "batch": 3, "steps": 2, "eval_every": "1step", "augment": "none"}
-
-
-def call(*words):
-    return anybatch._engine.call(list(map(str, words)))
 
 
 def evaluations(run):

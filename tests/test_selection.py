@@ -1,18 +1,16 @@
 """Choosing what to train on: several datasets, classes, a fraction, and balance."""
 
 import json
+import shlex
+import shutil
 from collections import Counter
 
 import anybatch
 import pytest
 from PIL import Image
-from support import real_data
+from support import call, real_data
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
-
-def call(*words):
-    return anybatch._engine.call(list(map(str, words)))
 
 
 def objects(data, **choices):
@@ -92,6 +90,27 @@ def test_a_run_remembers_its_selection_and_holds_out_no_image_that_it_trains_on(
     assert run.predictor().classes == ["dog", "fish"]
     assert [row["step"] for row in anybatch.train(run.path, resume=True, steps=2).metrics if "loss" in row] == [1, 2]
     assert call("eval", run.path)
+
+
+def test_validation_images_that_are_trained_on_get_a_warning(pets):
+    assert "val shares 34 images with train" in call("check", pets, "--val", pets)
+
+
+def test_a_moved_run_of_merged_data_scores_its_own_validation_images_and_resumes(tmp_path, capfd):
+    old = tmp_path / "old"
+    first, second, val = (write(old / name, ["cat"], [[0]] * count) for name, count in [("a", 5), ("b", 4), ("c", 3)])
+    small = {"model": "yolov8n", "weights": "none", "imgsz": 64, "batch": 2, "steps": 1}
+    anybatch.train([first, second], val=val, out=old / "run", **small)
+    new = old.rename(tmp_path / "new")
+    capfd.readouterr()
+    call("eval", new / "run", new / "a")
+    assert "3 images of val" in capfd.readouterr().err
+    call("eval", new / "run", shutil.copytree(new / "b", tmp_path / "other"))
+    assert "other datasets are not used" in capfd.readouterr().err
+    with pytest.raises(anybatch.RefusedError) as refusal:
+        call("train", new / "run", "--resume")
+    call(*shlex.split(str(refusal.value).splitlines()[-1])[1:], "--steps=2")
+    assert "resumed after step 1" in capfd.readouterr().err
 
 
 def test_ultralytics_classes_give_a_subset(tmp_path, monkeypatch):

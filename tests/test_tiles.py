@@ -10,14 +10,10 @@ import tifffile
 import torch
 from PIL import Image
 from pycocotools import mask as coco_masks
-from support import command, write_scenes
+from support import call, command, write_scenes
 
 pytestmark = pytest.mark.filterwarnings("ignore:split-overlap", "ignore:classes-unnamed")
 UNTRAINED = {"steps": 0, "batch": 4, "tile": oracle.SIDE, "eval_every": "never"}
-
-
-def call(*words):
-    return anybatch._engine.call(list(map(str, words)))
 
 
 @pytest.fixture(scope="module")
@@ -100,6 +96,17 @@ def test_windows_are_the_same_on_any_ranks_threads_and_cache(data, augment):
     halves = [epoch(rank=rank, world_size=2, workers=1, cache=False) for rank in (0, 1)]
     for whole, *parts in zip(epoch(workers=3), *halves, strict=True):
         assert all(own.equal(torch.cat(pieces)) for own, *pieces in zip(whole, *parts, strict=True))
+
+
+def test_a_turned_thin_mask_is_no_sliver(tmp_path):
+    for kind in ("images", "labels"):
+        (tmp_path / kind).mkdir()
+    Image.new("RGB", (128, 128)).save(tmp_path / "images" / "a.png")
+    (tmp_path / "labels" / "a.txt").write_text("0 0.3 0.33 0.33 0.3 0.7 0.67 0.67 0.7\n")
+    (batch,) = anybatch.Loader(tmp_path, tile=128, masks=True, batch=100, augment={"degrees": 60})
+    assert sum(map(len, batch.boxes)) == 100
+    with pytest.raises(anybatch.RefusedError, match="shuffle=True"):
+        anybatch.Loader(tmp_path, tile=64, shuffle=False)
 
 
 def test_the_stated_share_of_windows_holds_an_object(tmp_path):

@@ -67,6 +67,10 @@ def test_a_function_moves_objects_and_a_colour_transform_leaves_them(data):
     for before, after in zip(plain, images_of(data, transform=mirrored), strict=True):
         assert_truthful(*after)
         assert after[0].equal(before[0].flip(2))
+    flips = {"image": lambda image, **_: image[:, ::-1].copy(), "mask": lambda mask, **_: mask[:, ::-1].copy()}
+    flips["bboxes"] = lambda boxes, **_: np.column_stack([1 - boxes[:, 2], boxes[:, 1], 1 - boxes[:, 0], boxes[:, 3:]])
+    for after in images_of(data, transform=A.Compose([A.Lambda(**flips)], A.BboxParams("coco"))):
+        assert_truthful(*after)
     for inverting in (A.InvertImg(p=1), lambda image: {"image": 255 - image}):
         for before, after in zip(plain, images_of(data, transform=inverting), strict=True):
             assert all(map(torch.equal, (255 - before[0], *before[1:]), after))

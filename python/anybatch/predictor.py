@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, overload
 
@@ -20,9 +20,6 @@ from .training.detection import Detection
 from .training.inference import trained_model
 from .training.inputs import Uploader
 from .training.task import Prediction
-
-# More images than this at once gain a GPU little.
-_LARGEST_BATCH = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,13 +77,9 @@ class Predictor:
     @overload
     def __call__(self, images: object) -> Detections: ...
     def __call__(self, images: Any) -> Detections | list[Detections]:
-        if is_one(images):
-            return next(self._found([images]))
-        given = list(images)
-        batches = (given[start : start + _LARGEST_BATCH] for start in range(0, len(given), _LARGEST_BATCH))
-        return [found for batch in batches for found in self._found(batch)]
+        return next(self._found([images])) if is_one(images) else list(self._found(images))
 
-    def _found(self, images: Sequence[Image]) -> Iterator[Detections]:
+    def _found(self, images: Iterable[Image]) -> Iterator[Detections]:
         given = [each if is_path(each) else as_rgb(each, self._bands) for each in images]
         for boxes, scores, labels, masks in self._engine.find(given, self._predict):
             yield Detections(boxes, scores, labels, self._names[labels], masks if self._has_masks else None)

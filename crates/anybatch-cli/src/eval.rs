@@ -21,7 +21,7 @@ Examples:
 )]
 pub(crate) struct EvalArgs {
     /// A run folder
-    #[arg(required_unless_present = "truth", conflicts_with_all = ["truth", "results", "masks"])]
+    #[arg(required_unless_present = "truth", conflicts_with_all = ["truth", "results"])]
     pub(crate) run: Option<PathBuf>,
     /// A dataset with the run's classes [default: the run's own]
     data: Option<PathBuf>,
@@ -34,7 +34,7 @@ pub(crate) struct EvalArgs {
     /// COCO results to score against --truth
     #[arg(long, value_name = "FILE", requires = "truth")]
     results: Option<PathBuf>,
-    /// Score the results' masks as well as their boxes
+    /// Score the results' masks as well as their boxes. A run's masks are always scored
     #[arg(long, requires = "truth")]
     masks: bool,
     /// The confidence threshold for precision, recall and the errors. AP does not use it [default: the one with the highest F1]

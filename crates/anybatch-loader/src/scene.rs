@@ -98,7 +98,10 @@ impl Scene {
                 let on_plane = self.plane.clip(to_plane.bounds(tile.crop.clip(source)));
                 let Some(on_canvas) = self.box_on_canvas(on_plane, uncut, mask.as_ref()) else { continue };
                 let (width, height) = sides(on_plane);
-                if self.is_tiled && shows_too_little(on_canvas, uncut) {
+                // A turned box is larger than its mask's bounds, so it is compared with what shows of the box.
+                let turned = || Rect::of(self.canvas).clip(self.plane_to_canvas.bounds(on_plane));
+                let shown = if self.plane_to_canvas.keeps_axes() { on_canvas } else { turned() };
+                if self.is_tiled && shows_too_little(shown, uncut) {
                     slivers.push(on_canvas);
                 } else if self.is_tiled
                     || !self.sliver_zoom.is_some_and(|zoom| is_sliver(on_canvas, width * height * zoom * zoom))

@@ -36,7 +36,7 @@ pub(crate) struct TileOrder {
 
 impl TileOrder {
     pub(crate) fn new(seed: u64, tiles: Tiles, split: &Split) -> Self {
-        let windows_an_epoch = split.samples().map(|sample| tiles.an_epoch(sample.size) as u64).sum();
+        let windows_an_epoch = tiles.windows_of(split) as u64;
         Self { seed, tiles, windows_an_epoch, pass: None, samples: Vec::new(), ends: Vec::new() }
     }
 

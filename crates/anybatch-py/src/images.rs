@@ -2,18 +2,15 @@
 
 use std::sync::Arc;
 
-use anybatch_dataset::Size;
-use anybatch_dataset::mask::{Runs, Shape};
-use anybatch_loader::Mask;
 use anybatch_run::{Annotations, Images};
 use numpy::ndarray::ArrayView4;
-use numpy::{PyArray1, PyArray2, PyArray4, PyArrayMethods, PyReadonlyArray2};
+use numpy::{PyArray1, PyArray2, PyArray4, PyArrayMethods};
 use pyo3::prelude::*;
 
 use crate::masks::PyMasks;
 
-/// Boxes, labels, and the masks' pixels.
-type Change<'py> = (Vec<[f32; 4]>, Vec<u32>, Option<Vec<PyReadonlyArray2<'py, u8>>>);
+/// Boxes, labels and masks.
+type Change<'py> = (Vec<[f32; 4]>, Vec<u32>, Option<Bound<'py, PyMasks>>);
 
 #[pyclass(name = "Images", module = "anybatch._engine", frozen)]
 pub(crate) struct PyImages(pub(crate) Arc<Images>);
@@ -48,21 +45,13 @@ impl PyImages {
     }
 
     /// The same pixels, with each image's objects as a transform has left them. `None` changes nothing.
-    fn annotated(&self, changes: Vec<Option<Change<'_>>>) -> PyResult<Self> {
-        let annotate = |((change, before), &size): ((Option<Change<'_>>, &Annotations), &Size)| {
-            let Some((boxes, labels, drawn)) = change else { return Ok(before.clone()) };
-            let of_pixels = |rows: &PyReadonlyArray2<'_, u8>| {
-                let runs = Runs::of_rows(rows.as_slice()?, size.width);
-                Ok((runs.area() > 0).then(|| Mask::new(Shape::of_runs(&runs), size)))
-            };
-            let masks = match drawn {
-                Some(drawn) => drawn.iter().map(of_pixels).collect::<PyResult<_>>()?,
-                None => vec![None; boxes.len()],
-            };
-            Ok(Annotations { boxes, labels, masks })
+    fn annotated(&self, changes: Vec<Option<Change<'_>>>) -> Self {
+        let annotate = |(change, before): (Option<Change<'_>>, &Annotations)| match change {
+            Some((boxes, labels, Some(masks))) => Annotations { boxes, labels, masks: masks.get().masks.clone() },
+            Some((boxes, labels, None)) => Annotations { masks: vec![None; boxes.len()], boxes, labels },
+            None => before.clone(),
         };
-        let annotations = changes.into_iter().zip(&self.0.annotations).zip(&self.0.sizes).map(annotate);
-        Ok(Self(Arc::new(self.0.annotated(annotations.collect::<PyResult<_>>()?))))
+        Self(Arc::new(self.0.annotated(changes.into_iter().zip(&self.0.annotations).map(annotate).collect())))
     }
 
     /// Small images of noise for a model of this stride, one for each seed.

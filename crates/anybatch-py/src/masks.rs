@@ -1,14 +1,18 @@
 //! One image's masks, which become arrays only on request.
 
+use anybatch_dataset::mask::{Runs, Shape};
 use anybatch_loader::{Mask, Size};
 use numpy::ndarray::Array2;
-use numpy::{AllowTypeChange, IntoPyArray, PyArray1, PyArray2, PyArray3, PyArrayLike1, PyArrayLike2, PyArrayMethods};
+use numpy::{
+    AllowTypeChange, IntoPyArray, PyArray1, PyArray2, PyArray3, PyArrayLike1, PyArrayLike2, PyArrayMethods,
+    PyReadonlyArray2,
+};
 use pyo3::exceptions::{PyIndexError, PyValueError};
 use pyo3::prelude::*;
 
 #[pyclass(name = "Masks", module = "anybatch._engine", frozen)]
 pub(crate) struct PyMasks {
-    masks: Vec<Option<Mask>>,
+    pub(crate) masks: Vec<Option<Mask>>,
     /// The tensor's width and height.
     size: Size,
 }
@@ -56,8 +60,20 @@ impl PyMasks {
     #[new]
     fn new(objects: Vec<Vec<Vec<f64>>>, width: u32, height: u32) -> Self {
         let size = Size::new(width, height);
-        let mask = |rings: Vec<Vec<f64>>| Some(Mask::new(anybatch_dataset::mask::Shape::of_polygons(&rings)?, size));
+        let mask = |rings: Vec<Vec<f64>>| Some(Mask::new(Shape::of_polygons(&rings)?, size));
         Self { masks: objects.into_iter().map(mask).collect(), size }
+    }
+
+    /// Each is H×W and contiguous. A pixel that is not 0 is inside.
+    #[staticmethod]
+    #[expect(clippy::needless_pass_by_value, reason = "PyO3 extracts arguments by value")]
+    fn of_pixels(objects: Vec<PyReadonlyArray2<'_, u8>>, width: u32, height: u32) -> PyResult<Self> {
+        let size = Size::new(width, height);
+        let mask = |rows: &PyReadonlyArray2<'_, u8>| {
+            let runs = Runs::of_rows(rows.as_slice()?, width);
+            Ok((runs.area() > 0).then(|| Mask::new(Shape::of_runs(&runs), size)))
+        };
+        Ok(Self { masks: objects.iter().map(mask).collect::<PyResult<_>>()?, size })
     }
 
     fn __len__(&self) -> usize {

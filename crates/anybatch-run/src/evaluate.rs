@@ -11,7 +11,7 @@ use anybatch_metrics::{COCO_MAX_SCORED, Density, ResultsFile};
 use anybatch_recipe::{Recipe, Selection};
 
 use crate::backend::Runtime;
-use crate::check::density;
+use crate::check::{density, merging};
 use crate::data::{Data, absolute};
 use crate::events::{Event, ObjectScores, Observer, Scores};
 use crate::inference::TrainedModel;
@@ -88,18 +88,32 @@ pub fn evaluate_run(job: &EvalJob, runtime: &dyn Runtime, observer: &dyn Observe
     let mut recipe = job.model.recipe(runtime, &journal)?;
     job.scoring.apply(&mut recipe, &journal)?;
     let (path, task) = (job.data.as_ref().unwrap_or(&recipe.data), recipe.spec.task);
-    let mut selection = recipe.selection();
-    if job.data.as_ref().is_some_and(|other| absolute(other) != recipe.data) {
+    let (path, mut selection, mut own) = (&path.clone(), recipe.selection(), None);
+    let is_merged = merging::paths_of(path, &selection).len() > 1;
+    let (is_elsewhere, has_moved) = (absolute(path) != recipe.data, !recipe.data.exists());
+    let mut open = |selection: &Selection| {
+        let mut data = Data::open(path, (selection, false), Some(task), recipe.skip_bad, runtime, &journal)
+            .map_err(|error| moved::explain_for_eval(error, run, path))?;
+        data.follow(&mut recipe, &journal);
+        if recipe.skip_bad {
+            data.decode(default_threads(), runtime, &journal)?;
+        }
+        let is_own = moved::hold_out_if_own(&mut data, run, &recipe);
+        Ok::<_, Error>((data, is_own))
+    };
+    if is_elsewhere && is_merged {
+        if has_moved {
+            own = open(&moved::relocated(run, selection.clone())).ok().filter(|&(_, is_own)| is_own);
+        }
+        if has_moved && own.is_none() {
+            journal.on(Event::Warning(
+                "the run's other datasets are not used; if it was trained on these images, the scores are too high",
+            ));
+        }
         (selection.more_data, selection.val) = Default::default();
     }
-    let mut data = Data::open(path, (&selection, false), Some(task), recipe.skip_bad, runtime, &journal)
-        .map_err(|error| moved::explain_for_eval(error, run, path))?;
+    let (mut data, _) = own.map_or_else(|| open(&selection), Ok)?;
     report.into_iter().try_for_each(|path| store::keep_out_of_dataset(path, REPORT_FLAG, &data.folders))?;
-    data.follow(&mut recipe, &journal);
-    if recipe.skip_bad {
-        data.decode(default_threads(), runtime, &journal)?;
-    }
-    moved::hold_out_if_own(&mut data, run, &recipe);
     data.sample(&Selection { balance: false, ..selection });
     let (name, images) = data.split(&job.split, true)?;
     let described = format!("{} of {name}", counted(images.len(), "image"));

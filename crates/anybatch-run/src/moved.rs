@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anybatch_core::Error;
-use anybatch_recipe::Recipe;
+use anybatch_recipe::{Recipe, Selection};
 
 use crate::data::Data;
 use crate::store::{Checkpoints, RECIPE, quoted, resolved};
@@ -23,6 +23,16 @@ fn new_place(run: &Path, old: &Path) -> Option<PathBuf> {
     let mut places: BTreeSet<_> = run.ancestors().filter(|own| own.parent().is_some()).filter_map(below).collect();
     places.retain(|place| !run.starts_with(place));
     places.pop_first().filter(|_| places.is_empty())
+}
+
+/// With the other datasets where they are now.
+pub(crate) fn relocated(run: &Path, mut selection: Selection) -> Selection {
+    for path in selection.more_data.iter_mut().chain([&mut selection.val]) {
+        if let Some(place) = (!path.as_os_str().is_empty() && !path.exists()).then(|| new_place(run, path)).flatten() {
+            *path = place;
+        }
+    }
+    selection
 }
 
 /// Adds a command to the refusal of `data`, if that is the run's own and is gone. `command` gets the new path.
@@ -45,7 +55,13 @@ fn explain(error: Error, run: &Path, data: &Path, command: impl Fn(&str) -> Stri
 
 pub(crate) fn explain_for_resume(error: Error, run: &Path, data: &Path) -> Error {
     let (recipe, out) = (quoted(&run.join(RECIPE)), quoted(run));
-    explain(error, run, data, |place| format!("anybatch train {place} --recipe {recipe} --out {out} --resume"))
+    let mut others = String::new();
+    if let Ok(stored) = Recipe::read(&run.join(RECIPE)) {
+        let Selection { more_data, val, .. } = relocated(run, stored.selection());
+        others.extend(more_data.iter().map(|path| format!(" {}", quoted(path))));
+        others.extend((val != stored.val).then(|| format!(" --val {}", quoted(&val))));
+    }
+    explain(error, run, data, |place| format!("anybatch train {place}{others} --recipe {recipe} --out {out} --resume"))
 }
 
 pub(crate) fn explain_for_eval(error: Error, run: &Path, data: &Path) -> Error {
@@ -53,14 +69,12 @@ pub(crate) fn explain_for_eval(error: Error, run: &Path, data: &Path) -> Error {
 }
 
 /// Holds out what the run held out, if this is its own data, wherever that lies now. Otherwise the images that it was
-/// trained on would be scored.
-pub(crate) fn hold_out_if_own(data: &mut Data, run: &Path, recipe: &Recipe) {
-    let whole = (Arc::clone(&data.train), Arc::clone(&data.val));
-    if data.hold_out(recipe.seed) == 0 {
-        return;
+/// trained on would be scored. Returns whether it is its own.
+pub(crate) fn hold_out_if_own(data: &mut Data, run: &Path, recipe: &Recipe) -> bool {
+    let (whole, newest) = ((Arc::clone(&data.train), Arc::clone(&data.val)), Checkpoints::of(run).newest());
+    if data.hold_out(recipe.seed) > 0 {
+        data.keep_held_out_apart(recipe, newest.as_ref().map(|progress| &*progress.data));
     }
-    let newest = Checkpoints::of(run).newest();
-    data.keep_held_out_apart(recipe, newest.as_ref().map(|progress| &*progress.data));
     let is_own = match newest {
         _ if data.path == recipe.data => true,
         Some(progress) => progress.data == data.digest(recipe),
@@ -69,4 +83,5 @@ pub(crate) fn hold_out_if_own(data: &mut Data, run: &Path, recipe: &Recipe) {
     if !is_own {
         (data.train, data.val) = whole;
     }
+    is_own
 }

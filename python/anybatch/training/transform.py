@@ -17,13 +17,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .._engine import Images, RefusedError
+from .._engine import Images, Masks, RefusedError
 from .seeding import seeded
 
 # The keywords and results of a call: `image`, `bboxes` as pixel xyxy, `labels`, and perhaps `masks`.
 Sample = dict[str, Any]
 # An image's new boxes, labels and masks.
-Change = tuple[list[list[float]], list[int], list[NDArray[np.uint8]] | None]
+Change = tuple[list[list[float]], list[int], Masks | None]
+# Each thread holds an image's dense masks.
+_MOST_THREADS = 8
 
 
 def _steps(pipeline: Any) -> Iterator[Any]:
@@ -43,10 +45,10 @@ class _Pipeline:
                 f"the transform has {type(moving[0]).__name__}, which may move objects, and no bbox_params; "
                 'add bbox_params=A.BboxParams("pascal_voc") to its Compose'
             )
-        self.moves = bool(moving)
+        has_lambda = any(isinstance(each, library.Lambda) for each in steps)
+        self.moves = bool(moving) or (has_lambda and self._boxes is not None)
         # A user's step may draw from the global generators, which threads share.
-        self.allows_threads = all(type(each).__module__.startswith("albumentations.") for each in steps)
-        self.allows_threads &= not any(isinstance(each, library.Lambda) for each in steps)
+        self.allows_threads = not has_lambda and all(each.__module__.startswith("albumentations.") for each in steps)
 
     def __call__(self, sample: Sample, seed: int) -> Sample:
         pipeline = copy.deepcopy(self._pipeline) if self.allows_threads else self._pipeline
@@ -136,8 +138,9 @@ def _checked_objects(result: Sample, shape: tuple[int, ...], classes: int) -> Ch
         raise RefusedError(f"the transform returned the box {wrong[0]}; return left, top, right and bottom in pixels")
     boxes = boxes.clip(0, np.tile(shape[::-1], 2))
     seen = np.flatnonzero((boxes[:, 2:] > boxes[:, :2]).all(axis=1))
-    drawn = None if masks is None else [np.ascontiguousarray(np.asarray(masks[each]) > 0, np.uint8) for each in seen]
-    return boxes[seen].tolist(), labels[seen].astype(int).tolist(), drawn
+    drawn = [] if masks is None else [(np.ascontiguousarray(masks[each]) > 0).view(np.uint8) for each in seen]
+    compact = None if masks is None else Masks.of_pixels(drawn, shape[1], shape[0])
+    return boxes[seen].tolist(), labels[seen].astype(int).tolist(), compact
 
 
 class Transform:
@@ -162,7 +165,7 @@ class Transform:
             objects = {"bboxes": boxes[start:stop].copy(), "labels": labels[start:stop].copy()}
             work.append(partial(self._change, images, index, pixels[index, :height, :width], objects, seeds[index]))
         if self._apply.allows_threads:
-            with ThreadPoolExecutor(min(os.cpu_count() or 1, len(work) or 1)) as pool:
+            with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
                 return images.annotated(list(pool.map(lambda change: change(), work)))
         changes = []
         for change, seed in zip(work, seeds, strict=True):

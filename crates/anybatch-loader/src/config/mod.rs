@@ -120,7 +120,7 @@ impl Config {
 
     /// The images, or the windows, that make an epoch of training.
     pub fn an_epoch(&self, split: &Split) -> usize {
-        self.tiles.map_or(split.len(), |tiles| split.samples().map(|sample| tiles.an_epoch(sample.size)).sum())
+        self.tiles.map_or(split.len(), |tiles| tiles.windows_of(split))
     }
 
     /// From a file's pixels to the canvas's, without augmentation. Of a stretched image, the mean of its two factors.

@@ -1,6 +1,6 @@
 //! Windows of large images.
 
-use anybatch_dataset::Size;
+use anybatch_dataset::{Size, Split};
 
 use super::Fit;
 use crate::geometry::Rect;
@@ -31,10 +31,14 @@ impl Tiles {
     }
 
     /// The training windows of an image in an epoch. Together they have at least its area.
-    pub fn an_epoch(&self, image: Size) -> usize {
+    pub(crate) fn an_epoch(&self, image: Size) -> usize {
         let window = self.on_source(image);
         image.pixels().div_ceil(Size::new(window.width.min(image.width), window.height.min(image.height)).pixels())
             as usize
+    }
+
+    pub fn windows_of(&self, split: &Split) -> usize {
+        split.samples().map(|sample| self.an_epoch(sample.size)).sum()
     }
 
     /// Where a window that is as near to `wanted` as it can be begins. A short image lies in the window's middle.

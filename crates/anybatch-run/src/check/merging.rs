@@ -1,10 +1,10 @@
 //! Several datasets as one, with the classes that a user has chosen.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use anybatch_core::{Error, Result};
-use anybatch_dataset::{Dataset, Finding, Format, Object, Role, Sample, Split};
+use anybatch_dataset::{Dataset, Finding, Format, Object, Role, Sample, Split, counted};
 use anybatch_recipe::Selection;
 use serde::Serialize;
 
@@ -163,6 +163,16 @@ fn doubts(dataset: &Dataset, path: &Path, has_val: bool) -> Vec<Finding> {
     findings
 }
 
+/// Each dataset was checked by itself, so this finds the files that one dataset trains on and another scores.
+fn overlap(dataset: &Dataset) -> Option<Finding> {
+    let name = |sample: Sample<'_>| (sample.path.canonicalize().ok(), sample.record.map(|record| record.number));
+    let trained_on: HashSet<_> = dataset.train.samples().map(name).filter(|(path, _)| path.is_some()).collect();
+    let shared: Vec<_> = dataset.val.samples().filter(|&sample| trained_on.contains(&name(sample))).collect();
+    let message = format!("after merging, val shares {} with train", counted(shared.len(), "image"));
+    let remedy = "keep each image in one split, or scores on val will be too high";
+    Some(Finding::warning("split-overlap", shared.first()?.path, message, remedy))
+}
+
 /// `datasets` are those of [`paths_of`]. Unless the choices must suit them (`is_strict`), a name that they lack is no
 /// error.
 pub(crate) fn merge(datasets: Vec<Dataset>, first: &Path, selection: &Selection, is_strict: bool) -> Result<Merged> {
@@ -194,6 +204,7 @@ pub(crate) fn merge(datasets: Vec<Dataset>, first: &Path, selection: &Selection,
     }
     if paths.len() > 1 {
         dataset.warnings = doubts(&dataset, first, paths.len() > 1 + selection.more_data.len());
+        dataset.warnings.extend(overlap(&dataset));
     }
     Ok(Merged { dataset, formats: formats.join(" + "), counts })
 }

@@ -68,6 +68,12 @@ impl Feed {
             let remedy = "for the last epochs, make another with mosaic 0";
             return Err(Error::Refused(format!("a loader has no end, and so no close_mosaic; {remedy}")));
         }
+        if recipe.tile.is_some() && !shuffled {
+            return Err(Error::Refused(
+                "tile draws random windows for training, so it needs shuffle=True; to validate, load whole images"
+                    .into(),
+            ));
+        }
         let task = if masks { TaskName::InstanceSegmentation } else { TaskName::Detection };
         let mut data = Data::open(&request.data, (&recipe.selection(), true), Some(task), false, runtime, observer)?;
         data.follow(&mut recipe, observer);

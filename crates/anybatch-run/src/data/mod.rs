@@ -126,8 +126,7 @@ impl Data {
 
     /// The images or windows of an epoch.
     pub(crate) fn an_epoch(&self, recipe: &Recipe) -> usize {
-        tiles_of(recipe)
-            .map_or(self.sampled.len(), |tiles| self.sampled.samples().map(|own| tiles.an_epoch(own.size)).sum())
+        tiles_of(recipe).map_or(self.sampled.len(), |tiles| tiles.windows_of(&self.sampled))
     }
 
     /// Reads the objects and the pixels as the recipe says. Levels that it leaves to the data are written into it.

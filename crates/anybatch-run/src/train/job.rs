@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anybatch_core::{Error, Result};
-use anybatch_recipe::{Choices, Facts, Interval, Precision, Recipe};
+use anybatch_recipe::{Choices, Facts, ImageSize, Interval, Precision, Recipe};
 
 use super::destination;
 use crate::backend::Runtime;
@@ -151,7 +151,13 @@ impl Job {
                 &format!("without {}, an epoch would have {before} images", flags.join(" and ")),
             ));
         }
-        if recipe.tile.is_some() {
+        if recipe.tile.is_some() && an_epoch == data.sampled.len() {
+            let imgsz = recipe.imgsz.unwrap_or(ImageSize::Native);
+            observer.on(Event::Warning(&format!(
+                "at --imgsz {imgsz}, each image fits in one window; for tiles to help, give a larger --imgsz, \
+                 --imgsz native, or a smaller --tile"
+            )));
+        } else if recipe.tile.is_some() {
             observer.on(Event::Fact("note", &format!("an epoch has {an_epoch} windows, which is the images' area")));
         }
         let resumed = destination::resumed_recipe(self, &recipe, &data).and_then(|stored| stored.eval);

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::thread;
 
 use anybatch_core::Result;
 use anybatch_dataset::mask::Runs;
@@ -78,7 +79,12 @@ impl Finder<'_, '_> {
         }
         for few in images.chunk_by(|one, next| one.size() == next.size()).flat_map(|alike| alike.chunks(batch)) {
             let input = input_for(self.recipe, few[0].size());
-            let fitted: Vec<_> = few.iter().map(|image| image.fitted(&input.loader(1, 1, 0))).collect();
+            let config = &input.loader(1, 1, 0);
+            let fitted: Vec<_> = thread::scope(|scope| {
+                let others: Vec<_> = few[1..].iter().map(|image| scope.spawn(|| image.fitted(config))).collect();
+                let others = others.into_iter().map(|own| own.join().expect("resizing does not panic"));
+                [few[0].fitted(config)].into_iter().chain(others).collect()
+            });
             let predictions = self.predict(&input, &fitted, |images| images)?;
             found.extend(predictions.iter().zip(&fitted).map(|(prediction, own)| Found::new(prediction, own.frame)));
         }
@@ -114,7 +120,10 @@ impl Finder<'_, '_> {
             seen.push(Seen { window: Window::whole(size).xyxy(), is_overview: true, found });
         }
         let mut found = merge(seen, size, config.scale(size) as f32);
+        let conf = self.recipe.eval.map_or(0.0, |eval| eval.conf as f32);
         let most = if self.recipe.is_max_det_per_window { usize::MAX } else { settings(self.recipe).max_det };
+        // The merge may have lowered a score.
+        let most = most.min(found.detections.partition_point(|own| own.score > conf));
         found.detections.truncate(most);
         found.masks.truncate(most);
         Ok(found)
