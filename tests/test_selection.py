@@ -52,12 +52,27 @@ def test_classes_are_merged_by_name_and_not_by_number(pets, tmp_path):
 
 
 def test_classes_are_kept_and_renamed(pets):
-    assert objects(pets, keep_classes="fish") == {"fish": 2}
+    assert objects(pets, keep_classes="fish") == objects(pets, keep_classes={"fish"}) == {"fish": 2}
     assert objects(pets, rename={"cat": "pet", "dog": "pet"}) == {"pet": 64, "fish": 2}
     assert objects(pets, rename="*=animal") == {"animal": 66}
     for wrong in ({"keep_classes": ["dgo"]}, {"rename": {"dgo": "pet"}}):
         with pytest.raises(anybatch.RefusedError, match=r"dgo.*dog"):
             anybatch.Loader(pets, **wrong)
+
+
+def test_choices_that_cannot_be_followed_are_refused(pets, tmp_path):
+    horses = write(tmp_path / "horses", ["horse"], [[0]])
+    for words, message in [
+        (["check", pets, "--rename", "cat=a", "cat=b"], "`cat` two names"),
+        (["check", pets, "--keep-classes", "cat", horses], "before the flags"),
+        (["convert", pets, "--balance", "--out", tmp_path / "coco"], "cannot repeat"),
+        (
+            ["train", pets, "--val", horses, "--keep-classes", "horse", "--model=yolov8n", "--weights=none"],
+            "no training object",
+        ),
+    ]:
+        with pytest.raises(anybatch.RefusedError, match=message):
+            call(*words)
 
 
 def test_a_fraction_follows_the_seed_and_lies_within_a_larger_one(pets):
@@ -71,10 +86,12 @@ def test_balance_repeats_by_the_square_root_of_the_rarity(pets):
     assert objects(pets, balance=True) == {"cat": 32, "dog": 32, "fish": round(2 * (22 / 2) ** 0.5)}
 
 
-def test_a_line_repeated_in_a_list_oversamples(pets):
+def test_a_line_repeated_in_a_list_oversamples(pets, tmp_path):
     (pets / "train.txt").write_text("./images/train/0.png\n" + "./images/train/33.png\n" * 3)
     (pets / "data.yaml").write_text("train: train.txt\nnames: [cat, dog, fish]\n")
     assert objects(pets / "data.yaml") == {"cat": 1, "dog": 1, "fish": 3}
+    call("convert", pets / "data.yaml", "--out", tmp_path / "coco")
+    assert objects(tmp_path / "coco") == {"cat": 1, "dog": 1, "fish": 1}
     checked = json.loads(call("check", pets / "data.yaml", "--json"))
     assert ({each["code"] for each in checked["findings"]}, checked["splits"]["train"]["repeats"]) == (
         {"labels-unused"},
@@ -82,14 +99,16 @@ def test_a_line_repeated_in_a_list_oversamples(pets):
     )
 
 
-def test_a_run_remembers_its_selection_and_holds_out_no_image_that_it_trains_on(pets, tmp_path):
+def test_a_run_remembers_its_selection(pets, tmp_path, capfd):
     other = write(tmp_path / "other", ["horse", "cat"], [[0, 1, 1]] * 4)
     choices = {"rename": {"horse": "dog"}, "keep_classes": ["dog", "fish"], "balance": True, "fraction": 0.9}
     small = {"model": "yolov8n", "weights": "none", "imgsz": 64, "batch": 2, "steps": 1}
     run = anybatch.train([pets, other], out=tmp_path / "run", **choices, **small)
     assert run.predictor().classes == ["dog", "fish"]
     assert [row["step"] for row in anybatch.train(run.path, resume=True, steps=2).metrics if "loss" in row] == [1, 2]
-    assert call("eval", run.path)
+    assert list(json.loads(call("eval", run.path, other, "--json"))["per_class"]) == ["dog", "fish"]
+    assert "the data has no class `dog`" not in (said := capfd.readouterr().err)
+    assert "the data has no class `fish`" in said
 
 
 def test_validation_images_that_are_trained_on_get_a_warning(pets):

@@ -69,7 +69,9 @@ def test_a_function_moves_objects_and_a_colour_transform_leaves_them(data):
         assert after[0].equal(before[0].flip(2))
     flips = {"image": lambda image, **_: image[:, ::-1].copy(), "mask": lambda mask, **_: mask[:, ::-1].copy()}
     flips["bboxes"] = lambda boxes, **_: np.column_stack([1 - boxes[:, 2], boxes[:, 1], 1 - boxes[:, 0], boxes[:, 3:]])
-    for after in images_of(data, transform=A.Compose([A.Lambda(**flips)], A.BboxParams("coco"))):
+    with pytest.warns(UserWarning, match="lambda"):
+        own_step = A.Lambda(**flips)
+    for after in images_of(data, transform=A.Compose([own_step], A.BboxParams("coco"))):
         assert_truthful(*after)
     for inverting in (A.InvertImg(p=1), lambda image: {"image": 255 - image}):
         for before, after in zip(plain, images_of(data, transform=inverting), strict=True):
@@ -97,6 +99,8 @@ def test_an_image_gets_the_same_draws_on_any_rank(data, transform):
         (A.Compose([A.Normalize()]), "leave out Normalize"),
         (A.Compose([A.Resize(20, 20)], A.BboxParams("coco")), r"shape from .* to \(20, 20, 3\)"),
         (lambda image: image, "return a dict"),
+        (lambda image, bboxes, masks: {"boxes": bboxes}, "returned the keys boxes"),
+        (torch.nn.Identity(), "give an Albumentations Compose"),
         (lambda picture: picture, "it must take `image`"),
         (lambda image, bboxes, labels: {}, "and `masks`"),
         (lambda **given: {**given, "labels": given["labels"] + 2}, "the label [23]; labels are from 0 to 1"),

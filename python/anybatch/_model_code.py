@@ -120,7 +120,8 @@ def find(name: str, key: str = "model") -> object:
     place, _, attribute = name.rpartition(":")
     if place == "__main__" or "locals" in attribute.split("."):
         raise RefusedError(
-            f"the {key} {name} was defined in a notebook or inside a function, so another process cannot import it; "
+            f"the {key} {name} was defined in a notebook or inside a function{' or a call' * (key != 'model')}, so "
+            "another process cannot import it; "
             f"move the {key} to the top level of a .py file"
         )
     if place.endswith(".py") and not os.path.isfile(place):

@@ -115,7 +115,7 @@ def train(
         )
     keywords, listeners = _keywords(given), Callbacks(callbacks)
     try:
-        text = json.dumps(keywords, default=_plain, allow_nan=False)
+        text = json.dumps(keywords, default=plain, allow_nan=False)
     except ValueError as error:
         raise _engine.RefusedError(f"a keyword of train is not a finite number ({error})") from None
     folder = _engine.train(text, listeners)
@@ -126,16 +126,20 @@ def train(
 def renames(given: Mapping[str, str] | Sequence[str]) -> list[str]:
     """Each as `OLD=NEW`."""
     if isinstance(given, Mapping):
+        if wrong := [new for new in given.values() if not isinstance(new, str)]:
+            raise _engine.RefusedError(f"rename has the new name {wrong[0]!r}; map each old name to one new name")
         return [f"{old}={new}" for old, new in given.items()]
     return [given] if isinstance(given, str) else list(given)
 
 
-def _plain(value: Any) -> object:
-    """For what JSON has no type for: a path, a NumPy number, or a mapping of another kind."""
+def plain(value: Any) -> object:
+    """For what JSON has no type for: a path, a NumPy number, a set, or a mapping of another kind."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, Mapping):
         return dict(value)
+    if isinstance(value, (set, frozenset)):
+        return sorted(value)
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 

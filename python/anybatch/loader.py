@@ -14,9 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import _model_code
 from ._engine import Feed, LoaderReport, RefusedError, RunError, Stream
 from ._images import size_text
-from ._train import renames
+from ._train import plain, renames
 from .masks import Masks
 from .run import Location
 from .step.distributed.communicator import rank_and_count
@@ -87,7 +88,7 @@ class Loader:
         fraction: float = 1.0,
         balance: bool = False,
         tile: int | str | tuple[int, int] | None = None,
-        transform: Callable[..., Any] | None = None,
+        transform: str | Callable[..., Any] | None = None,
     ) -> None:
         shuffle = split == "train" if shuffle is None else bool(shuffle)
         if not isinstance(augment, (str, Mapping)):
@@ -111,7 +112,7 @@ class Loader:
             "workers": workers,
             "split": split,
             "augment": augment if isinstance(augment, str) else "none",
-            "keys": [f"{key}={json.dumps(value, default=float, ensure_ascii=False)}" for key, value in chosen.items()],
+            "keys": [f"{key}={json.dumps(value, default=plain, ensure_ascii=False)}" for key, value in chosen.items()],
             "masks": bool(masks),
             "shuffle": shuffle,
             "between_epochs": bool(cache),
@@ -121,7 +122,8 @@ class Loader:
         for warning in self._feed.warnings:
             warnings.warn(warning, stacklevel=2)
         self._has_masks = masks
-        self._transform = None if transform is None else Transform(transform, len(self.classes), masks)
+        given = _model_code.find(transform, "transform") if isinstance(transform, str) else transform
+        self._transform = None if given is None else Transform(given, len(self.classes), masks)
         self._pins = torch.cuda.is_available() if pin_memory is None else pin_memory and torch.cuda.is_available()
         # What a position means. The ranks are not part of it, so a run can resume on any number of them.
         self._order = {"images": self._feed.images, "batch": batch, "seed": seed, "shuffle": shuffle}

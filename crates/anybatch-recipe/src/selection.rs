@@ -1,5 +1,6 @@
 //! The keys that choose what a run trains on. They are needed to read the data, and so before a recipe is complete.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 
 use anybatch_core::Result;
@@ -38,6 +39,12 @@ impl Selection {
         if !(selection.fraction > 0.0 && selection.fraction <= 1.0) {
             return Err(format!("`fraction` is {}; it must be above 0, and at most 1", selection.fraction));
         }
+        let mut new_names = HashMap::new();
+        let mut rules = selection.renamings();
+        if let Some((old, _)) = rules.find(|&(old, new)| *new_names.entry(old).or_insert(new) != new) {
+            return Err(format!("`rename` gives `{old}` two names; keep one"));
+        }
+        drop(rules);
         let is_wrong =
             |rule: &&String| rule.rsplit_once('=').is_none_or(|(old, new)| old.is_empty() || new.trim().is_empty());
         match selection.rename.iter().find(is_wrong) {

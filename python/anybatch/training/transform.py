@@ -87,8 +87,8 @@ class _Function:
         takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         self._function = function
         self._keys = [key for key in ("image", "bboxes", "labels", "masks") if takes_any or key in parameters]
-        self.moves = "bboxes" in self._keys
-        if "image" not in self._keys or (self.moves and has_masks and "masks" not in self._keys):
+        self.moves = self._keys != ["image"]
+        if "image" not in self._keys or ("bboxes" in self._keys and has_masks and "masks" not in self._keys):
             raise RefusedError(
                 f"the transform takes ({', '.join(parameters)}); it must take `image`, and to move objects also "
                 f"`bboxes`, `labels`{' and `masks`' * has_masks}"
@@ -96,8 +96,11 @@ class _Function:
 
     def __call__(self, sample: Sample, seed: int) -> Sample:
         result = self._function(**{key: sample[key] for key in self._keys if key in sample})
-        if not isinstance(result, Mapping) or "image" not in result:
-            raise RefusedError(f"the transform returned {result!r:.60}; return a dict with `image`")
+        if not isinstance(result, Mapping) or not result.keys() <= set(self._keys):
+            found = f"the keys {', '.join(map(str, result))}" if isinstance(result, Mapping) else f"{result!r:.60}"
+            raise RefusedError(
+                f"the transform returned {found}; return a dict whose keys it takes: {', '.join(self._keys)}"
+            )
         return {**sample, **result}
 
 
@@ -151,7 +154,7 @@ class Transform:
         self._apply: _Pipeline | _Function
         if library and isinstance(given, (library.BaseCompose, library.BasicTransform)):
             self._apply = _Pipeline(given if isinstance(given, library.Compose) else library.Compose([given]), library)
-        elif callable(given) and not isinstance(given, type):
+        elif callable(given) and not isinstance(given, (type, torch.nn.Module)):
             self._apply = _Function(given, has_masks)
         else:
             raise RefusedError(f"the transform is {given!r:.60}; give an Albumentations Compose, or a function")

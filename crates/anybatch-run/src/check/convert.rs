@@ -1,17 +1,18 @@
 //! Writes what was read as a COCO dataset: `train.json` and its fellows, with their images under `images`.
 
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, BufWriter};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use anybatch_core::{Error, Result};
-use anybatch_dataset::{Dataset, Format, Sample, Split, coco};
+use anybatch_dataset::{Dataset, Format, Sample, Split, coco, counted};
 use anybatch_recipe::Selection;
 
 use super::{accept, inspect_whole, merging, sample, tell};
 use crate::backend::{Runtime, Watch};
-use crate::events::Observer;
+use crate::events::{Event, Observer};
 use crate::store::keep_out_of_dataset;
 
 const IMAGES: &str = "images";
@@ -26,11 +27,19 @@ pub fn convert(
     runtime: &dyn Runtime,
     observer: &dyn Observer,
 ) -> Result<Vec<PathBuf>> {
+    if selection.balance {
+        return Err(Error::Refused("a COCO file cannot repeat an image; give --balance to `anybatch train`".into()));
+    }
     let read = |path| accept(inspect_whole(path, None, Default::default(), runtime, observer)?, skip_bad, observer);
     let datasets = merging::paths_of(data, selection).into_iter().map(read).collect::<Result<_>>()?;
     let mut dataset = merging::merge(datasets, data, selection, true)?.dataset;
     tell(&dataset.warnings, observer);
     sample(&mut dataset, selection);
+    let repeats: usize = [&mut dataset.train, &mut dataset.val, &mut dataset.test].map(drop_repeats).iter().sum();
+    if repeats > 0 {
+        let repeats = counted(repeats, "repeat");
+        observer.on(Event::Warning(&format!("each image is written once, without the {repeats} of the same images")));
+    }
     if dataset.format == Format::Frames {
         return Err(Error::Refused(format!(
             "{} holds clips of video, which have no labels to convert",
@@ -50,6 +59,18 @@ pub fn convert(
     written.map_err(|error| {
         Error::Failed(format!("cannot write {}: {error}; free space there, or choose another --out", out.display()))
     })
+}
+
+/// A reader would give one image the objects of all its entries. Returns how many entries go.
+fn drop_repeats(split: &mut Split) -> usize {
+    let mut objects_of = HashMap::new();
+    let is_new = |sample: &Sample<'_>| {
+        let objects: Vec<_> = sample.objects.iter().map(|object| (object.class, object.xyxy)).collect();
+        let name = (sample.path.to_owned(), sample.record.map(|record| record.number));
+        objects_of.insert(name, objects.clone()) != Some(objects)
+    };
+    let kept: Split = split.samples().filter(is_new).collect();
+    std::mem::replace(split, kept).len() - split.len()
 }
 
 /// All is written aside and then moved, so a failure leaves nothing that looks whole.

@@ -108,24 +108,22 @@ fn join(merged: &mut Dataset, mut other: Dataset, path: &Path, is_val: bool) -> 
     Ok(())
 }
 
-fn check_names(classes: &[String], selection: &Selection) -> Result<()> {
+/// A message and its remedy.
+fn unknown_name(classes: &[String], selection: &Selection) -> Option<(String, String)> {
     let is_class = |name: &str| classes.iter().any(|class| class == name);
     let renamed = selection.renamings().map(|(old, _)| old).find(|old| *old != EVERY_CLASS && !is_class(old));
     let kept = selection
         .keep_classes
         .iter()
         .find(|name| !is_class(name) && selection.renamings().all(|(_, new)| new != *name));
-    let Some((flag, name)) =
-        renamed.map(|name| ("--rename", name)).or(kept.map(|name| ("--keep-classes", name.as_str())))
-    else {
-        return Ok(());
-    };
+    let (flag, name) = renamed.map(|name| ("--rename", name)).or(kept.map(|name| ("--keep-classes", name.as_str())))?;
     let remedy = match classes.iter().find(|class| simplified(class) == simplified(name)) {
         Some(alike) => format!("did you mean `{alike}`?"),
+        None if name.contains('/') && Path::new(name).exists() => "put datasets before the flags".into(),
         None if classes.len() > MOST_NAMES_SHOWN => "`anybatch check DATA --json` lists the names".into(),
         None => format!("give names, with spaces between them, from {}", classes.join(", ")),
     };
-    Err(Error::Refused(format!("{flag}: the data has no class `{name}`; {remedy}")))
+    Some((format!("{flag}: the data has no class `{name}`"), remedy))
 }
 
 /// Each class gets the name that `name_of` gives, and those of one name become one. `None` leaves its objects out.
@@ -156,8 +154,10 @@ fn doubts(dataset: &Dataset, path: &Path, has_val: bool) -> Vec<Finding> {
         }
     }
     let [train, val] = [&dataset.train, &dataset.val].map(|split| split.objects_by_class(dataset.classes.len()));
-    if let Some(class) = (0..train.len()).find(|&class| has_val && train[class] == 0 && val[class] > 0) {
-        let message = format!("--val has objects of `{}`, and the training images have none", dataset.classes[class]);
+    let untrained = (0..train.len()).filter(|&class| has_val && train[class] == 0 && val[class] > 0);
+    let names: Vec<_> = untrained.take(MOST_NAMES_SHOWN).map(|class| format!("`{}`", dataset.classes[class])).collect();
+    if !names.is_empty() {
+        let message = format!("--val has objects of {}, and the training images have none", names.join(", "));
         findings.push(Finding::warning("class-untrained", path, message, "use --rename or --keep-classes"));
     }
     findings
@@ -174,7 +174,7 @@ fn overlap(dataset: &Dataset) -> Option<Finding> {
 }
 
 /// `datasets` are those of [`paths_of`]. Unless the choices must suit them (`is_strict`), a name that they lack is no
-/// error.
+/// error, since a run may be scored on data with fewer classes.
 pub(crate) fn merge(datasets: Vec<Dataset>, first: &Path, selection: &Selection, is_strict: bool) -> Result<Merged> {
     let (paths, mut formats) = (paths_of(first, selection), Vec::new());
     for format in datasets.iter().map(|own| own.format.to_string()) {
@@ -188,8 +188,9 @@ pub(crate) fn merge(datasets: Vec<Dataset>, first: &Path, selection: &Selection,
         join(&mut dataset, other, path, is_val)?;
         counts.push(Counts::of(format!("{} {}", if is_val { "--val" } else { "+" }, path.display()), &dataset));
     }
-    if is_strict {
-        check_names(&dataset.classes, selection)?;
+    let unknown = unknown_name(&dataset.classes, selection);
+    if let Some(fault) = unknown.as_ref().filter(|_| is_strict) {
+        return Err(Error::Refused(format!("{}; {}", fault.0, fault.1)));
     }
     let rules: HashMap<_, _> = selection.renamings().collect();
     let new_name = |name: &str| rules.get(name).or(rules.get(EVERY_CLASS)).copied().unwrap_or_default();
@@ -205,6 +206,10 @@ pub(crate) fn merge(datasets: Vec<Dataset>, first: &Path, selection: &Selection,
     if paths.len() > 1 {
         dataset.warnings = doubts(&dataset, first, paths.len() > 1 + selection.more_data.len());
         dataset.warnings.extend(overlap(&dataset));
+    }
+    if let Some((message, _)) = unknown.filter(|_| !selection.keep_classes.is_empty()) {
+        let message = format!("the run's {message}, and objects of other classes are background");
+        dataset.warnings.push(Finding::warning("class-unlisted", first, message, "use the run's class names"));
     }
     Ok(Merged { dataset, formats: formats.join(" + "), counts })
 }

@@ -100,7 +100,7 @@ impl Summary {
         if let Some(more @ 1..) = classes.len().checked_sub(MOST_CLASSES_SHOWN) {
             writeln!(f, "{:>53}  {more} classes of larger objects, which --json lists", "...")?;
         }
-        sizes::advice(&self.classes, &self.class_sizes)
+        sizes::advice(&self.classes, &self.class_sizes, false)
             .map_or(Ok(()), |advice| writeln!(f, "\nAt --imgsz {imgsz}, {advice}."))
     }
 

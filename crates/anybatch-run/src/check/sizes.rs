@@ -23,11 +23,11 @@ pub(crate) fn by_class<'a>(
 }
 
 /// A sentence without its capital. There is none where the files' own pixels are too few, since then no size helps.
-pub(crate) fn advice(classes: &[String], sizes: &[Option<Sizes>]) -> Option<String> {
+pub(crate) fn advice(classes: &[String], sizes: &[Option<Sizes>], is_tiled: bool) -> Option<String> {
     let sized = classes.iter().zip(sizes).filter_map(|(name, sizes)| Some((name, (*sizes)?)));
     let (name, sizes) =
         sized.filter(|(_, own)| own.are_too_small() && own.are_shrunk()).max_by_key(|(_, own)| own.imgsz)?;
-    let tiles = if sizes.imgsz > 2 * SUGGESTED_TILE {
+    let tiles = if !is_tiled && sizes.imgsz > 2 * SUGGESTED_TILE {
         format!(", or in less memory with --tile {SUGGESTED_TILE}")
     } else {
         String::new()

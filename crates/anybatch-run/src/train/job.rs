@@ -135,6 +135,10 @@ impl Job {
             }
         }
         data.sample(selection);
+        if data.sampled.objects().is_empty() && (!selection.keep_classes.is_empty() || selection.fraction < 1.0) {
+            let why = "no training object is left; give other --keep-classes, or a larger --fraction";
+            return Err(Error::Refused(why.into()));
+        }
         // A schedule's defaults depend on the images that are left.
         let an_epoch = data.an_epoch(&draft);
         let mut recipe = Recipe { levels: draft.levels, ..self.resolve(choices, &data, an_epoch)? };

@@ -70,7 +70,8 @@ impl Task for Detection {
         orientation_hint(recipe, &data.train).inspect(|hint| observer.on(Event::Warning(hint)));
         let config = self.evaluation_input(recipe, &data.train).loader(1, 1, 0);
         let sizes = sizes::by_class(data.train.samples(), data.classes.len(), |size| config.scale(size));
-        sizes::advice(&data.classes, &sizes).inspect(|advice| observer.on(Event::Fact("note", advice)));
+        sizes::advice(&data.classes, &sizes, recipe.tile.is_some())
+            .inspect(|advice| observer.on(Event::Fact("note", advice)));
         Ok(())
     }
 
