@@ -106,14 +106,14 @@ def average_precision(truth_file: Path, results: list[dict]) -> str:
 
 
 def sahi(options: argparse.Namespace) -> None:
-    os.environ["YOLO_OFFLINE"] = "true"
+    os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false")
     import torch
     from sahi import AutoDetectionModel
     from sahi.predict import get_sliced_prediction
 
     threads, side, conf = torch.get_num_threads(), options.tile, 0.01
     with tempfile.TemporaryDirectory() as name:
-        subprocess.run(["anybatch", "convert", options.data, "--to", "coco", "--out", f"{name}/coco"], check=True)
+        subprocess.run(["anybatch", "convert", options.data, "--out", f"{name}/coco"], check=True)
         truth_file = next(Path(name).rglob("*val*.json"))
         truth, files = json.loads(truth_file.read_text()), {each.name: each for each in options.data.rglob("*.jpg")}
         files |= {
@@ -132,16 +132,14 @@ def sahi(options: argparse.Namespace) -> None:
             xywh = np.hstack([found.boxes[:, :2], found.boxes[:, 2:] - found.boxes[:, :2]])
             return zip(xywh.tolist(), found.scores.tolist(), found.labels, strict=True)
 
-        def by_sahi(rgb, **merging):
+        def by_sahi(rgb):
             windows = {"slice_height": side, "slice_width": side, "perform_standard_pred": False, "verbose": 0}
+            # SAHI itself chooses this merge at a low confidence threshold.
+            merging = {"postprocess_type": "NMS", "postprocess_match_metric": "IOU"}
             found = get_sliced_prediction(rgb, model, **windows, **merging).object_prediction_list
             return [(each.bbox.to_xywh(), each.score.value, each.category.id) for each in found]
 
-        contenders = {
-            "anybatch": by_anybatch,
-            "SAHI's default": by_sahi,
-            "SAHI, NMS by IoU": lambda rgb: by_sahi(rgb, postprocess_type="NMS", postprocess_match_metric="IOU"),
-        }
+        contenders = {"anybatch": by_anybatch, "SAHI": by_sahi}
         times, results = {name: [] for name in contenders}, {}
         for _ in range(options.rounds):
             for contender, find in contenders.items():
@@ -157,7 +155,7 @@ def sahi(options: argparse.Namespace) -> None:
                 times[contender].append((time.perf_counter() - started) / len(images))
         for contender, own in times.items():
             scores = average_precision(truth_file, results[contender])
-            print(f"{contender:18} {scores}, {statistics.median(own):.2f} s an image")
+            print(f"{contender:18} {scores}, {statistics.median(own):.3f} s an image")
 
 
 def main() -> None:

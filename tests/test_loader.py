@@ -1,7 +1,6 @@
 """`anybatch.Loader`, as a user's own loop meets it."""
 
 import contextlib
-import gc
 import os
 import signal
 import threading
@@ -15,13 +14,21 @@ import torch
 from PIL import Image
 
 
+@pytest.fixture
 def threads():
-    names = []
-    for task in Path("/proc/self/task").iterdir():
-        # A thread may end meanwhile.
-        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-            names.append((task / "comm").read_text())
-    return sum(name.startswith("loader-") for name in names)
+    """Counts only new ones. The pool of TIFF's JPEG decoder lasts, under the name of the thread that first used it."""
+    tasks = Path("/proc/self/task")
+    before = set(tasks.iterdir())
+
+    def count():
+        names = []
+        for task in set(tasks.iterdir()) - before:
+            # A thread may end meanwhile.
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                names.append((task / "comm").read_text())
+        return sum(name.startswith("loader-") for name in names)
+
+    return count
 
 
 def contents(batches):
@@ -92,8 +99,7 @@ def test_an_epoch_that_was_finished_is_not_replayed_and_nested_loops_are_refused
         [next(iter(loader)) for _ in loader]
 
 
-def test_leaving_a_loop_stops_the_threads_and_the_next_loop_is_a_new_epoch(make):
-    gc.collect()
+def test_leaving_a_loop_stops_the_threads_and_the_next_loop_is_a_new_epoch(make, threads):
     loader, reference = make(), make()
     for _ in loader:
         assert threads() > 0
@@ -105,7 +111,7 @@ def test_leaving_a_loop_stops_the_threads_and_the_next_loop_is_a_new_epoch(make)
     assert threads() == 0
 
 
-def test_ctrl_c_is_heard_while_a_batch_is_made(make):
+def test_ctrl_c_is_heard_while_a_batch_is_made(make, threads):
     loader = make(batch=4000, imgsz="256x256", workers=1, cache=False)
     threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):

@@ -110,8 +110,9 @@ def seen(monkeypatch):
 
     def recorded(self, images, start, stop):
         low, high = frames(self, images, start, stop)
-        # A probe numbers its made-up clips from 0.
-        if max(images.seeds) > 1000:
+        # A probe numbers its made-up clips from 0, and comes before the first step. Only a loss has training mode.
+        is_scored = clips[True] and not self._model.training
+        if max(images.seeds) > 1000 or is_scored:
             clips[torch.is_grad_enabled()] += zip(
                 *(each.byte().movedim(-3, -1).numpy() for each in (low, high)), strict=True
             )

@@ -67,7 +67,10 @@ class Predictor:
     warnings: list[str]
     def __init__(self, run: PathLike[str], settings: dict[str, object]) -> None: ...
     def find(
-        self, images: Sequence[NDArray[np.uint8] | str | PathLike[str]], predict: Callable[[Images], Sequence[object]]
+        self,
+        images: Sequence[NDArray[np.uint8] | str | PathLike[str]],
+        batch: int,
+        predict: Callable[[Images], Sequence[object]],
     ) -> list[tuple[NDArray[np.float32], NDArray[np.float32], NDArray[np.int64], NDArray[np.bool_]]]: ...
 
 def trained_recipe(run: PathLike[str], trust_code: bool) -> str: ...

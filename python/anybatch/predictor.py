@@ -21,6 +21,9 @@ from .training.inference import trained_model
 from .training.inputs import Uploader
 from .training.task import Prediction
 
+# Images or windows at once. More gain a GPU little, and gain a CPU nothing.
+_CPU_BATCH, _GPU_BATCH = 1, 8
+
 
 @dataclass(frozen=True, eq=False)
 class Detections:
@@ -81,7 +84,8 @@ class Predictor:
 
     def _found(self, images: Iterable[Image]) -> Iterator[Detections]:
         given = [each if is_path(each) else as_rgb(each, self._bands) for each in images]
-        for boxes, scores, labels, masks in self._engine.find(given, self._predict):
+        batch = _CPU_BATCH if self._device.torch.type == "cpu" else _GPU_BATCH
+        for boxes, scores, labels, masks in self._engine.find(given, batch, self._predict):
             yield Detections(boxes, scores, labels, self._names[labels], masks if self._has_masks else None)
 
     def _predict(self, images: _engine.Images) -> list[Prediction]:

@@ -85,15 +85,22 @@ impl PyPredictor {
 
     /// `predict` takes `Images`, and returns a `Prediction` for each.
     #[expect(clippy::needless_pass_by_value, reason = "PyO3 extracts arguments by value")]
-    fn find<'py>(&self, py: Python<'py>, images: Vec<Given<'_>>, predict: Py<PyAny>) -> PyResult<Vec<Arrays<'py>>> {
+    fn find<'py>(
+        &self,
+        py: Python<'py>,
+        images: Vec<Given<'_>>,
+        batch: usize,
+        predict: Py<PyAny>,
+    ) -> PyResult<Vec<Arrays<'py>>> {
         let inputs = images.iter().map(|image| match image {
             Given::Rgb(array) => rgb_of(array).map(|(rgb, size)| PredictorInput::Rgb(rgb, size)),
             Given::File(path) => Ok(PredictorInput::File(path)),
         });
         let inputs = inputs.collect::<PyResult<Vec<_>>>()?;
         let found = py.detach(|| {
-            let found =
-                self.predictor.find(&inputs, &mut |images| in_python(|py| predictions_of(predict.bind(py), images)))?;
+            let found = self
+                .predictor
+                .find(&inputs, batch, &mut |images| in_python(|py| predictions_of(predict.bind(py), images)))?;
             Ok(found.into_iter().map(|found| (dense_masks(&found), found.detections)).collect::<Vec<_>>())
         });
         Ok(found.map_err(to_python)?.into_iter().map(|(masks, detections)| arrays(py, &detections, masks)).collect())

@@ -12,9 +12,6 @@ use crate::events::Observer;
 use crate::inference::{Thresholds, TrainedModel};
 use crate::tasks::{Finder, Found, Predict};
 
-/// More images than this at once gain a GPU little.
-const LARGEST_BATCH: usize = 8;
-
 pub enum PredictorInput<'a> {
     File(&'a Path),
     Rgb(&'a [u8], Size),
@@ -56,11 +53,12 @@ impl Predictor {
         reader.read(picture.sample()).map_err(|error| refused(&format!("{}; replace it", error.reason)))
     }
 
-    pub fn find(&self, inputs: &[PredictorInput<'_>], predict: &mut Predict<'_>) -> Result<Vec<Found>> {
-        let (mut finder, mut found) = (Finder { recipe: &self.recipe, batch: LARGEST_BATCH, predict }, Vec::new());
-        let mut readers: [ImageReader; LARGEST_BATCH] = Default::default();
+    /// `batch` is the most images or windows at once.
+    pub fn find(&self, inputs: &[PredictorInput<'_>], batch: usize, predict: &mut Predict<'_>) -> Result<Vec<Found>> {
+        let (mut finder, mut found) = (Finder { recipe: &self.recipe, batch, predict }, Vec::new());
+        let mut readers: Vec<_> = (0..batch).map(|_| ImageReader::default()).collect();
         // Images that are cut into windows may be huge.
-        for few in inputs.chunks(if self.recipe.tile.is_some() { 1 } else { LARGEST_BATCH }) {
+        for few in inputs.chunks(if self.recipe.tile.is_some() { 1 } else { batch }) {
             let images = few.iter().zip(&mut readers).map(|(input, reader)| self.decode(input, reader));
             found.append(&mut finder.find(&images.collect::<Result<Vec<_>>>()?)?);
         }
