@@ -61,9 +61,8 @@ fn other_splits_than_the_tools_are_pointed_out() {
 
 #[test]
 fn several_datasets_and_balance_are_translated() {
-    let run = run("train_ssd --balance-data --data a b");
-    run.assert_keys("balance=true");
-    run.assert_noted(Differs, "--datasets", "matched by name");
+    let line = crate::support::attempt("train_ssd --balance-data --data a b").unwrap().command_line();
+    assert!(line.starts_with("anybatch train a b --") && line.contains(" --balance "), "{line}");
 }
 
 #[test]
