@@ -1,8 +1,8 @@
 """Other tools' habits get an answer that says what to write."""
 
 import anybatch
+import numpy as np
 import pytest
-from PIL import Image
 from support import command
 
 
@@ -13,7 +13,10 @@ from support import command
         (["data.yaml", "--resume", "runs/first"], "anybatch train runs/first --resume"),
     ],
 )
-def test_commands(words, tip):
+def test_commands(words, tip, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs" / "first").mkdir(parents=True)
+    (tmp_path / "runs" / "first" / "metrics.jsonl").touch()
     assert tip in command("train", *words).err
 
 
@@ -22,8 +25,8 @@ def test_programs(tmp_path):
         anybatch.train(tmp_path, epoch=3)
     with pytest.raises(TypeError, match=r"callbacks=\[function\]"):
         anybatch.train(tmp_path, callbacks=print)
-    with pytest.raises(TypeError, match="takes paths, but got Image"):
-        anybatch.Run(tmp_path).predict(Image.new("RGB", (8, 8)))
+    with pytest.raises(anybatch.RefusedError, match="give a path, a PIL image, or a uint8 array"):
+        anybatch.Run(tmp_path).predict(np.zeros((8, 8, 3), np.float32))
 
 
 def test_a_file_of_a_run_leads_to_its_folder(tmp_path):
