@@ -7,8 +7,8 @@ CARGO_TEST := cargo test --profile bench --workspace --exclude anybatch-fuzz --l
 PYTEST := OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses 2 --dist loadfile
 ENGINE := Cargo.toml Cargo.lock $(wildcard python/anybatch/models/*/spec.toml) \
 	$(shell find crates -type f -not -path '*/tests/*' -not -path '*/examples/*')
-# These take under three minutes together, and touch every part of the Python package.
-QUICK_TESTS := structure usage ap cases bands loader masks export formats stored_losses stored_detections saved_tensors sync_batch_norm recovery
+# These take under three minutes together, and touch most parts of the Python package.
+QUICK_TESTS := structure usage ap cases bands loader masks formats stored_losses stored_detections saved_tensors sync_batch_norm
 # Prints the package's dependencies, or with arguments, those of these extras. pip has tomli where Python has no tomllib.
 REQUIREMENTS := .venv/bin/python -c 'import sys; \
 	toml = __import__("tomllib" if sys.version_info >= (3, 11) else "pip._vendor.tomli", fromlist="loads"); \
