@@ -83,6 +83,11 @@ pub struct Sample<'a> {
 }
 
 impl<'a> Sample<'a> {
+    /// Its file, and its record's number in a shard. Entries that repeat an image have the same.
+    pub fn image_key(&self) -> (&'a Path, Option<u32>) {
+        (self.path, self.record.map(|record| record.number))
+    }
+
     /// An upright image in a file of its own, with boxes only.
     pub fn new(path: &'a Path, size: Size, objects: &'a [Object]) -> Self {
         let (format, channels) = Default::default();

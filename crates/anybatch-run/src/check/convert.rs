@@ -64,12 +64,11 @@ pub fn convert(
 /// A reader would give one image the objects of all its entries. Returns how many entries go.
 fn drop_repeats(split: &mut Split) -> usize {
     let mut objects_of = HashMap::new();
-    let is_new = |sample: &Sample<'_>| {
+    let kept = split.samples().filter(|sample| {
         let objects: Vec<_> = sample.objects.iter().map(|object| (object.class, object.xyxy)).collect();
-        let name = (sample.path.to_owned(), sample.record.map(|record| record.number));
-        objects_of.insert(name, objects.clone()) != Some(objects)
-    };
-    let kept: Split = split.samples().filter(is_new).collect();
+        objects_of.insert(sample.image_key(), objects.clone()) != Some(objects)
+    });
+    let kept: Split = kept.collect();
     std::mem::replace(split, kept).len() - split.len()
 }
 

@@ -87,8 +87,7 @@ impl SplitSummary {
         let with_role = |role| split.objects().iter().filter(|object| object.role == role).count();
         Self {
             images: split.len(),
-            repeats: files.clone().count()
-                - files.map(|own| (own.path, own.record.map(|record| record.number))).collect::<HashSet<_>>().len(),
+            repeats: files.clone().count() - files.map(|own| own.image_key()).collect::<HashSet<_>>().len(),
             objects: per_class.iter().sum(),
             masks: split
                 .samples()

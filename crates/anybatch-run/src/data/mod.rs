@@ -220,10 +220,9 @@ impl Data {
     /// After [`Data::hold_out`]: an image that is listed several times must not be trained on as well as scored. A run
     /// whose digest is `begun` stays as it began.
     pub(crate) fn keep_held_out_apart(&mut self, recipe: &Recipe, begun: Option<&str>) {
-        let name = |sample: Sample<'_>| (sample.path.to_owned(), sample.record.map(|record| record.number));
         let mut held = HashSet::new();
-        let val: Split = self.val.samples().filter(|&sample| held.insert(name(sample))).collect();
-        let train: Split = self.train.samples().filter(|&sample| !held.contains(&name(sample))).collect();
+        let val: Split = self.val.samples().filter(|sample| held.insert(sample.image_key())).collect();
+        let train: Split = self.train.samples().filter(|sample| !held.contains(&sample.image_key())).collect();
         if !self.holds().task().has_clips() && !train.is_empty() && begun != Some(&self.digest(recipe)) {
             (self.train, self.val) = (Arc::new(train), Arc::new(val));
         }
