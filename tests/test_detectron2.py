@@ -11,7 +11,7 @@ import torch
 from anybatch import _engine, models
 from anybatch.models.base.detector import Target
 from anybatch.models.loading import load
-from anybatch.models.rcnn.sampling import Sampler
+from anybatch.models.two_stage.sampling import Sampler
 from support import gradients_of, relative_error
 from torch.nn import functional as F
 from trained import CLASSES, caffe2_backbone, detect, exported, pictures, recipe_for, saved, trained

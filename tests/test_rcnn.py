@@ -5,12 +5,13 @@ import sys
 import pytest
 import torch
 from anybatch import RefusedError
-from anybatch.models.rcnn import FasterRcnn, boxes
+from anybatch.models.rcnn import FasterRcnn
 from anybatch.models.rcnn.anchors import anchors_of
 from anybatch.models.rcnn.backbone import Bottleneck
-from anybatch.models.rcnn.frozen_norm import NormedConv, freeze_norms
 from anybatch.models.rcnn.rpn import RpnHead
-from anybatch.models.rcnn.sampling import Sampler
+from anybatch.models.two_stage import boxes
+from anybatch.models.two_stage.frozen_norm import NormedConv, freeze_norms
+from anybatch.models.two_stage.sampling import Sampler
 from support import randn
 from test_exactness import RCNN
 from torch import nn

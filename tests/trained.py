@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from anybatch import models
 from anybatch.models.base.detector import run_predict
-from anybatch.models.rcnn.frozen_norm import FrozenNorm
+from anybatch.models.two_stage.frozen_norm import FrozenNorm
 from anybatch.training.detection import Limits, predictions_of
 from anybatch.training.export import serialise
 from anybatch.weights import saving

@@ -38,6 +38,14 @@ class Masks:
         cells = self._compact.cut(self._indices(objects), boxes.detach().cpu().double().numpy(), size)
         return torch.from_numpy(cells).to(boxes.device)
 
+    def sample(self, columns: Tensor, rows: Tensor, objects: Tensor | None = None) -> Tensor:
+        """Bilinear samples of `dense(objects)`, without making it: objects × rows × columns, float64 on the CPU.
+
+        `columns` and `rows` have one row of positions for each of `objects`. A pixel's centre is at its index.
+        """
+        positions = (each.detach().cpu().double().numpy() for each in (columns, rows))
+        return torch.from_numpy(self._compact.sample(self._indices(objects), *positions))
+
     def overlaid(self, extent: tuple[int, int], grid: tuple[int, int]) -> tuple[Tensor, list[int]]:
         """All masks on one int32 grid on the CPU, and the objects' indices from the largest mask to the smallest.
 

@@ -47,7 +47,7 @@ pub(crate) struct Own {
     /// By recipe key, or by flag with `_` for `-`. A key's value is as `--set` takes it.
     values: BTreeMap<String, String>,
     /// The keys that `--set` gave.
-    assigned: Vec<String>,
+    pub(crate) assigned: Vec<String>,
 }
 
 /// The flag's main spelling, with `_` for `-`.
@@ -117,6 +117,7 @@ impl Own {
             "epochs" | "steps" => &["epochs", "steps"],
             "imgsz" => &["imgsz", "min_size", "max_size", "tile"],
             "min_size" | "max_size" => &["imgsz", "tile", key],
+            "clip_tensor_norm" => &["clip_norm", key],
             // No detector is published on another backbone.
             "weights" if self.has_other_backbone() => return true,
             _ if key.starts_with("augment.") => &["augment", key],

@@ -73,6 +73,11 @@ impl<'a> Translator<'a> {
         }
     }
 
+    /// All that were given.
+    pub(crate) fn names(&self) -> Vec<String> {
+        self.settings.keys().cloned().collect()
+    }
+
     /// The names that were given: this one, and those in its section.
     pub(crate) fn within(&self, name: &str) -> Vec<String> {
         let is_inside = |rest: &str| rest.is_empty() || rest.starts_with('.');

@@ -6,8 +6,12 @@ use ureq::http::Uri;
 
 const DETECTRON2: &str = "https://dl.fbaipublicfiles.com/detectron2/";
 /// Where the source tools publish weights. A mirror stands in for these.
-const PUBLISHERS: [&str; 3] =
-    [DETECTRON2, "https://github.com/ultralytics/assets/releases/download/", "https://nvidia.box.com/shared/static/"];
+const PUBLISHERS: [&str; 4] = [
+    DETECTRON2,
+    "https://github.com/ultralytics/assets/releases/download/",
+    "https://nvidia.box.com/shared/static/",
+    "https://storage.googleapis.com/download.tensorflow.org/",
+];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Address {

@@ -43,6 +43,25 @@ impl Mask {
         }
     }
 
+    /// Bilinear samples of the pixels that [`Self::paint`] sets, row by row. A pixel's centre is at its index.
+    pub fn sample(&self, columns: &[f64], rows: &[f64], values: &mut [f64]) {
+        let drawn = self.rasterised(self.to_canvas, self.canvas);
+        let (is_on_canvas, to_source) = (drawn.is_some(), self.to_canvas.inverse());
+        let Some(runs) = Columns::of(drawn.unwrap_or_else(|| self.shape.runs(self.source))) else { return };
+        let pixel = |x: f64, y: f64| {
+            let (centre, source) = ([x + 0.5, y + 0.5], to_source.point(x + 0.5, y + 0.5));
+            f64::from(self.shows(source, centre) && runs.covers(if is_on_canvas { centre } else { source }))
+        };
+        let between = |at: f64, value: &dyn Fn(f64) -> f64| {
+            let (start, share) = (at.floor(), at - at.floor());
+            value(start) * (1.0 - share) + value(start + 1.0) * share
+        };
+        let points = rows.iter().flat_map(|&y| columns.iter().map(move |&x| (x, y)));
+        for (value, (x, y)) in values.iter_mut().zip(points) {
+            *value = between(y, &|row| between(x, &|column| pixel(column, row)));
+        }
+    }
+
     /// Draws masks on one grid that is stretched over `extent` of the canvas, so that smaller masks cover larger ones.
     /// Returns the grid, and the masks' indices from the largest. A cell is 0, or its mask's place in that order from 1.
     pub fn overlay(masks: &[Option<Self>], extent: Size, grid: Size) -> (Vec<i32>, Vec<usize>) {
@@ -86,23 +105,30 @@ impl Mask {
         (bounds[0] < bounds[2] && bounds[1] < bounds[3]).then_some(bounds)
     }
 
-    /// A cell is set if its centre is in the mask, in the window and on the canvas.
+    /// Whether a point, in the source and on the canvas, is in the window and on the canvas.
+    fn shows(&self, source: Point, on_canvas: Point) -> bool {
+        is_inside(source, self.window) && is_inside(on_canvas, Rect::of(self.canvas).xyxy())
+    }
+
+    /// A polygon on a grid. Moving by whole pixels would change how ties round, so then it is rasterised where it was drawn.
+    fn rasterised(&self, to_grid: Transform, size: Size) -> Option<Runs> {
+        let rings = self.shape.rings().filter(|_| !to_grid.keeps_pixels())?;
+        Some(rasterise(rings, |[x, y]| to_grid.point(x.into(), y.into()), size))
+    }
+
+    /// A cell is set if its centre is in the mask, and shows.
     fn render(&self, canvas_to_grid: Transform, size: Size, rows: &mut [u8]) {
         let to_grid = self.to_canvas.then(canvas_to_grid);
         let (to_source, to_canvas) = (to_grid.inverse(), canvas_to_grid.inverse());
         let mut set_if = |x: u32, y: u32, is_in_mask: &dyn Fn([f64; 2]) -> bool| {
             let (centre_x, centre_y) = (f64::from(x) + 0.5, f64::from(y) + 0.5);
-            let (source, on_canvas) = (to_source.point(centre_x, centre_y), to_canvas.point(centre_x, centre_y));
-            if is_inside(source, self.window)
-                && is_inside(on_canvas, Rect::of(self.canvas).xyxy())
-                && is_in_mask(source)
-            {
+            let source = to_source.point(centre_x, centre_y);
+            if self.shows(source, to_canvas.point(centre_x, centre_y)) && is_in_mask(source) {
                 rows[y as usize * size.width as usize + x as usize] = 1;
             }
         };
-        // Moving by whole pixels would change how ties round, so such a polygon is rasterised where it was drawn.
-        if let Some(rings) = self.shape.rings().filter(|_| !to_grid.keeps_pixels()) {
-            for span in rasterise(rings, |[x, y]| to_grid.point(x.into(), y.into()), size).spans() {
+        if let Some(runs) = self.rasterised(to_grid, size) {
+            for span in runs.spans() {
                 (span.top..span.bottom).for_each(|y| set_if(span.x, y, &|_| true));
             }
             return;

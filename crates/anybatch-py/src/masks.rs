@@ -4,7 +4,7 @@ use anybatch_dataset::mask::{Runs, Shape};
 use anybatch_loader::{Mask, Size};
 use numpy::ndarray::Array2;
 use numpy::{
-    AllowTypeChange, IntoPyArray, PyArray1, PyArray2, PyArray3, PyArrayLike1, PyArrayLike2, PyArrayMethods,
+    AllowTypeChange, Element, IntoPyArray, PyArray1, PyArray2, PyArray3, PyArrayLike1, PyArrayLike2, PyArrayMethods,
     PyReadonlyArray2,
 };
 use pyo3::exceptions::{PyIndexError, PyValueError};
@@ -29,18 +29,18 @@ impl PyMasks {
     }
 
     /// Objects × height × width, with `draw` given each object that has a mask, and its place among `indices`.
-    fn stacked<'py>(
+    fn stacked<'py, T: Element + Send>(
         &self,
         py: Python<'py>,
         indices: &[i64],
         size: Size,
-        draw: impl Fn(&Mask, usize, &mut [u8]) + Sync,
-    ) -> PyResult<Bound<'py, PyArray3<u8>>> {
+        draw: impl Fn(&Mask, usize, &mut [T]) + Sync,
+    ) -> PyResult<Bound<'py, PyArray3<T>>> {
         let masks = indices.iter().map(|&index| self.mask(index)).collect::<PyResult<Vec<_>>>()?;
         // NumPy raises `MemoryError` where Rust would abort.
         let shape = (masks.len(), size.height, size.width);
-        let array: Bound<'py, PyArray3<u8>> =
-            py.import("numpy")?.call_method1("zeros", (shape, "uint8"))?.cast_into()?;
+        let array: Bound<'py, PyArray3<T>> =
+            py.import("numpy")?.call_method1("zeros", (shape, T::get_dtype(py)))?.cast_into()?;
         let mut writable = array.readwrite();
         let images = writable.as_slice_mut()?.chunks_mut((size.pixels() as usize).max(1));
         py.detach(|| {
@@ -112,6 +112,23 @@ impl PyMasks {
         }
         self.stacked(py, &indices, size, |mask, place, rows| {
             mask.cut([0, 1, 2, 3].map(|side| boxes[[place, side]]), size, rows);
+        })
+    }
+
+    #[expect(clippy::needless_pass_by_value, reason = "PyO3 extracts arguments by value")]
+    fn sample<'py>(
+        &self,
+        py: Python<'py>,
+        indices: PyArrayLike1<'py, i64, AllowTypeChange>,
+        columns: PyArrayLike2<'py, f64, AllowTypeChange>,
+        rows: PyArrayLike2<'py, f64, AllowTypeChange>,
+    ) -> PyResult<Bound<'py, PyArray3<f64>>> {
+        let (indices, columns, rows) = (indices.as_array().to_vec(), columns.as_array(), rows.as_array());
+        if [columns.nrows(), rows.nrows()] != [indices.len(); 2] {
+            return Err(PyValueError::new_err(format!("columns and rows must each have {} rows", indices.len())));
+        }
+        self.stacked(py, &indices, Size::new(columns.ncols() as u32, rows.ncols() as u32), |mask, place, values| {
+            mask.sample(&columns.row(place).to_vec(), &rows.row(place).to_vec(), values);
         })
     }
 

@@ -1,5 +1,7 @@
 //! Why a recipe cannot be followed.
 
+use std::slice;
+
 use anybatch_dataset::Channels;
 use toml::Value;
 
@@ -43,6 +45,11 @@ fn sections(recipe: &Recipe, keys: &Keys) -> Result<(), String> {
             let wanted = if default.is_integer() { "whole number" } else { default.type_str() };
             return Err(format!("`{key}` is {value}; it must be a {wanted}, such as {default}"));
         }
+        if let (Value::Array(items), Some(first)) = (&value, default.get(0))
+            && (items.is_empty() || !items.iter().all(|item| item.same_type(first)))
+        {
+            return Err(format!("`{key}` is {value}; it must be a list such as {default}"));
+        }
     }
     let is_missing = |key: &&String| key.contains('.') && !key.starts_with("options.") && !keys.contains_key(*key);
     defaults.keys().find(is_missing).map_or(Ok(()), |key| Err(format!("`{key}` is missing")))
@@ -59,7 +66,8 @@ fn within(key: &str, value: f64, least: f64, most: f64) -> Result<(), String> {
 fn ranges(recipe: &Recipe, keys: &Keys) -> Result<(), String> {
     let bound = |bound: &Value| number(bound.as_str().map_or(bound, |key| &keys[key])).expect("a bound is a number");
     for (key, range) in dotted(recipe.spec.ranges.clone()) {
-        if let Some(value) = keys.get(&key).and_then(number) {
+        let values = keys.get(&key).map(|own| own.as_array().map_or(slice::from_ref(own), Vec::as_slice));
+        for value in values.into_iter().flatten().filter_map(number) {
             within(&key, value, bound(&range[0]), bound(&range[1]))?;
         }
     }

@@ -8,7 +8,7 @@ use toml::Value;
 
 use crate::check;
 use crate::choices::{AugmentPreset, Choices};
-use crate::keys::{Keys, dotted, flatten};
+use crate::keys::{Keys, dotted, flatten, number};
 use crate::recipe::{Recipe, coco_max_scored};
 use crate::registry::{default_model, no_augmentation};
 use crate::schedule::Length;
@@ -91,6 +91,10 @@ pub(crate) fn in_form_of(default: &Value, key: &str, value: Value) -> Value {
         (_, value @ Value::Integer(_)) if key == "min_size" || key == "bands" => Value::Array(vec![value]),
         (_, value) if key == "min_size" || key == "bands" || key.starts_with("options.") => value,
         (Value::String(_), value) => text(value),
+        (Value::Array(defaults), value) if defaults.first().is_some_and(Value::is_float) => {
+            let items = if let Value::Array(items) = value { items } else { vec![value] };
+            Value::Array(items.into_iter().map(|item| number(&item).map_or(item, Value::Float)).collect())
+        }
         (Value::Array(_), Value::Array(items)) => Value::Array(items.into_iter().map(text).collect()),
         (Value::Array(_), value) => Value::Array(vec![text(value)]),
         (_, value) => value,

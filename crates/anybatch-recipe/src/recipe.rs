@@ -83,6 +83,8 @@ pub struct Recipe {
     pub weight_decay: f64,
     pub decay_norms_and_biases: bool,
     pub clip_norm: f64,
+    pub clip_tensor_norm: f64,
+    pub clip_value: f64,
     pub lr_schedule: LrSchedule,
     pub lr_final: f64,
     pub lr_period: Span,
@@ -104,7 +106,7 @@ pub struct Recipe {
 }
 
 /// A run from before these keys has their defaults, which change nothing.
-const ADDED_KEYS: [&str; 13] = [
+const ADDED_KEYS: [&str; 15] = [
     "more_data",
     "val",
     "keep_classes",
@@ -115,6 +117,8 @@ const ADDED_KEYS: [&str; 13] = [
     "tile_overlap",
     "tile_objects",
     "tile_whole",
+    "clip_tensor_norm",
+    "clip_value",
     "augment.mixup",
     "augment.copy_paste",
     "augment.perspective",

@@ -17,7 +17,7 @@ macro_rules! specs {
     };
 }
 
-const FAMILIES: &[&str] = &specs!("rcnn", "ssd", "yolo", "hf", "tdan");
+const FAMILIES: &[&str] = &specs!("rcnn", "inception", "ssd", "yolo", "hf", "tdan");
 const CUSTOM: &str = specs!("custom")[0];
 const LARGEST_STRIDE: u32 = 1024;
 /// A refusal suggests at most this many names, which are at least this similar.

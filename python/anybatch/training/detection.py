@@ -71,7 +71,10 @@ def _from_prototypes(
 
 def _from_candidates(found: Candidates, image: int, limits: Limits, extent: tuple[int, int]) -> Prediction:
     boxes, scores = found.boxes[image], found.scores[image]
-    if limits.best_class_only:
+    if found.select and limits.iou is not None:
+        candidates, classes = found.select(image, limits.conf, limits.iou, limits.max_det)
+        best, limits = scores[candidates, classes], limits._replace(iou=None)
+    elif limits.best_class_only:
         best, candidates = limits.confident(scores.amax(dim=1))
         classes = scores[candidates].argmax(dim=1)
     else:

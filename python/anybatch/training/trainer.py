@@ -19,6 +19,7 @@ from ..models.base.detector import Detector, Loss
 from ..models.base.model import Model
 from ..models.base.upscaler import Upscaler
 from ..models.loading import load_initial
+from ..step.core import private
 from ..step.core.batch import Axis
 from ..step.core.precision import computing_at, weight_type
 from ..step.core.terms import Terms
@@ -220,8 +221,9 @@ class Trainer:
                 if not gradients:
                     raise RunError("the model's `loss` gives no gradient; look for `.detach()` or `torch.no_grad()`")
                 # The step's one wait for the device.
-                norm, *values = torch.stack([nn.utils.get_total_norm(gradients), *terms.values()]).tolist()
-                finite = update.condition_gradients(gradients, norm, loss_scale, self._recipe["clip_norm"])
+                numbers = torch.stack([*private.norms_of(gradients), *terms.values()]).tolist()
+                norms, values = numbers[: len(gradients)], numbers[len(gradients) :]
+                finite = update.condition_gradients(gradients, norms, loss_scale, self._recipe)
         finally:
             if not finite:
                 snapshot.restore()

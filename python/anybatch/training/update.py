@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -80,14 +80,23 @@ def apply_rates(optimizer: torch.optim.Optimizer, rates: Rates) -> None:
             group["momentum"] = rates.momentum
 
 
-def condition_gradients(gradients: list[Tensor], scaled_norm: float, loss_scale: float, clip_norm: float) -> bool:
-    """Unscales and clips, once, after all micro-batches. `False` if the gradient is not finite."""
-    norm = scaled_norm / loss_scale
-    if not norm < float("inf"):
+def condition_gradients(
+    gradients: list[Tensor], scaled_norms: Sequence[float], loss_scale: float, recipe: Mapping[str, Any]
+) -> bool:
+    """Unscales and clips, once, after all micro-batches. `False` if the gradient is not finite.
+
+    Clipping goes by each tensor's norm, then by the whole gradient's, and then by value.
+    """
+    norms = [norm / loss_scale for norm in scaled_norms]
+    if not math.isfinite(sum(norms)):
         return False
-    factor = (min(clip_norm / (norm + 1e-6), 1.0) if clip_norm else 1.0) / loss_scale
-    if factor != 1:
-        private.scale_all(gradients, factor)
+    tensor_limit, limit = recipe["clip_tensor_norm"] or math.inf, recipe["clip_norm"] or math.inf
+    whole = min(limit / (math.hypot(*(min(norm, tensor_limit) for norm in norms)) + 1e-6), 1.0) / loss_scale
+    factors = [whole * (tensor_limit / norm if norm > tensor_limit else 1) for norm in norms]
+    if any(factor != 1 for factor in factors):
+        private.scale_all(gradients, factors)
+    if recipe["clip_value"]:
+        private.clamp_all(gradients, recipe["clip_value"])
     return True
 
 

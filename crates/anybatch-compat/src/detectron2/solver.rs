@@ -92,9 +92,16 @@ fn clipping(t: &mut Translator<'_>) {
     } else if t.own.replaces("clip_norm") {
         t.note(Differs, CLIP, "replaced by the clip_norm after `--`");
     } else {
-        let why = "Detectron2 clips each parameter separately, but anybatch clips the norm of the whole gradient; \
-                   disable it, or add `-- --set clip_norm=X`";
-        t.refuse(CLIP, why);
+        let by_norm = t.word(&format!("{CLIP}.CLIP_TYPE"), &["value", "norm"]) == "norm";
+        let limit = format!("{CLIP}.CLIP_VALUE");
+        if t.copy(&limit, 1.0, if by_norm { "clip_tensor_norm" } else { "clip_value" }) == 0.0 {
+            t.refuse(&limit, "it would make every gradient 0; raise it, or disable clipping");
+        }
+        if by_norm {
+            t.only(&format!("{CLIP}.NORM_TYPE"), "2", "anybatch clips by the L2 norm");
+        } else {
+            t.unneeded(&format!("{CLIP}.NORM_TYPE"), "gradients are clipped by value");
+        }
     }
 }
 

@@ -11,7 +11,7 @@ const TRAIN_PATH: &str = "train_input_reader.tf_record_input_reader.input_path";
 const EVAL_PATH: &str = "eval_input_reader.tf_record_input_reader.input_path";
 const TRAIN_MAP: &str = "train_input_reader.label_map_path";
 const EVAL_MAP: &str = "eval_input_reader.label_map_path";
-const PLACEHOLDER: &str = "PATH_TO_BE_CONFIGURED";
+pub(super) const PLACEHOLDER: &str = "PATH_TO_BE_CONFIGURED";
 
 /// People put these in `train_config` and in the readers alike, whichever TensorFlow wants.
 pub(super) const QUEUES: &str = "batch_queue_capacity num_batch_queue_threads prefetch_queue_capacity queue_capacity \
@@ -64,18 +64,26 @@ fn matches(pattern: &str) -> BTreeSet<PathBuf> {
 }
 
 /// TensorFlow starts a relative path from the working directory. One that is only found beside the config is meant so.
+pub(super) fn located(
+    t: &mut Translator<'_>,
+    name: &str,
+    path: &str,
+    config: &Path,
+    exists: fn(&str) -> bool,
+) -> String {
+    let beside = config.with_file_name(path).display().to_string();
+    if exists(path) || !exists(&beside) {
+        return path.to_owned();
+    }
+    t.note(Translated, name, "found beside the config, and not in the working directory");
+    beside
+}
+
 fn paths(t: &mut Translator<'_>, name: &str, config: &Path) -> Vec<String> {
     let Some(text) = t.text(name) else { return Vec::new() };
     let written = if value::is_list(&text) { value::items(&text) } else { vec![&text[..]] };
-    let mut found = |path: &str| {
-        let beside = config.with_file_name(path).display().to_string();
-        if !t.own.data.is_empty() || !matches(path).is_empty() || matches(&beside).is_empty() {
-            return path.to_owned();
-        }
-        t.note(Translated, name, "found beside the config, and not in the working directory");
-        beside
-    };
-    written.into_iter().map(&mut found).collect()
+    let exists: fn(&str) -> bool = if t.own.data.is_empty() { |path| !matches(path).is_empty() } else { |_| true };
+    written.into_iter().map(|path| located(t, name, path, config, exists)).collect()
 }
 
 fn records(t: &mut Translator<'_>, train: &[String], eval: &[String]) {

@@ -1,9 +1,13 @@
 //! The TensorFlow Object Detection API: a pipeline config, and the flags of `train.py` and `model_main*.py`.
 
+mod fields;
+mod inception;
 mod inputs;
 mod learning_rate;
+mod misplaced;
 mod model;
 mod pipeline;
+mod stand_in;
 mod training;
 
 use std::path::Path;
@@ -54,22 +58,24 @@ pub(crate) fn translate<'a>(words: &[String], own: &'a Own) -> Result<Translator
     flags::refuse_strays(&others)?;
     settings.extend(pipeline::read(Path::new(&file))?);
     let mut t = Translator::new(settings, own);
-    model::translate(&mut t)?;
+    let is_legacy = is_legacy(&mut t);
+    misplaced::refuse(&mut t)?;
+    model::translate(&mut t, Path::new(&file))?;
     inputs::translate(&mut t, Path::new(&file));
-    batch_and_devices(&mut t);
+    batch_and_devices(&mut t, is_legacy);
     running(&mut t);
-    training::translate(&mut t);
+    training::translate(&mut t, is_legacy);
     Ok(t)
 }
 
 /// Whether the command is for `legacy/train.py`, which cannot run a config for TensorFlow 2.
 fn is_legacy(t: &mut Translator<'_>) -> bool {
-    let is_for_2 = t.text("model.faster_rcnn.feature_extractor.type").is_some_and(|name| name.ends_with("_keras"))
+    let is_for_2 = t.text(fields::EXTRACTOR).is_some_and(|name| name.ends_with("_keras"))
         || t.text("train_config.fine_tune_checkpoint_version").is_some_and(|version| version == "V2");
     !is_for_2 && LEGACY_FLAGS.iter().any(|flag| t.has(flag))
 }
 
-fn batch_and_devices(t: &mut Translator<'_>) {
+fn batch_and_devices(t: &mut Translator<'_>, is_legacy: bool) {
     let clones = t.device_count("--num_clones");
     let workers = if clones > 1 { 1 } else { t.device_count("--num_workers") };
     if clones > 1 {
@@ -78,7 +84,7 @@ fn batch_and_devices(t: &mut Translator<'_>) {
     let batch = t.positive("train_config.batch_size", 32);
     let is_in_step = t.switch("train_config.sync_replicas", false);
     // Replicas that update together cut the batch between them, before each cuts its part between its clones.
-    let replicas = if is_in_step && is_legacy(t) { t.device_count(REPLICAS) } else { 1 };
+    let replicas = if is_in_step && is_legacy { t.device_count(REPLICAS) } else { 1 };
     // Each takes its share rounded down, and the rest of the batch is never drawn.
     let shares = clones * replicas;
     let drawn = if batch > shares { batch - batch % shares } else { batch };
@@ -91,7 +97,7 @@ fn batch_and_devices(t: &mut Translator<'_>) {
         (_, false) => "--num_workers",
     };
     t.set_batch(drawn, "train_config.batch_size", shares.max(workers), source);
-    if is_in_step && !is_legacy(t) {
+    if is_in_step && !is_legacy {
         t.unneeded(REPLICAS, "only legacy/train.py divides the batch by it, and this is not a command for that script");
     } else if replicas <= workers {
         t.unneeded(REPLICAS, training::IN_STEP);

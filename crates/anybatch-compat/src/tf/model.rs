@@ -1,15 +1,14 @@
-//! `model`. The network is replaced; how it samples regions, runs NMS and resizes is kept.
+//! `model`: what holds for both networks that a config can become.
+
+use std::path::Path;
 
 use anybatch_core::Result;
 
+use super::fields::{NMS, PREDICTOR, RCNN, field};
+use super::{inception, stand_in};
 use crate::NoteKind::{Differs, Translated, Unneeded};
 use crate::translator::{Translator, amount};
 use crate::value;
-
-const RCNN: &str = "model.faster_rcnn.";
-const PREDICTOR: &str = "model.faster_rcnn.second_stage_box_predictor.mask_rcnn_box_predictor";
-const NMS: &str = "second_stage_post_processing.batch_non_max_suppression";
-const REPLACED: &str = "it describes the network that is replaced";
 
 /// A field, its default, and the key that means the same.
 const SAME: [(&str, f64, &str); 6] = [
@@ -21,24 +20,18 @@ const SAME: [(&str, f64, &str); 6] = [
     ("second_stage_balance_fraction", 0.25, "rcnn.roi_positive_fraction"),
 ];
 
-const OF_THE_NETWORK: &str = "first_stage_atrous_rate first_stage_box_predictor_conv_hyperparams \
-    first_stage_box_predictor_kernel_size first_stage_box_predictor_depth initial_crop_size maxpool_kernel_size \
-    maxpool_stride second_stage_box_predictor clip_anchors_to_image";
 const FOR_SPEED: &str = "inplace_batchnorm_update use_matmul_crop_and_resize use_matmul_gather_in_matcher \
     use_static_balanced_label_sampler use_static_shapes use_static_shapes_for_eval use_partitioned_nms_in_first_stage \
     use_combined_nms_in_first_stage resize_masks";
-const LOSS_WEIGHTS: &str = "first_stage_localization_loss_weight first_stage_objectness_loss_weight \
-    second_stage_localization_loss_weight second_stage_classification_loss_weight \
-    second_stage_mask_prediction_loss_weight";
 
-fn field(name: &str) -> String {
-    format!("{RCNN}{name}")
-}
-
-pub(super) fn translate(t: &mut Translator<'_>) -> Result<()> {
+pub(super) fn translate(t: &mut Translator<'_>, config: &Path) -> Result<()> {
     require_rcnn(t)?;
-    masks(t);
-    replace_network(t);
+    let has_masks = has_masks(t);
+    if inception::is_wanted(t) {
+        inception::translate(t, has_masks, config);
+    } else {
+        stand_in::translate(t, has_masks);
+    }
     weight_decay(t);
     for (name, default, key) in SAME {
         t.copy(&field(name), default, key);
@@ -47,17 +40,7 @@ pub(super) fn translate(t: &mut Translator<'_>) -> Result<()> {
     resizer(t);
 
     t.note_any(Unneeded, RCNN, "num_classes", "the classes come from the dataset");
-    t.note_any(Unneeded, RCNN, OF_THE_NETWORK, REPLACED);
     t.note_any(Unneeded, RCNN, FOR_SPEED, "anybatch chooses how a step runs");
-    t.note_any(
-        Differs,
-        RCNN,
-        LOSS_WEIGHTS,
-        "the losses are Detectron2's, which are scaled differently, and each has a weight of 1",
-    );
-    let anchors =
-        "anchors are 32 to 512 pixels, with three aspect ratios; `-- --set rcnn.anchor_scale=X` multiplies their sizes";
-    t.note_any(Differs, RCNN, "first_stage_anchor_generator", anchors);
     t.note_any(Unneeded, RCNN, "second_stage_classification_loss.weighted_softmax", "the class loss is a softmax");
     t.only(
         &field("first_stage_nms_score_threshold"),
@@ -98,38 +81,14 @@ fn require_rcnn(t: &mut Translator<'_>) -> Result<()> {
     t.verdict()
 }
 
-fn masks(t: &mut Translator<'_>) {
+fn has_masks(t: &mut Translator<'_>) -> bool {
     let predicts_masks = format!("{PREDICTOR}.predict_instance_masks");
-    let has_masks = t.switch(&predicts_masks, false);
-    // The rest of the predictor's block is taken unread, so a slip in this name would lose the masks unseen.
+    // The stand-in takes the rest of the predictor's block unread, so a slip in this name would lose the masks unseen.
     let is_alike = |name: &String| *name != predicts_masks && strsim::osa_distance(name, &predicts_masks) <= 3;
     if let Some(misspelt) = t.within(PREDICTOR).into_iter().find(is_alike) {
         t.refuse(&misspelt, "anybatch knows no such setting; did you mean predict_instance_masks?");
     }
-    t.set("model", if has_masks { "mask-rcnn" } else { "faster-rcnn" }, &predicts_masks);
-}
-
-fn replace_network(t: &mut Translator<'_>) {
-    const CHECKPOINT: &str = "train_config.fine_tune_checkpoint";
-    let extractor = t.text(&field("feature_extractor.type")).unwrap_or("the feature extractor".into());
-    let extractor = if extractor == "faster_rcnn_inception_v2" { "Inception v2".into() } else { extractor };
-    let network =
-        t.own.get("backbone").map_or("ResNet-50 with an FPN (R50-FPN)".into(), |name| format!("{name} with an FPN"));
-    let checkpoint = t.text(CHECKPOINT);
-    let readable =
-        checkpoint.clone().filter(|file| [".safetensors", ".pth", ".pkl"].iter().any(|end| file.ends_with(end)));
-    let start = match (&readable, &checkpoint) {
-        _ if t.own.replaces("weights") => "",
-        (Some(_), _) => ", from fine_tune_checkpoint",
-        (None, Some(_)) => ", COCO-pretrained by Detectron2, and does not read the TensorFlow checkpoint",
-        (None, None) => ", COCO-pretrained by Detectron2; `-- --weights none` starts from scratch, as the config does",
-    };
-    let text = format!("{extractor} is replaced: anybatch trains {network}{start}");
-    t.note(Differs, &field("feature_extractor"), text);
-    t.set("weights", readable.unwrap_or("pretrained".into()), CHECKPOINT);
-    let restoring = "fine_tune_checkpoint_type fine_tune_checkpoint_version from_detection_checkpoint \
-                     load_all_detection_checkpoint_vars run_fine_tune_checkpoint_dummy_computation";
-    t.note_any(Unneeded, "train_config.", restoring, REPLACED);
+    t.switch(&predicts_masks, false)
 }
 
 /// TensorFlow gives each head a regularizer. `l2_regularizer`'s weight is a weight decay.
@@ -138,6 +97,7 @@ fn weight_decay(t: &mut Translator<'_>) {
     let mut source = field("first_stage_box_predictor_conv_hyperparams");
     for name in t.within("model") {
         if name.ends_with(".l2_regularizer.weight") || name.ends_with(".l2_regularizer") {
+            t.accept(&name);
             decays.push(if name.ends_with("weight") { t.number(&name, 1.0) } else { 1.0 });
             source = name;
         } else if name.contains(".l1_regularizer") {
@@ -162,7 +122,6 @@ fn nms(t: &mut Translator<'_>) {
     t.copy(&format!("{section}score_threshold"), 0.0, "eval.conf");
     t.copy(&format!("{section}iou_threshold"), 0.6, "eval.iou");
     t.copy(&format!("{section}max_total_detections"), 100.0, "eval.max_det");
-    t.note_any(Unneeded, &section, "max_detections_per_class", "COCO's scores count the best 100 of each class");
     t.note_any(Unneeded, &section, "use_static_shapes use_combined_nms", "anybatch chooses how a step runs");
     let converter = field("second_stage_post_processing.score_converter");
     if t.text(&converter).is_some_and(|name| !value::means(&name, "SOFTMAX")) {

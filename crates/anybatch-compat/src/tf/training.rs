@@ -8,12 +8,12 @@ use crate::translator::Translator;
 const TRAIN: &str = "train_config.";
 pub(super) const IN_STEP: &str = "devices always share one batch, and make one update from it";
 
-pub(super) fn translate(t: &mut Translator<'_>) {
+pub(super) fn translate(t: &mut Translator<'_>, is_legacy: bool) {
     let steps = length(t);
     optimizer(t, steps);
     ema(t);
     augmentation(t);
-    t.copy("train_config.gradient_clipping_by_norm", 0.0, "clip_norm");
+    clipping(t, is_legacy);
     if t.switch("train_config.use_bfloat16", false) {
         t.note(
             Differs,
@@ -31,7 +31,7 @@ pub(super) fn translate(t: &mut Translator<'_>) {
         } else if t.has(name) {
             t.refuse(
                 name,
-                "it names layers of the network that is replaced; choose the layers with `-- --freeze backbone`",
+                "anybatch freezes layers by name, and not by pattern; choose the layers with `-- --freeze backbone`",
             );
         }
     }
@@ -76,6 +76,13 @@ fn optimizer(t: &mut Translator<'_>, steps: u32) {
     };
     t.accept(&kind);
     learning_rate::translate(t, &format!("{kind}.learning_rate"), steps);
+}
+
+/// `legacy/train.py` clips each tensor's gradient alone, and `model_main.py` clips the whole gradient.
+fn clipping(t: &mut Translator<'_>, is_legacy: bool) {
+    const LIMIT: &str = "train_config.gradient_clipping_by_norm";
+    t.set("clip_norm", 0, LIMIT);
+    t.copy(LIMIT, 0.0, if is_legacy { "clip_tensor_norm" } else { "clip_norm" });
 }
 
 /// TensorFlow keeps an EMA by default, and scores it only on request.

@@ -60,6 +60,9 @@ class Candidates(NamedTuple):
     prototypes: tuple[Tensor, Tensor] | None = None
     # From the images' targets to each image's own loss. Without it, the validation loss takes a second forward pass.
     losses: Callable[[Sequence[Target]], Sequence[Terms]] | None = None
+    # The model's own NMS. From an image's index, `eval.conf`, `eval.iou` and `eval.max_det`, to the index and the
+    # class of each detection, best first.
+    select: Callable[[int, float, float, int], tuple[Tensor, Tensor]] | None = None
 
 
 Loss = Tensor | Mean | Mapping[str, Tensor | Mean]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .frozen_norm import FRESH_BRANCH_GAIN, NormedConv
+from ..two_stage.frozen_norm import FRESH_BRANCH_GAIN, NormedConv
 
 STAGE_STRIDES = (4, 8, 16, 32)
 

@@ -12,13 +12,13 @@ from ...weights.files import WeightsFile
 from ..base.detector import Candidates, Detector, Target
 from ..base.export import Exported, ExportRequest
 from ..base.model import ClassLayer, Recipe
+from ..two_stage.sampling import Sampler
 from . import weights
 from .anchors import anchors_of
 from .backbone import Backbone, resnet50
 from .fpn import Pyramid
 from .roi_heads import RoiHeads
 from .rpn import Rpn, RpnSettings
-from .sampling import Sampler
 from .timm_backbone import timm_backbone
 
 

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from ...step.core.terms import Mean
 from ..base.detector import Target
-from .boxes import widened
+from ..two_stage.boxes import widened
 from .fpn import WIDTH, with_spread
 from .pooling import pool
 

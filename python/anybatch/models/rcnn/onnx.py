@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
-from torchvision.ops import nms  # type: ignore[import-untyped]
 
 from ..base.export import Exported, ExportRequest
 from ..base.model import Recipe
 from ..base.onnx import Signature, traced
+from ..two_stage.boxes import clipped
+from ..two_stage.nms import best_first, survivors, with_spare
 from .anchors import anchors_of
-from .boxes import clipped
 from .fpn import LEVELS
 from .mask_head import MASK_CROP_SIDE
 from .pooling import pool
@@ -27,39 +27,6 @@ if TYPE_CHECKING:
 _OLDEST_OPSET = 16
 # Below every logit.
 _UNUSABLE = torch.finfo(torch.float32).min
-
-
-class _Nms(torch.autograd.Function):
-    """ONNX's NonMaxSuppression, on sets × boxes × 4 and sets × 1 × boxes. A row of the result is a set, 0 and a box."""
-
-    @staticmethod
-    def forward(_context: object, boxes: Tensor, scores: Tensor, most: int, iou: float, above: float) -> Tensor:
-        rows = []
-        for index, (own_boxes, own_scores) in enumerate(zip(boxes, scores[:, 0], strict=True)):
-            kept = nms(own_boxes, own_scores, iou)[:most]
-            kept = kept[own_scores[kept] > above]
-            rows.append(torch.stack([torch.full_like(kept, index), torch.zeros_like(kept), kept], dim=1))
-        return torch.cat(rows)
-
-    @staticmethod
-    def symbolic(graph: Any, boxes: object, scores: object, most: int, iou: float, above: float) -> Any:
-        limits = (graph.op("Constant", value_t=torch.tensor([value])) for value in (most, float(iou), float(above)))
-        return graph.op("NonMaxSuppression", boxes, scores, *limits)
-
-
-def _survivors(boxes: Tensor, scores: Tensor, most: int, iou: float, above: float) -> tuple[Tensor, Tensor]:
-    """The set and the index of each, among boxes that compete only within their set."""
-    rows = _Nms.apply(boxes, scores[:, None], most, iou, above).reshape(-1, 3)
-    return rows[:, 0], rows[:, 2]
-
-
-def _best(scores: Tensor, most: int) -> Tensor:
-    return scores.sort(descending=True).indices[:most]
-
-
-def _with_spare(rows: Tensor) -> Tensor:
-    """Runtimes fail in some layers when there are no regions at all, so one more goes through, and is dropped."""
-    return torch.cat([rows, rows.new_zeros(1, *rows.shape[1:])])
 
 
 class _Graph(nn.Module):
@@ -87,25 +54,25 @@ class _Graph(nn.Module):
             boxes = clipped(ANCHOR_CODER.decode(deltas[0][best], anchors[best]), self._size)
             has_area = (boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1])
             limits = rpn.settings.proposals, rpn.settings.nms_iou, _UNUSABLE
-            _, kept = _survivors(boxes[None], logits.masked_fill(~has_area, _UNUSABLE)[None], *limits)
+            _, kept = survivors(boxes[None], logits.masked_fill(~has_area, _UNUSABLE)[None], *limits)
             all_boxes.append(boxes[kept])
             all_logits.append(logits[kept])
-        return torch.cat(all_boxes)[_best(torch.cat(all_logits), rpn.settings.proposals)]
+        return torch.cat(all_boxes)[best_first(torch.cat(all_logits), rpn.settings.proposals)]
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         maps, heads = self._maps(images), self.network.roi_heads
-        regions = _with_spare(self._proposals(maps))
+        regions = with_spare(self._proposals(maps))
         logits, deltas = heads.box_predictor(heads.box_head(pool(maps, [regions], BOX_CROP_SIDE)))
         boxes = clipped(REGION_CODER.decode(deltas, regions[:, None]), self._size)[:-1].transpose(0, 1)
         scores = logits.softmax(dim=1)[:-1, :-1].transpose(0, 1)
-        classes, kept = _survivors(boxes, scores, *self._limits)
-        best = _best(scores[classes, kept], self._limits[0])
+        classes, kept = survivors(boxes, scores, *self._limits)
+        best = best_first(scores[classes, kept], self._limits[0])
         classes, kept = classes[best], kept[best]
         found = boxes[classes, kept], scores[classes, kept], classes
         if heads.mask_head is None:
             return found
-        crops = pool(maps, [_with_spare(found[0])], MASK_CROP_SIDE)
-        return *found, heads.mask_head(crops, _with_spare(classes)).sigmoid()[:-1]
+        crops = pool(maps, [with_spare(found[0])], MASK_CROP_SIDE)
+        return *found, heads.mask_head(crops, with_spare(classes)).sigmoid()[:-1]
 
 
 def as_onnx(model: FasterRcnn, request: ExportRequest, recipe: Recipe) -> Exported:

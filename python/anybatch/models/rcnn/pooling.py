@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torchvision.ops import roi_align  # type: ignore[import-untyped]
 
-from .boxes import areas
+from ..two_stage.boxes import areas
 from .fpn import LEVELS
 
 # A region of ImageNet's size is read from P4, and one of half that side from the level below. P6 is never read.

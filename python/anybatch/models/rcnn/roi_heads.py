@@ -12,12 +12,12 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ...step.core.terms import Mean, Terms
 from ..base.detector import Target
-from .boxes import Coder, clipped, match, widened
+from ..two_stage.boxes import Coder, clipped, match, widened
+from ..two_stage.sampling import Sampler
 from .fpn import WIDTH, with_spread, with_unit_gain
 from .mask_head import MaskHead
 from .pooling import pool
 from .rpn import Proposals
-from .sampling import Sampler
 
 REGION_CODER = Coder(shift_gain=10, stretch_gain=5)
 BOX_CROP_SIDE = 7

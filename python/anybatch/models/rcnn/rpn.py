@@ -12,10 +12,11 @@ from torchvision.ops import nms  # type: ignore[import-untyped]
 
 from ...step.core.terms import Mean, Terms
 from ..base.detector import Target
+from ..two_stage.boxes import Coder, clipped, match, widened
+from ..two_stage.sampling import Sampler
+from ..two_stage.windows import windows
 from .anchors import ASPECTS, Anchors
-from .boxes import Coder, clipped, match, widened
 from .fpn import WIDTH, with_spread
-from .sampling import Sampler
 
 ANCHOR_CODER = Coder(shift_gain=1, stretch_gain=1)
 
@@ -33,19 +34,6 @@ class Proposals(NamedTuple):
 
     boxes: Tensor
     identities: Tensor  # of the anchors that they came from
-
-
-def _windows(features: Tensor, images: Tensor, cells: Tensor) -> Tensor:
-    """The zero-padded 3×3 window around each of `cells`, flattened as a convolution's weight is."""
-    _, channels, height, width = features.shape
-    reach = torch.arange(-1, 2, device=features.device)
-    rows, columns = (cells // width)[:, None, None] + reach[:, None], (cells % width)[:, None, None] + reach
-    inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
-    planes = images[:, None] * channels + torch.arange(channels, device=features.device)
-    places = planes[:, :, None, None] * (height * width) + ((rows * width + columns) * inside)[:, None]
-    # Unlike indexing by brackets, `index_select` adds up its gradient in a fixed order on a CPU.
-    values = features.flatten().index_select(0, places.flatten()).view(places.shape)
-    return (values * inside[:, None]).flatten(1)
 
 
 class RpnHead(nn.Module):
@@ -70,7 +58,7 @@ class RpnHead(nn.Module):
         The loss sees about one anchor in a thousand, so this spares nearly all of the head's activations and backward.
         """
         cells, aspects = anchors // len(ASPECTS), anchors % len(ASPECTS)
-        hidden = F.linear(_windows(features, images, cells), self.conv.weight.flatten(1), self.conv.bias).relu_()
+        hidden = F.linear(windows(features, images, cells), self.conv.weight.flatten(1), self.conv.bias).relu_()
         logits, deltas = (
             widened(F.linear(hidden, layer.weight.flatten(1), layer.bias))
             for layer in (self.objectness_logits, self.anchor_deltas)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from ..._engine import RefusedError
+from ..two_stage.frozen_norm import FRESH_BRANCH_GAIN, FrozenNorm, freeze_norms
 from .backbone import STAGE_STRIDES, Backbone, PixelFormat
-from .frozen_norm import FRESH_BRANCH_GAIN, FrozenNorm, freeze_norms
 
 _OTHER_BACKBONES = "choose `resnet50`, or a convolutional timm model such as `resnet18.a1_in1k` or `resnet50.a1_in1k`"
 _OTHER_WEIGHTS = "pass --weights a file, or --weights none to train from scratch"

@@ -9,15 +9,8 @@ import torch
 from torch import Tensor
 
 from ...weights.files import Guess, WeightsFile
+from ..two_stage.coco import COCO_NAMES
 
-_COCO = (
-    "person,bicycle,car,motorcycle,airplane,bus,train,truck,boat,traffic light,fire hydrant,stop sign,parking meter,"
-    "bench,bird,cat,dog,horse,sheep,cow,elephant,bear,zebra,giraffe,backpack,umbrella,handbag,tie,suitcase,frisbee,"
-    "skis,snowboard,sports ball,kite,baseball bat,baseball glove,skateboard,surfboard,tennis racket,bottle,wine glass,"
-    "cup,fork,knife,spoon,bowl,banana,apple,sandwich,orange,broccoli,carrot,hot dog,pizza,donut,cake,chair,couch,"
-    "potted plant,bed,dining table,toilet,tv,laptop,mouse,remote,keyboard,cell phone,microwave,oven,toaster,sink,"
-    "refrigerator,book,clock,vase,scissors,teddy bear,hair drier,toothbrush"
-)
 # The first weight of Detectron2's ImageNet backbone, R-50.pkl.
 _CAFFE2_STEM = "conv1_w"
 # Older versions of Detectron2 stored these, though they follow from its config.
@@ -66,6 +59,6 @@ def adapted(file: WeightsFile) -> WeightsFile:
         return file._replace(tensors=_with_statistics({_from_caffe2(name): each for name, each in tensors.items()}))
     if "pixel_std" in tensors and (tensors["pixel_std"] != 1).any():
         raise ValueError("its network was trained with a PIXEL_STD other than 1, which R50-FPN has here")
-    guesses = [Guess(_COCO.split(","), "COCO's")] if file.author == "Detectron2 Model Zoo" else []
+    guesses = [Guess(COCO_NAMES, "COCO's")] if file.author == "Detectron2 Model Zoo" else []
     tensors = {name: tensor for name, tensor in tensors.items() if not _DERIVED.fullmatch(name)}
     return file._replace(tensors=tensors, guesses=guesses)

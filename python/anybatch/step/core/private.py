@@ -323,5 +323,15 @@ def clone_all(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [clones[id(tensor)] for tensor in tensors]
 
 
-def scale_all(tensors: list[Tensor], factor: float) -> None:
+def scale_all(tensors: list[Tensor], factor: float | list[float]) -> None:
+    """By one factor, or each by its own."""
     torch._foreach_mul_(tensors, factor)
+
+
+def clamp_all(tensors: list[Tensor], limit: float) -> None:
+    torch._foreach_clamp_min_(tensors, -limit)
+    torch._foreach_clamp_max_(tensors, limit)
+
+
+def norms_of(tensors: list[Tensor]) -> Sequence[Tensor]:
+    return torch._foreach_norm(tensors)

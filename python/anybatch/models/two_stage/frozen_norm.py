@@ -1,4 +1,4 @@
-"""BatchNorm with fixed statistics and gains, which couples no images and stores no activation."""
+"""BatchNorm with fixed statistics, which couples no images and stores no activation."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ class FrozenNorm(nn.Module):
     running_mean: Tensor
     running_var: Tensor
 
-    def __init__(self, channels: int, eps: float = 1e-5) -> None:
+    def __init__(self, channels: int, eps: float = 1e-5, trains_affine: bool = False) -> None:
         super().__init__()
         self.eps = eps
-        self.register_buffer("weight", torch.ones(channels))
-        self.register_buffer("bias", torch.zeros(channels))
+        for name, values in (("weight", torch.ones(channels)), ("bias", torch.zeros(channels))):
+            setattr(self, name, nn.Parameter(values) if trains_affine else nn.Buffer(values))
         self.register_buffer("running_mean", torch.zeros(channels))
         self.register_buffer("running_var", torch.ones(channels))
 

@@ -12,11 +12,15 @@ from torch import Tensor
 _MULTIPLIERS = (0xBF58476D1CE4E5B9 - (1 << 64), 0x94D049BB133111EB - (1 << 64))
 
 
+def generator_of(key: int, purpose: str) -> torch.Generator:
+    # PyTorch's CPU generator reads only 32 bits of a seed, so the whole key is hashed into those.
+    digest = hashlib.blake2b(f"{key} {purpose}".encode(), digest_size=4).digest()
+    return torch.Generator().manual_seed(int.from_bytes(digest, "little"))
+
+
 def _lots(identities: Tensor, key: int, purpose: str) -> Tensor:
     """A random int64 for each identity, that depends on no other candidate. Distinct identities never tie."""
-    # PyTorch's CPU generator reads only 32 bits of a seed, so the whole key is hashed into those.
-    seed = int.from_bytes(hashlib.blake2b(f"{key} {purpose}".encode(), digest_size=4).digest(), "little")
-    salts = torch.randint(1 << 62, (len(_MULTIPLIERS),), generator=torch.Generator().manual_seed(seed), device="cpu")
+    salts = torch.randint(1 << 62, (len(_MULTIPLIERS),), generator=generator_of(key, purpose), device="cpu")
     lots = identities
     # Each step is a bijection of 64-bit integers, whose arithmetic is the same on every device.
     for salt, multiplier in zip(salts, _MULTIPLIERS, strict=True):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -38,6 +39,7 @@ class Coder(NamedTuple):
 
     shift_gain: float
     stretch_gain: float
+    max_log_stretch: float = _MAX_LOG_STRETCH
 
     def encode(self, boxes: Tensor, references: Tensor) -> Tensor:
         centres, sides = _centres_and_sides(boxes)
@@ -48,7 +50,7 @@ class Coder(NamedTuple):
     def decode(self, deltas: Tensor, references: Tensor) -> Tensor:
         origins, units = _centres_and_sides(references)
         centres = deltas[..., :2] / self.shift_gain * units + origins
-        halves = (deltas[..., 2:] / self.stretch_gain).clamp(max=_MAX_LOG_STRETCH).exp() * units / 2
+        halves = (deltas[..., 2:] / self.stretch_gain).clamp(max=self.max_log_stretch).exp() * units / 2
         return torch.cat([centres - halves, centres + halves], dim=-1)
 
 
@@ -72,14 +74,25 @@ def _overlaps(objects: Tensor, edges: Tensor, candidate_areas: Tensor) -> Tensor
     return shared.div_(union.clamp_(min=torch.finfo(union.dtype).tiny))
 
 
+def _overlaps_in_chunks(objects: Tensor, candidates: Tensor) -> Iterator[tuple[int, Tensor]]:
+    """The index of each chunk's first object, and its rows of the table of IoUs."""
+    edges, candidate_areas = candidates.T.contiguous(), areas(candidates)
+    chunk = max(_PAIRS_AT_ONCE // max(len(candidates), 1), 1)
+    for start in range(0, len(objects) if len(candidates) else 0, chunk):
+        yield start, _overlaps(objects[start : start + chunk], edges, candidate_areas)
+
+
+def best_candidates(objects: Tensor, candidates: Tensor) -> Tensor:
+    """For each object, the candidate that overlaps it most, the first of equals. Empty if there are no candidates."""
+    chunks = [overlaps.argmax(dim=1) for _, overlaps in _overlaps_in_chunks(objects, candidates)]
+    return torch.cat([objects.new_empty(0, dtype=torch.int64), *chunks])
+
+
 def match(objects: Tensor, candidates: Tensor) -> Matches:
     """An object that overlaps nothing has no closest candidate. In Detectron2 it makes every anchor positive."""
-    edges, candidate_areas = candidates.T.contiguous(), areas(candidates)
-    iou = torch.zeros_like(candidate_areas)
+    iou = candidates.new_zeros(len(candidates))
     owner, closest = torch.zeros_like(iou, dtype=torch.int64), torch.zeros_like(iou, dtype=torch.bool)
-    chunk = max(_PAIRS_AT_ONCE // max(len(candidates), 1), 1)
-    for start in range(0, len(objects), chunk):
-        overlaps = _overlaps(objects[start : start + chunk], edges, candidate_areas)
+    for start, overlaps in _overlaps_in_chunks(objects, candidates):
         overlap, index = overlaps.max(dim=0)
         owner, iou = torch.where(overlap > iou, index + start, owner), torch.maximum(iou, overlap)
         highest = overlaps.amax(dim=1, keepdim=True)

@@ -1,0 +1,104 @@
+"""The first stage: the region proposal network."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ...step.core.terms import Mean, Terms
+from ..base.detector import Target
+from ..two_stage.boxes import best_candidates, clipped, match, widened
+from ..two_stage.nms import survivors
+from ..two_stage.sampling import Sampler
+from ..two_stage.windows import windows
+from .geometry import CODER, Anchors, Size, anchors_of, has_area, x_first
+from .network import Network
+
+_NEGATIVE_IOU, _POSITIVE_IOU = 0.3, 0.7
+
+
+class Proposals(NamedTuple):
+    """One image's, best first. All have an area and lie inside the image."""
+
+    boxes: Tensor
+    identities: Tensor  # of the anchors that they came from
+
+
+class Rpn:
+    """For one batch's feature map, and the size of the tensor that it came from."""
+
+    def __init__(self, network: Network, features: Tensor, extent: Size, training: bool) -> None:
+        self._network, self._settings, self._features = network, network.settings, features
+        boxes, identities = anchors_of(features, network.settings)
+        inside = clipped(boxes, extent)
+        # Training leaves out the anchors that cross an edge, and inference clips them.
+        drops = training and not network.settings.clip_anchors
+        self._usable = ((inside == boxes).all(dim=1) if drops else has_area(inside)).nonzero()[:, 0]
+        self._anchors = Anchors(inside[self._usable], identities[self._usable])
+
+    def _sample(self, target: Target) -> tuple[Tensor, Tensor]:
+        """The indices of the chosen anchors, positives first, and the deltas that the positives should give."""
+        (anchors, identities), objects = self._anchors, target.boxes
+        matches = match(objects, anchors)
+        # Each object takes its best anchor, however little they overlap. Of two that want one anchor, the first wins.
+        best = best_candidates(objects, anchors)
+        takers = torch.arange(len(best), device=best.device)
+        owners = matches.owner.scatter_reduce(0, best, takers, "amin", include_self=False)
+        positive = (matches.iou >= _POSITIVE_IOU).index_fill_(0, best, True)
+        sampler = Sampler("anchors", self._settings.rpn_regions, self._settings.rpn_positive_fraction)
+        positives, negatives = sampler.draw(positive, (matches.iou < _NEGATIVE_IOU) & ~positive, identities, target.key)
+        return torch.cat([positives, negatives]), CODER.encode(objects[owners[positives]], anchors[positives])
+
+    def _at(self, images: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor]:
+        """The logits and the deltas of some anchors. This spares nearly all of the head's activations and backward."""
+
+        def linear(conv: nn.Conv2d, inputs: Tensor) -> Tensor:
+            return F.linear(inputs, conv.weight.flatten(1), conv.bias)
+
+        predictor, count = self._network.FirstStageBoxPredictor, self._settings.anchors_per_cell
+        hidden = F.relu6(linear(self._network.Conv, windows(self._features, images, anchors // count)))
+        own = torch.arange(len(anchors), device=anchors.device), anchors % count
+        logits = widened(linear(predictor.ClassPredictor, hidden)).unflatten(1, (count, 2))
+        return logits[own], x_first(linear(predictor.BoxEncodingPredictor, hidden))[own]
+
+    def loss(self, targets: Sequence[Target]) -> Terms:
+        """Each image's sums are divided by its own number of sampled anchors."""
+        samples = [self._sample(target) for target in targets]
+        images = torch.cat([torch.full_like(chosen, image) for image, (chosen, _) in enumerate(samples)])
+        logits, deltas = self._at(images, self._usable[torch.cat([chosen for chosen, _ in samples])])
+        counts, errors, distances = [len(chosen) for chosen, _ in samples], [], []
+        for own_logits, own_deltas, (_, wanted) in zip(
+            logits.split(counts), deltas.split(counts), samples, strict=True
+        ):
+            count, positives = len(own_logits), len(wanted)
+            labels = (torch.arange(count, device=logits.device) < positives).long()
+            errors.append(F.cross_entropy(own_logits, labels, reduction="sum") / max(count, 1))
+            distances.append(F.huber_loss(own_deltas[:positives], wanted, reduction="sum") / max(count, 1))
+        return {
+            "rpn_cls_loss": Mean(torch.stack(errors).sum(), len(targets)),
+            "rpn_box_loss": Mean(torch.stack(distances).sum(), len(targets)),
+        }
+
+    @torch.no_grad()
+    def propose(self, sizes: Sequence[Size]) -> list[Proposals]:
+        """NMS takes every anchor, and compares the boxes before they are clipped."""
+        settings, predictor = self._settings, self._network.FirstStageBoxPredictor
+        hidden = F.relu6(self._network.Conv(self._features))
+        logits, deltas = (
+            layer(hidden).permute(0, 2, 3, 1).flatten(1)
+            for layer in (predictor.ClassPredictor, predictor.BoxEncodingPredictor)
+        )
+        scores = widened(logits).unflatten(1, (-1, 2))[:, self._usable].softmax(dim=2)[:, :, 1]
+        boxes = CODER.decode(x_first(deltas)[:, self._usable], self._anchors.boxes)
+        scores = scores.masked_fill(~(boxes.sum(dim=2) + scores).isfinite(), 0)
+        images, kept = survivors(boxes, scores, settings.proposals, settings.rpn_nms_iou, 0)
+        proposals = []
+        for image, size in enumerate(sizes):
+            inside = clipped(boxes[image, kept], size)
+            own = ((images == image) & has_area(inside)).nonzero()[:, 0]
+            proposals.append(Proposals(inside[own], self._anchors.identities[kept[own]]))
+        return proposals
