@@ -5,6 +5,8 @@ use std::sync::LazyLock;
 
 use anybatch_dataset::raster::{Palette, Raster};
 use anybatch_dataset::{Finding, Options, Split, header, inspect, masked_crc};
+use anybatch_tensorflow::{Checkpoint, locate};
+use prost::encoding::encode_varint;
 use tempfile::TempDir;
 
 /// Stands between the files of one input.
@@ -71,5 +73,42 @@ pub fn decode(image: &[u8]) {
         let mut count = 0;
         raster.for_each(raster.bands - 1, |_, _| count += 1);
         assert_eq!(count, header.stored.pixels());
+    }
+}
+
+/// A checkpoint's index with one block of entries, and with the checksums that a fuzzer cannot guess.
+fn table(entries: &[u8]) -> Vec<u8> {
+    let mut table = Vec::new();
+    let mut add_block = |entries: &[u8]| {
+        // No restart offsets, and no compression.
+        let (block, mut place) = ([entries, &[0; 5]].concat(), Vec::new());
+        encode_varint(table.len() as u64, &mut place);
+        encode_varint(block.len() as u64 - 1, &mut place);
+        table.extend([&block[..], &masked_crc(&block).to_le_bytes()].concat());
+        place
+    };
+    let place = add_block(entries);
+    let mut footer = [vec![0, 0], add_block(&[&[0, 0, place.len() as u8], &place[..]].concat())].concat();
+    footer.resize(40, 0);
+    [table, footer, 0xdb47_7524_8b80_fb57_u64.to_le_bytes().to_vec()].concat()
+}
+
+/// Reads an index's entries and a data file, or without a separator, a whole index or archive.
+pub fn read_checkpoint(bytes: &[u8]) {
+    let (name, content) = match bytes.windows(SEPARATOR.len()).position(|window| window == SEPARATOR) {
+        Some(end) => {
+            fs::write(FOLDER.path().join("a.data-00000-of-00001"), &bytes[end + SEPARATOR.len()..]).unwrap();
+            ("a.index", table(&bytes[..end]))
+        }
+        None => ("b.index", bytes.to_vec()),
+    };
+    let file = FOLDER.path().join(name);
+    fs::write(&file, content).unwrap();
+    if let Ok(Some(location)) = locate(&file)
+        && let Ok(checkpoint) = Checkpoint::open(location)
+        && let Ok(tensors) = checkpoint.read()
+    {
+        let sizes = checkpoint.entries().iter().map(|entry| entry.size);
+        assert!(sizes.eq(tensors.iter().map(|bytes| bytes.len() as u64)));
     }
 }

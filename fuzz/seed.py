@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import json
 import struct
+import tarfile
 from base64 import b64encode
 from pathlib import Path
 
@@ -43,6 +44,18 @@ def coco(segmentation: object) -> bytes:
     annotation = {"image_id": 1, "category_id": "2", "bbox": [1, 2, 8.5, 9], "area": 3, "segmentation": segmentation}
     images = [{"id": 1, "file_name": "a.png", "width": 20, "height": 16}]
     return json.dumps({"images": images, "annotations": [annotation], "categories": [{"id": 2, "name": "a"}]}).encode()
+
+
+def checkpoints() -> list[bytes]:
+    folder = Path(__file__).parents[1] / "tests" / "stored" / "tensorflow" / "plain"
+    index, data = (next(folder.glob(pattern)).read_bytes() for pattern in ("*.index", "*.data-*"))
+    # The last entry is that of `words`, the one tensor that is not read. Three lengths come before its name.
+    seeds = [index, index[: index.index(b"words") - 3] + SEPARATOR + data]
+    for mode in ("w", "w:gz"):
+        with tarfile.open(fileobj=(file := io.BytesIO()), mode=mode) as archive:
+            archive.add(folder, "top")
+        seeds.append(file.getvalue())
+    return seeds
 
 
 RLE = [{"size": [16, 20], "counts": counts} for counts in ([20, 300], "d0\\9")]
@@ -107,6 +120,7 @@ SEEDS = {
         for names in (b"cat", b"1 0 0\tcat")
         for kind, mode in (("PNG", "L"), ("PNG", "P"), ("BMP", "RGB"), ("TIFF", "I;16"))
     ],
+    "checkpoint": checkpoints(),
     "tiff": [
         *(encoded("TIFF", mode) for mode in ("RGB", "P", "CMYK", "YCbCr", "LAB", "F", "I;16")),
         *(encoded("TIFF", "1", compression=name) for name in ("group3", "group4", "packbits")),

@@ -15,6 +15,7 @@ mod pairing;
 mod plan;
 mod predictor;
 mod tensor_pool;
+mod tensorflow;
 
 #[pyo3::pymodule]
 mod _engine {
@@ -52,6 +53,8 @@ mod _engine {
     use crate::predictor::{PyPredictor, trained_recipe, write_image};
     #[pymodule_export]
     use crate::tensor_pool::TensorPool;
+    #[pymodule_export]
+    use crate::tensorflow::PyTensorFlowCheckpoint;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

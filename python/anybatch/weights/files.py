@@ -7,17 +7,18 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any, NamedTuple, TypeVar
 
+import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from .._engine import RefusedError
+from .._engine import RefusedError, TensorFlowCheckpoint
 from .pickles import Record, tensor_of, unpickle
 
 # Under this key, our safetensors and our Detectron2 checkpoints name their classes.
 CLASSES = "classes"
 # Where a checkpoint keeps its weights. Ultralytics' EMA is better than its model.
 _SECTIONS = ("ema", "model", "state_dict", "model_state_dict", "blobs")
-_KINDS = "a .safetensors file, or a PyTorch checkpoint such as .pt, .pth or .pkl"
+_KINDS = "a .safetensors file, a PyTorch checkpoint such as .pt, .pth or .pkl, a TensorFlow checkpoint"
 # What DataParallel and `torch.compile` put before every name.
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
 
@@ -108,6 +109,15 @@ def _from_safetensors(path: str) -> WeightsFile:
     return WeightsFile(path, True, _unwrapped_tensors(tensors), classes)
 
 
+def _from_tensorflow(path: str, checkpoint: TensorFlowCheckpoint) -> WeightsFile:
+    tensors = {}
+    for (name, kind, shape), raw in zip(checkpoint.entries, checkpoint.read(), strict=True):
+        dtype = getattr(torch, kind)
+        # `frombuffer` shares the bytes, but refuses an empty buffer.
+        tensors[name] = (torch.frombuffer(raw, dtype=dtype) if raw.size else torch.empty(0, dtype=dtype)).view(shape)
+    return WeightsFile(path, False, tensors, None)
+
+
 def _likely_cause(start: bytes) -> str | None:
     if start.startswith(b"version https://git-lfs"):
         return "it is a Git LFS pointer, so run `git lfs pull`"
@@ -117,6 +127,8 @@ def _likely_cause(start: bytes) -> str | None:
 
 
 def read(path: str) -> WeightsFile:
+    if checkpoint := TensorFlowCheckpoint.open(path):
+        return _from_tensorflow(path, checkpoint)
     cause = None
     try:
         with open(path, "rb") as file:

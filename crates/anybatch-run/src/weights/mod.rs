@@ -10,11 +10,12 @@ use anybatch_core::{Error, Result};
 use anybatch_download::{Address, Download, MIRROR};
 use anybatch_memory::pager::cache_folder;
 use anybatch_recipe::{Recipe, built_in};
+use anybatch_tensorflow::{Checkpoint, locate, prefix_of};
 
 pub use self::pairing::{Guess, Pairing, StoredClasses, some_of};
 use crate::backend::Runtime;
 use crate::events::{Event, Observer};
-use crate::store::{resolved, trained};
+use crate::store::{RECIPE, resolved, trained};
 
 const NONE: &str = "none";
 
@@ -54,17 +55,42 @@ fn is_file(recipe: &Recipe) -> Result<bool> {
     Ok(address(recipe)?.is_none() && recipe.weights != NONE && !is_word(&recipe.weights))
 }
 
-/// Refuses weights that cannot exist, and replaces a file or a run folder with the file's absolute path. A run that
-/// `may_resume` may not need the file.
+/// The absolute path of one file, or of one TensorFlow checkpoint.
+fn fixed_path(given: &Path) -> Result<io::Result<PathBuf>> {
+    if given.join(RECIPE).is_file() {
+        return Ok(trained::weights_of(given, trained::WhichWeights::Best)?.canonicalize());
+    }
+    match locate(given)? {
+        Some(location) => Ok(location.absolute()),
+        None if given.is_dir() => Err(Error::Refused(format!(
+            "{} is not a run folder, since it has no {RECIPE}, and it has no TensorFlow checkpoint's .index file; \
+             give the folder that `anybatch train` printed, or a weights file",
+            given.display()
+        ))),
+        None => Ok(given.canonicalize()),
+    }
+}
+
+/// Refuses weights that cannot exist, and replaces a file or a folder with its `fixed_path`. A run that `may_resume` may
+/// not need the file.
 pub(crate) fn check(recipe: &mut Recipe, may_resume: bool) -> Result<()> {
     if is_file(recipe)? {
         let given = Path::new(&recipe.weights);
-        let file =
-            &if given.is_dir() { trained::weights_of(given, trained::WhichWeights::Best)? } else { given.to_owned() };
-        let found = file.canonicalize().or_else(|error| if may_resume { Ok(resolved(file)) } else { Err(error) });
+        // A checkpoint that is gone must still give the path that the run recorded.
+        let found =
+            fixed_path(given)?.or_else(|error| if may_resume { Ok(resolved(&prefix_of(given))) } else { Err(error) });
         recipe.weights = found.map_err(|error| unreadable(recipe, &error))?.to_string_lossy().into_owned();
     }
     Ok(())
+}
+
+/// Refuses a file that is missing, or a TensorFlow checkpoint that lacks a part.
+fn require_files(recipe: &Recipe) -> Result<()> {
+    let path = Path::new(&recipe.weights);
+    match locate(path)? {
+        Some(location) => Checkpoint::open(location)?.check_data_files(),
+        None => path.metadata().map(drop).map_err(|error| unreadable(recipe, &error)),
+    }
 }
 
 /// The recipe as it is loaded for measuring, which no download is worth: weights hardly change what a step takes.
@@ -84,8 +110,8 @@ pub(crate) fn for_training(
     let stand_in = stand_in.map(|file| Recipe { weights: file.to_string_lossy().into_owned(), ..recipe.clone() });
     let Some(address) = address(recipe)? else {
         if is_file(recipe)? {
-            if let Err(error) = Path::new(&recipe.weights).metadata() {
-                return stand_in.ok_or_else(|| unreadable(recipe, &error));
+            if let Err(error) = require_files(recipe) {
+                return stand_in.ok_or(error);
             }
             observer.on(Event::Fact("weights", &recipe.weights));
         } else if is_word(&recipe.weights) {
