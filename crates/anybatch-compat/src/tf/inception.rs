@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anybatch_recipe::built_in;
+use anybatch_tensorflow::is_checkpoint;
 use toml::Value;
 
 use super::fields::{CHECKPOINT, EXTRACTOR, INCEPTION, LOSS_WEIGHTS, NMS, PREDICTOR, RESTORING, field};
@@ -150,10 +151,6 @@ fn mask_head(t: &mut Translator<'_>, has_masks: bool) {
     only(t, &name("convolve_then_upsample_masks"), "false");
 }
 
-fn is_checkpoint(path: &str) -> bool {
-    Path::new(path).exists() || Path::new(&format!("{path}.index")).exists()
-}
-
 fn checkpoint(t: &mut Translator<'_>, config: &Path) {
     let weights = match t.text(CHECKPOINT) {
         _ if t.own.replaces("weights") => String::new(),
@@ -166,7 +163,9 @@ fn checkpoint(t: &mut Translator<'_>, config: &Path) {
             t.note(Differs, CHECKPOINT, format!("it still says {PLACEHOLDER}, so the model zoo's checkpoint is used"));
             "pretrained".into()
         }
-        Some(path) => located(t, CHECKPOINT, &path, config, is_checkpoint),
+        Some(path) => {
+            located(t, CHECKPOINT, &path, config, |path| Path::new(path).exists() || is_checkpoint(path.as_ref()))
+        }
     };
     if !["", "none"].contains(&weights.as_str()) && !t.switch("train_config.load_all_detection_checkpoint_vars", false)
     {
@@ -176,7 +175,7 @@ fn checkpoint(t: &mut Translator<'_>, config: &Path) {
     t.set("weights", weights, CHECKPOINT);
     t.note_any(Unneeded, "train_config.", RESTORING, "the names in the checkpoint show what it holds");
     for name in ["--train_dir", "--model_dir"] {
-        let trained = t.text(name).filter(|folder| Path::new(folder).join("checkpoint").is_file());
+        let trained = t.text(name).filter(|folder| is_checkpoint(folder.as_ref()));
         if let Some(folder) = trained.filter(|_| !t.own.replaces("weights")) {
             let text = format!(
                 "TensorFlow would continue from its checkpoint there; to start from it, add `-- --weights {folder}`"

@@ -21,7 +21,8 @@ _FIELD = 1 << 20
 
 def x_first(outputs: Tensor) -> Tensor:
     """A layer's deltas, whose last axis repeats y, x, height and width, as … × boxes × 4 for `CODER`."""
-    return widened(outputs).unflatten(-1, (-1, 2, 2)).flip(-1).flatten(-2)
+    pairs: Tensor = widened(outputs).unflatten(-1, (-1, 2, 2))
+    return pairs.flip(-1).flatten(-2)
 
 
 class Anchors(NamedTuple):
