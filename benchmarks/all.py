@@ -2,8 +2,8 @@
 
     python benchmarks/all.py [--only PATTERN] [--quick] [--list]
 
-Each prints its own figures. `two-hosts` needs root, and the input pipeline's tf.data rows need --tensorflow.
-`tiles-football` needs SAHI.
+Each prints its own figures. `two-hosts` needs root, and `tiles-football` needs SAHI.
+`tensorflow-job` and the input pipeline's tf.data rows need --tensorflow.
 With --quick, the long ones are cut short: that shows that they run, and its figures mean little.
 """
 
@@ -21,6 +21,10 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 BCCD = "anybatch train {data}/bccd-voc --imgsz 320"
 RCNN = "--backbone resnet18.a1_in1k --batch 2 --lr 0.005"
+INCEPTION = (
+    "--model mask-rcnn-inception-v2 --weights none --imgsz 256 --batch 2 --optimizer adamw --set rcnn.anchor_size=128"
+    " --set rcnn.roi_regions=16 --set rcnn.proposals=100 --set eval.max_det=20"
+)
 FULL_HD_YOLO = "--model yolov8n --weights none --imgsz 1920x1080 --batch 16"
 SCRATCH_YOLO = "--model yolov8n --weights none --eval-every never"
 FOOTBALL = f"anybatch train {{data}}/football-yolo {SCRATCH_YOLO}"
@@ -49,6 +53,11 @@ BENCHMARKS = {
         "torchvision_rcnn.py records --batch 2 --steps 400 --regions 64 --warmup-steps 40 --milestones 311 370"
         " | --steps 4 --val-images 2",
     ],
+    "inception": [
+        "records.py {data}/tfrecord-masks/train_data-00000-of-00001 records",
+        f"anybatch train records {INCEPTION} --steps 600 --eval-every 100step | --steps 4",
+    ],
+    "tensorflow-job": ["tensorflow_job.py job --photos {data}/coco-tiny {tensorflow} | --size 400x320 --steps 2"],
     "input-pipeline": [
         "input_pipeline/compare.py crowd --photos {data}/coco-tiny {tensorflow} | --masks 1 --rounds 1",
         "input_pipeline/compare.py crowd --photos {data}/coco-tiny --memory | --masks 1",
@@ -114,7 +123,7 @@ def main() -> int:
     parser.add_argument("--only", default="", metavar="PATTERN", help="a regular expression for the names")
     parser.add_argument("--quick", action="store_true", help="cut the long ones short")
     parser.add_argument("--list", action="store_true", help="print the commands without running them")
-    parser.add_argument("--tensorflow", metavar="PYTHON", help="an interpreter that has TensorFlow")
+    parser.add_argument("--tensorflow", metavar="PYTHON", help="an interpreter that has the TF Object Detection API")
     options, failed = parser.parse_args(), []
     places = {"data": shlex.quote(str(options.data.resolve())), "tensorflow": ""}
     if options.tensorflow:

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 # Adam and Muon scale a gradient up, and with it the rounding of one that should be zero.
 TOLERANCES = {"sgd": 1e-9, "adamw": 1e-6, "musgd": 1e-6}
 CASES = [("yolo", "musgd"), ("ssd", "adamw"), ("faster-rcnn", "sgd"), ("mask-rcnn", "sgd"), ("tdan", "adamw")]
+CASES += [("inception", "sgd")]
 
 
 def stop_after_one(row):

@@ -106,3 +106,21 @@ def test_png_masks_of_real_records():
     assert len(found) == 49
     for mask, png in zip(found, pngs, strict=True):
         assert np.array_equal(mask, np.asarray(Image.open(io.BytesIO(b"\x89PNG" + png))) > 0)
+
+
+@pytest.mark.filterwarnings("ignore:class-")
+@pytest.mark.parametrize("name", ["coco-tiny", "tfrecord-masks"])
+@pytest.mark.parametrize("augment", [{"flip": 1.0}, {"mosaic": 1.0, "degrees": 30.0, "scale": 0.5}])
+def test_samples_are_the_dense_masks_interpolated(name, augment):
+    loader = anybatch.Loader(real_data(name), batch=4, imgsz=200, masks=True, augment=augment)
+    torch.manual_seed(0)
+    fractions = 0
+    for masks in next(iter(loader)).masks:
+        objects = torch.arange(len(masks)).flip(0)
+        dense = masks.dense(objects).double()
+        columns, rows = (torch.rand(len(masks), count, dtype=torch.float64) * 2.2 - 1.1 for count in (31, 23))
+        grid = torch.stack(torch.broadcast_tensors(columns[:, None], rows[:, :, None]), dim=3)
+        found = masks.sample((columns + 1) / 2 * (dense.shape[2] - 1), (rows + 1) / 2 * (dense.shape[1] - 1), objects)
+        torch.testing.assert_close(found, F.grid_sample(dense[:, None], grid, align_corners=True)[:, 0])
+        fractions += ((found > 0.01) & (found < 0.99)).sum()
+    assert fractions > 10

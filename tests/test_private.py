@@ -90,6 +90,11 @@ def test_operations_on_many_tensors():
     private.scale_all(tensors, 2)
     private.lerp_all(tensors, [torch.full((1,), 6.0)], 0.25)
     assert tensors[0] == 3
+    tensors.append(torch.tensor([3.0, -4]))
+    private.scale_all(tensors, [1, 2])
+    assert list(private.norms_of(tensors)) == [3, 10]
+    private.clamp_all(tensors, 5)
+    assert [each.tolist() for each in tensors] == [[3], [5, -5]]
 
 
 def test_no_other_module_reaches_into_pytorch():

@@ -22,10 +22,13 @@ from support import ROOT, command, python, relative_error, write_clips, write_sc
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 RCNN = ["--backbone=resnet10t", "--min-size=64,96", "--max-size=128", "--set=aspect_grouping=false"]
 RCNN += [f"--set={each}" for each in ("rcnn.roi_regions=4", "rcnn.proposals=8", "eval.conf=0.0", "eval.max_det=3")]
+INCEPTION = ["--model=mask-rcnn-inception-v2", "--imgsz=native", "--set=clip_tensor_norm=1", "--set=eval.max_det=3"]
+INCEPTION += [f"--set=rcnn.{each}" for each in ("roi_regions=4", "proposals=16", "anchor_size=48", "crop_size=4")]
 FAMILIES = {
     "ssd": ["--model=ssd-mobilenet", "--imgsz=96", "--optimizer=sgd"],
     "yolo": ["--model=yolov8n", "--imgsz=96", "--optimizer=sgd", "--set=eval.conf=0.0"],
     "rcnn": ["--model=mask-rcnn", "--lr=0.001", *RCNN],
+    "inception": [*INCEPTION, "--set=rcnn.train_batch_norm=true"],
     "tdan": ["--model=tdan", "--imgsz=6"],
 }
 SSD = ["--weights=none", "--batch=4", "--eval-every=never", *FAMILIES["ssd"]]
@@ -56,7 +59,7 @@ def assert_same_run(found, wanted, tolerance=1e-9):
 
 
 @pytest.mark.parametrize(
-    ("family", "workers", "batch"), [("ssd", 3, 5), ("yolo", 2, 5), ("rcnn", 2, 3), ("tdan", 3, 2)]
+    ("family", "workers", "batch"), [("ssd", 3, 5), ("yolo", 2, 5), ("rcnn", 2, 3), ("inception", 3, 4), ("tdan", 3, 2)]
 )
 def test_workers_give_the_losses_weights_and_scores_of_one(tmp_path, family, workers, batch):
     data = write_clips(tmp_path / "data") if family == "tdan" else write_scenes(tmp_path / "data", polygons=True)

@@ -7,6 +7,7 @@ a result: the initial weights, the data's order, augmentation, a loss, the optim
 import anybatch
 import pytest
 import torch
+from families import FAMILIES
 from stored_values import IS_STORING, losses_of, store, stored
 from support import write_clips, write_scenes
 
@@ -28,6 +29,7 @@ CASES = {
     "ssd-mobilenet": {"model": "ssd-mobilenet", "batch": 3, "set": {"loss.negatives_a_positive": 2}},
     "faster-rcnn": RCNN | {"model": "faster-rcnn", "backbone": "resnet50"},
     "mask-rcnn": RCNN | {"model": "mask-rcnn", "imgsz": None, "min_size": [64, 72], "max_size": 96},
+    "inception": {"model": "mask-rcnn-inception-v2", "set": FAMILIES["inception"].options["set"]},
     "yolov8n": {"model": "yolov8n", "batch": 3},
     "yolov8n-musgd": {"model": "yolov8n", "batch": 3, "optimizer": "musgd", "freeze": WIDE_LAYERS},
     "tdan": {"model": "tdan", "imgsz": 6},

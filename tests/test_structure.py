@@ -13,7 +13,7 @@ from support import ROOT, command
 
 PACKAGE = ROOT / "python" / "anybatch"
 # YOLO by itself is a format of labels.
-MODEL_NAMES = re.compile(r"yolo(v?\d|[ -]model)|(?<![a-z])ssd|r-?cnn|tdan|mobilenet|resnet|retina", re.I)
+MODEL_NAMES = re.compile(r"yolo(v?\d|[ -]model)|(?<![a-z])ssd|r-?cnn|tdan|mobilenet|resnet|retina|inception", re.I)
 
 
 def assert_no_circle(imports):

@@ -107,6 +107,20 @@ fn each_scheduler_carries_over() {
 }
 
 #[test]
+fn each_parameter_is_clipped_alone() {
+    let line = |settings: &str| {
+        let clip = settings.replace('.', "SOLVER.CLIP_GRADIENTS.");
+        format!("{MASKS} SOLVER.CLIP_GRADIENTS.ENABLED True {clip} -- DATA")
+    };
+    run(&line("")).assert_keys("clip_value=1.0 clip_tensor_norm=0.0 clip_norm=0.0");
+    run(&line(".CLIP_TYPE norm .CLIP_VALUE 5")).assert_keys("clip_value=0.0 clip_tensor_norm=5.0 clip_norm=0.0");
+    run(&(line("") + " --set clip_norm=3")).assert_keys("clip_value=0.0 clip_tensor_norm=0.0 clip_norm=3.0");
+    assert_refused(&line(".CLIP_TYPE norm .NORM_TYPE 1"), &["the L2 norm"]);
+    assert_refused(&line(".CLIP_TYPE full_model"), &["value or norm"]);
+    assert_refused(&line(".CLIP_VALUE 0"), &["every gradient 0"]);
+}
+
+#[test]
 fn another_network_is_refused_by_the_key_that_makes_it_so() {
     for (settings, words) in [
         ("MODEL.META_ARCHITECTURE RetinaNet", "MODEL.META_ARCHITECTURE RetinaNet: "),
@@ -115,7 +129,6 @@ fn another_network_is_refused_by_the_key_that_makes_it_so() {
         ("MODEL.ANCHOR_GENERATOR.SIZES [[8,16],[32],[64],[128],[256]]", "SIZES"),
         ("MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS [[1.0]]", "ASPECT_RATIOS"),
         ("INPUT.CROP.ENABLED True", "INPUT.CROP.ENABLED True: "),
-        ("SOLVER.CLIP_GRADIENTS.ENABLED True", "clip_norm"),
         ("SOLVER.BASE_RL 1", "did you mean SOLVER.BASE_LR?"),
         ("MODEL.ROI_HEADS.POSITIVE_FRACTION 2", "MODEL.ROI_HEADS.POSITIVE_FRACTION 2: "),
         ("--eval-only", "--eval-only: "),

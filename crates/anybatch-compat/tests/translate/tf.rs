@@ -62,10 +62,10 @@ fn manual_rate() -> &'static str {
 }
 
 #[test]
-fn inception_is_replaced_and_the_queues_are_gone() {
+fn the_stand_in_replaces_inception_on_request_and_the_queues_are_gone() {
     let scratch = Scratch::new();
     let run = run(&format!(
-        "{} --num_clones=6 --num_workers=6 --ps_tasks=1 --train_dir out --logtostderr",
+        "{} --num_clones=6 --num_workers=6 --ps_tasks=1 --train_dir out --logtostderr -- --model mask-rcnn",
         line(&scratch, "", "")
     ));
     run.assert_keys(
@@ -73,7 +73,7 @@ fn inception_is_replaced_and_the_queues_are_gone() {
     );
     run.assert_keys("lr=0.004 lr_milestones=['3000step','4000step'] lr_gamma=0.2 warmup='0step' weight_decay=0.0");
     run.assert_keys(
-        "clip_norm=10.0 rcnn.proposals=200 rcnn.roi_regions=64 eval.iou=0.55 eval.max_det=80 eval.conf=0.0",
+        "clip_tensor_norm=10.0 rcnn.proposals=200 rcnn.roi_regions=64 eval.iou=0.55 eval.max_det=80 eval.conf=0.0",
     );
     run.assert_keys("augment.flip=0.5 ema_decay=0.0");
     run.assert_noted(Differs, "feature_extractor", "Inception v2 is replaced");
@@ -82,6 +82,50 @@ fn inception_is_replaced_and_the_queues_are_gone() {
     run.assert_noted(Unneeded, "train_config.batch_queue_capacity", "no queue");
     run.assert_noted(Unneeded, "train_input_reader.num_batch_queue_threads", "no queue");
     assert_eq!(["--devices", "--out"].map(|name| run.flag(name).unwrap()), ["0 1 2 3 4 5", "out"]);
+}
+
+#[test]
+fn inception_is_built_as_the_config_says() {
+    let run = with("", "");
+    run.assert_keys("model='mask-rcnn-inception-v2' weights='inception/model.ckpt' rcnn.anchor_scales=[0.5,1.0]");
+    // The fields' defaults are not the sample config's values.
+    run.assert_keys("rcnn.proposals=200 mask.channels=256 loss.mask=4.0 loss.box=1.0 loss.rpn_box=1.0");
+    run.assert_noted(Differs, "fine_tune_checkpoint", "also loads the heads");
+    with("masks: true", "masks: true use_dropout: true dropout_keep_probability: 0.8").assert_keys("rcnn.dropout=0.2");
+    with("regularizer {", "initializer { random_normal_initializer {} } regularizer {")
+        .assert_noted(Differs, "initializer", "as in the sample config");
+    with("inception/", "PATH_TO_BE_CONFIGURED/").assert_keys("weights='pretrained'");
+    with("fine_tune_checkpoint: \"inception/model.ckpt\"", "").assert_keys("weights='none'");
+}
+
+#[test]
+fn checkpoints_are_found_beside_the_config_and_in_the_training_folder() {
+    let scratch = Scratch::new();
+    scratch.write("inception/model.ckpt.index", "");
+    scratch.write("trained/model.ckpt-9.index", "");
+    let run = run(&format!("{} --train_dir {}", line(&scratch, "", ""), scratch.path("trained")));
+    assert_eq!(run.recipe.weights, scratch.path("inception/model.ckpt"));
+    run.assert_noted(Differs, "--train_dir", "would continue from its checkpoint");
+}
+
+#[test]
+fn what_only_the_stand_in_takes_chooses_it() {
+    let scratch = Scratch::new();
+    for own in ["--backbone resnet18", "--weights imagenet", "--weights a.pkl", "--set rcnn.anchor_scale=2"] {
+        run(&format!("{} -- {own}", line(&scratch, "", ""))).assert_keys("model='mask-rcnn'");
+    }
+    with("model.ckpt", "model.pth").assert_keys("model='mask-rcnn' weights='inception/model.pth'");
+    with("inception_v2", "resnet101").assert_keys("model='mask-rcnn' weights='pretrained'");
+    run(&format!("{} -- --model faster-rcnn-inception-v2", line(&scratch, "", ""))).assert_keys("loss.box=1.0");
+}
+
+#[test]
+fn only_the_legacy_trainer_clips_each_tensor() {
+    let scratch = Scratch::new();
+    let with_flags = |flags: &str| run(&format!("{} {flags}", line(&scratch, "", "")));
+    with_flags("--model_dir=out").assert_keys("clip_norm=10.0 clip_tensor_norm=0.0");
+    with_flags("--train_dir=out").assert_keys("clip_norm=0.0 clip_tensor_norm=10.0");
+    with_flags("--train_dir=out -- --set clip_norm=3").assert_keys("clip_norm=3.0 clip_tensor_norm=0.0");
 }
 
 #[test]
@@ -142,7 +186,7 @@ fn a_manual_rate_ends_with_the_steps_after_the_dashes() {
 
 #[test]
 fn masks_flips_decay_and_the_average_follow_the_config() {
-    with("predict_instance_masks: true", "").assert_keys("model='faster-rcnn'");
+    with("predict_instance_masks: true", "").assert_keys("model='faster-rcnn-inception-v2'");
     with("random_horizontal_flip {}", "random_vertical_flip { probability: 0.25 }")
         .assert_keys("augment.flip=0.0 augment.flip_vertical=0.25");
     with("weight: 0.0", "weight: 4e-5").assert_keys("weight_decay=4e-5 decay_norms_and_biases=false");
@@ -173,6 +217,13 @@ fn both_splits_are_read_only_where_one_pattern_tells_them_apart() {
 fn what_cannot_be_followed_is_named_with_its_line() {
     for (from, to, words) in [
         ("faster_rcnn {", "ssd {", "model.ssd ("),
+        ("faster_rcnn {", "image_resizer { identity_resizer {} } faster_rcnn {", ":3): `image_resizer` is misplaced inside model; move it, or a brace, so that it is inside model.faster_rcnn"),
+        ("eval_config {", "num_steps: 5 eval_config {", "`num_steps` is misplaced at the top level"),
+        ("num_examples: 10", "train_config { batch_size: 1 }", "`train_config` is misplaced inside eval_config"),
+        ("scales: [", "height_stride: 8 scales: [", "height_stride: 8 ("),
+        ("0.5,  # small", "0,", "`rcnn.anchor_scales` is 0; it must be from"),
+        ("num_classes: 2", "first_stage_atrous_rate: 2", "or train the R50-FPN stand-in"),
+        ("masks: true", "masks: true mask_hight: 3", "did you mean"),
         ("momentum_optimizer", "rms_prop_optimizer", "train_config.optimizer ("),
         ("random_horizontal_flip {}", "random_crop_image { min_area: 0.5 }", "random_crop_image ("),
         ("1.60000004e-4", "1e-5", "make the factors equal"),

@@ -1,0 +1,123 @@
+"""The Inception v2 models: the published checkpoint's names, its download, and ONNX. See also test_tensorflow.py."""
+
+import tarfile
+
+import anybatch
+import pytest
+import torch
+from anybatch import _engine, models
+from anybatch.models.base.detector import Target
+from anybatch.models.loading import load
+from inception_cases import variable
+from safetensors.numpy import save_file
+from stored_values import STORED, read_toml
+from support import ROOT, real_data
+from test_export import session_of
+from trained import detect, exported, pictures, recipe_for, saved
+
+BOXES, MASKS = "faster-rcnn-inception-v2", "mask-rcnn-inception-v2"
+
+
+@pytest.fixture(scope="module")
+def published(tmp_path_factory):
+    """Seeded values under the names of the model zoo's checkpoint, with a trainer's slots; and their file."""
+    entries = _engine.TensorFlowCheckpoint.open(real_data("tf-checkpoint-index") / "model.ckpt").entries
+    variables = {name: variable(name, shape or [1]) for name, _, shape in entries}
+    assert len(variables) == 357
+    slots = {f"Conv/biases/{slot}": variables["Conv/biases"] * 2 for slot in ("Momentum", "ExponentialMovingAverage")}
+    save_file(variables | slots, path := tmp_path_factory.mktemp("published") / "variables.safetensors")
+    return variables, str(path)
+
+
+def recipe_of(name, **settings):
+    spec = read_toml(ROOT / "python" / "anybatch" / "models" / "inception" / "spec.toml")
+    shared, own = spec["defaults"], spec["models"][name]["defaults"]
+    loss, rcnn = shared["loss"] | own.get("loss", {}), shared["rcnn"] | settings
+    return recipe_for(name) | own | {"loss": loss, "rcnn": rcnn}
+
+
+def built(name, classes, **settings):
+    torch.manual_seed(0)
+    return models.build(recipe_of(name, **settings) | {"classes": classes})
+
+
+def test_every_published_tensor_is_one_of_ours_and_none_of_ours_is_left(published):
+    (variables, path), classes = published, [f"class {number}" for number in range(90)]
+    model = built(BOXES, classes)
+    assert load(model, path, classes) == ([], [])
+    sums = [each.sum(dtype="float64") for name, each in variables.items() if name != "global_step"]
+    assert sorted(each.double().sum().item() for each in model.network.state_dict().values()) == pytest.approx(
+        sorted(sums), abs=1e-9
+    )
+
+
+def test_cocos_classes_are_kept_by_name_and_the_mask_head_is_new(published):
+    (variables, path), classes = published, ["toothbrush", "speaker", "cup"]
+    model = built(MASKS, classes)
+    fresh, notes = load(model, path, classes)
+    # COCO's ids are 90 and 47, and the background is 0.
+    bias = model.network.SecondStageBoxPredictor.ClassPredictor.bias
+    assert bias[[0, 1, 3]].tolist() == variables["SecondStageBoxPredictor/ClassPredictor/biases"][[0, 90, 47]].tolist()
+    convs = [f"SecondStageBoxPredictor.{conv}.{part}" for conv in ("Conv", "Conv_1") for part in ("weight", "bias")]
+    assert fresh[:-1] == convs
+    assert "`speaker`" in fresh[-1]
+    assert "toothbrush, cup" in notes[0]
+
+
+def test_another_model_names_the_one_that_the_checkpoint_is_for(published):
+    with pytest.raises(anybatch.RefusedError, match=f"it looks like {BOXES} or {MASKS}"):
+        load(models.build(recipe_for("ssd-mobilenet")), published[1], ["a"])
+
+
+def test_pretrained_is_the_model_zoos_archive(scenes, tmp_path, monkeypatch):
+    """The mirror's archive has a small checkpoint of no detector, so it is read and then refused."""
+    folder = tmp_path / "storage.googleapis.com" / "download.tensorflow.org" / "models" / "object_detection"
+    folder.mkdir(parents=True)
+    with tarfile.open(folder / "faster_rcnn_inception_v2_coco_2018_01_28.tar.gz", "w:gz") as archive:
+        archive.add(STORED / "tensorflow" / "plain", "faster_rcnn_inception_v2_coco_2018_01_28")
+    monkeypatch.setenv("ANYBATCH_MIRROR", str(tmp_path))
+    with pytest.raises(anybatch.RefusedError, match=r"2018_01_28\.tar\.gz has only 0 of this model's 356 tensors"):
+        anybatch.train(scenes, model=BOXES, imgsz=64, out=tmp_path / "run")
+
+
+@pytest.mark.parametrize("side", [48, 96])
+def test_an_image_without_objects_or_whole_anchors_has_a_gradient(side):
+    model, masks = built(MASKS, ["a"], roi_regions=4), anybatch.Masks(_engine.Masks([], side, side))
+    target = Target(torch.zeros(0, 4), torch.zeros(0, dtype=torch.int64), (side, side), 0, masks)
+    terms = model.loss(pictures(1, side, side, seed=0), [target])
+    sum(term.total for term in terms.values()).backward()
+    assert all(each.grad.isfinite().all() for each in model.parameters())
+    assert [name for name, term in terms.items() if term.total > 0] == ["rpn_cls_loss", "cls_loss"] * (side > 64)
+
+
+def test_dropout_follows_each_images_key_and_only_in_training():
+    model = built(BOXES, ["a"], roi_regions=4, dropout=0.5).double()
+    targets = [Target(torch.tensor([[16.0, 16, 80, 80]]).double(), torch.tensor([0]), (96, 96), key) for key in (1, 2)]
+
+    def loss(chosen):
+        return model.loss(pictures(2, 96, 96, seed=0).double()[chosen], targets[chosen])["cls_loss"].total.item()
+
+    together = loss(slice(2))
+    assert together == pytest.approx(loss(slice(1)) + loss(slice(1, 2)), rel=1e-12)
+    model.eval()
+    assert loss(slice(2)) != pytest.approx(together, rel=1e-3)
+
+
+@pytest.mark.parametrize(("name", "conf", "count"), [(MASKS, 0.0, 9), (BOXES, 0.0, 9), (MASKS, 1.0, 0)])
+def test_onnx_gives_our_detections(published, tmp_path, name, conf, count):
+    recipe = recipe_of(name, proposals=20, max_per_class=4)
+    recipe["eval"] |= {"conf": conf, "max_det": 9}
+    torch.manual_seed(0)
+    model = models.build(recipe).eval()
+    load(model, published[1], recipe["classes"])
+    run = session_of(exported(saved(model, recipe, tmp_path), "onnx", tmp_path / "model.onnx", (150, 101)))
+    for seed in (1, 2):
+        images = pictures(1, 150, 101, seed)
+        boxes, scores, classes, masks = detect(model, images, [(150, 101)], recipe["eval"])[0]
+        found = run(images=images)
+        assert len(scores) == len(found["scores"]) == count
+        assert torch.equal(found.pop("labels"), classes)
+        torch.testing.assert_close(found.pop("boxes"), boxes, rtol=0, atol=0.01)
+        if count:
+            wanted = {"scores": scores} | ({"masks": masks} if name == MASKS else {})
+            torch.testing.assert_close(found, wanted, rtol=0, atol=1e-4)
