@@ -18,6 +18,7 @@ from pathlib import Path
 import transformers
 
 BUILT_IN = ["yolo26n", "yolo26n-p2", "yolo11n", "yolo12n", "yolov10n", "yolov8n", "ssd-mobilenet", "faster-rcnn"]
+BUILT_IN += ["faster-rcnn-inception-v2"]
 # By the start of the config's class name.
 OF_THE_HUB = ["Detr", "ConditionalDetr", "DeformableDetr", "RTDetrV2", "DFine", "RfDetr"]
 

@@ -50,7 +50,7 @@ def files(tmp_path_factory):
 def small_flags(words):
     is_video = any("vimeo" in word for word in words)
     flags = [f"--{name}={value}" for name, value in (SMALL | {"imgsz": 6} if is_video else SMALL).items()]
-    return flags + SMALL_RCNN * (not is_video and not re.search("yolo|ssd", " ".join(words)))
+    return flags + SMALL_RCNN * (not is_video and not re.search("yolo|ssd|inception", " ".join(words)))
 
 
 def assert_starts(words, folder):

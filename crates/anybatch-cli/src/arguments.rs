@@ -155,10 +155,10 @@ pub(crate) struct RecipeArgs {
     /// A name from `anybatch models`, an Ultralytics layout.yaml or best.pt, a transformers detector as hf:REPO or hf:FOLDER, or your own anybatch.Detector as file.py:Name or package.module:Name [default: chosen by the data's labels]
     #[arg(long)]
     pub(crate) model: Option<String>,
-    /// For R-CNN: resnet50, which is Detectron2's, or a timm name such as resnet18.a1_in1k
+    /// For faster-rcnn and mask-rcnn: resnet50, which is Detectron2's, or a timm name such as resnet18.a1_in1k
     #[arg(long, value_name = "NAME")]
     pub(crate) backbone: Option<String>,
-    /// The initial weights: the source tool's pretrained detector, an ImageNet backbone, random weights, an earlier run, or a checkpoint [default: pretrained]
+    /// The initial weights: the source tool's pretrained detector, an ImageNet backbone, random weights, an earlier run, or a checkpoint. TensorFlow's is a prefix, a folder or a .tar.gz [default: pretrained]
     #[arg(long, value_name = "pretrained|imagenet|none|RUN|FILE|URL")]
     pub(crate) weights: Option<String>,
     /// Images per step, over all devices

@@ -187,10 +187,10 @@ fn a_missing_file_may_name_a_built_in_model() {
 
 #[test]
 fn every_key_of_every_model_is_documented() {
-    let manual = include_str!("../../../docs/recipe.md");
+    let manual = concat!(include_str!("../../../docs/recipe.md"), include_str!("../../../docs/inception.md"));
     for spec in built_in() {
         for key in recipe(&format!("model={} steps=1", spec.name)).keys().keys() {
-            assert!(manual.contains(&format!("`{key}`")), "docs/recipe.md lacks `{key}`");
+            assert!(manual.contains(&format!("`{key}`")), "the manual lacks `{key}`");
         }
     }
 }

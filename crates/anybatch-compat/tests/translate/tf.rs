@@ -92,8 +92,11 @@ fn inception_is_built_as_the_config_says() {
     run.assert_keys("rcnn.proposals=200 mask.channels=256 loss.mask=4.0 loss.box=1.0 loss.rpn_box=1.0");
     run.assert_noted(Differs, "fine_tune_checkpoint", "also loads the heads");
     with("masks: true", "masks: true use_dropout: true dropout_keep_probability: 0.8").assert_keys("rcnn.dropout=0.2");
-    with("regularizer {", "initializer { random_normal_initializer {} } regularizer {")
-        .assert_noted(Differs, "initializer", "as in the sample config");
+    with("regularizer {", "initializer { random_normal_initializer {} } regularizer {").assert_noted(
+        Differs,
+        "initializer",
+        "as in the sample config",
+    );
     with("inception/", "PATH_TO_BE_CONFIGURED/").assert_keys("weights='pretrained'");
     with("fine_tune_checkpoint: \"inception/model.ckpt\"", "").assert_keys("weights='none'");
 }
@@ -217,7 +220,11 @@ fn both_splits_are_read_only_where_one_pattern_tells_them_apart() {
 fn what_cannot_be_followed_is_named_with_its_line() {
     for (from, to, words) in [
         ("faster_rcnn {", "ssd {", "model.ssd ("),
-        ("faster_rcnn {", "image_resizer { identity_resizer {} } faster_rcnn {", ":3): `image_resizer` is misplaced inside model; move it, or a brace, so that it is inside model.faster_rcnn"),
+        (
+            "faster_rcnn {",
+            "image_resizer { identity_resizer {} } faster_rcnn {",
+            ":3): `image_resizer` is misplaced inside model; move it, or a brace, so that it is inside model.faster_rcnn",
+        ),
         ("eval_config {", "num_steps: 5 eval_config {", "`num_steps` is misplaced at the top level"),
         ("num_examples: 10", "train_config { batch_size: 1 }", "`train_config` is misplaced inside eval_config"),
         ("scales: [", "height_stride: 8 scales: [", "height_stride: 8 ("),
