@@ -64,6 +64,15 @@ def test_resnet_with_live_batch_norm(options):
     assert not any("forward" in vars(module) or module._forward_hooks for module in model.modules())
 
 
+def test_a_loss_may_change_a_tensor_that_it_made_from_a_list():
+    def loss_fn(model, images, labels):
+        weights = torch.tensor([1.0] * len(labels), dtype=torch.float64)
+        weights += labels
+        return Mean((F.cross_entropy(model(images), labels, reduction="none") * weights).sum(), len(labels))
+
+    assert assert_exact(small(), loss_fn, IMAGES, LABELS, micro_batch=2).micro_batch == 2
+
+
 def vision_transformer(**options):
     return timm.create_model("vit_tiny_patch16_224", img_size=32, patch_size=4, depth=5, num_classes=3, **options)
 

@@ -98,6 +98,9 @@ class Snapshot:
                     self.overwritten[place] = tensor.detach(), tensor.detach().clone()
             result = call(operation, args, kwargs) if call else operation(*args, **kwargs)
             given = {tensor.untyped_storage() for tensor in strided((args, kwargs))}
+            # `torch.tensor` fills its storage before any operation sees it. One that cannot be resized is NumPy's.
+            if private.name_of(operation) == "lift_fresh" and result.untyped_storage().resizable():
+                given.clear()
             self._made |= {tensor.untyped_storage() for tensor in strided(result)} - given
         return result
 
