@@ -28,7 +28,6 @@ impl DataArgs {
     /// With the first dataset.
     fn selection(&self) -> Result<(&Path, Selection)> {
         let mut choices = Choices::default();
-        choices.set("seed", self.seed);
         self.selection.clone().choose(&self.data[1..], &mut choices);
         Ok((&self.data[0], choices.selection()?))
     }
@@ -87,7 +86,8 @@ impl CheckArgs {
         let (levels, bands) =
             (self.pixels.levels.as_deref().unwrap_or("full"), self.pixels.bands.as_deref().unwrap_or_default());
         let (data, selection) = self.data.selection()?;
-        let job = CheckJob { data, classes: self.classes, imgsz: self.imgsz, selection, levels, bands };
+        let seed = self.data.seed.into();
+        let job = CheckJob { data, classes: self.classes, imgsz: self.imgsz, selection, seed, levels, bands };
         let report = anybatch_run::check(&job, runtime, console)?;
         let text =
             if self.json { serde_json::to_string(&report).expect("it has string keys") } else { report.to_string() };
@@ -100,7 +100,8 @@ impl CheckArgs {
 impl ConvertArgs {
     pub(crate) fn run(&self, runtime: &dyn Runtime, console: &Console<'_>) -> Result<String> {
         let (data, selection) = self.data.selection()?;
-        let files = anybatch_run::convert(data, &selection, &self.out, self.skip_bad, runtime, console)?;
+        let files =
+            anybatch_run::convert(data, &selection, self.data.seed.into(), &self.out, self.skip_bad, runtime, console)?;
         Ok(files.iter().map(|file| file.display().to_string()).collect::<Vec<_>>().join("\n"))
     }
 }

@@ -7,7 +7,6 @@ use toml::Value;
 
 use crate::keys::{Keys, dotted, flatten, number};
 use crate::recipe::Recipe;
-use crate::selection::Selection;
 use crate::values::ImageSize;
 
 const LARGEST_SIDE: f64 = 32_768.0;
@@ -84,7 +83,6 @@ pub(crate) fn recipe(recipe: &Recipe) -> Result<(), String> {
     sections(recipe, &keys)?;
     ranges(recipe, &keys)?;
     Channels::parse(&recipe.levels, &recipe.bands)?;
-    Selection::of(&keys)?;
     let has_clips = recipe.spec.task.has_clips();
     match recipe.tile {
         Some(ImageSize::Native) => return Err("`tile` is native; give the size of a window, such as 640".into()),

@@ -12,6 +12,7 @@ use toml::{Table, Value};
 use crate::check;
 use crate::keys::{self, FORMAT_VERSION, Keys, flatten, nest, number};
 use crate::registry::{self, ModelCode, current_name};
+use crate::selection::Selection;
 use crate::spec::{Architecture, ExportFormat, Resize, Spec, Weights, holds, migrate_weights};
 use crate::values::{Degradation, ImageSize, LrSchedule, Optimizer, Precision, Span};
 
@@ -21,13 +22,8 @@ pub struct Recipe {
     pub format_version: u32,
     pub data: PathBuf,
     pub classes: Vec<String>,
-    /// These six are a [`crate::Selection`]'s.
-    pub more_data: Vec<PathBuf>,
-    pub val: PathBuf,
-    pub keep_classes: Vec<String>,
-    pub rename: Vec<String>,
-    pub fraction: f64,
-    pub balance: bool,
+    #[serde(flatten)]
+    pub selection: Selection,
     #[serde(default)]
     pub skip_bad: bool,
     /// `full` or `LOW:HIGH`. It is `auto` only until the data has been measured.
@@ -196,7 +192,10 @@ impl Recipe {
                 *value = Value::Float(whole as f64);
             }
         }
-        let recipe = Self { spec, ..nest(keys).try_into().map_err(|error| check::describe(&error))? };
+        let table = nest(keys);
+        // On its own first, since serde names no key in the errors of a flattened struct.
+        Selection::read(table.clone())?;
+        let recipe = Self { spec, ..table.try_into().map_err(|error| check::describe(&error))? };
         check::recipe(&recipe).map(|()| recipe)
     }
 

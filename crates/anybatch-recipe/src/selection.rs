@@ -4,16 +4,15 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 
 use anybatch_core::Result;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
+use toml::Table;
 
 use crate::check;
 use crate::choices::Choices;
 use crate::defaults::in_form_of;
-use crate::keys::{Keys, nest};
-use crate::recipe::Recipe;
 use crate::registry;
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Selection {
     /// Datasets that are merged with the first.
     pub more_data: Vec<PathBuf>,
@@ -25,17 +24,14 @@ pub struct Selection {
     pub rename: Vec<String>,
     pub fraction: f64,
     pub balance: bool,
-    pub seed: u64,
 }
 
 impl Selection {
-    const KEYS: [&str; 7] = ["more_data", "val", "keep_classes", "rename", "fraction", "balance", "seed"];
+    const KEYS: [&str; 6] = ["more_data", "val", "keep_classes", "rename", "fraction", "balance"];
 
-    pub(crate) fn of(chosen: &Keys) -> std::result::Result<Self, String> {
-        let defaults = registry::base_defaults();
-        let value = |key: &str| in_form_of(&defaults[key], key, chosen.get(key).unwrap_or(&defaults[key]).clone());
-        let keys = Self::KEYS.map(|key| (key.to_owned(), value(key)));
-        let selection: Self = nest(keys.into()).try_into().map_err(|error| check::describe(&error))?;
+    /// The table may have other keys too.
+    pub(crate) fn read(table: Table) -> std::result::Result<Self, String> {
+        let selection: Self = table.try_into().map_err(|error| check::describe(&error))?;
         if !(selection.fraction > 0.0 && selection.fraction <= 1.0) {
             return Err(format!("`fraction` is {}; it must be above 0, and at most 1", selection.fraction));
         }
@@ -60,12 +56,9 @@ impl Selection {
 
 impl Choices {
     pub fn selection(&self) -> Result<Selection> {
-        Selection::of(&self.keys).map_err(|why| self.refusal(&why))
-    }
-}
-
-impl Recipe {
-    pub fn selection(&self) -> Selection {
-        Selection::of(&self.keys()).expect("a recipe is checked when it is made")
+        let defaults = registry::base_defaults();
+        let value = |key: &str| in_form_of(&defaults[key], key, self.keys.get(key).unwrap_or(&defaults[key]).clone());
+        let table = Selection::KEYS.into_iter().map(|key| (key.to_owned(), value(key))).collect();
+        Selection::read(table).map_err(|why| self.refusal(&why))
     }
 }

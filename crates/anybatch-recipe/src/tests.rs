@@ -79,6 +79,7 @@ fn a_mistake_is_named_with_its_remedy() {
         ("model=yolov8n backbone=resnet50", "no key `backbone`"),
         ("batch=4 group=5", "`group` is 5; it must be from 1 to 4"),
         ("batch=0", "`batch` is 0"),
+        ("balance=3", "`balance`: invalid type"),
         ("lr=nan", "`lr` is NaN"),
         ("warmup=3", "needs a unit"),
         ("imgsz=10", "must be from 64"),

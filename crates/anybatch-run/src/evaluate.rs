@@ -88,7 +88,7 @@ pub fn evaluate_run(job: &EvalJob, runtime: &dyn Runtime, observer: &dyn Observe
     let mut recipe = job.model.recipe(runtime, &journal)?;
     job.scoring.apply(&mut recipe, &journal)?;
     let (path, task) = (job.data.as_ref().unwrap_or(&recipe.data), recipe.spec.task);
-    let (path, mut selection, mut own) = (&path.clone(), recipe.selection(), None);
+    let (path, mut selection, mut own) = (&path.clone(), recipe.selection.clone(), None);
     let is_merged = merging::paths_of(path, &selection).len() > 1;
     let (is_elsewhere, has_moved) = (absolute(path) != recipe.data, !recipe.data.exists());
     let mut open = |selection: &Selection| {
@@ -114,7 +114,7 @@ pub fn evaluate_run(job: &EvalJob, runtime: &dyn Runtime, observer: &dyn Observe
     }
     let (mut data, _) = own.map_or_else(|| open(&selection), Ok)?;
     report.into_iter().try_for_each(|path| store::keep_out_of_dataset(path, REPORT_FLAG, &data.folders))?;
-    data.sample(&Selection { balance: false, ..selection });
+    data.sample(&Selection { balance: false, ..selection }, recipe.seed);
     let (name, images) = data.split(&job.split, true)?;
     let described = format!("{} of {name}", counted(images.len(), "image"));
     journal.on(Event::Fact("data", &described));

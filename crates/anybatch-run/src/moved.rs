@@ -57,9 +57,9 @@ pub(crate) fn explain_for_resume(error: Error, run: &Path, data: &Path) -> Error
     let (recipe, out) = (quoted(&run.join(RECIPE)), quoted(run));
     let mut others = String::new();
     if let Ok(stored) = Recipe::read(&run.join(RECIPE)) {
-        let Selection { more_data, val, .. } = relocated(run, stored.selection());
+        let Selection { more_data, val, .. } = relocated(run, stored.selection.clone());
         others.extend(more_data.iter().map(|path| format!(" {}", quoted(path))));
-        others.extend((val != stored.val).then(|| format!(" --val {}", quoted(&val))));
+        others.extend((val != stored.selection.val).then(|| format!(" --val {}", quoted(&val))));
     }
     explain(error, run, data, |place| format!("anybatch train {place}{others} --recipe {recipe} --out {out} --resume"))
 }

@@ -22,6 +22,7 @@ const NAMES: [&str; 4] = [IMAGES, "train.json", "val.json", "test.json"];
 pub fn convert(
     data: &Path,
     selection: &Selection,
+    seed: u64,
     out: &Path,
     skip_bad: bool,
     runtime: &dyn Runtime,
@@ -34,7 +35,7 @@ pub fn convert(
     let datasets = merging::paths_of(data, selection).into_iter().map(read).collect::<Result<_>>()?;
     let mut dataset = merging::merge(datasets, data, selection, true)?.dataset;
     tell(&dataset.warnings, observer);
-    sample(&mut dataset, selection);
+    sample(&mut dataset, selection, seed);
     let repeats: usize = [&mut dataset.train, &mut dataset.val, &mut dataset.test].map(drop_repeats).iter().sum();
     if repeats > 0 {
         let repeats = counted(repeats, "repeat");

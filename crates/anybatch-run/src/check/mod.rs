@@ -38,6 +38,7 @@ pub struct CheckJob<'a> {
     pub classes: Option<usize>,
     pub imgsz: ImageSize,
     pub selection: Selection,
+    pub seed: u64,
     /// As a recipe has them.
     pub levels: &'a str,
     pub bands: &'a [u16],
@@ -45,7 +46,7 @@ pub struct CheckJob<'a> {
 
 /// Reads every label and decodes every image.
 pub fn check(job: &CheckJob<'_>, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<Report> {
-    let CheckJob { data, classes, imgsz, levels, bands, ref selection } = *job;
+    let CheckJob { data, classes, imgsz, levels, bands, ref selection, seed } = *job;
     let channels = (Channels::parse(levels, bands).map_err(Error::Refused)?, levels == Levels::AUTO);
     let (mut datasets, mut findings) = (Vec::new(), Vec::new());
     for path in merging::paths_of(data, selection) {
@@ -62,20 +63,20 @@ pub fn check(job: &CheckJob<'_>, runtime: &dyn Runtime, observer: &dyn Observer)
         findings.extend(
             [scored, ("test", &dataset.test)].iter().filter_map(|(name, split)| density::finding(data, name, split)),
         );
-        counts.append(&mut sample(dataset, selection));
+        counts.append(&mut sample(dataset, selection, seed));
     }
     Ok(Report::of(merged, findings, imgsz))
 }
 
 /// Returns the counts after each choice.
-fn sample(dataset: &mut Dataset, selection: &Selection) -> Vec<Counts> {
+fn sample(dataset: &mut Dataset, selection: &Selection, seed: u64) -> Vec<Counts> {
     let mut counts = Vec::new();
     if selection.fraction < 1.0 {
-        dataset.train = sampling::fraction_of(&dataset.train, selection.fraction, selection.seed);
+        dataset.train = sampling::fraction_of(&dataset.train, selection.fraction, seed);
         counts.push(Counts::of("--fraction", dataset));
     }
     if selection.balance {
-        dataset.train = sampling::balanced(&dataset.train, dataset.classes.len(), selection.seed);
+        dataset.train = sampling::balanced(&dataset.train, dataset.classes.len(), seed);
         counts.push(Counts::of("--balance", dataset));
     }
     counts

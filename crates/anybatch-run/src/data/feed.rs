@@ -75,9 +75,9 @@ impl Feed {
             ));
         }
         let task = if masks { TaskName::InstanceSegmentation } else { TaskName::Detection };
-        let mut data = Data::open(&request.data, (&recipe.selection(), true), Some(task), false, runtime, observer)?;
+        let mut data = Data::open(&request.data, (&recipe.selection, true), Some(task), false, runtime, observer)?;
         data.follow(&mut recipe, observer);
-        data.sample(&recipe.selection());
+        data.sample(&recipe.selection, recipe.seed);
         let (name, split) = data.split(&request.split, false)?;
         let split = Arc::clone(if name == "train" { &data.sampled } else { split });
         if masks {

@@ -114,7 +114,7 @@ impl Data {
     }
 
     /// Call it once the splits are final.
-    pub(crate) fn sample(&mut self, &Selection { fraction, balance, seed, .. }: &Selection) {
+    pub(crate) fn sample(&mut self, &Selection { fraction, balance, .. }: &Selection, seed: u64) {
         self.sampled = Arc::clone(&self.train);
         if fraction < 1.0 {
             self.sampled = Arc::new(sampling::fraction_of(&self.sampled, fraction, seed));

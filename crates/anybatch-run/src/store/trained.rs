@@ -84,7 +84,7 @@ pub(crate) fn keep_out_of_its_data(files: &[PathBuf], flag: &str, run: &Path, re
         Ok(dataset) => dataset.folders,
         Err(_) => data.canonicalize().into_iter().collect(),
     };
-    let all = [&recipe.data, &recipe.val].into_iter().chain(&recipe.more_data);
+    let all = [&recipe.data, &recipe.selection.val].into_iter().chain(&recipe.selection.more_data);
     let folders: Vec<_> = all.filter(|data| !data.as_os_str().is_empty()).flat_map(folders_of).collect();
     files.iter().try_for_each(|file| keep_out_of_dataset(file, flag, &folders))
 }

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anybatch_core::{Error, Result};
-use anybatch_recipe::{Choices, Facts, ImageSize, Interval, Precision, Recipe};
+use anybatch_recipe::{Choices, Facts, ImageSize, Interval, Precision, Recipe, Selection};
 
 use super::destination;
 use crate::backend::Runtime;
@@ -42,7 +42,7 @@ impl Job {
             let (mut stored, recipe) = (Choices::from_file(&file)?, Recipe::read(&file)?);
             stored.inherit(
                 "more_data",
-                recipe.more_data.iter().map(|path| path.display().to_string()).collect::<Vec<_>>(),
+                recipe.selection.more_data.iter().map(|path| path.display().to_string()).collect::<Vec<_>>(),
             );
             (self.data, self.out, self.choices) = (recipe.data, Some(run), self.choices.over(stored));
         }
@@ -80,7 +80,8 @@ impl Job {
             on_gpu: self.placement.is_on_gpu(),
         };
         let mut recipe = choices.resolve(&facts)?;
-        for path in recipe.more_data.iter_mut().chain([&mut recipe.val]).filter(|path| !path.as_os_str().is_empty()) {
+        let Selection { more_data, val, .. } = &mut recipe.selection;
+        for path in more_data.iter_mut().chain([val]).filter(|path| !path.as_os_str().is_empty()) {
             *path = absolute(path);
         }
         weights::check(&mut recipe, self.may_resume())?;
@@ -134,7 +135,7 @@ impl Job {
                 )));
             }
         }
-        data.sample(selection);
+        data.sample(selection, draft.seed);
         if data.sampled.objects().is_empty() && (!selection.keep_classes.is_empty() || selection.fraction < 1.0) {
             let why = "no training object is left; give other --keep-classes, or a larger --fraction";
             return Err(Error::Refused(why.into()));
@@ -148,7 +149,7 @@ impl Job {
         observer.on(Event::Fact("data", &data.describe()));
         if data.sampled.len() != data.train.len() {
             let (flags, before) =
-                ([(recipe.fraction < 1.0, "--fraction"), (recipe.balance, "--balance")], data.train.len());
+                ([(selection.fraction < 1.0, "--fraction"), (selection.balance, "--balance")], data.train.len());
             let flags: Vec<_> = flags.into_iter().filter_map(|(is_on, flag)| is_on.then_some(flag)).collect();
             observer.on(Event::Fact(
                 "note",
