@@ -11,12 +11,11 @@ use anybatch_metrics::{COCO_MAX_SCORED, Density, ResultsFile};
 use anybatch_recipe::{Recipe, Selection};
 
 use crate::backend::Runtime;
-use crate::check::{density, merging};
-use crate::data::{Data, absolute};
+use crate::check::density;
 use crate::events::{Event, ObjectScores, Observer, Scores};
 use crate::inference::TrainedModel;
 use crate::moved;
-use crate::placement::{DeviceSetup, Feeding, Placement, Work, WorstCase, default_threads};
+use crate::placement::{DeviceSetup, Feeding, Placement, Work, WorstCase};
 use crate::report::{Journal, files};
 use crate::store::{self, RECIPE, resolved};
 use crate::tasks::{Evaluation, gallery, task_of};
@@ -87,34 +86,10 @@ pub fn evaluate_run(job: &EvalJob, runtime: &dyn Runtime, observer: &dyn Observe
     report.into_iter().try_for_each(|path| files::check_vacant(path, REPORT_FLAG))?;
     let mut recipe = job.model.recipe(runtime, &journal)?;
     job.scoring.apply(&mut recipe, &journal)?;
-    let (path, task) = (job.data.as_ref().unwrap_or(&recipe.data), recipe.spec.task);
-    let (path, mut selection, mut own) = (&path.clone(), recipe.selection.clone(), None);
-    let is_merged = merging::paths_of(path, &selection).len() > 1;
-    let (is_elsewhere, has_moved) = (absolute(path) != recipe.data, !recipe.data.exists());
-    let mut open = |selection: &Selection| {
-        let mut data = Data::open(path, (selection, false), Some(task), recipe.skip_bad, runtime, &journal)
-            .map_err(|error| moved::explain_for_eval(error, run, path))?;
-        data.follow(&mut recipe, &journal);
-        if recipe.skip_bad {
-            data.decode(default_threads(), runtime, &journal)?;
-        }
-        let is_own = moved::hold_out_if_own(&mut data, run, &recipe);
-        Ok::<_, Error>((data, is_own))
-    };
-    if is_elsewhere && is_merged {
-        if has_moved {
-            own = open(&moved::relocated(run, selection.clone())).ok().filter(|&(_, is_own)| is_own);
-        }
-        if has_moved && own.is_none() {
-            journal.on(Event::Warning(
-                "the run's other datasets are not used; if it was trained on these images, the scores are too high",
-            ));
-        }
-        (selection.more_data, selection.val) = Default::default();
-    }
-    let (mut data, _) = own.map_or_else(|| open(&selection), Ok)?;
+    let (path, task) = (job.data.as_ref().unwrap_or(&recipe.data).clone(), recipe.spec.task);
+    let mut data = moved::open_for_eval(run, &path, &mut recipe, runtime, &journal)?;
     report.into_iter().try_for_each(|path| store::keep_out_of_dataset(path, REPORT_FLAG, &data.folders))?;
-    data.sample(&Selection { balance: false, ..selection }, recipe.seed);
+    data.sample(&Selection { balance: false, ..recipe.selection.clone() }, recipe.seed);
     let (name, images) = data.split(&job.split, true)?;
     let described = format!("{} of {name}", counted(images.len(), "image"));
     journal.on(Event::Fact("data", &described));

@@ -4,10 +4,14 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anybatch_core::Error;
+use anybatch_core::{Error, Result};
 use anybatch_recipe::{Recipe, Selection};
 
-use crate::data::Data;
+use crate::backend::Runtime;
+use crate::check::merging;
+use crate::data::{Data, absolute};
+use crate::events::{Event, Observer};
+use crate::placement::default_threads;
 use crate::store::{Checkpoints, RECIPE, quoted, resolved};
 
 /// Where the dataset is if it moved together with the run: the one place where an end of its old path exists below a
@@ -26,7 +30,7 @@ fn new_place(run: &Path, old: &Path) -> Option<PathBuf> {
 }
 
 /// With the other datasets where they are now.
-pub(crate) fn relocated(run: &Path, mut selection: Selection) -> Selection {
+fn relocated(run: &Path, mut selection: Selection) -> Selection {
     for path in selection.more_data.iter_mut().chain([&mut selection.val]) {
         if let Some(place) = (!path.as_os_str().is_empty() && !path.exists()).then(|| new_place(run, path)).flatten() {
             *path = place;
@@ -64,13 +68,45 @@ pub(crate) fn explain_for_resume(error: Error, run: &Path, data: &Path) -> Error
     explain(error, run, data, |place| format!("anybatch train {place}{others} --recipe {recipe} --out {out} --resume"))
 }
 
-pub(crate) fn explain_for_eval(error: Error, run: &Path, data: &Path) -> Error {
-    explain(error, run, data, |place| format!("anybatch eval {} {place}", quoted(run)))
+/// The data at `path`, read as the run read its own. The run's other datasets are merged in only if this is its own.
+pub(crate) fn open_for_eval(
+    run: &Path,
+    path: &Path,
+    recipe: &mut Recipe,
+    runtime: &dyn Runtime,
+    observer: &dyn Observer,
+) -> Result<Data> {
+    let mut selection = recipe.selection.clone();
+    let is_merged = merging::paths_of(path, &selection).len() > 1;
+    let (is_elsewhere, has_moved) = (absolute(path) != recipe.data, !recipe.data.exists());
+    let mut open = |selection: &Selection| -> Result<(Data, bool)> {
+        let mut data = Data::open(path, (selection, false), Some(recipe.spec.task), recipe.skip_bad, runtime, observer)
+            .map_err(|error| explain(error, run, path, |place| format!("anybatch eval {} {place}", quoted(run))))?;
+        data.follow(recipe, observer);
+        if recipe.skip_bad {
+            data.decode(default_threads(), runtime, observer)?;
+        }
+        let is_own = hold_out_if_own(&mut data, run, recipe);
+        Ok((data, is_own))
+    };
+    if is_elsewhere && is_merged {
+        if has_moved {
+            // Only the digest of the merged data tells whether it is the run's own.
+            if let Ok((data, true)) = open(&relocated(run, selection.clone())) {
+                return Ok(data);
+            }
+            observer.on(Event::Warning(
+                "the run's other datasets are not used; if it was trained on these images, the scores are too high",
+            ));
+        }
+        (selection.more_data, selection.val) = Default::default();
+    }
+    open(&selection).map(|(data, _)| data)
 }
 
 /// Holds out what the run held out, if this is its own data, wherever that lies now. Otherwise the images that it was
 /// trained on would be scored. Returns whether it is its own.
-pub(crate) fn hold_out_if_own(data: &mut Data, run: &Path, recipe: &Recipe) -> bool {
+fn hold_out_if_own(data: &mut Data, run: &Path, recipe: &Recipe) -> bool {
     let (whole, newest) = ((Arc::clone(&data.train), Arc::clone(&data.val)), Checkpoints::of(run).newest());
     if data.hold_out(recipe.seed) > 0 {
         data.keep_held_out_apart(recipe, newest.as_ref().map(|progress| &*progress.data));
