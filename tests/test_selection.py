@@ -63,7 +63,10 @@ def test_classes_are_kept_and_renamed(pets):
 def test_choices_that_cannot_be_followed_are_refused(pets, tmp_path):
     horses = write(tmp_path / "horses", ["horse"], [[0]])
     for words, message in [
-        (["check", pets, "--rename", "cat=a", "cat=b"], "`cat` two names"),
+        (["check", pets, "--rename", "cat=a", "cat=b"], "^--rename gives `cat` two names"),
+        (["check", pets, "--fraction", "2"], "^--fraction is 2"),
+        (["convert", pets, "--rename", "cat", "--out", tmp_path / "coco"], "^--rename has"),
+        (["train", pets, "--fraction", "2"], "^in the recipe: `fraction` is 2"),
         (["check", pets, "--keep-classes", "cat", horses], "before the flags"),
         (["convert", pets, "--balance", "--out", tmp_path / "coco"], "cannot repeat"),
         (

@@ -258,7 +258,7 @@ pub(crate) struct SelectionArgs {
 }
 
 impl SelectionArgs {
-    pub(crate) fn choose(self, more_data: &[PathBuf], choices: &mut Choices) {
+    fn choose(self, more_data: &[PathBuf], choices: &mut Choices) {
         let more_data: Vec<_> = more_data.iter().map(|path| path.display().to_string()).collect();
         let given = [
             ("more_data", (!more_data.is_empty()).then(|| more_data.into())),

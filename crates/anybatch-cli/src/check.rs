@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anybatch_core::{Error, Result};
-use anybatch_recipe::{Choices, ImageSize, Selection};
+use anybatch_recipe::{ImageSize, Selection};
 use anybatch_run::{CheckJob, Runtime};
 use clap::Args;
 use clap::builder::ArgPredicate;
@@ -27,9 +27,19 @@ struct DataArgs {
 impl DataArgs {
     /// With the first dataset.
     fn selection(&self) -> Result<(&Path, Selection)> {
-        let mut choices = Choices::default();
-        self.selection.clone().choose(&self.data[1..], &mut choices);
-        Ok((&self.data[0], choices.selection()?))
+        let SelectionArgs { val, keep_classes, rename, fraction, balance } = self.selection.clone();
+        let selection = Selection {
+            more_data: self.data[1..].to_vec(),
+            val: val.unwrap_or_default().into(),
+            keep_classes: keep_classes.unwrap_or_default(),
+            rename: rename.unwrap_or_default(),
+            fraction: fraction.unwrap_or(1.0),
+            balance,
+        };
+        match selection.fault() {
+            Some((flag, why)) => Err(Error::Refused(format!("--{flag} {why}"))),
+            None => Ok((&self.data[0], selection)),
+        }
     }
 }
 

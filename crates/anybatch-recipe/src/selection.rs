@@ -32,21 +32,22 @@ impl Selection {
     /// The table may have other keys too.
     pub(crate) fn read(table: Table) -> std::result::Result<Self, String> {
         let selection: Self = table.try_into().map_err(|error| check::describe(&error))?;
-        if !(selection.fraction > 0.0 && selection.fraction <= 1.0) {
-            return Err(format!("`fraction` is {}; it must be above 0, and at most 1", selection.fraction));
+        selection.fault().map_or(Ok(selection), |(key, why)| Err(format!("`{key}` {why}")))
+    }
+
+    /// A key whose value cannot be followed, and the rest of a sentence that says why.
+    pub fn fault(&self) -> Option<(&'static str, String)> {
+        if !(self.fraction > 0.0 && self.fraction <= 1.0) {
+            return Some(("fraction", format!("is {}; it must be above 0, and at most 1", self.fraction)));
         }
         let mut new_names = HashMap::new();
-        let mut rules = selection.renamings();
-        if let Some((old, _)) = rules.find(|&(old, new)| *new_names.entry(old).or_insert(new) != new) {
-            return Err(format!("`rename` gives `{old}` two names; keep one"));
+        if let Some((old, _)) = self.renamings().find(|&(old, new)| *new_names.entry(old).or_insert(new) != new) {
+            return Some(("rename", format!("gives `{old}` two names; keep one")));
         }
-        drop(rules);
         let is_wrong =
             |rule: &&String| rule.rsplit_once('=').is_none_or(|(old, new)| old.is_empty() || new.trim().is_empty());
-        match selection.rename.iter().find(is_wrong) {
-            Some(rule) => Err(format!("`rename` has \"{rule}\"; write each as OLD=NEW, such as goalkeeper=player")),
-            None => Ok(selection),
-        }
+        let rule = self.rename.iter().find(is_wrong)?;
+        Some(("rename", format!("has \"{rule}\"; write each as OLD=NEW, such as goalkeeper=player")))
     }
 
     pub fn renamings(&self) -> impl Iterator<Item = (&str, &str)> {
