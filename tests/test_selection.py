@@ -84,6 +84,15 @@ def test_a_fraction_follows_the_seed_and_lies_within_a_larger_one(pets):
     assert set(quarter) < set(half) != set(sources(pets, fraction=0.5, seed=1))
 
 
+@pytest.mark.parametrize("flag", ["--fraction=0.5", "--balance"])
+def test_check_counts_the_images_that_a_run_samples(pets, flag, capfd):
+    splits = json.loads(call("check", pets, flag, "--seed=3", "--json"))["splits"]
+    call("plan", pets, flag, "--seed=3", "--model=yolov8n", "--weights=none", "--imgsz=64", "--batch=2")
+    train, said = splits["train"], "".join(capfd.readouterr())
+    assert f"train {train['images']} images ({train['objects']} objects), val {splits['val']['images']}" in said
+    assert list(json.loads(call("check", pets, "--json"))["splits"]) == ["train"]
+
+
 def test_balance_repeats_by_the_square_root_of_the_rarity(pets):
     # The mean class is in 22 images, and the fish in 2.
     assert objects(pets, balance=True) == {"cat": 32, "dog": 32, "fish": round(2 * (22 / 2) ** 0.5)}

@@ -63,6 +63,13 @@ pub fn check(job: &CheckJob<'_>, runtime: &dyn Runtime, observer: &dyn Observer)
         findings.extend(
             [scored, ("test", &dataset.test)].iter().filter_map(|(name, split)| density::finding(data, name, split)),
         );
+        // A run samples from the images that its hold-out leaves.
+        if (selection.fraction < 1.0 || selection.balance)
+            && let Some([train, val]) = sampling::hold_out(&dataset.train, &dataset.val, seed)
+        {
+            [dataset.train, dataset.val] = sampling::kept_apart(&train, &val).unwrap_or([train, val]);
+            counts.push(Counts::of("holding out", dataset));
+        }
         counts.append(&mut sample(dataset, selection, seed));
     }
     Ok(Report::of(merged, findings, imgsz))

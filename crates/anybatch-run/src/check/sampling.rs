@@ -1,6 +1,6 @@
 //! Which training images an epoch has, and how often.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 
 use anybatch_dataset::{Role, Sample, Split};
 use rand::rngs::ChaCha8Rng;
@@ -8,7 +8,7 @@ use rand::{Rng, SeedableRng};
 
 /// Each keeps its draws apart from every other use of the seed.
 #[derive(Clone, Copy)]
-pub(crate) enum Lottery {
+enum Lottery {
     HoldOut = 0x686f_6c64,
     Fraction = 0x6672_6163,
     Balance = 0x6261_6c61,
@@ -16,7 +16,7 @@ pub(crate) enum Lottery {
 
 impl Lottery {
     /// The numbers below `count`, shuffled.
-    pub(crate) fn order(self, seed: u64, count: usize) -> Vec<usize> {
+    fn order(self, seed: u64, count: usize) -> Vec<usize> {
         let mut random = ChaCha8Rng::seed_from_u64(seed);
         random.set_stream(self as u64);
         let mut lots: Vec<_> = (0..count).map(|index| (random.next_u64(), index)).collect();
@@ -26,9 +26,29 @@ impl Lottery {
 }
 
 /// In the split's own order.
-pub(crate) fn subset(split: &Split, indices: &mut [usize]) -> Split {
+fn subset(split: &Split, indices: &mut [usize]) -> Split {
     indices.sort_unstable();
     indices.iter().map(|&index| split.sample(index)).collect()
+}
+
+/// The training and the validation images, with a tenth moved over. `None` if there is a validation split, or only one
+/// image.
+pub(crate) fn hold_out(train: &Split, val: &Split, seed: u64) -> Option<[Split; 2]> {
+    if !val.is_empty() || train.len() < 2 {
+        return None;
+    }
+    let mut order = Lottery::HoldOut.order(seed, train.len());
+    let (held, rest) = order.split_at_mut(train.len().div_ceil(10));
+    Some([rest, held].map(|indices| subset(train, indices)))
+}
+
+/// After [`hold_out`]: an image that is listed several times must not be trained on as well as scored. `None` for
+/// clips, and if no training image would be left.
+pub(crate) fn kept_apart(train: &Split, val: &Split) -> Option<[Split; 2]> {
+    let mut held = HashSet::new();
+    let val: Split = val.samples().filter(|sample| held.insert(sample.image_key())).collect();
+    let train: Split = train.samples().filter(|sample| !held.contains(&sample.image_key())).collect();
+    (!train.is_empty() && train.sample(0).clip.is_none()).then_some([train, val])
 }
 
 /// At least one image. A smaller fraction's images are among a larger one's.

@@ -3,7 +3,6 @@
 mod feed;
 mod preprocessing;
 
-use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -16,8 +15,7 @@ pub use self::feed::{Feed, FeedRequest};
 pub(crate) use self::preprocessing::{Preprocessing, tiles_of};
 use crate::backend::Runtime;
 use crate::check::merging::{self, Merged};
-use crate::check::sampling::{self, Lottery};
-use crate::check::{self, Decoding};
+use crate::check::{self, Decoding, sampling};
 use crate::events::{Event, Observer};
 
 /// The recipe's augmentation, as the loader takes it.
@@ -208,23 +206,17 @@ impl Data {
 
     /// Without a validation split, moves a tenth of the training images into one. Returns how many.
     pub(crate) fn hold_out(&mut self, seed: u64) -> usize {
-        if !self.val.is_empty() || self.train.len() < 2 {
-            return 0;
-        }
-        let mut order = Lottery::HoldOut.order(seed, self.train.len());
-        let (val, train) = order.split_at_mut(self.train.len().div_ceil(10));
-        [self.val, self.train] = [val, train].map(|indices| Arc::new(sampling::subset(&self.train, indices)));
+        let Some(splits) = sampling::hold_out(&self.train, &self.val, seed) else { return 0 };
+        [self.train, self.val] = splits.map(Arc::new);
         self.val.len()
     }
 
-    /// After [`Data::hold_out`]: an image that is listed several times must not be trained on as well as scored. A run
-    /// whose digest is `begun` stays as it began.
+    /// After [`Data::hold_out`]: see [`sampling::kept_apart`]. A run whose digest is `begun` stays as it began.
     pub(crate) fn keep_held_out_apart(&mut self, recipe: &Recipe, begun: Option<&str>) {
-        let mut held = HashSet::new();
-        let val: Split = self.val.samples().filter(|sample| held.insert(sample.image_key())).collect();
-        let train: Split = self.train.samples().filter(|sample| !held.contains(&sample.image_key())).collect();
-        if !self.holds().task().has_clips() && !train.is_empty() && begun != Some(&self.digest(recipe)) {
-            (self.train, self.val) = (Arc::new(train), Arc::new(val));
+        if let Some(splits) = sampling::kept_apart(&self.train, &self.val)
+            && begun != Some(&self.digest(recipe))
+        {
+            [self.train, self.val] = splits.map(Arc::new);
         }
     }
 
