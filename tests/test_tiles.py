@@ -67,6 +67,13 @@ def test_any_run_is_sliced_on_request_and_a_tiled_run_need_not_be(data, runs, tm
     assert sorted(runs["Boxes"].predictor(tile="none", imgsz="native")(pixels).boxes.tolist()) == wanted
 
 
+def test_only_an_evaluation_without_tiles_advises_them(runs):
+    for tile, advises in [(oracle.SIDE, False), ("none", True)]:
+        printed = call("eval", runs["Boxes"].path, "--trust-code", "--imgsz=64", f"--tile={tile}")
+        assert "this class needs --imgsz" in printed
+        assert ("or tiles" in printed) == advises
+
+
 def test_a_training_window_has_the_boxes_and_masks_of_what_it_shows(tmp_path):
     data = oracle.write(tmp_path, range(40), shapes=["rectangle"])
     loader, windows = anybatch.Loader(data, tile=oracle.SIDE, masks=True, augment="flip", batch=8), []

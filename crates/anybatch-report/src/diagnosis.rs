@@ -24,6 +24,7 @@ pub struct Diagnosed<'a> {
     pub trained_objects: Option<&'a [u64]>,
     /// One for each of the diagnosis's worst images.
     pub worst_names: Vec<String>,
+    pub is_tiled: bool,
 }
 
 /// An image with its marks, and enlarged views of some errors.

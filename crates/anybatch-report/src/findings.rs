@@ -156,8 +156,9 @@ impl Diagnosed<'_> {
                 sizes.median_resized_side
             ));
             if sizes.are_shrunk() {
+                let tiles = if self.is_tiled { "" } else { ", or tiles" };
                 parts.push(format!(
-                    " In the files it is {:.1} px, so this class needs --imgsz {}, or tiles.",
+                    " In the files it is {:.1} px, so this class needs --imgsz {}{tiles}.",
                     sizes.median_side, sizes.imgsz
                 ));
             }

@@ -72,6 +72,7 @@ pub struct ObjectScores {
     pub diagnosis: Diagnosis,
     /// Of the images that the diagnosis names by number.
     pub(crate) files: BTreeMap<usize, String>,
+    pub(crate) is_tiled: bool,
 }
 
 fn rates_by_threshold(curves: &Curves) -> Value {
@@ -94,7 +95,7 @@ impl ObjectScores {
     ) -> Self {
         let worst = diagnosis.worst_images.iter().map(|own| own.image);
         let files = worst.chain(diagnosis.unlabelled.0.iter().map(|own| own.image)).map(|at| (at, file_of(at)));
-        Self { classes, boxes, masks, uncapped_ap: None, files: files.collect(), diagnosis }
+        Self { classes, boxes, masks, uncapped_ap: None, files: files.collect(), diagnosis, is_tiled: false }
     }
 
     /// An image's file without its folders, unless another of the named images has the same name.
@@ -109,7 +110,15 @@ impl ObjectScores {
     pub fn diagnosed<'a>(&'a self, trained_objects: Option<&'a [u64]>) -> Diagnosed<'a> {
         let Self { classes, boxes, masks, diagnosis, .. } = self;
         let worst_names = diagnosis.worst_images.iter().map(|own| self.short_name(own.image)).collect();
-        Diagnosed { classes, boxes, masks: masks.as_ref(), diagnosis, trained_objects, worst_names }
+        Diagnosed {
+            classes,
+            boxes,
+            masks: masks.as_ref(),
+            diagnosis,
+            trained_objects,
+            worst_names,
+            is_tiled: self.is_tiled,
+        }
     }
 
     /// `box`, and `mask` if masks were scored.

@@ -25,6 +25,7 @@ struct Tallies {
 pub(super) struct CocoEvaluator {
     classes: Vec<String>,
     floor: f64,
+    is_tiled: bool,
     tallies: Tallies,
 }
 
@@ -43,7 +44,7 @@ impl CocoEvaluator {
         let empty = || limits(eval).map(|limit| anybatch_metrics::Evaluator::new(classes, limit)).collect();
         let masks = if has_masks { empty() } else { Vec::new() };
         let tallies = Tallies { boxes: empty(), masks, diagnoser: Diagnoser::new(classes) };
-        Self { classes: recipe.classes.clone(), floor: eval.conf, tallies }
+        Self { classes: recipe.classes.clone(), floor: eval.conf, is_tiled: recipe.tile.is_some(), tallies }
     }
 
     fn diagnose(&mut self, sample: Sample<'_>, found: &[Detection], scale: f64) {
@@ -106,6 +107,6 @@ impl Evaluator for CocoEvaluator {
         let uncapped_ap = masks.chain(boxes).find_map(|uncapped| uncapped.stats[0]);
         let name_of = |image| split.sample(image).to_string();
         let scores = ObjectScores::new(self.classes, scored, diagnoser.finish(conf, self.floor), name_of);
-        Scores::Objects(Box::new(ObjectScores { uncapped_ap, ..scores }))
+        Scores::Objects(Box::new(ObjectScores { uncapped_ap, is_tiled: self.is_tiled, ..scores }))
     }
 }
