@@ -1,7 +1,7 @@
 //! The keys that choose what a run trains on. They are needed to read the data, and so before a recipe is complete.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anybatch_core::Result;
 use serde::{Deserialize, Serialize};
@@ -48,6 +48,17 @@ impl Selection {
             |rule: &&String| rule.rsplit_once('=').is_none_or(|(old, new)| old.is_empty() || new.trim().is_empty());
         let rule = self.rename.iter().find(is_wrong)?;
         Some(("rename", format!("has \"{rule}\"; write each as OLD=NEW, such as goalkeeper=player")))
+    }
+
+    /// The datasets that a command reads, with any `val` last.
+    pub fn paths<'a>(&'a self, first: &'a Path) -> Vec<&'a Path> {
+        let val = Some(&self.val).filter(|val| !val.as_os_str().is_empty());
+        [first].into_iter().chain(self.more_data.iter().chain(val).map(PathBuf::as_path)).collect()
+    }
+
+    /// Those beside the first.
+    pub fn paths_mut(&mut self) -> impl Iterator<Item = &mut PathBuf> {
+        self.more_data.iter_mut().chain([&mut self.val]).filter(|path| !path.as_os_str().is_empty())
     }
 
     pub fn renamings(&self) -> impl Iterator<Item = (&str, &str)> {

@@ -8,7 +8,6 @@ use anybatch_core::{Error, Result};
 use anybatch_recipe::{Recipe, Selection};
 
 use crate::backend::Runtime;
-use crate::check::merging;
 use crate::data::{Data, absolute};
 use crate::events::{Event, Observer};
 use crate::placement::default_threads;
@@ -31,8 +30,8 @@ fn new_place(run: &Path, old: &Path) -> Option<PathBuf> {
 
 /// With the other datasets where they are now.
 fn relocated(run: &Path, mut selection: Selection) -> Selection {
-    for path in selection.more_data.iter_mut().chain([&mut selection.val]) {
-        if let Some(place) = (!path.as_os_str().is_empty() && !path.exists()).then(|| new_place(run, path)).flatten() {
+    for path in selection.paths_mut().filter(|path| !path.exists()) {
+        if let Some(place) = new_place(run, path) {
             *path = place;
         }
     }
@@ -77,7 +76,7 @@ pub(crate) fn open_for_eval(
     observer: &dyn Observer,
 ) -> Result<Data> {
     let mut selection = recipe.selection.clone();
-    let is_merged = merging::paths_of(path, &selection).len() > 1;
+    let is_merged = selection.paths(path).len() > 1;
     let (is_elsewhere, has_moved) = (absolute(path) != recipe.data, !recipe.data.exists());
     let mut open = |selection: &Selection| -> Result<(Data, bool)> {
         let mut data = Data::open(path, (selection, false), Some(recipe.spec.task), recipe.skip_bad, runtime, observer)

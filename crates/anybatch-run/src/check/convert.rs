@@ -32,7 +32,7 @@ pub fn convert(
         return Err(Error::Refused("a COCO file cannot repeat an image; give --balance to `anybatch train`".into()));
     }
     let read = |path| accept(inspect_whole(path, None, Default::default(), runtime, observer)?, skip_bad, observer);
-    let datasets = merging::paths_of(data, selection).into_iter().map(read).collect::<Result<_>>()?;
+    let datasets = selection.paths(data).into_iter().map(read).collect::<Result<_>>()?;
     let mut dataset = merging::merge(datasets, data, selection, true)?.dataset;
     tell(&dataset.warnings, observer);
     sample(&mut dataset, selection, seed);

@@ -1,7 +1,7 @@
 //! Several datasets as one, with the classes that a user has chosen.
 
 use std::collections::{HashMap, HashSet};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anybatch_core::{Error, Result};
 use anybatch_dataset::{Dataset, Finding, Format, Object, Role, Sample, Split, counted};
@@ -37,12 +37,6 @@ pub(crate) struct Merged {
     pub(crate) dataset: Dataset,
     pub(crate) formats: String,
     pub(crate) counts: Vec<Counts>,
-}
-
-/// The datasets that a command reads, with any `--val` last.
-pub(crate) fn paths_of<'a>(first: &'a Path, selection: &'a Selection) -> Vec<&'a Path> {
-    let val = Some(&selection.val).filter(|val| !val.as_os_str().is_empty());
-    [first].into_iter().chain(selection.more_data.iter().chain(val).map(PathBuf::as_path)).collect()
 }
 
 /// Adds the images to `into`. `numbers` has each class's new number, or `None` if its objects are left out.
@@ -173,10 +167,10 @@ fn overlap(dataset: &Dataset) -> Option<Finding> {
     Some(Finding::warning("split-overlap", shared.first()?.path, message, remedy))
 }
 
-/// `datasets` are those of [`paths_of`]. Unless the choices must suit them (`is_strict`), a name that they lack is no
+/// `datasets` are those of [`Selection::paths`]. Unless the choices must suit them (`is_strict`), a name that they lack is no
 /// error, since a run may be scored on data with fewer classes.
 pub(crate) fn merge(datasets: Vec<Dataset>, first: &Path, selection: &Selection, is_strict: bool) -> Result<Merged> {
-    let (paths, mut formats) = (paths_of(first, selection), Vec::new());
+    let (paths, mut formats) = (selection.paths(first), Vec::new());
     for format in datasets.iter().map(|own| own.format.to_string()) {
         formats.extend((!formats.contains(&format)).then_some(format));
     }

@@ -49,7 +49,7 @@ pub fn check(job: &CheckJob<'_>, runtime: &dyn Runtime, observer: &dyn Observer)
     let CheckJob { data, classes, imgsz, levels, bands, ref selection, seed } = *job;
     let channels = (Channels::parse(levels, bands).map_err(Error::Refused)?, levels == Levels::AUTO);
     let (mut datasets, mut findings) = (Vec::new(), Vec::new());
-    for path in merging::paths_of(data, selection) {
+    for path in selection.paths(data) {
         let mut inspection = inspect_as_images_or_clips(path, channels, runtime, observer)?;
         datasets.push(inspection.dataset);
         findings.append(&mut inspection.findings);

@@ -93,7 +93,7 @@ impl Data {
     ) -> Result<Self> {
         let (masks, clips) = (task.is_none_or(TaskName::has_masks), task.map(TaskName::has_clips));
         let read = |path| check::accept(check::inspect(path, masks, clips, runtime, observer)?, skips_bad, observer);
-        let datasets = merging::paths_of(path, selection).into_iter().map(read).collect::<Result<_>>()?;
+        let datasets = selection.paths(path).into_iter().map(read).collect::<Result<_>>()?;
         let Merged { dataset, formats: format, .. } = merging::merge(datasets, path, selection, is_strict)?;
         let Dataset { classes, train, val, test, folders, warnings, .. } = dataset;
         check::tell(&warnings, observer);

@@ -77,14 +77,12 @@ pub(crate) fn keep_out_of_its_data(files: &[PathBuf], flag: &str, run: &Path, re
         return Ok(());
     }
     let (cache, clips) = (cache_folder(), Some(recipe.spec.task.has_clips()));
-    let folders_of = |data: &PathBuf| match anybatch_dataset::open(
-        data,
-        &Options { clips, cache: Some(&cache), ..Options::default() },
-    ) {
-        Ok(dataset) => dataset.folders,
-        Err(_) => data.canonicalize().into_iter().collect(),
-    };
-    let all = [&recipe.data, &recipe.selection.val].into_iter().chain(&recipe.selection.more_data);
-    let folders: Vec<_> = all.filter(|data| !data.as_os_str().is_empty()).flat_map(folders_of).collect();
+    let folders_of =
+        |data: &Path| match anybatch_dataset::open(data, &Options { clips, cache: Some(&cache), ..Options::default() })
+        {
+            Ok(dataset) => dataset.folders,
+            Err(_) => data.canonicalize().into_iter().collect(),
+        };
+    let folders: Vec<_> = recipe.selection.paths(&recipe.data).into_iter().flat_map(folders_of).collect();
     files.iter().try_for_each(|file| keep_out_of_dataset(file, flag, &folders))
 }

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anybatch_core::{Error, Result};
-use anybatch_recipe::{Choices, Facts, ImageSize, Interval, Precision, Recipe, Selection};
+use anybatch_recipe::{Choices, Facts, ImageSize, Interval, Precision, Recipe};
 
 use super::destination;
 use crate::backend::Runtime;
@@ -80,10 +80,7 @@ impl Job {
             on_gpu: self.placement.is_on_gpu(),
         };
         let mut recipe = choices.resolve(&facts)?;
-        let Selection { more_data, val, .. } = &mut recipe.selection;
-        for path in more_data.iter_mut().chain([val]).filter(|path| !path.as_os_str().is_empty()) {
-            *path = absolute(path);
-        }
+        recipe.selection.paths_mut().for_each(|path| *path = absolute(path));
         weights::check(&mut recipe, self.may_resume())?;
         Ok(recipe)
     }
