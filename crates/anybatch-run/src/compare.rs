@@ -68,9 +68,7 @@ pub fn compare(runs: &[PathBuf], out: Option<&Path>, observer: &dyn Observer) ->
             trained::keep_out_of_its_data(std::slice::from_ref(&page), "--out", run, recipe)?;
         }
     }
-    let write =
-        |()| files::write_page(&page, &comparison.html()).map_err(|error| files::cannot_write(&page, "--out", &error));
-    match files::check_vacant(&page, "--out").and_then(write) {
+    match files::check_vacant(&page, "--out").and_then(|()| files::write_page(&page, "--out", &comparison.html())) {
         Ok(()) => observer.on(Event::Fact("page", &page.display().to_string())),
         Err(error) if out.is_none() => observer.on(Event::Warning(&error.to_string())),
         Err(error) => return Err(error),

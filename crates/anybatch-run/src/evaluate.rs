@@ -75,7 +75,7 @@ fn title_of(path: &Path) -> String {
 }
 
 fn write_report(path: &Path, html: &str, observer: &dyn Observer) -> Result<()> {
-    files::write_page(path, html).map_err(|error| files::cannot_write(path, REPORT_FLAG, &error))?;
+    files::write_page(path, REPORT_FLAG, html)?;
     observer.on(Event::Fact("report", &path.display().to_string()));
     Ok(())
 }

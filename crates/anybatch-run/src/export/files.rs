@@ -1,27 +1,14 @@
 //! Puts an export's files on disk: all of them, or none.
 
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::{fs, iter};
 
 use anybatch_core::{Error, Result};
 
-use crate::store::{cannot_write, draft_in};
+use crate::store::{cannot_write, write_files};
 
 fn says_otherwise(file: &Path, text: &str) -> bool {
     file.exists() && !fs::read_to_string(file).is_ok_and(|own| own.lines().eq(text.lines()))
-}
-
-/// Nothing is replaced until all is written, so a full disk spoils no earlier export.
-fn replace(folder: &Path, files: &[(&Path, &[u8])]) -> io::Result<()> {
-    fs::create_dir_all(folder)?;
-    let mut drafts = Vec::new();
-    for (path, content) in files {
-        let mut draft = draft_in(folder, ".export-")?;
-        draft.write_all(content)?;
-        drafts.push((draft, path));
-    }
-    drafts.into_iter().try_for_each(|(draft, path)| Ok(draft.persist(path).map(drop)?))
 }
 
 /// `beside` are the texts that go with the model, in its folder. Returns all the paths, the model's first.
@@ -39,7 +26,6 @@ pub(super) fn write(path: &Path, model: &[u8], beside: &[(PathBuf, String)]) -> 
     }
     let texts = beside.iter().map(|(other, text)| (other.as_path(), text.as_bytes()));
     let files: Vec<_> = iter::once((path, model)).chain(texts).collect();
-    let folder = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    replace(folder, &files).map_err(|error| Error::Refused(cannot_write(path, &error)))?;
+    write_files(&files).map_err(|error| Error::Refused(cannot_write(path, &error)))?;
     Ok(files.iter().map(|(file, _)| file.to_path_buf()).collect())
 }

@@ -1,20 +1,16 @@
 //! Pages that are written where the user says.
 
-use std::fs::{self, File};
-use std::io::{self, BufReader, Read, Write};
+use std::fs::File;
+use std::io::{self, BufReader, Read};
 use std::path::Path;
 
 use anybatch_core::{Error, Result};
 use anybatch_report::{History, is_own_page};
 
-use crate::store::{self, METRICS, REPORT, trained};
+use crate::store::{self, METRICS, REPORT, folder_of, trained};
 
 pub(crate) fn history_of(run: &Path) -> io::Result<History> {
     History::read(BufReader::new(File::open(run.join(METRICS))?))
-}
-
-fn folder_of(path: &Path) -> &Path {
-    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
 /// Only an earlier page is replaced, and not a run's own. `flag` is how the user names the file.
@@ -33,15 +29,9 @@ pub(crate) fn check_vacant(path: &Path, flag: &str) -> Result<()> {
     Err(Error::Refused(format!("{} {why}; give {flag} another file name", path.display())))
 }
 
-/// The earlier page stays whole until the new one is written.
-pub(crate) fn write_page(path: &Path, html: &str) -> io::Result<()> {
-    fs::create_dir_all(folder_of(path))?;
-    let mut draft = store::draft_in(folder_of(path), ".page-")?;
-    draft.write_all(html.as_bytes())?;
-    Ok(draft.persist(path).map(drop)?)
-}
-
 /// For a page that was asked for with `flag`.
-pub(crate) fn cannot_write(path: &Path, flag: &str, error: &io::Error) -> Error {
-    Error::Failed(format!("cannot write {}: {error}; give {flag} another file name", path.display()))
+pub(crate) fn write_page(path: &Path, flag: &str, html: &str) -> Result<()> {
+    store::write_files(&[(path, html.as_bytes())]).map_err(|error| {
+        Error::Failed(format!("cannot write {}: {error}; give {flag} another file name", path.display()))
+    })
 }

@@ -69,8 +69,25 @@ pub(crate) fn make(folder: &Path) -> Result<()> {
 }
 
 /// A file that is removed unless it is given a name. It has an ordinary file's permissions, not a temporary one's.
-pub(crate) fn draft_in(folder: &Path, prefix: &str) -> io::Result<NamedTempFile> {
+fn draft_in(folder: &Path, prefix: &str) -> io::Result<NamedTempFile> {
     tempfile::Builder::new().prefix(prefix).permissions(fs::Permissions::from_mode(0o666)).tempfile_in(folder)
+}
+
+/// A bare file name is in the working directory.
+pub(crate) fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// Nothing is replaced until all is written, so a full disk spoils no earlier file.
+pub(crate) fn write_files(files: &[(&Path, &[u8])]) -> io::Result<()> {
+    let mut drafts = Vec::new();
+    for (path, content) in files {
+        fs::create_dir_all(folder_of(path))?;
+        let mut draft = draft_in(folder_of(path), ".draft-")?;
+        draft.write_all(content)?;
+        drafts.push((draft, path));
+    }
+    drafts.into_iter().try_for_each(|(draft, path)| Ok(draft.persist(path).map(drop)?))
 }
 
 /// The lock ends with the process, however that ends. A file system without locks goes without.
