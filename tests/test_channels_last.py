@@ -62,3 +62,10 @@ def test_a_run_that_is_resumed_equals_the_contiguous_one(tmp_path, monkeypatch, 
     assert relative_error(*saved) <= TOLERANCES[optimizer]
     assert "eval" in found.metrics[-1]
     assert scores_of(found) == pytest.approx(scores_of(wanted), rel=TOLERANCES[optimizer])
+
+
+@pytest.mark.parametrize(("padding", "is_allowed"), [(0, True), ((0, 0), True), (1, False), ((0, 1), False)])
+def test_a_padded_average_pool_rules_the_layout_out(padding, is_allowed):
+    model = anybatch.Detector()
+    model.allows_channels_last, model.pool = True, torch.nn.AvgPool2d(3, 1, padding)
+    assert model.runs_channels_last() == is_allowed

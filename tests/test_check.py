@@ -154,3 +154,8 @@ def test_an_image_is_decoded_again_once_it_changes(data, tmp_path):
     shutil.copystat(kept, image)
     with pytest.raises(anybatch.RefusedError, match=r"val/1\.png"):
         anybatch.train(data, model="ssd-mobilenet", weights="none", out=tmp_path / "run")
+
+
+def test_tiles_are_not_advised_to_one_who_has_them():
+    check = ["check", real_data("football-yolo"), "--imgsz=320"]
+    assert ["--tile" in command(*check, *flags).out for flags in ([], ["--tile=128"])] == [True, False]

@@ -15,6 +15,7 @@ import anybatch
 import pytest
 import torch
 from anybatch.models.base.detector import Target
+from anybatch.models.inception.backbone import image_extractor
 from anybatch.models.ssd import Ssd
 from safetensors.torch import load_file
 from support import MIB, ROOT, assert_same_step, command, python, randn, relative_error, write_clips, write_scenes
@@ -81,6 +82,14 @@ def on_cpu(request, tmp_path_factory):
 )
 def test_every_strategy_gives_the_cpus_run(on_cpu, tmp_path, flag):
     assert_same_run(trained(tmp_path, *on_cpu[0], "--devices", DEVICE, flag), on_cpu[1])
+
+
+def test_inception_has_the_cpus_gradient_in_the_channels_last_layout():
+    reference, images = image_extractor(live_norm=False).double(), randn(2, 3, 70, 83)
+    own = copy.deepcopy(reference).to(DEVICE, memory_format=torch.channels_last)
+    reference(images).square().sum().backward()
+    own(images.to(DEVICE, memory_format=torch.channels_last)).square().sum().backward()
+    assert_same_step(own.cpu(), reference)
 
 
 @pytest.mark.skipif(len(GPUS) < 2, reason="needs two GPUs")

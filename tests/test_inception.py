@@ -1,5 +1,6 @@
 """The Inception v2 models: the published checkpoint's names, its download, and ONNX. See also test_tensorflow.py."""
 
+import shlex
 import tarfile
 
 import anybatch
@@ -8,10 +9,11 @@ import torch
 from anybatch import _engine, models
 from anybatch.models.base.detector import Target
 from anybatch.models.loading import load
-from inception_cases import variable
+from families import FAMILIES, data_for
+from inception_cases import edited, variable
 from safetensors.numpy import save_file
 from stored_values import STORED, read_toml
-from support import ROOT, real_data
+from support import ROOT, call, real_data
 from test_export import session_of
 from trained import detect, exported, pictures, recipe_for, saved
 
@@ -20,12 +22,11 @@ BOXES, MASKS = "faster-rcnn-inception-v2", "mask-rcnn-inception-v2"
 
 @pytest.fixture(scope="module")
 def published(tmp_path_factory):
-    """Seeded values under the names of the model zoo's checkpoint, with a trainer's slots; and their file."""
+    """Seeded values under the names of the model zoo's checkpoint, and their file."""
     entries = _engine.TensorFlowCheckpoint.open(real_data("tf-checkpoint-index") / "model.ckpt").entries
     variables = {name: variable(name, shape or [1]) for name, _, shape in entries}
     assert len(variables) == 357
-    slots = {f"Conv/biases/{slot}": variables["Conv/biases"] * 2 for slot in ("Momentum", "ExponentialMovingAverage")}
-    save_file(variables | slots, path := tmp_path_factory.mktemp("published") / "variables.safetensors")
+    save_file(variables, path := tmp_path_factory.mktemp("published") / "variables.safetensors")
     return variables, str(path)
 
 
@@ -62,6 +63,39 @@ def test_cocos_classes_are_kept_by_name_and_the_mask_head_is_new(published):
     assert fresh[:-1] == convs
     assert "`speaker`" in fresh[-1]
     assert "toothbrush, cup" in notes[0]
+
+
+def test_a_trainers_checkpoint_with_90_classes_is_not_taken_for_cocos(published, tmp_path):
+    biases = published[0][name := "SecondStageBoxPredictor/ClassPredictor/biases"]
+    save_file(published[0] | {f"{name}/Momentum": biases * 2}, path := str(tmp_path / "trained.safetensors"))
+    notes = load(built(BOXES, ["cat", "dog"]), path, ["cat", "dog"]).notes
+    assert notes == [f"there are no class names to match, so the 90 classes of {path} are not kept"]
+    model = built(BOXES, ["cat", "dog"], checkpoint_classes=["dog", "", "cat"])
+    assert load(model, path, ["cat", "dog"]).fresh == []
+    assert model.network.SecondStageBoxPredictor.ClassPredictor.bias.tolist() == biases[[0, 3, 1]].tolist()
+    with pytest.raises(anybatch.RefusedError, match=r"it has 90 classes, and `rcnn\.checkpoint_classes` has 91"):
+        load(built(BOXES, ["cat"], checkpoint_classes=["cat"] * 91), path, ["cat"])
+
+
+@pytest.mark.parametrize(("classes", "slots", "is_named"), [(3, False, True), (90, True, True), (90, False, False)])
+def test_compat_names_a_checkpoints_classes_by_the_label_maps_ids(tmp_path, classes, slots, is_named):
+    (tmp_path / "records").mkdir()
+    (tmp_path / "records" / "labels.pbtxt").write_text("item { id: 3 name: 'cat' } item { id: 1 name: 'a dog' }")
+    checkpoint = STORED / "tensorflow" / f"classes-{classes}{'-with-slots' * slots}"
+    config = edited(("num_classes: 3", f"num_classes: {classes}"), ("model.ckpt", str(checkpoint)))
+    (tmp_path / "pipeline.config").write_text(config)
+    words = shlex.split(call("compat", "tf", "--print", tmp_path / "pipeline.config"))
+    assert ('rcnn.checkpoint_classes=["a dog","","cat"]' in words) == is_named
+    assert f"mask.channels={built(MASKS, ['a'] * classes).network.SecondStageBoxPredictor.Conv.out_channels}" in words
+
+
+def test_fine_tuning_a_run_keeps_its_anchors_and_heads(tmp_path):
+    data, options = data_for("inception", tmp_path), FAMILIES["inception"].options | {"precision": "fp32", "steps": 0}
+    first = anybatch.train(data, out=tmp_path / "first", **options)
+    second = anybatch.train(data, weights=first.path, imgsz=64, steps=0, out=tmp_path / "second")
+    recipe = read_toml(second.path / "recipe.toml")
+    assert (recipe["rcnn"]["anchor_size"], recipe["mask"]["size"], recipe["rcnn"]["roi_regions"]) == (48, 5, 64)
+    assert first.last.read_bytes() == second.last.read_bytes()
 
 
 def test_another_model_names_the_one_that_the_checkpoint_is_for(published):

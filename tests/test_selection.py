@@ -8,7 +8,7 @@ from collections import Counter
 import anybatch
 import pytest
 from PIL import Image
-from support import call, real_data
+from support import call, real_data, write_clips
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -91,6 +91,11 @@ def test_check_counts_the_images_that_a_run_samples(pets, flag, capfd):
     train, said = splits["train"], "".join(capfd.readouterr())
     assert f"train {train['images']} images ({train['objects']} objects), val {splits['val']['images']}" in said
     assert list(json.loads(call("check", pets, "--json"))["splits"]) == ["train"]
+
+
+def test_a_fraction_of_clips_needs_no_objects(tmp_path):
+    run = anybatch.train(write_clips(tmp_path / "data"), imgsz=6, batch=1, fraction=0.5, steps=0, out=tmp_path / "run")
+    assert "fraction = 0.5" in (run.path / "recipe.toml").read_text()
 
 
 def test_balance_repeats_by_the_square_root_of_the_rarity(pets):

@@ -53,7 +53,10 @@ def sides(request, case, tmp_path_factory):
         save_file({name: variable(name, shape) for name, shape in layout.items()}, folder / "variables.safetensors")
     data = write_scenes(folder / "data", polygons=True)
     (data / "data.yaml").write_text(f"train: images/train\nval: images/val\nnames: {CLASSES}\n")
-    run = call("compat", "tf", config, "--", data, "--steps=0", "--batch=1", "--out", folder / "run")
+    model = f"{'mask' if 'masks' in theirs else 'faster'}-rcnn-inception-v2"
+    run = call(
+        "compat", "tf", config, "--", data, f"--model={model}", "--steps=0", "--batch=1", "--out", folder / "run"
+    )
     return theirs, json.loads(_engine.trained_recipe(run, False))
 
 

@@ -43,6 +43,11 @@ def partitioned():
     v1.get_variable("cut", [4, 2], initializer=v1.ones_initializer(), partitioner=v1.fixed_size_partitioner(2))
 
 
+def class_biases(count, *slots):
+    for end in ("", *slots):
+        v1.Variable(counting(count + 1), name=f"SecondStageBoxPredictor/ClassPredictor/biases{end}")
+
+
 def main():
     folder = Path(__file__).parent / "tensorflow"
     shutil.rmtree(folder, ignore_errors=True)
@@ -52,6 +57,9 @@ def main():
     save("sharded/model.ckpt", sharded, sharded=True)
     save("partitioned/model.ckpt", partitioned)
     save("v1/model.ckpt", sharded, write_version=v1.train.SaverDef.V1)
+    save("classes-3/model.ckpt", lambda: class_biases(3))
+    save("classes-90/model.ckpt", lambda: class_biases(90))
+    save("classes-90-with-slots/model.ckpt", lambda: class_biases(90, "/Momentum"))
     tf.train.Checkpoint(kernel=tf.Variable(counting(2, 3))).write("objects/ckpt-1")
     with tf.Graph().as_default() as graph:
         v1.placeholder(tf.float32, name="image") + 1

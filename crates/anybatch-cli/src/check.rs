@@ -19,7 +19,7 @@ struct DataArgs {
     data: Vec<PathBuf>,
     #[command(flatten)]
     selection: SelectionArgs,
-    /// Decides which images --fraction and --balance take, as in train
+    /// Decides which images --fraction and --balance take
     #[arg(long, value_name = "N", default_value = "0")]
     seed: u32,
 }
@@ -97,7 +97,16 @@ impl CheckArgs {
             (self.pixels.levels.as_deref().unwrap_or("full"), self.pixels.bands.as_deref().unwrap_or_default());
         let (data, selection) = self.data.selection()?;
         let seed = self.data.seed.into();
-        let job = CheckJob { data, classes: self.classes, imgsz: self.imgsz, selection, seed, levels, bands };
+        let job = CheckJob {
+            data,
+            classes: self.classes,
+            imgsz: self.imgsz,
+            is_tiled: self.tile.is_some(),
+            selection,
+            seed,
+            levels,
+            bands,
+        };
         let report = anybatch_run::check(&job, runtime, console)?;
         let text =
             if self.json { serde_json::to_string(&report).expect("it has string keys") } else { report.to_string() };

@@ -14,7 +14,7 @@ mod validate;
 use std::path::Path;
 
 pub use formats::coco;
-pub use formats::tfrecord::masked_crc;
+pub use formats::tfrecord::{class_names_by_id, masked_crc};
 pub use formats::video::holds_only_frames;
 use formats::{tfrecord, video};
 use io::files;

@@ -45,6 +45,9 @@ pub struct Spec {
     /// Recipe keys whose product is the number of objects that cost the most memory, if the data has fewer.
     #[serde(default, skip_serializing)]
     pub(crate) worst_case_objects: Vec<String>,
+    /// Recipe keys that weights depend on. A run that starts from another run's weights takes them from that run.
+    #[serde(default, skip_serializing)]
+    pub keys_of_weights: Vec<String>,
     /// The default `precision` on a GPU.
     #[serde(skip_serializing)]
     pub(crate) gpu_precision: Precision,

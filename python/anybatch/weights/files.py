@@ -121,6 +121,8 @@ def _from_tensorflow(path: str, checkpoint: TensorFlowCheckpoint) -> WeightsFile
 def _likely_cause(start: bytes) -> str | None:
     if start.startswith(b"version https://git-lfs"):
         return "it is a Git LFS pointer, so run `git lfs pull`"
+    if start.startswith(b"\x1f\x8b"):
+        return "it is a gzip file, but no whole .tar.gz"
     if start.lstrip().startswith(b"<"):
         return "it is a web page, so its download failed"
     return None if start else "it is empty"

@@ -2,13 +2,14 @@
 
 use std::path::Path;
 
-use anybatch_recipe::built_in;
-use anybatch_tensorflow::is_checkpoint;
+use anybatch_recipe::{Recipe, built_in};
 use toml::Value;
 
-use super::fields::{CHECKPOINT, EXTRACTOR, INCEPTION, LOSS_WEIGHTS, NMS, PREDICTOR, RESTORING, field};
-use super::inputs::{PLACEHOLDER, located};
-use crate::NoteKind::{Differs, Translated, Unneeded};
+use super::checkpoint;
+use super::fields::{
+    CHECKPOINT, CLASSES, EXTRACTOR, INCEPTION, LOSS_WEIGHTS, NMS, PREDICTOR, STAGES, STAND_IN_FILES, field,
+};
+use crate::NoteKind::{Differs, Unneeded};
 use crate::translator::{Translator, amount};
 use crate::value;
 
@@ -33,23 +34,36 @@ const GLOROT: &[(&str, &str)] = &[
     ("variance_scaling_initializer.mode", "FAN_AVG"),
 ];
 
+/// A run's recipe says which model its weights are for. Other files are told by their names.
+fn are_the_stand_ins(weights: &str) -> bool {
+    let mut runs = Path::new(weights).ancestors().take(if weights.ends_with(".safetensors") { 2 } else { 1 });
+    match runs.find_map(|run| Recipe::read(&run.join("recipe.toml")).ok()).filter(|_| !weights.is_empty()) {
+        Some(recipe) => ![BOXES, MASKS].contains(&recipe.model.as_str()),
+        None => weights == "imagenet" || STAND_IN_FILES.iter().any(|end| weights.ends_with(end)),
+    }
+}
+
 /// Not if the user names another model, or gives what only the stand-in can take.
 pub(super) fn is_wanted(t: &mut Translator<'_>) -> bool {
     let (own, is_inception) = (t.own, t.text(EXTRACTOR).is_some_and(|name| name == INCEPTION));
     if let Some(model) = own.get("model") {
-        return is_inception && [BOXES, MASKS].contains(&model);
+        let is_named = [BOXES, MASKS].contains(&model);
+        if is_named && !is_inception {
+            t.refuse(EXTRACTOR, format!("--model {model} needs a config for it; set it to {INCEPTION}"));
+        }
+        return is_named && is_inception;
     }
     let weights = own.get("weights").map(str::to_owned).or_else(|| t.text(CHECKPOINT)).unwrap_or_default();
-    let are_detectron2s = weights == "imagenet" || [".pth", ".pkl"].iter().any(|end| weights.ends_with(end));
     let has_key = |model: &str, key: &str| built_in().iter().any(|spec| spec.name == model && spec.has_key(key));
     let has_its_key = own.assigned.iter().any(|key| has_key("mask-rcnn", key) && !has_key(MASKS, key));
-    is_inception && own.get("backbone").is_none() && !are_detectron2s && !has_its_key
+    is_inception && own.get("backbone").is_none() && !are_the_stand_ins(&weights) && !has_its_key
 }
 
 pub(super) fn translate(t: &mut Translator<'_>, has_masks: bool, config: &Path) {
     t.set("model", if has_masks { MASKS } else { BOXES }, &format!("{PREDICTOR}.predict_instance_masks"));
     let has_masks = t.own.get("model").map_or(has_masks, |model| model == MASKS);
-    checkpoint(t, config);
+    checkpoint::translate(t, config);
+    t.unneeded(&field("feature_extractor.pad_to_multiple"), "only feature pyramids use it");
     t.unneeded(&field("feature_extractor.first_stage_features_stride"), "Inception v2 always has a stride of 16");
     switch(t, &field("feature_extractor.batch_norm_trainable"), "rcnn.train_batch_norm");
     anchors(t);
@@ -107,8 +121,8 @@ fn anchors(t: &mut Translator<'_>) {
 /// All of a block but its regularizer, which is the weight decay.
 fn hyperparameters(t: &mut Translator<'_>, block: &str, ours: &[(&str, &str)]) {
     let initializer = format!("{block}.initializer");
-    for name in [block, &format!("{block}.op"), &format!("{block}.regularizer")] {
-        t.accept(name);
+    for end in ["", ".op", ".regularizer", ".regularize_depthwise", ".force_use_bias"] {
+        t.accept(&format!("{block}{end}"));
     }
     only(t, &format!("{block}.activation"), "RELU");
     if t.has(&format!("{block}.batch_norm")) {
@@ -146,41 +160,14 @@ fn mask_head(t: &mut Translator<'_>, has_masks: bool) {
     hyperparameters(t, &name("conv_hyperparams"), TRUNCATED_NORMAL);
     square(t, ["mask_height", "mask_width"].map(name), 15.0, "mask.size");
     t.copy(&name("mask_prediction_num_conv_layers"), 2.0, "mask.layers");
-    t.copy(&name("mask_prediction_conv_depth"), 256.0, "mask.channels");
+    let depth = name("mask_prediction_conv_depth");
+    // The width follows from the config's number of classes, which may be larger than the data's.
+    if let (0.0, classes @ 1..) = (t.copy(&depth, 256.0, "mask.channels"), t.count(CLASSES, 0)) {
+        t.set("mask.channels", amount(((20.0 + 3.0 * f64::from(classes).log2()) / 5.0).round().exp2()), &depth);
+    }
+    if t.count(STAGES, 2) < 3 {
+        t.note(Differs, STAGES, "TensorFlow trains masks only with 3 stages; anybatch trains them here too");
+    }
     switch(t, &name("masks_are_class_agnostic"), "mask.class_agnostic");
     only(t, &name("convolve_then_upsample_masks"), "false");
-}
-
-fn checkpoint(t: &mut Translator<'_>, config: &Path) {
-    let weights = match t.text(CHECKPOINT) {
-        _ if t.own.replaces("weights") => String::new(),
-        None => {
-            let text = "there is none, so training starts from scratch; `-- --weights pretrained` starts from COCO";
-            t.note(Translated, CHECKPOINT, text);
-            "none".into()
-        }
-        Some(path) if path.contains(PLACEHOLDER) => {
-            t.note(Differs, CHECKPOINT, format!("it still says {PLACEHOLDER}, so the model zoo's checkpoint is used"));
-            "pretrained".into()
-        }
-        Some(path) => {
-            located(t, CHECKPOINT, &path, config, |path| Path::new(path).exists() || is_checkpoint(path.as_ref()))
-        }
-    };
-    if !["", "none"].contains(&weights.as_str()) && !t.switch("train_config.load_all_detection_checkpoint_vars", false)
-    {
-        let text = "TensorFlow would restore only Inception v2's layers; anybatch also loads the heads, where they fit";
-        t.note(Differs, CHECKPOINT, text);
-    }
-    t.set("weights", weights, CHECKPOINT);
-    t.note_any(Unneeded, "train_config.", RESTORING, "the names in the checkpoint show what it holds");
-    for name in ["--train_dir", "--model_dir"] {
-        let trained = t.text(name).filter(|folder| is_checkpoint(folder.as_ref()));
-        if let Some(folder) = trained.filter(|_| !t.own.replaces("weights")) {
-            let text = format!(
-                "TensorFlow would continue from its checkpoint there; to start from it, add `-- --weights {folder}`"
-            );
-            t.note(Differs, name, text);
-        }
-    }
 }

@@ -9,7 +9,7 @@ use crate::value;
 
 const TRAIN_PATH: &str = "train_input_reader.tf_record_input_reader.input_path";
 const EVAL_PATH: &str = "eval_input_reader.tf_record_input_reader.input_path";
-const TRAIN_MAP: &str = "train_input_reader.label_map_path";
+pub(super) const TRAIN_MAP: &str = "train_input_reader.label_map_path";
 const EVAL_MAP: &str = "eval_input_reader.label_map_path";
 pub(super) const PLACEHOLDER: &str = "PATH_TO_BE_CONFIGURED";
 

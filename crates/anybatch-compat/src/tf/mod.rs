@@ -1,5 +1,6 @@
 //! The TensorFlow Object Detection API: a pipeline config, and the flags of `train.py` and `model_main*.py`.
 
+mod checkpoint;
 mod fields;
 mod inception;
 mod inputs;

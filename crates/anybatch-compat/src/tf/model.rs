@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anybatch_core::Result;
 
-use super::fields::{NMS, PREDICTOR, RCNN, field};
+use super::fields::{NMS, PREDICTOR, RCNN, STAGES, field};
 use super::{inception, stand_in};
 use crate::NoteKind::{Differs, Translated, Unneeded};
 use crate::translator::{Translator, amount};
@@ -26,8 +26,8 @@ const FOR_SPEED: &str = "inplace_batchnorm_update use_matmul_crop_and_resize use
 
 pub(super) fn translate(t: &mut Translator<'_>, config: &Path) -> Result<()> {
     require_rcnn(t)?;
-    let has_masks = has_masks(t);
-    if inception::is_wanted(t) {
+    let (has_masks, is_inception) = (has_masks(t), inception::is_wanted(t));
+    if is_inception {
         inception::translate(t, has_masks, config);
     } else {
         stand_in::translate(t, has_masks);
@@ -37,7 +37,7 @@ pub(super) fn translate(t: &mut Translator<'_>, config: &Path) -> Result<()> {
         t.copy(&field(name), default, key);
     }
     nms(t);
-    resizer(t);
+    resizer(t, is_inception);
 
     t.note_any(Unneeded, RCNN, "num_classes", "the classes come from the dataset");
     t.note_any(Unneeded, RCNN, FOR_SPEED, "anybatch chooses how a step runs");
@@ -61,7 +61,6 @@ pub(super) fn translate(t: &mut Translator<'_>, config: &Path) -> Result<()> {
 
 /// Another kind of model differs in dozens of fields, and one line says more than a list of them.
 fn require_rcnn(t: &mut Translator<'_>) -> Result<()> {
-    const STAGES: &str = "model.faster_rcnn.number_of_stages";
     let other = t.within("model").into_iter().find(|name| !name.starts_with("model.faster_rcnn"));
     if let Some(kind) = other.as_ref().and_then(|name| name.split('.').nth(1)) {
         let why = "only Faster and Mask R-CNN configs are translated; to train another model on the records, run \
@@ -129,7 +128,7 @@ fn nms(t: &mut Translator<'_>) {
     }
 }
 
-fn resizer(t: &mut Translator<'_>) {
+fn resizer(t: &mut Translator<'_>, is_inception: bool) {
     let [keeping, fixed, identity, padding] = ["keep_aspect_ratio", "fixed_shape", "identity", "pad_to_multiple"]
         .map(|kind| field(&format!("image_resizer.{kind}_resizer")));
     let given: Vec<_> = [&keeping, &fixed, &identity, &padding].into_iter().filter(|kind| t.has(kind)).collect();
@@ -153,12 +152,17 @@ fn resizer(t: &mut Translator<'_>) {
     }
     let section = format!("{kind}.");
     t.only(&format!("{section}convert_to_grayscale"), "false", "the network takes colour images");
-    t.note_any(
-        Unneeded,
-        &section,
-        "pad_to_max_dimension per_channel_pad_value multiple",
-        "each group is padded only as much as needed",
-    );
+    for name in ["pad_to_max_dimension", "per_channel_pad_value", "multiple"].map(|name| format!("{section}{name}")) {
+        if is_inception && t.text(&name).is_some_and(|text| !value::means(&text, "false")) {
+            t.note(
+                Differs,
+                &name,
+                "images are padded with black, and only to their group's size, so fewer anchors fit",
+            );
+        } else {
+            t.unneeded(&name, "each group is padded only as much as needed");
+        }
+    }
     if t.text(&format!("{section}resize_method")).is_some_and(|method| method != "BILINEAR") {
         t.note(Differs, &format!("{section}resize_method"), "images are always resized with bilinear interpolation");
     }

@@ -1,6 +1,8 @@
 //! Detectron2's R50-FPN, which stands in for a network that anybatch does not have.
 
-use super::fields::{CHECKPOINT, EXTRACTOR, INCEPTION, LOSS_WEIGHTS, NMS, PREDICTOR, RCNN, RESTORING, field};
+use super::fields::{
+    CHECKPOINT, EXTRACTOR, INCEPTION, LOSS_WEIGHTS, NMS, PREDICTOR, RCNN, RESTORING, STAND_IN_FILES, field,
+};
 use crate::NoteKind::{Differs, Unneeded};
 use crate::translator::Translator;
 
@@ -29,8 +31,7 @@ fn replace_network(t: &mut Translator<'_>) {
     let network =
         t.own.get("backbone").map_or("ResNet-50 with an FPN (R50-FPN)".into(), |name| format!("{name} with an FPN"));
     let checkpoint = t.text(CHECKPOINT);
-    let readable =
-        checkpoint.clone().filter(|file| [".safetensors", ".pth", ".pkl"].iter().any(|end| file.ends_with(end)));
+    let readable = checkpoint.clone().filter(|file| STAND_IN_FILES.iter().any(|end| file.ends_with(end)));
     let start = match (&readable, &checkpoint) {
         _ if t.own.replaces("weights") => "",
         (Some(_), _) => ", from fine_tune_checkpoint",

@@ -97,6 +97,10 @@ fn inception_is_built_as_the_config_says() {
         "initializer",
         "as in the sample config",
     );
+    with("masks: true", "masks: true mask_prediction_conv_depth: 0").assert_keys("mask.channels=32");
+    with("number_of_stages: 3", "").assert_noted(Differs, "number_of_stages", "only with 3 stages");
+    with("identity_resizer {}", "pad_to_multiple_resizer { multiple: 32 }")
+        .assert_noted(Differs, "multiple", "anchors");
     with("inception/", "PATH_TO_BE_CONFIGURED/").assert_keys("weights='pretrained'");
     with("fine_tune_checkpoint: \"inception/model.ckpt\"", "").assert_keys("weights='none'");
 }
@@ -114,9 +118,25 @@ fn checkpoints_are_found_beside_the_config_and_in_the_training_folder() {
 #[test]
 fn what_only_the_stand_in_takes_chooses_it() {
     let scratch = Scratch::new();
-    for own in ["--backbone resnet18", "--weights imagenet", "--weights a.pkl", "--set rcnn.anchor_scale=2"] {
+    for own in [
+        "--backbone resnet18",
+        "--weights imagenet",
+        "--weights a.pkl",
+        "--weights a.safetensors",
+        "--set rcnn.anchor_scale=2",
+    ] {
         run(&format!("{} -- {own}", line(&scratch, "", ""))).assert_keys("model='mask-rcnn'");
     }
+    for model in ["mask-rcnn", "mask-rcnn-inception-v2"] {
+        let earlier = run(&format!("{} -- --model {model}", line(&scratch, "", ""))).recipe;
+        scratch.write("run/recipe.toml", earlier.to_toml().unwrap());
+        for weights in ["run", "run/best.safetensors"] {
+            let run = run(&format!("{} -- --weights {}", line(&scratch, "", ""), scratch.path(weights)));
+            assert_eq!(run.recipe.model, model);
+        }
+    }
+    let other = line(&scratch, "inception_v2", "resnet101");
+    assert_refused(&format!("{other} -- --model mask-rcnn-inception-v2"), &["needs a config for it"]);
     with("model.ckpt", "model.pth").assert_keys("model='mask-rcnn' weights='inception/model.pth'");
     with("inception_v2", "resnet101").assert_keys("model='mask-rcnn' weights='pretrained'");
     run(&format!("{} -- --model faster-rcnn-inception-v2", line(&scratch, "", ""))).assert_keys("loss.box=1.0");

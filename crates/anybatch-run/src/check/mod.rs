@@ -37,6 +37,7 @@ pub struct CheckJob<'a> {
     /// How many the user expects.
     pub classes: Option<usize>,
     pub imgsz: ImageSize,
+    pub is_tiled: bool,
     pub selection: Selection,
     pub seed: u64,
     /// As a recipe has them.
@@ -46,7 +47,7 @@ pub struct CheckJob<'a> {
 
 /// Reads every label and decodes every image.
 pub fn check(job: &CheckJob<'_>, runtime: &dyn Runtime, observer: &dyn Observer) -> Result<Report> {
-    let CheckJob { data, classes, imgsz, levels, bands, ref selection, seed } = *job;
+    let CheckJob { data, classes, imgsz, is_tiled, levels, bands, ref selection, seed } = *job;
     let channels = (Channels::parse(levels, bands).map_err(Error::Refused)?, levels == Levels::AUTO);
     let (mut datasets, mut findings) = (Vec::new(), Vec::new());
     for path in selection.paths(data) {
@@ -72,7 +73,7 @@ pub fn check(job: &CheckJob<'_>, runtime: &dyn Runtime, observer: &dyn Observer)
         }
         counts.append(&mut sample(dataset, selection, seed));
     }
-    Ok(Report::of(merged, findings, imgsz))
+    Ok(Report::of(merged, findings, imgsz, is_tiled))
 }
 
 /// Returns the counts after each choice.

@@ -25,9 +25,9 @@ pub struct Report {
 }
 
 impl Report {
-    pub(super) fn of(merged: Option<Merged>, mut findings: Vec<Finding>, imgsz: ImageSize) -> Self {
+    pub(super) fn of(merged: Option<Merged>, mut findings: Vec<Finding>, imgsz: ImageSize, is_tiled: bool) -> Self {
         findings.sort_by_key(|finding| !finding.is_error());
-        Self { summary: merged.map(|merged| Summary::of(merged, imgsz)).unwrap_or_default(), findings }
+        Self { summary: merged.map(|merged| Summary::of(merged, imgsz, is_tiled)).unwrap_or_default(), findings }
     }
 
     pub fn first_error(&self) -> Option<String> {
@@ -100,7 +100,7 @@ impl Summary {
         if let Some(more @ 1..) = classes.len().checked_sub(MOST_CLASSES_SHOWN) {
             writeln!(f, "{:>53}  {more} classes of larger objects, which --json lists", "...")?;
         }
-        sizes::advice(&self.classes, &self.class_sizes, false)
+        sizes::advice(&self.classes, &self.class_sizes, self.tiny.as_ref().is_some_and(|tiny| tiny.is_tiled))
             .map_or(Ok(()), |advice| writeln!(f, "\nAt --imgsz {imgsz}, {advice}."))
     }
 

@@ -47,6 +47,8 @@ pub(super) struct Densest {
 #[derive(Serialize)]
 pub(super) struct Tiny {
     pub(super) imgsz: ImageSize,
+    #[serde(skip)]
+    pub(super) is_tiled: bool,
     pub(super) objects: usize,
 }
 
@@ -128,7 +130,7 @@ fn sides([left, top, right, bottom]: [f32; 4]) -> [f32; 2] {
 }
 
 impl Summary {
-    pub(super) fn of(Merged { dataset, formats, counts }: Merged, imgsz: ImageSize) -> Self {
+    pub(super) fn of(Merged { dataset, formats, counts }: Merged, imgsz: ImageSize, is_tiled: bool) -> Self {
         let splits = || dataset.splits().into_iter().filter(|(_, split)| !split.is_empty());
         let samples = || splits().flat_map(|(_, split)| split.samples());
         let boxes = splits()
@@ -150,7 +152,11 @@ impl Summary {
             image_sizes: Spread::of(samples().map(|sample| [sample.size.width, sample.size.height])),
             object_sizes: Spread::of(boxes),
             densest: densest.map(|sample| Densest { file: sample.to_string(), objects: sample.objects.len() }),
-            tiny: densest.map(|_| Tiny { imgsz, objects: class_sizes.iter().flatten().map(|sizes| sizes.tiny).sum() }),
+            tiny: densest.map(|_| Tiny {
+                imgsz,
+                is_tiled,
+                objects: class_sizes.iter().flatten().map(|sizes| sizes.tiny).sum(),
+            }),
             class_sizes,
         }
     }

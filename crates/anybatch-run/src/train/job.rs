@@ -48,7 +48,7 @@ impl Job {
         }
         let earlier = self.choices.text("weights").map(Path::new).filter(|run| trained::is_run(run));
         if let Some(run) = earlier {
-            let Recipe { model, backbone, sections, architecture, .. } = Recipe::read(&run.join(store::RECIPE))?;
+            let Recipe { model, backbone, sections, architecture, spec, .. } = Recipe::read(&run.join(store::RECIPE))?;
             // These decide which layers the weights are for.
             let mut layout = Choices::default();
             if !self.choices.has("model") {
@@ -59,8 +59,14 @@ impl Job {
             } else if !self.choices.has_model(&model) {
                 return Ok(self);
             }
-            let options = sections.get("options").and_then(toml::Value::as_table).into_iter().flatten();
-            options.for_each(|(name, value)| layout.inherit(&format!("options.{name}"), value.clone()));
+            for (section, keys) in &sections {
+                for (name, value) in keys.as_table().into_iter().flatten() {
+                    let key = format!("{section}.{name}");
+                    if section == "options" || spec.keys_of_weights.contains(&key) {
+                        layout.inherit(&key, value.clone());
+                    }
+                }
+            }
             self.choices = self.choices.over(layout);
         }
         Ok(self)
@@ -81,6 +87,12 @@ impl Job {
         };
         let mut recipe = choices.resolve(&facts)?;
         recipe.selection.paths_mut().for_each(|path| *path = absolute(path));
+        // A folder's latest checkpoint may have changed since the run began, or be gone.
+        let folder = store::resolved(recipe.weights.as_ref());
+        let begun = destination::resumed_recipe(self, &recipe, data).map(|stored| stored.weights);
+        if let Some(file) = begun.filter(|file| Path::new(file).parent() == Some(&folder)) {
+            recipe.weights = file;
+        }
         weights::check(&mut recipe, self.may_resume())?;
         Ok(recipe)
     }
@@ -133,7 +145,8 @@ impl Job {
             }
         }
         data.sample(selection, draft.seed);
-        if data.sampled.objects().is_empty() && (!selection.keep_classes.is_empty() || selection.fraction < 1.0) {
+        let is_narrowed = !selection.keep_classes.is_empty() || selection.fraction < 1.0;
+        if is_narrowed && !draft.spec.task.has_clips() && data.sampled.objects().is_empty() {
             let why = "no training object is left; give other --keep-classes, or a larger --fraction";
             return Err(Error::Refused(why.into()));
         }

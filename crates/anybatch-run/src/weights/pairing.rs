@@ -83,7 +83,9 @@ impl StoredClasses<'_> {
         let Some(names) = names.as_ref().filter(|names| !are_numbers(names) && !are_numbers(wanted)) else {
             let is_news = !in_order.is_empty() && (!self.is_safetensors || names.is_some());
             let note = is_news.then(|| format!("there are no class names to match, so {subject} are kept in order"));
-            return Pairing { sources: in_order, note };
+            let is_unmatched = in_order.is_empty() && self.count > 0;
+            let unmatched = || format!("there are no class names to match, so {subject} are not kept");
+            return Pairing { sources: in_order, note: note.or_else(|| is_unmatched.then(unmatched)) };
         };
         let sources = by_name(names, wanted);
         let kept: Vec<_> = sources.iter().map(|&(ours, _)| wanted[ours].clone()).collect();

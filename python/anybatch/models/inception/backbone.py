@@ -70,12 +70,15 @@ class _Conv(nn.Module):
         )
         self._stride = stride
 
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return _same_conv(x, weight, bias, self._stride)
+
     def forward(self, x: Tensor) -> Tensor:
         if isinstance(self.BatchNorm, FrozenNorm):
             # Folded into the weight, the norm saves no activation for its own gradient.
             scale, shift = self.BatchNorm.scale_and_shift()
-            return _same_conv(x, self.weight * scale[:, None, None, None], shift, self._stride).relu_()
-        normalised: Tensor = self.BatchNorm(_same_conv(x, self.weight, None, self._stride))
+            return self.convolve(x, self.weight * scale[:, None, None, None], shift).relu_()
+        normalised: Tensor = self.BatchNorm(self.convolve(x, self.weight, None))
         return normalised.relu_()
 
 
@@ -87,8 +90,26 @@ class _Stem(_Conv):
         self.depthwise = nn.Parameter(torch.empty(3 * _STEM_MULTIPLIER, 1, 7, 7))
         nn.init.kaiming_normal_(self.depthwise, nonlinearity="linear")
 
-    def forward(self, x: Tensor) -> Tensor:
-        return super().forward(_same_conv(x, self.depthwise, None, 2, groups=3))
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return F.conv2d(_same_conv(x, self.depthwise, None, 2, groups=3), weight, bias)
+
+
+class _AveragePooledConv(_Conv):
+    """A 3×3 average pool that does not count its padding, and a 1×1 convolution.
+
+    The two commute, and the pool is cheaper after the convolution, where there are fewer channels.
+    """
+
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        y = F.conv2d(x, weight, bias)
+        # With the pool's own padding, CUDA's gradient is wrong in the channels-last layout (PyTorch issue 188344).
+        means, shares = (F.avg_pool2d(F.pad(each, (1, 1, 1, 1)), 3, 1) for each in (y, torch.ones_like(y[:1, :1])))
+        return means / shares
+
+
+class _MaxPooledConv(_Conv):
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return F.conv2d(F.max_pool2d(x, 3, 1, 1), weight, bias)
 
 
 def _branch(inputs: int, widths: Sequence[int], halves: bool, live_norm: bool) -> nn.Sequential:
@@ -108,9 +129,8 @@ class _Mixed(nn.Module):
         if block.pooled is None:
             branches.append(_HalvingPool())
         else:
-            pool = nn.MaxPool2d(3, 1, 1) if block.has_max_pool else nn.AvgPool2d(3, 1, 1, count_include_pad=False)
-            conv = _Conv(inputs, block.pooled, 1, live_norm)
-            branches.append(nn.Sequential(OrderedDict(Pool_0a_3x3=pool, Conv2d_0b_1x1=conv)))
+            conv = (_MaxPooledConv if block.has_max_pool else _AveragePooledConv)(inputs, block.pooled, 1, live_norm)
+            branches.append(nn.Sequential(OrderedDict(Conv2d_0b_1x1=conv)))
         for index, branch in enumerate(branches):
             self.add_module(f"Branch_{index}", branch)
         self.outputs = sum(own[-1] for own in block.branches) + (block.pooled or inputs)

@@ -58,7 +58,7 @@ class InceptionRcnn(Detector):
         return layers
 
     def adapt_weights(self, file: WeightsFile) -> WeightsFile:
-        return weights.adapted(file)
+        return weights.adapted(file, self.network.settings.checkpoint_classes)
 
     @classmethod
     def recognise_weights(cls, tensors: Mapping[str, Tensor]) -> str | None:

@@ -58,6 +58,8 @@ class Network(nn.Module):
         self.Conv = _conv(MAP_CHANNELS, channels, 3)
         self.FirstStageBoxPredictor = _Predictor(_conv(channels, 4 * anchors, 1), _conv(channels, 2 * anchors, 1))
         self.SecondStageFeatureExtractor = region_extractor(settings.train_batch_norm)
+        # Only its rate and its mode are used: the loss draws for each image apart.
+        self.dropout = nn.Dropout(settings.dropout)
         boxes = 1 if settings.class_agnostic_boxes else classes
         self.SecondStageBoxPredictor = _Predictor(_linear(4 * boxes), _linear(1 + classes))
         convs = _mask_convs(classes, mask) if mask else {}

@@ -54,13 +54,16 @@ def _mask_loss(
     """Over the foreground whose objects have masks. `regions` has each image's in turn, and padding."""
     assert network.mask is not None
     most, side = int(network.settings.roi_regions * network.settings.roi_positive_fraction), network.mask.size
-    classes, wanted, counted = [], [], []
-    for (boxes, owners), target in zip(samples, targets, strict=True):
+    counts, wanted, counted = [len(each.owners) for each in samples], [], []
+    # The whole micro-batch's foreground goes to the host at once.
+    owners = torch.cat([each.owners for each in samples]).cpu().split(counts)
+    boxes = torch.cat([each.boxes[: len(each.owners)] for each in samples]).cpu().double().split(counts)
+    for own_boxes, objects, target in zip(boxes, owners, targets, strict=True):
         assert target.masks is not None
-        objects, (columns, rows) = owners.cpu(), sample_points(boxes[: len(owners)].cpu().double(), extent, side)
-        classes.append(target.labels[owners])
+        columns, rows = sample_points(own_boxes, extent, side)
         wanted.append(target.masks.sample(columns * (extent[0] - 1), rows * (extent[1] - 1), objects))
         counted.append(target.masks.present[objects])
+    classes = [target.labels[each.owners] for each, target in zip(samples, targets, strict=True)]
     foreground = regions.unflatten(0, (len(targets), -1))[:, :most].flatten(0, 1)
     logits, weights = network.segment(foreground, _padded(classes, most).flatten()), _padded(counted, most).flatten()
     errors = F.binary_cross_entropy_with_logits(
@@ -73,9 +76,9 @@ def region_loss(
     network: Network, features: Tensor, samples: Sequence[Sample], targets: Sequence[Target], extent: Size
 ) -> Terms:
     """Class and box losses are divided by each image's own number of regions. The mask loss is the group's mean."""
-    quota, rate = network.settings.roi_regions, network.settings.dropout
+    quota, rate = network.settings.roi_regions, network.dropout.p
     regions = network.regions(features, _padded([each.boxes for each in samples], quota), extent)
-    dropout = _dropout(regions, rate, targets) if rate and network.training else None
+    dropout = _dropout(regions, rate, targets) if rate and network.dropout.training else None
     logits, deltas = (each.split(quota) for each in network.classify(regions, dropout))
     errors, distances = [], []
     for own_logits, own_deltas, (boxes, owners), target in zip(logits, deltas, samples, targets, strict=True):

@@ -96,9 +96,11 @@ class Rpn:
         boxes = CODER.decode(x_first(deltas)[:, self._usable], self._anchors.boxes)
         scores = scores.masked_fill(~(boxes.sum(dim=2) + scores).isfinite(), 0)
         images, kept = survivors(boxes, scores, settings.proposals, settings.rpn_nms_iou, 0)
-        proposals = []
-        for image, size in enumerate(sizes):
-            inside = clipped(boxes[image, kept], size)
-            own = ((images == image) & has_area(inside)).nonzero()[:, 0]
-            proposals.append(Proposals(inside[own], self._anchors.identities[kept[own]]))
-        return proposals
+        inside = torch.minimum(boxes[images, kept].clamp(min=0), boxes.new_tensor([size * 2 for size in sizes])[images])
+        visible = has_area(inside).nonzero()[:, 0]
+        found = Proposals(inside[visible], self._anchors.identities[kept[visible]])
+        # An export would take the counts for constants, and has one image.
+        if len(sizes) == 1:
+            return [found]
+        counts = images[visible].cpu().bincount(minlength=len(sizes)).tolist()
+        return list(map(Proposals, found.boxes.split(counts), found.identities.split(counts)))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 class Settings(NamedTuple):
     """`rcnn`."""
 
+    checkpoint_classes: Sequence[str]  # by id from 1; empty for an id that has no class
     train_batch_norm: bool
     anchor_size: float
     anchor_scales: Sequence[float]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 
 from torch import Tensor
 
@@ -21,13 +22,18 @@ _KINDS = {
     "moving_mean": "running_mean",
     "moving_variance": "running_var",
 }
+_CLASS_BIASES = "SecondStageBoxPredictor/ClassPredictor/biases"
 # The model zoo's classes are COCO's category ids from 1 to 90, of which these have no category.
 _UNUSED_IDS = (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)
 
 
+def _by_id(names: Sequence[str], count: int) -> list[str]:
+    return [str(name or f"unused id {number}") for number, name in zip_longest(range(1, count + 1), names)]
+
+
 def _zoo_classes() -> list[str]:
     names = iter(COCO_NAMES)
-    return [f"unused id {number}" if number in _UNUSED_IDS else next(names) for number in range(1, 91)]
+    return _by_id(["" if number in _UNUSED_IDS else next(names) for number in range(1, 91)], 90)
 
 
 def _converted(name: str, tensor: Tensor) -> tuple[str, Tensor]:
@@ -48,9 +54,16 @@ def are_ours(tensors: Mapping[str, Tensor]) -> bool:
     return any(name.replace("/", ".").startswith(f"{IMAGE_SCOPE}.InceptionV2.") for name in tensors)
 
 
-def adapted(file: WeightsFile) -> WeightsFile:
+def adapted(file: WeightsFile, classes: Sequence[str] = ()) -> WeightsFile:
+    """`classes` are the checkpoint's, by id, if the user knows them."""
     variables = {name: each for name, each in file.tensors.items() if "/" in name and name.split("/")[-1] in _KINDS}
     if not variables:
         return file
-    tensors = dict(_converted(name, tensor) for name, tensor in variables.items())
-    return file._replace(tensors=tensors, guesses=[Guess(_zoo_classes(), "COCO's", is_weak=True)])
+    converted = file._replace(tensors=dict(_converted(name, tensor) for name, tensor in variables.items()))
+    if classes and _CLASS_BIASES in variables:
+        if len(classes) > (count := variables[_CLASS_BIASES].numel() - 1):
+            raise ValueError(f"it has {count} classes, and `rcnn.checkpoint_classes` has {len(classes)}")
+        return converted._replace(classes=_by_id(classes, count))
+    # The model zoo's checkpoints have no slots. One that has is from a user's training, whatever its number of classes.
+    has_slots = any(name.startswith(f"{_CLASS_BIASES}/") for name in file.tensors)
+    return converted if has_slots else converted._replace(guesses=[Guess(_zoo_classes(), "COCO's", is_weak=True)])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import random
 import sys
 import sysconfig
@@ -24,7 +25,7 @@ from ..core import private
 _DEEPEST = 5
 # A longer container is a dataset or the like. Only its last entries are followed, and past a limit it is not copied.
 _MOST_FOLLOWED, _MOST_NAMED, _MOST_COPIED = 64, 1024, 1 << 16
-_LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
 _NUMBERS = (bool, int, float)
 _Container = list[Any] | deque[Any] | set[Any] | dict[Any, Any]
 

@@ -98,6 +98,11 @@ fn read(file: &Path) -> Result<LabelMap, Finding> {
     Ok(map)
 }
 
+/// A label map's class names, by id.
+pub fn class_names_by_id(file: &Path) -> Result<BTreeMap<i64, String>, Finding> {
+    Ok(read(file)?.into_iter().map(|(id, item)| (id, item.class_name().to_owned())).collect())
+}
+
 #[derive(Message)]
 struct BinaryMap {
     #[prost(message, repeated, tag = 1)]

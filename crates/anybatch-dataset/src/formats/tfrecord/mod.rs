@@ -23,6 +23,7 @@ use classes::Resolver;
 pub use frames::masked_crc;
 use frames::{Frame, Frames};
 use label_map::LabelMap;
+pub use label_map::class_names_by_id;
 use record::Entry;
 pub(crate) use shards::of_pattern;
 
