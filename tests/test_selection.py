@@ -94,7 +94,8 @@ def test_check_counts_the_images_that_a_run_samples(pets, flag, capfd):
 
 
 def test_a_fraction_of_clips_needs_no_objects(tmp_path):
-    run = anybatch.train(write_clips(tmp_path / "data"), imgsz=6, batch=1, fraction=0.5, steps=0, out=tmp_path / "run")
+    clips = write_clips(tmp_path / "data")
+    run = anybatch.train(clips, model="tdan", imgsz=6, batch=1, fraction=0.5, steps=0, out=tmp_path / "run")
     assert "fraction = 0.5" in (run.path / "recipe.toml").read_text()
 
 

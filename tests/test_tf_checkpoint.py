@@ -80,8 +80,8 @@ def test_a_run_records_one_checkpoint_and_resumes_without_it(scenes, tmp_path, m
     assert not (tmp_path / "refused").exists()
     anybatch.train(scenes, steps=2, out="run", resume=True, **keys)
     shutil.rmtree(folder)
-    anybatch.train(scenes, model=Ported, weights="zoo", steps=1, out="start", resume=True)
     assert anybatch.train(scenes, steps=3, out="run", resume=True, **keys).metrics[-1]["step"] == 3
+    assert anybatch.train(scenes, steps=4, out="run", resume=True, **keys | {"weights": "zoo"}).metrics[-1]["step"] == 4
 
 
 @pytest.mark.parametrize(

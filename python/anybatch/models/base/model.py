@@ -67,7 +67,7 @@ class Model(nn.Module):
         raise NotImplementedError
 
     def runs_channels_last(self) -> bool:
-        """In that layout, a padded average pool has a wrong gradient on CUDA in some releases (PyTorch issue 188344)."""
+        """In that layout, a padded average pool may have a wrong gradient on CUDA (PyTorch issue 188344)."""
         pools = (each for each in self.modules() if isinstance(each, nn.AvgPool2d))
         return self.allows_channels_last and all(pool.padding in (0, (0, 0)) for pool in pools)
 
