@@ -59,6 +59,8 @@ def detect(session: onnxruntime.InferenceSession, rgb: np.ndarray, conf: float |
         xywh = np.hstack([boxes[kept, :2], boxes[kept, 2:] - boxes[kept, :2]])
         kept = kept[list(cv2.dnn.NMSBoxesBatched(xywh, scores[kept], labels[kept], conf, about["nms_iou"]))]
     boxes = ((boxes - np.tile(padding, 2)) / np.tile(scale, 2)).clip(0, np.tile(rgb.shape[1::-1], 2))
+    # A box that lies in the padding has no area left.
+    kept = kept[(boxes[kept, 2:] > boxes[kept, :2]).all(axis=1)]
     return [
         {"name": about["classes"][labels[each]], "score": float(scores[each]), "box": boxes[each].tolist()}
         for each in kept[: about["max_det"]]

@@ -2,6 +2,7 @@
 
 import shlex
 import tarfile
+from functools import partial
 
 import anybatch
 import pytest
@@ -9,6 +10,9 @@ import torch
 from anybatch import _engine, models
 from anybatch.models.base.detector import Target
 from anybatch.models.loading import load
+from anybatch.step.core import private
+from anybatch.step.devices import Device
+from anybatch.step.profiling.tracer import Tracer
 from families import FAMILIES, data_for
 from inception_cases import edited, variable
 from safetensors.numpy import save_file
@@ -69,7 +73,7 @@ def test_a_trainers_checkpoint_with_90_classes_is_not_taken_for_cocos(published,
     biases = published[0][name := "SecondStageBoxPredictor/ClassPredictor/biases"]
     save_file(published[0] | {f"{name}/Momentum": biases * 2}, path := str(tmp_path / "trained.safetensors"))
     notes = load(built(BOXES, ["cat", "dog"]), path, ["cat", "dog"]).notes
-    assert notes == [f"there are no class names to match, so the 90 classes of {path} are not kept"]
+    assert notes == [f"the 90 classes of {path} are not kept: there are no names to match, and the data has 2"]
     model = built(BOXES, ["cat", "dog"], checkpoint_classes=["dog", "", "cat"])
     assert load(model, path, ["cat", "dog"]).fresh == []
     assert model.network.SecondStageBoxPredictor.ClassPredictor.bias.tolist() == biases[[0, 3, 1]].tolist()
@@ -122,6 +126,17 @@ def test_an_image_without_objects_or_whole_anchors_has_a_gradient(side):
     sum(term.total for term in terms.values()).backward()
     assert all(each.grad.isfinite().all() for each in model.parameters())
     assert [name for name, term in terms.items() if term.total > 0] == ["rpn_cls_loss", "cls_loss"] * (side > 64)
+
+
+def test_the_planner_is_told_that_regions_do_not_grow_with_the_image():
+    model = built(MASKS, ["a", "b", "c"]).eval()
+    tracer = Tracer(model, Device(torch.device("cpu")))
+    with torch.no_grad(), private.Intercept(partial(tracer.run, lambda call, args, kwargs: call(*args, **kwargs))):
+        detect(model, pictures(1, 96, 96), [(96, 96)], {"conf": -1, "iou": 0.6, "max_det": 64})
+    activations = [each for each in tracer.storages if not each["fixed"]]
+    constant, growing = (max(each["bytes"] for each in activations if each["power"] == power) for power in (0, 1))
+    # The mask head's input, and the stem's output.
+    assert (constant, growing) == (64 * 1024 * 15 * 15 * 4, 64 * 48 * 48 * 4)
 
 
 def test_dropout_follows_each_images_key_and_only_in_training():

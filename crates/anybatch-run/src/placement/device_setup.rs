@@ -120,7 +120,7 @@ impl<'a> DeviceSetup<'a> {
         if !fresh.is_empty() {
             let is_published = recipe.spec.weights.iter().any(|published| published.name == recipe.weights);
             let (file, fresh) = (if is_published { &recipe.model } else { &recipe.weights }, fresh.join(", "));
-            let warning = format!("{file} has no weights for these, so they keep their initial values: {fresh}");
+            let warning = format!("{file} has no weights that fit these, so they keep their initial values: {fresh}");
             self.observer.on(Event::Warning(&warning));
         }
     }

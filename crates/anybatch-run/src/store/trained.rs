@@ -42,6 +42,9 @@ pub(crate) fn require_run(run: &Path) -> Result<()> {
     }
     let remedy = match run.parent().filter(|parent| run.is_file() && is_run(parent)) {
         Some(parent) => format!("give its folder, {}", Path::new(".").join(parent).display()),
+        None if anybatch_tensorflow::is_checkpoint(run) => {
+            "to make a run of a TensorFlow checkpoint, use `anybatch compat tf CONFIG -- --weights CHECKPOINT --steps 0`".into()
+        }
         None => "give the folder that `anybatch train` printed".into(),
     };
     Err(Error::Refused(format!("{} is not a run folder, since it has no {RECIPE}; {remedy}", run.display())))

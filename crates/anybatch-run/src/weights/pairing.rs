@@ -84,7 +84,8 @@ impl StoredClasses<'_> {
             let is_news = !in_order.is_empty() && (!self.is_safetensors || names.is_some());
             let note = is_news.then(|| format!("there are no class names to match, so {subject} are kept in order"));
             let is_unmatched = in_order.is_empty() && self.count > 0;
-            let unmatched = || format!("there are no class names to match, so {subject} are not kept");
+            let unmatched =
+                || format!("{subject} are not kept: there are no names to match, and the data has {}", wanted.len());
             return Pairing { sources: in_order, note: note.or_else(|| is_unmatched.then(unmatched)) };
         };
         let sources = by_name(names, wanted);

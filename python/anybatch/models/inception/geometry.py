@@ -68,5 +68,5 @@ def crop_and_resize(features: Tensor, boxes: Tensor, extent: Size, side: int) ->
     """
     columns, rows = sample_points(boxes, extent, side)
     grid = torch.stack([columns[:, :, None].expand(-1, -1, side, -1), rows[..., None].expand(-1, -1, -1, side)], dim=4)
-    crops = F.grid_sample(widened(features), grid.flatten(2, 3) * 2 - 1, padding_mode="border", align_corners=True)
+    crops = F.grid_sample(features, grid.flatten(2, 3) * 2 - 1, padding_mode="border", align_corners=True)
     return crops.transpose(1, 2).reshape(-1, int(features.shape[1]), side, side)

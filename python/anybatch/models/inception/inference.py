@@ -5,6 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 from torch.nn import functional as F
 
+from ...step.core.chunks import per_region
 from ..two_stage.boxes import clipped
 from ..two_stage.nms import best_first, survivors
 from .geometry import CODER, Size, has_area
@@ -38,4 +39,6 @@ def masks_of(network: Network, features: Tensor, boxes: Tensor, classes: Tensor,
     on_edges = network.segment(network.regions(features, boxes[None], extent), classes).sigmoid()
     # Every other point from edge to edge, at twice the density, is the centre of a cell.
     points = 2 * _CELLS_BETWEEN * (network.mask.size - 1) + 1
-    return F.interpolate(on_edges[:, None], (points, points), mode="bilinear", align_corners=True)[:, 0, 1::2, 1::2]
+    with per_region():
+        dense = F.interpolate(on_edges[:, None], (points, points), mode="bilinear", align_corners=True)
+        return dense[:, 0, 1::2, 1::2].contiguous()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from ...step.core.chunks import per_region
 from ...step.core.terms import Terms
 from ...weights.files import WeightsFile
 from ..base.detector import Candidates, Detector, Target
@@ -97,7 +98,9 @@ class InceptionRcnn(Detector):
 
         def segment(image: int, found: Tensor, classes: Tensor) -> Tensor:
             chunks = zip(found.split(_REGIONS_A_CHUNK), classes.split(_REGIONS_A_CHUNK), strict=True)
-            return torch.cat([inference.masks_of(network, maps[image], *chunk, extent) for chunk in chunks])
+            grids = [inference.masks_of(network, maps[image], *chunk, extent) for chunk in chunks]
+            with per_region():
+                return torch.cat(grids)
 
         inside = pad_sequence(list(map(clipped, boxes, sizes)), batch_first=True)
         return Candidates(

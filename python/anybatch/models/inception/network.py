@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ...step.core.chunks import per_region
 from ..two_stage.boxes import widened
 from .backbone import MAP_CHANNELS, REGION_CHANNELS, image_extractor, region_extractor
 from .geometry import Size, crop_and_resize, x_first
@@ -74,11 +75,15 @@ class Network(nn.Module):
 
     def regions(self, features: Tensor, boxes: Tensor, extent: Size) -> Tensor:
         """From images × regions × 4, to the features of all regions."""
-        crops = crop_and_resize(features, boxes, extent, self.settings.crop_size)
-        pooled = F.max_pool2d(crops, self.settings.pool_size, self.settings.pool_stride)
-        regions: Tensor = self.SecondStageFeatureExtractor(pooled)
+        features, settings = widened(features), self.settings
+        with per_region():
+            crops = crop_and_resize(features, boxes, extent, settings.crop_size)
+            pooled = F.max_pool2d(crops, settings.pool_size, settings.pool_stride)
+            del crops
+            regions: Tensor = self.SecondStageFeatureExtractor(pooled)
         return regions
 
+    @per_region()
     def classify(self, regions: Tensor, dropout: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Logits, with the background first, and deltas, regions × classes × 4. `dropout` has a factor for each."""
         predictor, mean = self.SecondStageBoxPredictor, regions.mean(dim=(2, 3))
@@ -86,6 +91,7 @@ class Network(nn.Module):
         deltas = x_first(predictor.BoxEncodingPredictor(for_boxes)).expand(-1, self.classes, -1)
         return widened(predictor.ClassPredictor(for_classes)), deltas
 
+    @per_region()
     def segment(self, regions: Tensor, classes: Tensor) -> Tensor:
         """Each region's logits for its own class. The first and last rows and columns lie on the box's edges."""
         assert self.mask is not None

@@ -1,4 +1,4 @@
-"""For a part of a loss that takes a few images at a time, so that its memory does not grow with the batch."""
+"""How a model tells the planner that a part's memory does not grow with the batch, or with the pixels."""
 
 from __future__ import annotations
 
@@ -39,3 +39,20 @@ def listening(listener: Callable[[Chunk | None], None]) -> Iterator[None]:
         yield
     finally:
         _this_thread.listener = None
+
+
+@contextmanager
+def per_region() -> Iterator[None]:
+    """For work on a bounded number of regions, whose tensors have one size for any image.
+
+    The planner finds that out from probes of two sizes, but only if both fit the budget and do the same operations.
+    """
+    before, _this_thread.is_per_region = is_per_region(), True
+    try:
+        yield
+    finally:
+        _this_thread.is_per_region = before
+
+
+def is_per_region() -> bool:
+    return getattr(_this_thread, "is_per_region", False)

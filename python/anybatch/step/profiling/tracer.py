@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from ..core import private
-from ..core.chunks import Chunk
+from ..core.chunks import Chunk, is_per_region
 from ..devices import Device
 from ..micro_batching.draws import draw_of
 from ..strategies.paging import strided_in
@@ -132,7 +132,8 @@ class Tracer:
     def _register(self, made: Tensor, input_keys: list[int]) -> int:
         key, index = id(storage := made.untyped_storage()), len(self.storages)
         chunk, fixed = self._chunk and self._chunk._asdict(), self._is_fixed(made, input_keys)
-        self.storages.append({"bytes": storage.nbytes(), "fixed": fixed, "power": 1, "chunk": chunk})
+        power = 0 if is_per_region() else 1
+        self.storages.append({"bytes": storage.nbytes(), "fixed": fixed, "power": power, "chunk": chunk})
         self._live[key] = index, weakref.ref(storage, partial(self._on_freed, key))
         if input_keys and self._from_weights.issuperset(input_keys):
             self._from_weights.add(key)
