@@ -42,6 +42,9 @@ pub struct Storage {
     /// It grows with this power of an image's pixels.
     pub power: i32,
     pub chunk: Option<Chunk>,
+    /// Whether the model says that it is for a bounded number of regions. Its `power` is then 0.
+    #[serde(default)]
+    pub per_region: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -101,10 +104,12 @@ pub struct Trace {
 }
 
 impl Trace {
-    /// Each storage, under a key that names the same one in a trace at another size.
+    /// Each storage, under a key that names the same one in a trace at another size. Work on regions is left out,
+    /// since its number of operations follows the number of regions.
     fn keyed_storages(&self) -> impl Iterator<Item = ((&str, usize, usize), usize)> {
         let mut seen = HashMap::<&str, usize>::new();
-        self.operations.iter().flat_map(move |operation| {
+        let is_keyed = |operation: &&Operation| !operation.outputs.iter().any(|&at| self.storages[at].per_region);
+        self.operations.iter().filter(is_keyed).flat_map(move |operation| {
             let nth = *seen.entry(&operation.name).and_modify(|count| *count += 1).or_default();
             operation.outputs.iter().enumerate().map(move |(at, &storage)| ((&*operation.name, nth, at), storage))
         })
@@ -141,5 +146,18 @@ mod tests {
         let mut larger = trace([100, 400, 1600]);
         larger.learn_growth(&trace([100, 100, 100]), 4.0);
         assert_eq!(larger.storages.iter().map(|storage| storage.power).collect::<Vec<_>>(), [0, 1, 2]);
+    }
+
+    #[test]
+    fn more_work_on_regions_does_not_shift_the_comparison() {
+        let trace = |regions: usize, bytes: u64| {
+            let mut storages = vec![Storage { bytes: 25, per_region: true, ..Storage::default() }; regions];
+            storages.push(Storage { bytes, power: 1, ..Storage::default() });
+            let operations = (0..=regions).map(|at| Operation { outputs: vec![at], ..Operation::default() }).collect();
+            Trace { operations, storages, ..Trace::default() }
+        };
+        let mut larger = trace(1, 400);
+        larger.learn_growth(&trace(2, 100), 4.0);
+        assert_eq!(larger.storages.iter().map(|storage| storage.power).collect::<Vec<_>>(), [0, 1]);
     }
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -49,6 +50,11 @@ def anchors_of(features: Tensor, settings: Settings) -> Anchors:
 
 def has_area(boxes: Tensor) -> Tensor:
     return (boxes[..., 2] > boxes[..., 0]) & (boxes[..., 3] > boxes[..., 1])
+
+
+def padded(rows: Sequence[Tensor], length: int) -> Tensor:
+    """Stacked, with zeros after each image's rows. So a step's shapes and memory do not depend on its sample."""
+    return torch.stack([torch.cat([own, own.new_zeros(length - len(own), *own.shape[1:])]) for own in rows])
 
 
 def sample_points(boxes: Tensor, extent: Size, side: int) -> tuple[Tensor, Tensor]:

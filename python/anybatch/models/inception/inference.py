@@ -15,6 +15,7 @@ from .network import Network
 _CELLS_BETWEEN = 4
 
 
+@per_region()
 def refine(network: Network, features: Tensor, proposals: Tensor, extent: Size) -> tuple[Tensor, Tensor]:
     """Unclipped boxes, regions × classes × 4, and scores, regions × classes, which are 0 if a box is not finite."""
     logits, deltas = network.classify(network.regions(features, proposals[None], extent))
@@ -33,12 +34,12 @@ def select(
     return regions[best], classes[best]
 
 
+@per_region()
 def masks_of(network: Network, features: Tensor, boxes: Tensor, classes: Tensor, extent: Size) -> Tensor:
     """Probabilities on a grid whose cells fill each box, as every model's are."""
     assert network.mask is not None
     on_edges = network.segment(network.regions(features, boxes[None], extent), classes).sigmoid()
     # Every other point from edge to edge, at twice the density, is the centre of a cell.
     points = 2 * _CELLS_BETWEEN * (network.mask.size - 1) + 1
-    with per_region():
-        dense = F.interpolate(on_edges[:, None], (points, points), mode="bilinear", align_corners=True)
-        return dense[:, 0, 1::2, 1::2].contiguous()
+    dense = F.interpolate(on_edges[:, None], (points, points), mode="bilinear", align_corners=True)
+    return dense[:, 0, 1::2, 1::2].contiguous()

@@ -13,7 +13,7 @@ from ...step.core.terms import Mean, Terms
 from ..base.detector import Target
 from ..two_stage.boxes import match
 from ..two_stage.sampling import Sampler, generator_of
-from .geometry import CODER, Size, sample_points
+from .geometry import CODER, Size, padded, sample_points
 from .network import Network
 from .rpn import Proposals
 
@@ -25,11 +25,6 @@ class Sample(NamedTuple):
 
     boxes: Tensor
     owners: Tensor  # the index of each foreground region's object
-
-
-def _padded(rows: Sequence[Tensor], length: int) -> Tensor:
-    """Stacked, with zeros after each image's rows. So a step's shapes and memory do not depend on its proposals."""
-    return torch.stack([torch.cat([own, own.new_zeros(length - len(own), *own.shape[1:])]) for own in rows])
 
 
 def sample(proposals: Proposals, target: Target, sampler: Sampler) -> Sample:
@@ -65,9 +60,9 @@ def _mask_loss(
         counted.append(target.masks.present[objects])
     classes = [target.labels[each.owners] for each, target in zip(samples, targets, strict=True)]
     foreground = regions.unflatten(0, (len(targets), -1))[:, :most].flatten(0, 1)
-    logits, weights = network.segment(foreground, _padded(classes, most).flatten()), _padded(counted, most).flatten()
+    logits, weights = network.segment(foreground, padded(classes, most).flatten()), padded(counted, most).flatten()
     errors = F.binary_cross_entropy_with_logits(
-        logits, _padded(wanted, most).flatten(0, 1).to(logits), weights.to(logits)[:, None, None], reduction="sum"
+        logits, padded(wanted, most).flatten(0, 1).to(logits), weights.to(logits)[:, None, None], reduction="sum"
     )
     return Mean(errors, int(weights.sum()) * side * side, min_count=1)
 
@@ -77,7 +72,7 @@ def region_loss(
 ) -> Terms:
     """Class and box losses are divided by each image's own number of regions. The mask loss is the group's mean."""
     quota, rate = network.settings.roi_regions, network.dropout.p
-    regions = network.regions(features, _padded([each.boxes for each in samples], quota), extent)
+    regions = network.regions(features, padded([each.boxes for each in samples], quota), extent)
     dropout = _dropout(regions, rate, targets) if rate and network.dropout.training else None
     logits, deltas = (each.split(quota) for each in network.classify(regions, dropout))
     errors, distances = [], []

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ...step.core.chunks import per_region
 from ...step.core.terms import Mean, Terms
 from ..base.detector import Target
 from ..two_stage.boxes import best_candidates, clipped, match, widened
 from ..two_stage.nms import survivors
 from ..two_stage.sampling import Sampler
 from ..two_stage.windows import windows
-from .geometry import CODER, Anchors, Size, anchors_of, has_area, x_first
+from .geometry import CODER, Anchors, Size, anchors_of, has_area, padded, x_first
 from .network import Network
 
 _NEGATIVE_IOU, _POSITIVE_IOU = 0.3, 0.7
@@ -53,6 +54,7 @@ class Rpn:
         positives, negatives = sampler.draw(positive, (matches.iou < _NEGATIVE_IOU) & ~positive, identities, target.key)
         return torch.cat([positives, negatives]), CODER.encode(objects[owners[positives]], anchors[positives])
 
+    @per_region()
     def _at(self, images: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor]:
         """The logits and the deltas of some anchors. This spares nearly all of the head's activations and backward."""
 
@@ -68,15 +70,15 @@ class Rpn:
     def loss(self, targets: Sequence[Target]) -> Terms:
         """Each image's sums are divided by its own number of sampled anchors."""
         samples = [self._sample(target) for target in targets]
-        images = torch.cat([torch.full_like(chosen, image) for image, (chosen, _) in enumerate(samples)])
-        logits, deltas = self._at(images, self._usable[torch.cat([chosen for chosen, _ in samples])])
-        counts, errors, distances = [len(chosen) for chosen, _ in samples], [], []
-        for own_logits, own_deltas, (_, wanted) in zip(
-            logits.split(counts), deltas.split(counts), samples, strict=True
+        quota, errors, distances = self._settings.rpn_regions, [], []
+        anchors = padded([self._usable[chosen] for chosen, _ in samples], quota).flatten()
+        logits, deltas = self._at(torch.arange(len(anchors), device=anchors.device) // quota, anchors)
+        for own_logits, own_deltas, (chosen, wanted) in zip(
+            logits.split(quota), deltas.split(quota), samples, strict=True
         ):
-            count, positives = len(own_logits), len(wanted)
+            count, positives = len(chosen), len(wanted)
             labels = (torch.arange(count, device=logits.device) < positives).long()
-            errors.append(F.cross_entropy(own_logits, labels, reduction="sum") / max(count, 1))
+            errors.append(F.cross_entropy(own_logits[:count], labels, reduction="sum") / max(count, 1))
             distances.append(F.huber_loss(own_deltas[:positives], wanted, reduction="sum") / max(count, 1))
         return {
             "rpn_cls_loss": Mean(torch.stack(errors).sum(), len(targets)),

@@ -132,8 +132,8 @@ class Tracer:
     def _register(self, made: Tensor, input_keys: list[int]) -> int:
         key, index = id(storage := made.untyped_storage()), len(self.storages)
         chunk, fixed = self._chunk and self._chunk._asdict(), self._is_fixed(made, input_keys)
-        power = 0 if is_per_region() else 1
-        self.storages.append({"bytes": storage.nbytes(), "fixed": fixed, "power": power, "chunk": chunk})
+        growth = {"power": 0 if is_per_region() else 1, "per_region": is_per_region(), "chunk": chunk}
+        self.storages.append({"bytes": storage.nbytes(), "fixed": fixed, **growth})
         self._live[key] = index, weakref.ref(storage, partial(self._on_freed, key))
         if input_keys and self._from_weights.issuperset(input_keys):
             self._from_weights.add(key)
