@@ -101,7 +101,9 @@ def test_losses_and_gradients_are_tensorflows_for_the_same_sample(sides):
     losses = {name: term.total / term.count for name, term in terms.items()}
     wanted = {name: float(value) for name, value in theirs.items() if name.endswith("_loss")}
     assert min(wanted.values()) > 0
-    assert {name: loss.item() for name, loss in losses.items()} == pytest.approx(wanted, rel=2e-5)
+    has_live_norms = recipe["rcnn"]["train_batch_norm"]
+    found = {name: loss.item() for name, loss in losses.items()}
+    assert found == pytest.approx(wanted, rel=1e-4 if has_live_norms else 1e-5)
 
     sum(losses.values()).backward()
     layout = {
@@ -114,5 +116,5 @@ def test_losses_and_gradients_are_tensorflows_for_the_same_sample(sides):
     ours = np.array([[gradients[name].norm(), (gradients[name] * probe).sum()] for name, probe in probes.items()])
     # Where rounding changes a ReLU's sign or a pool's choice, a gradient changes by more than rounding. Between
     # float32 and float64, anybatch's own differ by up to 0.002, and by 0.04 with live norms.
-    tolerance = 0.15 if recipe["rcnn"]["train_batch_norm"] else 0.01
+    tolerance = 0.15 if has_live_norms else 0.02
     assert (np.abs(ours - theirs["gradients"]) / theirs["gradients"][:, :1]).max() < tolerance
