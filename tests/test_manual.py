@@ -13,7 +13,7 @@ import torch
 from support import ROOT, real_data, write_clips, write_scenes
 
 SMALL = {"weights": "none", "batch": 2, "group": 2, "imgsz": 64, "devices": "cpu", "memory": "16GiB", "steps": 1}
-SMALL_RCNN = ["--backbone=resnet10t", "--set=rcnn.roi_regions=4", "--set=rcnn.proposals=8"]
+FEW_REGIONS = ["--set=rcnn.roi_regions=4", "--set=rcnn.proposals=8"]
 
 
 def examples(language):
@@ -50,7 +50,9 @@ def files(tmp_path_factory):
 def small_flags(words):
     is_video = any("vimeo" in word for word in words)
     flags = [f"--{name}={value}" for name, value in (SMALL | {"imgsz": 6} if is_video else SMALL).items()]
-    return flags + SMALL_RCNN * (not is_video and not re.search("yolo|ssd|inception", " ".join(words)))
+    if is_video or re.search("yolo|ssd", " ".join(words)):
+        return flags
+    return flags + FEW_REGIONS + ["--backbone=resnet10t"] * ("inception" not in " ".join(words))
 
 
 def assert_starts(words, folder):

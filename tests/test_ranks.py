@@ -22,8 +22,9 @@ from support import ROOT, command, python, relative_error, write_clips, write_sc
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 RCNN = ["--backbone=resnet10t", "--min-size=64,96", "--max-size=128", "--set=aspect_grouping=false"]
 RCNN += [f"--set={each}" for each in ("rcnn.roi_regions=4", "rcnn.proposals=8", "eval.conf=0.0", "eval.max_det=3")]
-INCEPTION = ["--model=mask-rcnn-inception-v2", "--imgsz=native", "--set=clip_tensor_norm=1", "--set=eval.max_det=3"]
+INCEPTION = ["--model=mask-rcnn-inception-v2", "--imgsz=96", "--set=clip_tensor_norm=1", "--set=eval.max_det=3"]
 INCEPTION += [f"--set=rcnn.{each}" for each in ("roi_regions=4", "proposals=16", "anchor_size=48", "crop_size=4")]
+INCEPTION += ["--set=rcnn.rpn_regions=16", "--set=rcnn.rpn_channels=16", "--set=mask.size=5"]
 FAMILIES = {
     "ssd": ["--model=ssd-mobilenet", "--imgsz=96", "--optimizer=sgd"],
     "yolo": ["--model=yolov8n", "--imgsz=96", "--optimizer=sgd", "--set=eval.conf=0.0"],
