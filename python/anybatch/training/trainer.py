@@ -127,8 +127,9 @@ class Trainer:
             self._model = model = models.build(recipe)
             self._network = model.saved_module().to(device.torch, dtype)
             self.loaded = load_initial(model, recipe)
-        layout = device.memory_format(recipe["precision"]) if model.runs_channels_last() else torch.contiguous_format
+        layout = torch.contiguous_format
         if model.runs_channels_last():
+            layout = device.memory_format(recipe["precision"])
             self._network.to(memory_format=layout)
         upload = Uploader.of(recipe, device, dtype, layout)
         self._task = _task_of(model, upload, recipe)

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..base.export import Size
 from ..two_stage.boxes import Coder, widened
 from .settings import Settings
-
-Size = tuple[int, int]  # width and height
 
 CODER = Coder(shift_gain=10, stretch_gain=5, max_log_stretch=math.inf)
 # Room in an identity for each of the row, the column and the shape.
@@ -46,10 +45,6 @@ def anchors_of(features: Tensor, settings: Settings) -> Anchors:
     centres = cells * settings.anchor_stride + settings.anchor_offset
     identities = ((rows * _FIELD + columns) * _FIELD)[:, :, None] + torch.arange(len(halves), device=device)
     return Anchors(torch.cat([centres - halves, centres + halves], dim=3).flatten(0, 2), identities.flatten())
-
-
-def has_area(boxes: Tensor) -> Tensor:
-    return (boxes[..., 2] > boxes[..., 0]) & (boxes[..., 3] > boxes[..., 1])
 
 
 def padded(rows: Sequence[Tensor], length: int) -> Tensor:

@@ -6,9 +6,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ...step.core.chunks import per_region
-from ..two_stage.boxes import clipped
+from ..base.export import Size
+from ..two_stage.boxes import clipped, has_area
 from ..two_stage.nms import best_first, survivors
-from .geometry import CODER, Size, has_area
+from .geometry import CODER
 from .network import Network
 
 # A predicted mask has this many cells between two of the head's, so that the change of grid hardly moves its outline.

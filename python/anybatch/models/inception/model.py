@@ -15,13 +15,15 @@ from ..base.detector import Candidates, Detector, Target
 from ..base.export import Exported, ExportRequest
 from ..base.model import ClassLayer, Recipe
 from ..two_stage.boxes import clipped
+from ..two_stage.regions import sample_regions
 from ..two_stage.sampling import Sampler
 from . import inference, weights
 from .network import Network
-from .region_loss import region_loss, sample
+from .region_loss import region_loss
 from .rpn import Rpn
 from .settings import MaskSettings, Settings
 
+_FOREGROUND_IOU = 0.5
 # Predicting this many regions at a time holds about 60 MiB.
 _REGIONS_A_CHUNK = 64
 
@@ -78,7 +80,8 @@ class InceptionRcnn(Detector):
         rpn_terms = rpn.loss(targets)
         proposals = rpn.propose([each.size for each in targets])
         sampler = Sampler("regions", settings.roi_regions, settings.roi_positive_fraction)
-        samples = [sample(own, target, sampler) for own, target in zip(proposals, targets, strict=True)]
+        # The objects' own boxes are not candidates.
+        samples = [sample_regions(*pair, sampler, _FOREGROUND_IOU) for pair in zip(proposals, targets, strict=True)]
         terms = {**rpn_terms, **region_loss(network, features, samples, targets, extent)}
         return {name: term * self._loss_weights[name.removesuffix("_loss")] for name, term in terms.items()}
 

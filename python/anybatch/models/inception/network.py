@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ...step.core.chunks import per_region
+from ..base.export import Size
 from ..two_stage.boxes import widened
 from .backbone import MAP_CHANNELS, REGION_CHANNELS, image_extractor, region_extractor
-from .geometry import Size, crop_and_resize, x_first
+from .geometry import crop_and_resize, x_first
 from .settings import MaskSettings, Settings
 
 _Layer = TypeVar("_Layer", nn.Conv2d, nn.Linear)

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
-from ..base.export import Exported, ExportRequest
+from ..base.export import Exported, ExportRequest, Size
 from ..base.model import Recipe
 from ..base.onnx import Signature, traced
 from ..two_stage.boxes import clipped
 from ..two_stage.nms import with_spare
 from . import inference
-from .geometry import Size
 from .network import Network
 from .rpn import Rpn
 

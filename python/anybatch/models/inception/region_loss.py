@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,28 +10,11 @@ from torch.nn import functional as F
 
 from ...step.core.terms import Mean, Terms
 from ..base.detector import Target
-from ..two_stage.boxes import match
-from ..two_stage.sampling import Sampler, generator_of
-from .geometry import CODER, Size, padded, sample_points
+from ..base.export import Size
+from ..two_stage.regions import Regions
+from ..two_stage.sampling import generator_of
+from .geometry import CODER, padded, sample_points
 from .network import Network
-from .rpn import Proposals
-
-_FOREGROUND_IOU = 0.5
-
-
-class Sample(NamedTuple):
-    """One image's regions. The foreground comes first."""
-
-    boxes: Tensor
-    owners: Tensor  # the index of each foreground region's object
-
-
-def sample(proposals: Proposals, target: Target, sampler: Sampler) -> Sample:
-    """The objects' own boxes are not candidates."""
-    matches = match(target.boxes, proposals.boxes)
-    positive = matches.iou >= _FOREGROUND_IOU
-    positives, negatives = sampler.draw(positive, ~positive, proposals.identities, target.key)
-    return Sample(proposals.boxes[torch.cat([positives, negatives])], matches.owner[positives])
 
 
 def _dropout(regions: Tensor, rate: float, targets: Sequence[Target]) -> Tensor:
@@ -44,7 +26,7 @@ def _dropout(regions: Tensor, rate: float, targets: Sequence[Target]) -> Tensor:
 
 
 def _mask_loss(
-    network: Network, regions: Tensor, samples: Sequence[Sample], targets: Sequence[Target], extent: Size
+    network: Network, regions: Tensor, samples: Sequence[Regions], targets: Sequence[Target], extent: Size
 ) -> Mean:
     """Over the foreground whose objects have masks. `regions` has each image's in turn, and padding."""
     assert network.mask is not None
@@ -52,7 +34,7 @@ def _mask_loss(
     counts, wanted, counted = [len(each.owners) for each in samples], [], []
     # The whole micro-batch's foreground goes to the host at once.
     owners = torch.cat([each.owners for each in samples]).cpu().split(counts)
-    boxes = torch.cat([each.boxes[: len(each.owners)] for each in samples]).cpu().double().split(counts)
+    boxes = torch.cat([each.foreground for each in samples]).cpu().double().split(counts)
     for own_boxes, objects, target in zip(boxes, owners, targets, strict=True):
         assert target.masks is not None
         columns, rows = sample_points(own_boxes, extent, side)
@@ -68,7 +50,7 @@ def _mask_loss(
 
 
 def region_loss(
-    network: Network, features: Tensor, samples: Sequence[Sample], targets: Sequence[Target], extent: Size
+    network: Network, features: Tensor, samples: Sequence[Regions], targets: Sequence[Target], extent: Size
 ) -> Terms:
     """Class and box losses are divided by each image's own number of regions. The mask loss is the group's mean."""
     quota, rate = network.settings.roi_regions, network.dropout.p

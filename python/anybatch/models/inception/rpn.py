@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,21 +11,16 @@ from torch.nn import functional as F
 from ...step.core.chunks import per_region
 from ...step.core.terms import Mean, Terms
 from ..base.detector import Target
-from ..two_stage.boxes import best_candidates, clipped, match, widened
+from ..base.export import Size
+from ..two_stage.boxes import best_candidates, clipped, has_area, match, widened
 from ..two_stage.nms import survivors
+from ..two_stage.regions import Proposals
 from ..two_stage.sampling import Sampler
 from ..two_stage.windows import windows
-from .geometry import CODER, Anchors, Size, anchors_of, has_area, padded, x_first
+from .geometry import CODER, Anchors, anchors_of, padded, x_first
 from .network import Network
 
 _NEGATIVE_IOU, _POSITIVE_IOU = 0.3, 0.7
-
-
-class Proposals(NamedTuple):
-    """One image's, best first. All have an area and lie inside the image."""
-
-    boxes: Tensor
-    identities: Tensor  # of the anchors that they came from
 
 
 class Rpn:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..base.export import Exported, ExportRequest
 from ..base.model import Recipe
 from ..base.onnx import Signature, traced
-from ..two_stage.boxes import clipped
+from ..two_stage.boxes import clipped, has_area
 from ..two_stage.nms import best_first, survivors, with_spare
 from .anchors import anchors_of
 from .fpn import LEVELS
@@ -52,9 +52,8 @@ class _Graph(nn.Module):
             logits, deltas = rpn.rpn_head(features)
             logits, best = logits[0].topk(min(self._candidates, len(anchors)))
             boxes = clipped(ANCHOR_CODER.decode(deltas[0][best], anchors[best]), self._size)
-            has_area = (boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1])
             limits = rpn.settings.proposals, rpn.settings.nms_iou, _UNUSABLE
-            _, kept = survivors(boxes[None], logits.masked_fill(~has_area, _UNUSABLE)[None], *limits)
+            _, kept = survivors(boxes[None], logits.masked_fill(~has_area(boxes), _UNUSABLE)[None], *limits)
             all_boxes.append(boxes[kept])
             all_logits.append(logits[kept])
         return torch.cat(all_boxes)[best_first(torch.cat(all_logits), rpn.settings.proposals)]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,27 +11,16 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ...step.core.terms import Mean, Terms
 from ..base.detector import Target
-from ..two_stage.boxes import Coder, clipped, match, widened
+from ..two_stage.boxes import Coder, clipped, widened
+from ..two_stage.regions import Proposals, Regions, sample_regions
 from ..two_stage.sampling import Sampler
 from .fpn import WIDTH, with_spread, with_unit_gain
 from .mask_head import MaskHead
 from .pooling import pool
-from .rpn import Proposals
 
 REGION_CODER = Coder(shift_gain=10, stretch_gain=5)
 BOX_CROP_SIDE = 7
 _HIDDEN = 1024
-
-
-class Regions(NamedTuple):
-    """One image's sample. The foreground comes first."""
-
-    boxes: Tensor
-    owners: Tensor  # the index of each foreground region's object
-
-    @property
-    def foreground(self) -> Tensor:
-        return self.boxes[: len(self.owners)]
 
 
 class BoxHead(nn.Module):
@@ -72,10 +60,7 @@ class RoiHeads(nn.Module):
         boxes = torch.cat([proposals.boxes, target.boxes])
         # Their identities are negative, which no anchor's is.
         identities = torch.cat([proposals.identities, -1 - torch.arange(len(target.boxes), device=boxes.device)])
-        matches = match(target.boxes, boxes)
-        positive = (matches.iou >= self._positive_iou) & (matches.iou > 0)
-        positives, negatives = self._sampler.draw(positive, ~positive, identities, target.key)
-        return Regions(boxes[torch.cat([positives, negatives])], matches.owner[positives])
+        return sample_regions(Proposals(boxes, identities), target, self._sampler, self._positive_iou)
 
     def loss(self, maps: Sequence[Tensor], samples: Sequence[Regions], targets: Sequence[Target]) -> Terms:
         logits, deltas = self.box_predictor(self.box_head(pool(maps, [each.boxes for each in samples], BOX_CROP_SIDE)))

@@ -12,7 +12,8 @@ from torchvision.ops import nms  # type: ignore[import-untyped]
 
 from ...step.core.terms import Mean, Terms
 from ..base.detector import Target
-from ..two_stage.boxes import Coder, clipped, match, widened
+from ..two_stage.boxes import Coder, clipped, has_area, match, widened
+from ..two_stage.regions import Proposals
 from ..two_stage.sampling import Sampler
 from ..two_stage.windows import windows
 from .anchors import ASPECTS, Anchors
@@ -27,13 +28,6 @@ class RpnSettings(NamedTuple):
     positive_iou: float
     nms_iou: float
     proposals: int  # per image, after NMS
-
-
-class Proposals(NamedTuple):
-    """One image's, best first. All are finite, have an area and lie inside the image."""
-
-    boxes: Tensor
-    identities: Tensor  # of the anchors that they came from
 
 
 class RpnHead(nn.Module):
@@ -111,7 +105,7 @@ class Rpn(nn.Module):
     def _suppress(self, boxes: Tensor, logits: Tensor, size: tuple[int, int]) -> Tensor:
         """The indices of the survivors among one level's candidates in one image, which come best first."""
         inside = clipped(boxes, size)
-        usable = boxes.isfinite().all(dim=1) & logits.isfinite() & (inside[:, 2:] > inside[:, :2]).all(dim=1)
+        usable = boxes.isfinite().all(dim=1) & logits.isfinite() & has_area(inside)
         indices = usable.nonzero()[:, 0]
         # Ranks stand in for the scores, so that equal logits keep their order.
         kept: Tensor = nms(inside[indices], -indices.to(boxes.dtype), self.settings.nms_iou)

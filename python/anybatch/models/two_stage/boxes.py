@@ -24,6 +24,10 @@ def areas(boxes: Tensor) -> Tensor:
     return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
 
 
+def has_area(boxes: Tensor) -> Tensor:
+    return (boxes[..., 2] > boxes[..., 0]) & (boxes[..., 3] > boxes[..., 1])
+
+
 def clipped(boxes: Tensor, size: tuple[int, int]) -> Tensor:
     """`size` is width and height."""
     return torch.minimum(boxes.clamp(min=0), boxes.new_tensor(size * 2))
